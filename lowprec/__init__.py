@@ -1,0 +1,39 @@
+"""Arrays to low-precision formats and back, at memory speed, in any framework."""
+
+from lowprec import late as _late
+from lowprec.api import amax, dequantize, fake_quantize, quantize, quantize_both, quantize_many
+from lowprec.blocked import from_blocked, to_blocked
+from lowprec.formats import FP8, MXFP4, MXFP6, MXFP8, NVFP4, Format, Int4, Int8
+from lowprec.pair import QuantizedPair
+from lowprec.quantized import QuantizedArray
+from lowprec.shards import concatenate
+from lowprec.state import DelayedScaling, RandomState
+from lowprec.version import __version__
+
+__all__ = [
+    "FP8",
+    "MXFP4",
+    "MXFP6",
+    "MXFP8",
+    "NVFP4",
+    "DelayedScaling",
+    "Format",
+    "Int4",
+    "Int8",
+    "QuantizedArray",
+    "QuantizedPair",
+    "RandomState",
+    "__version__",
+    "amax",
+    "concatenate",
+    "dequantize",
+    "fake_quantize",
+    "from_blocked",
+    "quantize",
+    "quantize_both",
+    "quantize_many",
+    "to_blocked",
+]
+
+_late.verbs.quantize = quantize
+_late.verbs.dequantize = dequantize

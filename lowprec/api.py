@@ -1,0 +1,184 @@
+"""The verbs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lowprec import engine, interop
+from lowprec.formats import Format
+from lowprec.formats.base import check_flag
+from lowprec.layout import SCALE_LAYOUTS
+from lowprec.options import Options, check_rounding, plain_format
+from lowprec.pair import QuantizedPair
+from lowprec.quantized import QuantizedArray, check_quantized
+from lowprec.state import DelayedScaling
+
+FormatLike = Format | str | DelayedScaling
+
+
+def quantize(
+    x: Any,
+    format: FormatLike,
+    *,
+    axis: int = -1,
+    scale_layout: str = "compact",
+    amax: Any = None,
+    rounding: str = "nearest",
+    seed: Any = None,
+    out: QuantizedArray | None = None,
+    noop: Any = None,
+) -> QuantizedArray:
+    """Quantize a float array where it lives. The result's arrays are of the same framework.
+
+    Args:
+        x: A NumPy, CuPy, PyTorch, JAX or other DLPack array, with any strides.
+        format: A format, a name such as "mxfp4", or a `DelayedScaling`.
+        axis: The axis that blocks run along. The result stores it last.
+        scale_layout: "compact", or "gemm" for the order that matrix multiplies read.
+        amax: For per-tensor FP8 and NVFP4, a number or scalar array to use as x's amax.
+        rounding: "nearest" or "stochastic".
+        seed: For stochastic rounding, an int, a `RandomState` or a JAX key.
+        out: A matching result to overwrite and return.
+        noop: With `out`, a bool or a scalar array. When true, nothing changes.
+    """
+    if (
+        amax is seed is noop is None
+        and rounding == "nearest"
+        and type(axis) is int
+        and scale_layout in SCALE_LAYOUTS
+        and isinstance(format, (str, Format))
+    ):
+        return engine.quantize_plainly(x, format, axis, scale_layout, out)
+    options = Options(scale_layout, amax, rounding, seed, noop)
+    return engine.run_calls([engine.Call(x, format, _one_axis(axis), options, out)], seed)[0]
+
+
+def _one_axis(axis: int) -> int:
+    if axis is None:
+        raise TypeError("axis is None; it must be an integer")
+    return axis
+
+
+def _both_axes(axis: int | None) -> None:
+    if axis is not None:
+        raise TypeError(f"axis is {axis!r}, but both directions are always axes -1 and -2; drop it")
+
+
+def quantize_both(
+    x: Any,
+    format: FormatLike,
+    *,
+    scale_layout: str = "compact",
+    amax: Any = None,
+    rounding: str = "nearest",
+    seed: Any = None,
+    out: QuantizedPair | None = None,
+    noop: Any = None,
+    axis: None = None,
+) -> QuantizedPair:
+    """Quantize along axes -1 and -2 from one read of x. Options are those of `quantize`.
+
+    A direction that `out` has dropped is skipped.
+    """
+    _both_axes(axis)
+    options = Options(scale_layout, amax, rounding, seed, noop)
+    return engine.run_calls([engine.Call(x, format, None, options, out)], seed)[0]
+
+
+def quantize_many(
+    xs: Iterable[Any],
+    formats: FormatLike | Iterable[FormatLike],
+    *,
+    both: bool = False,
+    axis: int | None = None,
+    scale_layout: str = "compact",
+    amax: Iterable[Any] | None = None,
+    rounding: str = "nearest",
+    seed: Any = None,
+    out: Iterable[Any] | None = None,
+    noop: Any = None,
+) -> list[Any]:
+    """Quantize several arrays in a few launches, to results or, with `both`, to pairs.
+
+    `formats` is one format or one for each array; `amax` and `out` have an entry for each. Other
+    options are those of `quantize`.
+    """
+    check_flag("both", both)
+    if both:
+        _both_axes(axis)
+    elif axis is None:
+        axis = -1
+    xs = _listed(xs, "xs")
+    if isinstance(formats, FormatLike):
+        plain_format(formats)
+        formats = [formats] * len(xs)
+    options = Options(scale_layout, None, rounding, seed, noop)
+    check_rounding(options)
+    each = zip(
+        xs,
+        _listed(formats, "formats", len(xs)),
+        [None] * len(xs) if amax is None else _listed(amax, "amax", len(xs)),
+        [None] * len(xs) if out is None else _listed(out, "out", len(xs)),
+        strict=True,
+    )
+    calls = []
+    for index, (x, format, its_amax, its_out) in enumerate(each):
+        its_options = options if its_amax is None else options._replace(amax=its_amax)
+        try:
+            calls.append(engine.Call(x, format, axis, its_options, its_out, tensor_index=index))
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"xs[{index}]: {error}") from error
+    return engine.run_calls(calls, seed)
+
+
+def _listed(items: Any, argument: str, count: int | None = None) -> list[Any]:
+    if not isinstance(items, Iterable) or hasattr(items, "shape"):
+        raise TypeError(f"{argument} is of type {type(items).__name__}; it must be a list")
+    items = list(items)
+    if count is not None and len(items) != count:
+        raise ValueError(
+            f"{argument} has {len(items)} entries; it needs {count}, one for each of xs"
+        )
+    return items
+
+
+def fake_quantize(
+    x: Any,
+    format: FormatLike,
+    *,
+    axis: int = -1,
+    scale_layout: str = "compact",
+    amax: Any = None,
+    rounding: str = "nearest",
+    seed: Any = None,
+    out: Any = None,
+    noop: Any = None,
+) -> Any:
+    """`quantize(x, ...).dequantize()` in one pass, with the identity as its gradient.
+
+    `out` is a plain array, which sets the dtype and may be x itself.
+    """
+    options, axis = Options(scale_layout, amax, rounding, seed, noop), _one_axis(axis)
+
+    def round_trip(x: Any) -> Any:
+        return engine.run_calls([engine.Call(x, format, axis, options, out, fake=True)], seed)[0]
+
+    framework, x = interop.adopt(x)
+    is_own = out is not None and interop.adopt(out, "out")[0] is framework
+    return framework.straight_through(round_trip, x, out if is_own else None)
+
+
+def dequantize(q: QuantizedArray | QuantizedPair, dtype: Any = None, *, out: Any = None) -> Any:
+    """The values of a result, in its framework and on its device.
+
+    The dtype is the input's, unless `dtype` or `out` (a plain array to fill) gives another.
+    """
+    if isinstance(q, QuantizedPair):
+        return q.dequantize(dtype, out=out)
+    check_quantized(q)
+    return engine.dequantize(q, dtype, out)
+
+
+def amax(x: Any) -> Any:
+    """The largest magnitude in x, as a float32 scalar array on x's device; NaN if x holds one."""
+    return engine.amax(x)

@@ -1,0 +1,50 @@
+"""cuBLAS's swizzle of one-byte scales, as operations of their own."""
+
+from typing import Any
+
+from lowprec import interop
+from lowprec.formats.base import is_integer
+from lowprec.layout import Field, ScaleGrid
+from lowprec.operations import RearrangeScales
+
+
+def to_blocked(scale: Any) -> Any:
+    """Lay out one-byte values `[..., R, C]` as zero-padded tiles `[..., 32·⌈R/128⌉, 16·⌈C/4⌉]`."""
+    rows, columns = _matrix_shape(scale, "scale")
+    return _rearrange(scale, ScaleGrid.compact(rows, columns), ScaleGrid.blocked(rows, columns))
+
+
+def from_blocked(blocked: Any, rows: int, cols: int) -> Any:
+    """Undo `to_blocked`, giving `[..., rows, cols]`. A flattened matrix is accepted too."""
+    if not all(is_integer(size) and size >= 0 for size in (rows, cols)):
+        raise ValueError(f"rows and cols are {rows!r} and {cols!r}; they must be sizes")
+    grid = ScaleGrid.blocked(int(rows), int(cols))
+    _, blocked = interop.adopt(blocked, "blocked")
+    if tuple(blocked.shape) == (grid.size,):
+        blocked = blocked.reshape(grid.shape)
+    if _matrix_shape(blocked, "blocked") != grid.shape:
+        raise ValueError(
+            f"blocked has shape {tuple(blocked.shape)}; {rows} × {cols} scales need {grid.shape}"
+        )
+    return _rearrange(blocked, grid, ScaleGrid.compact(grid.rows, grid.columns))
+
+
+def _matrix_shape(array: Any, argument: str) -> tuple[int, int]:
+    _, array = interop.adopt(array, argument)
+    if array.dtype.itemsize != 1:
+        raise TypeError(
+            f"{argument} is {array.dtype}; it must be of a one-byte dtype, such as uint8"
+        )
+    if array.ndim < 2:
+        raise ValueError(
+            f"{argument} has shape {tuple(array.shape)}; it needs two dimensions or more"
+        )
+    return array.shape[-2], array.shape[-1]
+
+
+def _rearrange(array: Any, source: ScaleGrid, target: ScaleGrid) -> Any:
+    framework, array = interop.adopt(array)
+    dtype, shape, _, device = framework.describe(array)
+    operation = RearrangeScales(source, target, Field((*shape[:-2], *target.shape), "uint8"))
+    as_bytes = framework.contiguous(framework.reinterpret(array, "uint8"))
+    return framework.reinterpret(framework.run(operation, device, [as_bytes])[0], dtype)

@@ -1,0 +1,236 @@
+"""Quantizing and dequantizing, a piece at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lowprec import dtypes
+from lowprec.cpu import elements, rules, statistics
+from lowprec.cpu.noise import Noise
+from lowprec.cpu.pieces import (
+    PIECE_VALUES,
+    Blocking,
+    Piece,
+    as_matrices,
+    cut,
+    extents,
+    for_each,
+    row_numbers,
+    whole,
+)
+from lowprec.cpu.rearrange import ScalePlaces, byte_range
+from lowprec.cpu.rules import Scale
+from lowprec.elements import IntElement
+from lowprec.layout import Plan, round_up
+from lowprec.operations import Amax, Dequantize, Quantize
+from lowprec.scheme import Scheme
+
+spread = Blocking.spread
+
+
+def amax(operation: Amax, operands: dict[str, Any]) -> None:
+    operands["statistics"][()] = statistics.tensor_amax(as_matrices(operands["x"]))[0, 0]
+
+
+def quantize(operation: Quantize, operands: dict[str, Any]) -> None:
+    scheme = operation.plans[0].scheme
+    tensor_amax = tensor_scale = None
+    if operation.extras.delayed:
+        tensor_scale = _delayed_scale(operands)
+    elif scheme.needs_tensor_amax:
+        tensor_amax = _tensor_amax(operands)
+        if scheme.is_per_tensor:
+            tensor_scale = rules.scale_for(scheme, (tensor_amax,), None)
+    for direction, plan in enumerate(operation.plans):
+        fields = {name: operands.get(operation.field_name(name, direction)) for name in plan.fields}
+        _Quantizer(plan, operands, fields, tensor_amax, tensor_scale).run()
+
+
+def _tensor_amax(operands: dict[str, Any]) -> np.ndarray:
+    if "amax_bits" in operands:
+        return np.full((1, 1), operands["amax_bits"], np.uint32).view(np.float32)
+    if "amax" in operands:
+        return np.abs(operands["amax"].astype(np.float32).reshape(1, 1))
+    return statistics.tensor_amax(as_matrices(operands["x"]))
+
+
+def _delayed_scale(operands: dict[str, Any]) -> Scale:
+    latest = operands["history"][:1].view(np.uint32)
+    seen = statistics.tensor_amax(as_matrices(operands["x"]))[0].view(np.uint32)
+    np.maximum(latest, seen, out=latest)
+    multiplier = operands["multiplier"].reshape(1, 1)
+    return Scale(multiplier, 1 / multiplier)
+
+
+def _noise(operands: dict[str, Any], axis: int) -> Noise | None:
+    if "random_state" in operands:
+        seed, call = np.frombuffer(operands["random_state"].tobytes(), np.uint64).tolist()
+        return Noise(seed, call, operands["tensor_index"], axis)
+    return (
+        Noise(operands["seed"], 0, operands["tensor_index"], axis) if "seed" in operands else None
+    )
+
+
+def _blocking(scheme: Scheme, length: int) -> Blocking:
+    whole_row = round_up(max(length, 1), 8)
+    return Blocking(scheme.block_rows, min(scheme.block_columns or whole_row, whole_row))
+
+
+def _cut_for(values: np.ndarray, unit: tuple[int, int]) -> Iterator[Piece]:
+    """Pieces of a transposed array are kept narrow, so that they cover whole cache lines."""
+    is_transposed = values.shape[-2] > 1 and abs(values.strides[-2]) < abs(values.strides[-1])
+    return cut(whole(values.shape), unit, 256 if is_transposed else PIECE_VALUES)
+
+
+def _restore(
+    codes: np.ndarray, scheme: Scheme, step: np.ndarray, offset: np.ndarray | None, dtype: np.dtype
+) -> np.ndarray:
+    values = elements.decode(codes, scheme.element)
+    values *= spread(step)
+    if offset is not None:
+        values += spread(offset)
+    largest = dtypes.LARGEST[dtype.name]
+    return np.clip(values, -largest, largest, out=values)
+
+
+class _Quantizer:
+    """Quantizes one tensor along one axis."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        operands: dict[str, Any],
+        fields: dict[str, Any],
+        tensor_amax: np.ndarray | None,
+        tensor_scale: Scale | None,
+    ) -> None:
+        self.scheme, self.grid, self.fields = plan.scheme, plan.grid, fields
+        self.x = as_matrices(operands["x"], plan.axis)
+        self.restored = None
+        if "restored" in operands:
+            self.restored = as_matrices(operands["restored"], plan.axis)
+        self.blocking = _blocking(plan.scheme, self.x.shape[-1])
+        self.noise = _noise(operands, plan.axis)
+        self.tensor_amax, self.tensor_scale = tensor_amax, tensor_scale
+        self.global_scale = None
+        if tensor_amax is not None and plan.scheme.has_global_scale:
+            self.global_scale = rules.global_scale_for(plan.scheme, tensor_amax)
+
+    def run(self) -> None:
+        if self.restored is None:
+            self._prefill()
+        if self.tensor_scale is not None:
+            for_each(self._under_tensor_scale, _cut_for(self.x, (1, 8)))
+        elif self.blocking.columns > PIECE_VALUES:
+            for_each(self._long_block, _cut_for(self.x, self.blocking))
+        else:
+            for_each(self._short_blocks, _cut_for(self.x, self.blocking))
+
+    def _prefill(self) -> None:
+        """Write what no piece covers: tensor-wide scales, padding, and scales of empty rows."""
+        if self.global_scale is not None:
+            self.fields["global_scale"][()] = self.global_scale[0, 0]
+        if self.tensor_scale is not None:
+            self.fields["scale"][()] = self.tensor_scale.stored[0, 0]
+        elif self.grid.size != self.grid.rows * self.grid.columns:
+            self.fields["scale"][...] = 0
+        elif self.x.shape[-1] == 0 and self.fields["scale"].size:
+            zeros = np.zeros((1, 1), np.float32)
+            scale = rules.scale_for(self.scheme, (zeros, zeros), None)
+            self.fields["scale"][...] = scale.stored
+            if scale.offset is not None:
+                self.fields["offset"][...] = scale.offset
+
+    def _load(self, piece: Piece) -> np.ndarray:
+        return self.blocking.split(statistics.load(self.x, piece))
+
+    def _measure(self, blocks: np.ndarray) -> rules.Statistics:
+        return statistics.measure(blocks, self.scheme.has_offset)
+
+    def _under_tensor_scale(self, piece: Piece) -> None:
+        assert self.tensor_scale is not None
+        self._write(piece, self._load(piece), self.tensor_scale)
+
+    def _short_blocks(self, piece: Piece) -> None:
+        blocks = self._load(piece)
+        self._write(piece, blocks, self._settle_scale(piece, self._measure(blocks)))
+
+    def _long_block(self, block: Piece) -> None:
+        parts = list(cut(block, (1, 8)))
+        merged = statistics.merge(self._measure(self._load(part)) for part in parts)
+        scale = self._settle_scale(block, merged)
+        for part in parts:
+            self._write(part, self._load(part), scale)
+
+    def _settle_scale(self, piece: Piece, measured: rules.Statistics) -> Scale:
+        scale = rules.scale_for(self.scheme, measured, self.tensor_amax)
+        if self.restored is None:
+            places = ScalePlaces(self.grid, self.blocking, piece, self.x.shape)
+            places.write(self.fields["scale"], scale.stored)
+            if scale.offset is not None:
+                places.write(self.fields["offset"], scale.offset)
+        return scale
+
+    def _write(self, piece: Piece, blocks: np.ndarray, scale: Scale) -> None:
+        codes = self._encode(piece, blocks, scale)
+        if self.restored is None:
+            bits = self.scheme.element.bits
+            data = np.atleast_2d(self.fields["data"]).view(np.uint8)
+            packed = elements.pack(Blocking.join(codes, piece), bits)
+            data[*piece[:-1], byte_range(piece[-1], bits)] = packed
+        else:
+            step = rules.step_of(scale.stored, self.scheme, self.global_scale)
+            values = _restore(codes, self.scheme, step, scale.offset, self.restored.dtype)
+            self.restored[piece] = Blocking.join(values, piece)
+
+    def _encode(self, piece: Piece, blocks: np.ndarray, scale: Scale) -> np.ndarray:
+        if scale.center is not None:
+            blocks -= spread(scale.center)
+        blocks *= spread(scale.multiplier)
+        noise = None
+        if self.noise is not None:
+            noise = self.blocking.split(self.noise.over(piece, self.x.shape))
+        element = self.scheme.element
+        if isinstance(element, IntElement):
+            zero = None if scale.zero is None else spread(scale.zero)
+            codes = elements.encode_integers(blocks, element, noise, zero)
+        else:
+            codes = elements.encode_floats(blocks, element, noise)
+        if scale.broken is not None:
+            codes *= ~spread(scale.broken)
+        return codes
+
+
+def dequantize(operation: Dequantize, operands: dict[str, Any]) -> None:
+    plan, scheme = operation.plan, operation.plan.scheme
+    restored = as_matrices(operands["restored"], plan.axis)
+    data = np.atleast_2d(operands["data"]).view(np.uint8)
+    shape, bits = restored.shape, scheme.element.bits
+    blocking = _blocking(scheme, shape[-1])
+
+    def tensor_wide(name: str, piece: Piece) -> np.ndarray:
+        rows = row_numbers(piece[:-1], shape[:-1])[..., :: blocking.rows, None]
+        return operands[name].reshape(-1)[rows // (math.prod(shape[:-1]) // operation.tensors)]
+
+    def restore(piece: Piece) -> None:
+        packed = data[*piece[:-1], byte_range(piece[-1], bits)]
+        codes = blocking.split(elements.unpack(packed, bits, extents(piece)[-1]))
+        offset = None
+        if scheme.is_per_tensor:
+            step = tensor_wide("scale", piece)
+        else:
+            places = ScalePlaces(plan.grid, blocking, piece, shape)
+            global_scale = tensor_wide("global_scale", piece) if scheme.has_global_scale else None
+            step = rules.step_of(places.read(operands["scale"]), scheme, global_scale)
+            offset = places.read(operands["offset"]) if scheme.has_offset else None
+        values = _restore(codes, scheme, step, offset, restored.dtype)
+        restored[piece] = Blocking.join(values, piece)
+
+    def restore_in_parts(region: Piece) -> None:
+        for part in cut(region, (1, 8)):
+            restore(part)
+
+    is_long = blocking.columns > PIECE_VALUES
+    for_each(restore_in_parts if is_long else restore, _cut_for(restored, blocking))

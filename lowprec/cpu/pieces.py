@@ -1,0 +1,97 @@
+"""Cutting an array into pieces that fit the processor's cache, and pieces into blocks."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from lowprec.layout import Shape, round_up
+
+PIECE_VALUES = 1 << 17
+_MOST_THREADS = 4  # Each holds several megabytes of temporaries, and more would wait on the GIL.
+_PIECES_PER_THREAD = 8
+
+# A piece is one slice for each axis of an array `[..., M, K]`.
+Piece = tuple[slice, ...]
+T = TypeVar("T")
+
+
+def as_matrices(array: np.ndarray, axis: int = -1) -> np.ndarray:
+    """A view `[..., M, K]` with the given axis last."""
+    return np.atleast_2d(np.moveaxis(array, axis, -1))
+
+
+def whole(shape: Shape) -> Piece:
+    return tuple(slice(0, size) for size in shape)
+
+
+def extents(piece: Piece) -> Shape:
+    return tuple(part.stop - part.start for part in piece)
+
+
+def cut(region: Piece, unit: tuple[int, int], widest: int = PIECE_VALUES) -> Iterator[Piece]:
+    """Pieces of about PIECE_VALUES that are made of whole units, however large a unit is."""
+    *sizes, length = extents(region)
+    width = round_up(max(min(length, widest, PIECE_VALUES // unit[0]), 1), unit[1])
+    steps = [width]
+    for size, least in zip(reversed(sizes), itertools.chain(unit[:1], itertools.repeat(1))):  # noqa: B905
+        steps.append(round_up(max(min(size, PIECE_VALUES // math.prod(steps)), 1), least))
+    return itertools.product(
+        *(
+            [slice(at, min(at + step, part.stop)) for at in range(part.start, part.stop, step)]
+            for part, step in zip(region, reversed(steps), strict=True)
+        )
+    )
+
+
+def for_each(work: Callable[[Piece], T], pieces: Iterator[Piece]) -> list[T]:
+    """Map over pieces, on a few threads if there are many: NumPy's loops release the GIL."""
+    todo = list(pieces)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = min(cores or 1, _MOST_THREADS, len(todo) // _PIECES_PER_THREAD)
+    if threads < 2:
+        return [work(piece) for piece in todo]
+
+    def quietly(piece: Piece) -> T:
+        with np.errstate(all="ignore"):  # A thread does not inherit its parent's setting.
+            return work(piece)
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(quietly, todo))
+
+
+def row_numbers(piece: Piece, shape: Shape) -> np.ndarray:
+    """For a piece of leading axes, the index of each entry if `shape` were flattened."""
+    numbers = np.zeros((), np.int64)
+    for part, size in zip(piece, shape, strict=True):
+        numbers = numbers[..., None] * size + np.arange(part.start, part.stop)
+    return numbers
+
+
+class Blocking(NamedTuple):
+    """Views a piece `[..., m, k]` as `[..., m / rows, rows, k / columns, columns]`."""
+
+    rows: int
+    columns: int
+
+    def split(self, values: np.ndarray) -> np.ndarray:
+        *batch, height, width = values.shape
+        rows, columns = min(self.rows, height), min(self.columns, width)
+        spare = [(0, -height % rows), (0, -width % columns)]
+        if spare != [(0, 0), (0, 0)]:  # Repeating the edge changes no block's statistics.
+            values = np.pad(values, [(0, 0)] * len(batch) + spare, mode="edge")
+        return values.reshape(*batch, -1, rows, values.shape[-1] // columns, columns)
+
+    @staticmethod
+    def join(blocks: np.ndarray, piece: Piece) -> np.ndarray:
+        *batch, height, width = extents(piece)
+        return blocks.reshape(*batch, -1, blocks.shape[-2] * blocks.shape[-1])[..., :height, :width]
+
+    @staticmethod
+    def spread(per_block: np.ndarray) -> np.ndarray:
+        """Make `[..., m / rows, k / columns]` broadcast against split values."""
+        return per_block[..., None, :, None]

@@ -1,0 +1,43 @@
+"""The largest magnitude, or the range, of each block. NaN wins over any number."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from lowprec.cpu.pieces import Piece, cut, for_each, whole
+from lowprec.cpu.rules import NAN, Statistics
+
+
+def load(x: np.ndarray, piece: Piece) -> np.ndarray:
+    """A contiguous float32 copy."""
+    return x[piece].astype(np.float32, order="C")
+
+
+def _block_max(blocks: np.ndarray) -> np.ndarray:
+    *leading, rows, count, columns = blocks.shape
+    blocks = blocks.max(axis=-3) if rows > 1 else blocks
+    # reduceat is faster over short runs than max(axis=-1).
+    largest = np.maximum.reduceat(blocks.ravel(), np.arange(0, blocks.size, columns))
+    return largest.reshape(*leading, count)
+
+
+def measure(blocks: np.ndarray, with_range: bool = False) -> Statistics:
+    if with_range:
+        return _block_max(blocks), _block_max(-blocks)
+    # Magnitudes order as their bit patterns do, and integers compare faster.
+    return (_block_max(blocks.view(np.int32) & 0x7FFFFFFF).view(np.float32),)
+
+
+def merge(parts: Iterable[Statistics]) -> Statistics:
+    return tuple(functools.reduce(np.maximum, same) for same in zip(*parts, strict=True))
+
+
+def tensor_amax(x: np.ndarray) -> np.ndarray:
+    """The largest magnitude in `[..., M, K]`, as a 1 × 1 matrix."""
+    x = x.transpose(np.argsort([-abs(stride) for stride in x.strides], kind="stable"))
+    parts = for_each(
+        lambda p: measure(load(x, p).reshape(1, 1, 1, -1)), cut(whole(x.shape), (1, 1))
+    )
+    (amax,) = merge([(np.zeros((1, 1), np.float32),), *parts])
+    return np.where(np.isnan(amax), NAN, amax)

@@ -1,0 +1,34 @@
+"""Array dtypes by name, which is how they pass between frameworks."""
+
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names "bfloat16" and "float8_*")
+import numpy as np
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+# The largest magnitude that dequantizing gives, since it computes in float32.
+LARGEST = {
+    "float16": 65504.0,
+    "bfloat16": float.fromhex("0x1.fep127"),
+    "float32": FLOAT32_MAX,
+    "float64": FLOAT32_MAX,
+}
+
+
+def itemsize(name: str) -> int:
+    return np.dtype(name).itemsize
+
+
+def float_name(dtype: Any, argument: str = "dtype") -> str:
+    """The name of a float dtype given as a string or as any framework's dtype."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in FLOATS and dtype is not None:
+        try:
+            name = np.dtype(dtype).name
+        except (TypeError, ValueError):
+            name = repr(dtype)
+    if name not in FLOATS:
+        raise TypeError(f"{argument} is {name}; it must be one of {', '.join(FLOATS)}")
+    return name

@@ -1,0 +1,145 @@
+"""What every format shares: its name, its size and the two verbs."""
+
+import difflib
+import functools
+import numbers
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from lowprec import dtypes
+from lowprec.late import verbs
+from lowprec.scheme import Scheme
+
+_FAMILIES: dict[str, type["Format"]] = {}
+_LONGEST_NAME = 200
+# A hyphen parts modifiers, unless it is the sign of an exponent, as in "eps1e-12".
+_SEPARATOR = re.compile(r"(?<![0-9.]e)-")
+
+
+@dataclass(frozen=True)
+class Format:
+    """The base class of all formats. `Format.parse(str(f)) == f` for each of them."""
+
+    _family: ClassVar[str]
+    _examples: ClassVar[tuple[str, ...]]  # Modifiers to suggest after a wrong name.
+
+    def __init_subclass__(cls) -> None:
+        if "_family" in vars(cls):
+            _FAMILIES[cls._family] = cls
+
+    @property
+    def _scheme(self) -> Scheme:
+        raise TypeError("Format is a base class; use one such as lowprec.FP8() or Format.parse()")
+
+    def _modifiers(self) -> Iterator[str]:
+        """The parts of the name after the family, defaults left out."""
+        raise NotImplementedError
+
+    @classmethod
+    def _read_modifier(cls, word: str) -> dict[str, Any] | None:
+        """The arguments that one part of a name stands for, or None if it means nothing."""
+        raise NotImplementedError
+
+    @property
+    def bits_per_value(self) -> float:
+        """Bits of storage per value, with block scales and offsets but not a row's or tensor's."""
+        scheme = self._scheme
+        if not scheme.block_columns:
+            return float(scheme.element.bits)
+        block_bits = 8 * dtypes.itemsize(scheme.scale_storage) + 32 * scheme.has_offset
+        return scheme.element.bits + block_bits / (scheme.block_rows * scheme.block_columns)
+
+    def quantize(self, x: Any, **options: Any) -> Any:
+        """The same as `lowprec.quantize(x, self, **options)`."""
+        return verbs.quantize(x, self, **options)
+
+    def dequantize(self, q: Any, dtype: Any = None, *, out: Any = None) -> Any:
+        """The same as `lowprec.dequantize`, for a result in this format."""
+        if getattr(q, "format", self) != self:
+            raise ValueError(f"q is in {q.format}, not {self}; call q.dequantize() instead")
+        return verbs.dequantize(q, dtype, out=out)
+
+    def __str__(self) -> str:
+        return "-".join((self._family, *self._modifiers()))
+
+    @staticmethod
+    def parse(name: str) -> "Format":
+        """The format with this name: a family, then modifiers in any order and letter case."""
+        if not isinstance(name, str):
+            raise TypeError(f"a format name must be a string such as 'mxfp4', not {name!r}")
+        return _parse(name)
+
+
+@functools.lru_cache(maxsize=512)
+def _parse(name: str) -> Format:
+    if len(name) > _LONGEST_NAME:
+        raise ValueError(f"format name {name[:40]!r}... is over {_LONGEST_NAME} characters long")
+    family, *words = _SEPARATOR.split(name.strip().lower())
+    if family not in _FAMILIES:
+        raise _unknown(name, f"the families are {', '.join(_FAMILIES)}")
+    arguments: dict[str, Any] = {}
+    set_by: dict[str, str] = {}
+    for word in words:
+        meaning = _FAMILIES[family]._read_modifier(word)
+        if meaning is None:
+            raise _unknown(name, f"{family} has no modifier {word!r}")
+        for argument, value in meaning.items():
+            if arguments.setdefault(argument, value) != value:
+                raise ValueError(
+                    f"format {name!r}: {set_by[argument]!r} and {word!r} conflict; keep one"
+                )
+            set_by[argument] = word
+    try:
+        return _FAMILIES[family](**arguments)
+    except ValueError as error:
+        raise ValueError(f"format {name!r}: {error}") from None
+
+
+def _unknown(name: str, reason: str) -> ValueError:
+    known = list(_FAMILIES)
+    known += [f"{family}-{word}" for family, cls in _FAMILIES.items() for word in cls._examples]
+    near = difflib.get_close_matches(name.lower(), known, n=4, cutoff=0.5)
+    hint = f". Near names: {', '.join(near)}" if near else ""
+    return ValueError(f"unknown format {name!r}: {reason}{hint}")
+
+
+def as_format(format: object) -> Format:
+    if isinstance(format, Format):
+        return format
+    if isinstance(format, str):
+        return _parse(format)
+    if isinstance(format, type) and issubclass(format, Format):
+        raise TypeError(f"format is the class {format.__name__}; call it: {format.__name__}()")
+    raise TypeError(f"format must be a lowprec.Format or a name such as 'mxfp4', not {format!r}")
+
+
+def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{argument} is {value!r}; it must be {' or '.join(map(repr, choices))}")
+
+
+def check_flag(argument: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{argument} is {value!r}; it must be True or False")
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_group_size(value: Any) -> bool:
+    return is_integer(value) and 0 < value < 1 << 48 and value % 8 == 0
+
+
+def as_block(value: Any) -> tuple[int, int] | None:
+    """A pair of integers as a tuple; None for anything else."""
+    if isinstance(value, tuple | list) and len(value) == 2 and all(map(is_integer, value)):
+        return int(value[0]), int(value[1])
+    return None
+
+
+def read_block(word: str) -> dict[str, Any] | None:
+    match = re.fullmatch(r"([0-9]+)x([0-9]+)", word)
+    return {"block": (int(match[1]), int(match[2]))} if match else None

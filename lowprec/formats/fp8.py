@@ -1,0 +1,86 @@
+"""8-bit floats with float32 scales."""
+
+import numbers
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lowprec.dtypes import FLOAT32_MAX
+from lowprec.elements import FLOAT_ELEMENTS
+from lowprec.formats.base import (
+    Format,
+    as_block,
+    check_choice,
+    check_flag,
+    is_group_size,
+    read_block,
+)
+from lowprec.scheme import Block, Scheme
+
+_ELEMENTS = tuple(name for name, element in FLOAT_ELEMENTS.items() if element.bits == 8)
+_SQUARES = ((32, 32), (64, 64), (128, 128))
+_WORDS: dict[str, dict[str, Any]] = {
+    "tensor": {"block": "tensor"},
+    "row": {"block": "row"},
+    "pow2": {"power_of_two": True},
+    **{name: {"element": name} for name in _ELEMENTS},
+}
+
+
+@dataclass(frozen=True)
+class FP8(Format):
+    """e4m3 or e5m2, scaled by TransformerEngine's rule.
+
+    `block` is "tensor", "row", `(1, n)` with n a multiple of 8, or `(n, n)` with n 32, 64 or 128.
+    `power_of_two` rounds scales up to powers of two, and `epsilon` is a floor under each amax.
+    """
+
+    element: str = "e4m3"
+    block: Block = "tensor"
+    power_of_two: bool = False
+    epsilon: float = 0.0
+
+    _family = "fp8"
+    _examples = ("e5m2", "row", "1x128", "128x128", "1x128-pow2", "128x128-pow2", "eps1e-12")
+
+    def __post_init__(self) -> None:
+        check_choice("element", self.element, _ELEMENTS)
+        check_flag("power_of_two", self.power_of_two)
+        block = as_block(self.block)
+        if block and (block in _SQUARES or (block[0] == 1 and is_group_size(block[1]))):
+            object.__setattr__(self, "block", block)
+        elif self.block not in ("tensor", "row"):
+            raise ValueError(
+                f"block is {self.block!r}; it must be 'tensor', 'row', (1, n) with n a multiple "
+                "of 8, or (n, n) with n 32, 64 or 128"
+            )
+        if not isinstance(self.epsilon, numbers.Real) or not 0 <= self.epsilon <= FLOAT32_MAX:
+            raise ValueError(f"epsilon is {self.epsilon!r}; it must be a finite float32, 0 or more")
+        object.__setattr__(self, "epsilon", abs(float(self.epsilon)))
+
+    @property
+    def _scheme(self) -> Scheme:
+        return Scheme(
+            FLOAT_ELEMENTS[self.element],
+            self.block,
+            "fp8",
+            power_of_two=self.power_of_two,
+            epsilon=self.epsilon,
+        )
+
+    def _modifiers(self) -> Iterator[str]:
+        if self.element != "e4m3":
+            yield self.element
+        if self.block != "tensor":
+            yield "row" if self.block == "row" else f"{self.block[0]}x{self.block[1]}"
+        if self.power_of_two:
+            yield "pow2"
+        if self.epsilon:
+            yield f"eps{self.epsilon!r}"
+
+    @classmethod
+    def _read_modifier(cls, word: str) -> dict[str, Any] | None:
+        if re.fullmatch(r"eps([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", word):
+            return {"epsilon": float(word[3:])}
+        return _WORDS.get(word) or read_block(word)

@@ -1,0 +1,79 @@
+"""One small adapter for each framework, imported when its first array is seen."""
+
+import importlib
+import re
+from typing import Any
+
+import numpy as np
+
+from lowprec.interop import dlpack
+from lowprec.interop.base import Framework, device_label
+from lowprec.operations import HOST
+
+__all__ = ["Framework", "adopt", "convert", "device_label", "framework_named"]
+
+_NAMES = ("numpy", "cupy", "torch", "jax")
+_PACKAGES = {"cupy": "cupy", "torch": "torch", "jax": "jax", "jaxlib": "jax"}
+_BY_TYPE: dict[type, Framework] = {}
+
+
+def framework_named(name: str) -> Framework:
+    if name not in _NAMES:
+        raise ValueError(f"framework is {name!r}; it must be one of {', '.join(_NAMES)}")
+    return importlib.import_module(f"lowprec.interop.{name}").FRAMEWORK
+
+
+def adopt(array: Any, argument: str = "x") -> tuple[Framework, Any]:
+    """An array's framework, and the array as that framework's own. Nothing is copied."""
+    known = _BY_TYPE.get(type(array))
+    if known is not None:
+        return known, array
+    if isinstance(array, np.ndarray | np.generic):
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(
+                f"{argument} is a masked array; fill it first, with {argument}.filled(0)"
+            )
+        _BY_TYPE[np.ndarray] = framework_named("numpy")
+        return _BY_TYPE[np.ndarray], np.asarray(array)
+    for kind in type(array).__mro__:
+        name = _PACKAGES.get(kind.__module__.partition(".")[0])
+        if name and framework_named(name).owns(array):
+            _BY_TYPE[type(array)] = framework_named(name)
+            return _BY_TYPE[type(array)], array
+    if hasattr(array, "__dlpack__"):
+        framework = framework_named("numpy" if dlpack.is_on_host(array) else "cupy")
+        return framework, framework.from_dlpack(array)
+    raise TypeError(
+        f"{argument} is of type {type(array).__name__}; it must be a NumPy, CuPy, PyTorch or JAX "
+        "array, or have __dlpack__"
+    )
+
+
+def convert(array: Any, framework: str, device: Any = None) -> Any:
+    """The array in another framework or on another device; shared where the device stays."""
+    source, array = adopt(array)
+    target = framework_named(framework)
+    here = source.describe(array)[3]
+    there = target.default_device(here) if device is None else _read_device(device)
+    target.check_device(there)
+    if there == here and target is source:
+        return array
+    if there == here != HOST:
+        return target.from_dlpack(source.exportable(array))
+    return target.from_numpy(source.to_numpy(array), there)
+
+
+def _read_device(device: Any) -> int:
+    if isinstance(device, int) and not isinstance(device, bool) and device >= 0:
+        return device
+    if type(device).__module__.startswith("cupy"):
+        return device.id
+    # PyTorch's and JAX's devices print in these forms too.
+    match = re.fullmatch(r"(?:tfrt_)?(cpu|cuda|gpu)(?:[:_]([0-9]+))?", str(device).lower())
+    if match is None:
+        raise ValueError(
+            f"device is {device!r}; it must be 'cpu', 'cuda', 'cuda:N' or a GPU's index"
+        )
+    if match[1] == "cpu":
+        return HOST
+    return int(match[2]) if match[2] else framework_named("cupy").default_device(HOST)

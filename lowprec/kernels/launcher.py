@@ -1,0 +1,5 @@
+def run(*a):
+    raise NotImplementedError
+
+
+run_many = is_capturing = run

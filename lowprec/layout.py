@@ -1,0 +1,145 @@
+"""The plan: which arrays a result has, their shapes and dtypes, and where each scale lies."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar
+
+from lowprec.elements import IntElement
+from lowprec.scheme import Scheme
+
+FIELD_NAMES = ("data", "scale", "offset", "global_scale")
+SCALE_LAYOUTS = ("compact", "gemm")
+
+Shape = tuple[int, ...]
+T = TypeVar("T")
+
+
+def ceil_div(count: int, step: int) -> int:
+    return (count + step - 1) // step
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+def packed_bytes(count: int, bits: int) -> int:
+    return ceil_div(count * bits, 8)
+
+
+def move_to_end(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
+    axis %= len(items)
+    return (*items[:axis], *items[axis + 1 :], items[axis])
+
+
+def contiguous_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Field(NamedTuple):
+    """A C-contiguous array that is yet to be allocated."""
+
+    shape: Shape
+    dtype: str
+
+
+class ScaleGrid(NamedTuple):
+    """How the scales of one matrix lie in memory. Padding holds zeros."""
+
+    order: Literal["row_major", "column_major", "blocked"]
+    rows: int
+    columns: int
+    padded_rows: int
+    padded_columns: int
+    height: int = 1  # Rows of data for each row of scales.
+
+    @classmethod
+    def compact(cls, rows: int, columns: int, height: int = 1) -> "ScaleGrid":
+        return cls("row_major", rows, columns, rows, columns, height)
+
+    @classmethod
+    def blocked(cls, rows: int, columns: int) -> "ScaleGrid":
+        """cuBLAS's tiles of 128 × 4 one-byte scales."""
+        return cls("blocked", rows, columns, round_up(rows, 128), round_up(columns, 4))
+
+    @property
+    def size(self) -> int:
+        return self.padded_rows * self.padded_columns
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        if self.order == "blocked":
+            return self.padded_rows // 4, self.padded_columns * 4
+        if self.order == "column_major":
+            return self.padded_columns, self.padded_rows
+        return self.padded_rows, self.padded_columns
+
+
+@dataclass(frozen=True)
+class Plan:
+    scheme: Scheme
+    shape: Shape  # The input's.
+    axis: int  # Negative.
+    grid: ScaleGrid
+    is_compact: bool  # Also true where a format's GEMM layout is the compact one.
+    data: Field
+    scale: Field
+
+    @property
+    def stored_shape(self) -> Shape:
+        """The input's shape with the blocked axis last."""
+        return move_to_end(self.shape, self.axis)
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """The arrays that the format has, in the order of FIELD_NAMES."""
+        fields = {"data": self.data, "scale": self.scale}
+        if self.scheme.has_offset:
+            fields["offset"] = Field(self.scale.shape, "float32")
+        if self.scheme.has_global_scale:
+            fields["global_scale"] = Field((), "float32")
+        return fields
+
+    @property
+    def tensor_wide_field(self) -> str | None:
+        if self.scheme.has_global_scale:
+            return "global_scale"
+        return "scale" if self.scheme.is_per_tensor else None
+
+
+def make_plan(scheme: Scheme, shape: Shape, axis: int, scale_layout: str) -> Plan:
+    """Plan a result. `axis` is negative and in range; sizes may be symbolic."""
+    *leading, length = move_to_end(shape, axis)
+    rows = leading[-1] if leading else 1
+    columns = ceil_div(length, scheme.block_columns) if scheme.block_columns else 1
+    grid = ScaleGrid.compact(ceil_div(rows, scheme.block_rows), columns, scheme.block_rows)
+    is_integer = isinstance(scheme.element, IntElement)
+    is_compact = scale_layout == "compact" or is_integer or not scheme.block_columns
+    if not is_compact:
+        grid = _gemm_grid(scheme, grid, rows)
+
+    if scheme.is_per_tensor:
+        scale_shape: Shape = ()
+    elif is_compact and not leading:
+        scale_shape = (columns,)
+    else:
+        scale_shape = (*leading[:-1], *grid.shape)
+    data = Field(
+        (*leading, packed_bytes(length, scheme.element.bits)),
+        "int8" if is_integer and scheme.element.bits == 8 else "uint8",
+    )
+    return Plan(
+        scheme, shape, axis, grid, is_compact, data, Field(scale_shape, scheme.scale_storage)
+    )
+
+
+def _gemm_grid(scheme: Scheme, compact: ScaleGrid, data_rows: int) -> ScaleGrid:
+    rows, columns = compact.rows, compact.columns
+    if scheme.scale_storage == "uint8":
+        return ScaleGrid.blocked(data_rows, columns)
+    if scheme.is_square:
+        return ScaleGrid("row_major", rows, columns, rows, round_up(columns, 4), compact.height)
+    return ScaleGrid("column_major", rows, columns, round_up(rows, 4), columns)
+
+
+plan_for = functools.lru_cache(maxsize=4096)(make_plan)

@@ -1,0 +1,49 @@
+"""What a backend needs to know about a format: an element type, a block and a scale rule."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lowprec.elements import Element
+
+Block = tuple[int, int] | Literal["row", "tensor"]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """`x ≈ decode(data) · (decode(scale) · global_scale) + offset`, block by block."""
+
+    element: Element
+    block: Block
+    rule: str  # A key of each backend's table of scale rules.
+    scale_dtype: str = "float32"  # One-byte scales are named by their float8 dtype.
+    has_offset: bool = False
+    has_global_scale: bool = False
+    power_of_two: bool = False
+    epsilon: float = 0.0
+    exponent_carry: int = 0  # MX: added to the bits of an amax before its exponent is taken.
+
+    @property
+    def block_rows(self) -> int:
+        return self.block[0] if isinstance(self.block, tuple) else 1
+
+    @property
+    def block_columns(self) -> int | None:
+        """None where a block takes in whole rows, whatever their length."""
+        return self.block[1] if isinstance(self.block, tuple) else None
+
+    @property
+    def is_square(self) -> bool:
+        return self.block_rows > 1
+
+    @property
+    def is_per_tensor(self) -> bool:
+        return self.block == "tensor"
+
+    @property
+    def needs_tensor_amax(self) -> bool:
+        return self.is_per_tensor or self.has_global_scale
+
+    @property
+    def scale_storage(self) -> str:
+        """The dtype of the `scale` array: float8 does not pass through every framework."""
+        return "uint8" if self.scale_dtype.startswith("float8") else self.scale_dtype

@@ -1,0 +1,95 @@
+"""Joining results that were quantized apart."""
+
+from collections.abc import Iterable, Sequence
+
+from lowprec.layout import Plan
+from lowprec.quantized import QuantizedArray, check_quantized
+
+
+def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> QuantizedArray:
+    """Join shards along the first dimension of their inputs, to the bytes of quantizing the whole.
+
+    Only the last shard may end inside a block. Tensor-wide scales must be equal; comparing them
+    waits for the device, and `check=False` takes the first shard's on trust.
+    """
+    shards = list(qs)
+    _check_alike(shards)
+    first = shards[0]
+    _, plan, framework, _, _ = first._placed()
+    _check_cuts(shards, plan)
+    shared = plan.tensor_wide_field
+    if shared and check:
+        values = [framework.to_numpy(q._field(shared)) for q in shards]
+        for index, value in enumerate(values):
+            if value.tobytes() != values[0].tobytes():
+                raise ValueError(
+                    f"qs[{index}] has {shared} {value}, but qs[0] has {values[0]}; quantize every "
+                    "shard with the same amax="
+                )
+
+    is_blocked_axis = plan.axis == -len(plan.shape)  # Which is stored last.
+    compact = [q.with_scale_layout("compact") for q in shards]
+    arrays = [
+        first._field(name)
+        if name == shared
+        else framework.concatenate(
+            [q._field(name) for q in _contributing(compact)], -1 if is_blocked_axis else 0
+        )
+        for name in plan.fields
+    ]
+    header = compact[0]._header
+    if is_blocked_axis:
+        header = header._replace(length=sum(q.shape[0] for q in shards))
+    return QuantizedArray._wrap(header, arrays).with_scale_layout(first.scale_layout)
+
+
+def _contributing(shards: Sequence[QuantizedArray]) -> Sequence[QuantizedArray]:
+    """An empty shard still has a scale for each of its empty rows, which the whole has not."""
+    return [q for q in shards if q.shape[0]] or shards[:1]
+
+
+def _check_alike(shards: Sequence[QuantizedArray]) -> None:
+    if not shards:
+        raise ValueError("qs is empty; there must be a shard to take the format and shape from")
+
+    def traits(q: QuantizedArray) -> dict[str, object]:
+        placement = q._placed()
+        return {
+            "format": str(q.format),
+            "dtype": q.dtype,
+            "axis": q.axis,
+            "scale_layout": q.scale_layout,
+            "trailing shape": q.shape[1:],
+            "framework": placement.framework.name,
+            "device": placement.device,
+        }
+
+    for index, q in enumerate(shards):
+        check_quantized(q, f"qs[{index}]")
+        if q._placed().tensors != 1:
+            raise ValueError(f"qs[{index}] is a stack of results with a tensor-wide scale for each")
+        for (name, value), wanted in zip(
+            traits(q).items(), traits(shards[0]).values(), strict=True
+        ):
+            if value != wanted:
+                raise ValueError(f"qs[{index}] has {name} {value}, but qs[0] has {wanted}")
+
+
+def _check_cuts(shards: Sequence[QuantizedArray], plan: Plan) -> None:
+    scheme, rank = plan.scheme, len(plan.shape)
+    if plan.axis == -rank and not scheme.is_per_tensor:
+        block = scheme.block_columns
+    else:
+        block = scheme.block_rows if rank == 2 else 1
+    filled = [(index, q.shape[0]) for index, q in enumerate(shards) if q.shape[0]]
+    for index, size in filled[:-1]:
+        if block is None:
+            raise ValueError(
+                f"the shards cut a block: {shards[0].format} has one scale along the whole first "
+                "dimension. Quantize along another axis, or in groups"
+            )
+        if size % block:
+            raise ValueError(
+                f"qs[{index}] cuts a block: its first dimension is {size}, and in every shard but "
+                f"the last it must be a multiple of {block}"
+            )

@@ -1,0 +1,167 @@
+"""State that kernels update in place: delayed scaling, and the counter of stochastic rounding."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lowprec import interop, kernels
+from lowprec.formats import FP8, Format, as_format
+from lowprec.formats.base import check_choice, is_integer
+from lowprec.interop import Framework, device_label
+from lowprec.operations import HOST, UpdateScale
+
+
+def check_seed(seed: Any, argument: str = "seed") -> int:
+    if not is_integer(seed):
+        raise TypeError(f"{argument} is {seed!r}; it must be an integer")
+    if not 0 <= seed < 1 << 64:
+        raise ValueError(f"{argument} is {seed}; it must be from 0 to 2**64 - 1")
+    return int(seed)
+
+
+class _State:
+    """Arrays that stay in NumPy until `like=` or a first use gives them a framework and device."""
+
+    _instead_in_jax: str
+
+    def __init__(self, arrays: list[np.ndarray], like: Any) -> None:
+        self._arrays: list[Any] = arrays
+        self._is_bound = False
+        if like is not None:
+            framework, like = interop.adopt(like, "like")
+            self._bind(framework, framework.describe(like)[3])
+
+    def _home(self) -> tuple[Framework, int]:
+        framework, array = interop.adopt(self._arrays[0])
+        return framework, framework.describe(array)[3]
+
+    def _bind(self, framework: Framework, device: int) -> list[Any]:
+        """The arrays, for use beside one of this framework on this device."""
+        name = type(self).__name__
+        if not framework.mutable:
+            raise TypeError(
+                f"JAX arrays cannot be changed, so {name} cannot; {self._instead_in_jax}"
+            )
+        if not self._is_bound:
+            if device != HOST and kernels.is_capturing(framework.stream(device)):
+                raise RuntimeError(
+                    f"this {name} is first used during graph capture; make it with like=x instead"
+                )
+            self._arrays = [framework.from_numpy(array, device) for array in self._arrays]
+            self._is_bound = True
+        elif (home := self._home()) != (framework, device):
+            raise ValueError(
+                f"this {name} lives in {home[0].name} on {device_label(home[1])}, but the array is "
+                f"in {framework.name} on {device_label(device)}; make another for it"
+            )
+        return self._arrays
+
+    def _read(self) -> list[np.ndarray]:
+        return [self._home()[0].to_numpy(array) for array in self._arrays]
+
+    def _write(self, values: list[np.ndarray]) -> None:
+        for array, value in zip(self._arrays, values, strict=True):
+            self._home()[0].assign(array, value)
+
+    def _entries(self, state: Any, *keys: str) -> list[Any]:
+        if not isinstance(state, Mapping) or not all(key in state for key in keys):
+            raise ValueError(
+                f"state must be a {type(self).__name__}.state_dict(), with keys {keys}"
+            )
+        return [state[key] for key in keys]
+
+
+class RandomState(_State):
+    """A seed for stochastic rounding that gives fresh noise at each call and each graph replay."""
+
+    _instead_in_jax = "pass a JAX key as seed="
+
+    def __init__(self, seed: int, *, like: Any = None) -> None:
+        super().__init__([self._pack(seed, 0)], like)
+
+    @staticmethod
+    def _pack(seed: int, calls: int) -> np.ndarray:
+        return np.array([check_seed(seed), check_seed(calls, "calls")], np.uint64).view(np.int64)
+
+    def state_dict(self) -> dict[str, int]:
+        """The seed and the count of calls so far. Reading them waits for the device."""
+        seed, calls = self._read()[0].view(np.uint64).tolist()
+        return {"seed": seed, "calls": calls}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._write([self._pack(*self._entries(state, "seed", "calls"))])
+
+
+class DelayedScaling(_State):
+    """Per-tensor FP8 in one pass: cast with a scale from earlier steps, and record the new amax.
+
+    It is accepted wherever a format is. Call `update()` once a step. `algorithm` takes the "max" of
+    the last `history` steps or the "most_recent", and `margin` leaves that many binades spare.
+    """
+
+    _instead_in_jax = "carry lowprec.amax(x) from step to step and pass it as amax="
+
+    def __init__(
+        self,
+        format: Format | str = FP8(),  # noqa: B008
+        history: int = 1024,
+        margin: float = 0,
+        algorithm: str = "max",
+        *,
+        like: Any = None,
+    ) -> None:
+        self._format = as_format(format)
+        scheme = self._format._scheme
+        if not scheme.is_per_tensor:
+            raise ValueError(f"format is {self._format}; it must be per-tensor FP8, such as 'fp8'")
+        if not is_integer(history) or history < 1:
+            raise ValueError(f"history is {history!r}; it must be an integer, 1 or more")
+        if not (is_integer(margin) or isinstance(margin, float)) or not -100 <= margin <= 100:
+            raise ValueError(f"margin is {margin!r}; it must be a number from -100 to 100")
+        check_choice("algorithm", algorithm, ("max", "most_recent"))
+        self._update = UpdateScale(
+            int(history),
+            algorithm == "most_recent",
+            scheme.element.largest * 2.0**-margin,
+            scheme.epsilon,
+            scheme.power_of_two,
+        )
+        super().__init__([np.ones((), np.float32), np.zeros(history, np.float32)], like)
+
+    @property
+    def format(self) -> Format:
+        return self._format
+
+    @property
+    def scale(self) -> Any:
+        """What the next cast multiplies by. A result's own `scale` is its reciprocal."""
+        return self._arrays[0]
+
+    @property
+    def amax_history(self) -> Any:
+        """Entry 0 is this step's amax; all-reduce it in place before `update()` to share a scale."""
+        return self._arrays[1]
+
+    def update(self) -> None:
+        """Take a new scale from the history and start a new step, without waiting for the device."""
+        framework, device = self._home()
+        framework.run(self._update, device, self._arrays)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The scale and history as Python floats. Reading them waits for the device."""
+        scale, history = self._read()
+        return {"scale": scale.tolist(), "amax_history": history.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        entries = self._entries(state, "scale", "amax_history")
+        scale, history = (np.array(entry, np.float32) for entry in entries)
+        if scale.shape != () or not 0 < scale < math.inf:
+            raise ValueError(f"state has scale {entries[0]!r}; it must be finite and above 0")
+        if history.shape != (self._update.length,):
+            raise ValueError(
+                f"state has a history of shape {history.shape}, but this one's length is "
+                f"{self._update.length}; make the DelayedScaling with the same history="
+            )
+        self._write([scale, np.abs(history)])
