@@ -1,0 +1,79 @@
+"""Settings and fixtures for every test. Importing this imports no framework."""
+
+import functools
+import os
+
+import pytest
+from backends import CUPY, NUMPY, OTHERS
+
+from lowprec import kernels
+
+# JAX reads these once, as it starts. By default it would take most of the GPU in every worker.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+    os.environ["XLA_FLAGS"] = (
+        f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4".strip()
+    )
+
+try:
+    import hypothesis
+except ImportError:  # The kernel safety tests run with only pytest and CuPy.
+    pass
+else:
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=50,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
+
+_why_no_gpu = functools.cache(kernels.why_unavailable)
+
+
+def pytest_configure():
+    # Without a pool each array is an allocation of its own, so a sanitizer sees every overrun.
+    if os.environ.get("LOWPREC_NO_POOL") == "1":
+        if reason := _why_no_gpu():
+            raise pytest.UsageError(f"LOWPREC_NO_POOL=1 is for runs on a GPU, but {reason}")
+        kernels.import_cupy().cuda.set_allocator(None)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _parameters(backends):
+    return [pytest.param(b, id=str(b), marks=[pytest.mark.gpu] * b.on_gpu) for b in backends]
+
+
+@pytest.fixture(params=_parameters([NUMPY, CUPY]))
+def backend(request):
+    """NumPy, then CuPy: one suite serves both backends."""
+    return request.param
+
+
+@pytest.fixture(params=_parameters([NUMPY, CUPY, *OTHERS]))
+def any_backend(request):
+    """Every framework, on the host and on the GPU."""
+    backend = request.param
+    module = pytest.importorskip(backend.framework)
+    if backend.on_gpu and backend.framework == "torch" and not module.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
+    if backend.on_gpu and backend.framework == "jax" and module.default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA plugin")
+    return backend
+
+
+@pytest.fixture
+def software_conversion(monkeypatch):
+    """Compile for the oldest supported GPU, which converts every element type in software."""
+    monkeypatch.setenv("LOWPREC_ARCH", "compute_75")
+    kernels.launcher.forget_kernels()
+    yield
+    monkeypatch.undo()
+    kernels.launcher.forget_kernels()
