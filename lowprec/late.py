@@ -11,7 +11,7 @@ from typing import Any
 class _Verbs:
     quantize: Callable[..., Any]
     dequantize: Callable[..., Any]
-    register_pytrees: Callable[[], None]
+    register_pytrees: Callable[[], object]
 
 
 verbs = _Verbs()

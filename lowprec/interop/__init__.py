@@ -58,7 +58,7 @@ def convert(array: Any, framework: str, device: Any = None) -> Any:
     target.check_device(there)
     if there == here and target is source:
         return array
-    if there == here != HOST:
+    if there == here != HOST and 0 not in array.shape:  # Importers differ on null pointers.
         return target.from_dlpack(source.exportable(array))
     return target.from_numpy(source.to_numpy(array), there)
 

@@ -1,4 +1,4 @@
-"""Host arrays from any DLPack producer. NumPy's own importer refuses bfloat16 and float8."""
+"""Reading any DLPack producer. NumPy's own importer refuses bfloat16 and float8."""
 
 import ctypes
 from types import SimpleNamespace
@@ -29,6 +29,10 @@ class _Tensor(ctypes.Structure):
         ("byte_offset", ctypes.c_uint64),
     )
 
+    @property
+    def address(self) -> int:
+        return (self.data or 0) + self.byte_offset
+
 
 def is_on_host(producer: Any) -> bool:
     kind = int(producer.__dlpack_device__()[0])
@@ -44,8 +48,18 @@ def host_array(producer: Any) -> np.ndarray:
         return _read_capsule(producer.__dlpack__())
 
 
+def address(producer: Any) -> int:
+    """Where an array starts, for as long as its producer keeps it. An empty one may be at 0."""
+    capsule = producer.__dlpack__()
+    return _tensor_in(capsule).address
+
+
+def _tensor_in(capsule: Any) -> _Tensor:
+    return _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
 def _read_capsule(capsule: Any) -> np.ndarray:
-    tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    tensor = _tensor_in(capsule)
     name = _BYTE_KINDS.get(tensor.kind) or f"{_SIZED_KINDS.get(tensor.kind)}{tensor.bits}"
     if name not in np.sctypeDict or tensor.lanes != 1:
         raise TypeError(f"DLPack type {tensor.kind} of {tensor.bits} bits is not supported")
@@ -57,7 +71,7 @@ def _read_capsule(capsule: Any) -> np.ndarray:
         strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
     interface = {
         "version": 3,
-        "data": (tensor.data + tensor.byte_offset, False),
+        "data": (tensor.address, False),
         "typestr": f"=u{dtype.itemsize}",
         "shape": shape,
         "strides": strides,

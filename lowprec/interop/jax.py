@@ -1,0 +1,179 @@
+"""JAX arrays and tracers. They cannot be written to, so each operation is a step of a program."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+from lowprec.interop.base import Description, Framework, device_label
+from lowprec.interop.jax_primitive import check_width, lowprec_operation
+from lowprec.interop.numpy import dtype_name
+from lowprec.late import verbs
+from lowprec.layout import contiguous_strides
+from lowprec.operations import HOST, Operation, Quantize
+
+
+@functools.cache
+def _ordinal(device: Any) -> int:
+    if device.platform == "cpu":
+        return HOST
+    if "cuda" not in device.client.platform_version.lower():
+        raise TypeError(f"the array is on {device}; move it to the CPU or to CUDA")
+    return device.local_hardware_id
+
+
+def _jax_device(ordinal: int) -> Any:
+    devices = jax.local_devices(backend="cpu" if ordinal == HOST else None)
+    for device in devices:
+        if _ordinal(device) == ordinal:
+            return device
+    raise ValueError(f"JAX has no device {device_label(ordinal)}; its devices are {devices}")
+
+
+def _home(array: Any) -> Any:
+    """The first device of an array. A tracer has none yet, and is taken to be on the default."""
+    if isinstance(array, Tracer):
+        return jax.local_devices()[0]
+    return min(array.sharding.addressable_devices, key=lambda device: device.id)
+
+
+def _concrete(array: Any) -> Any:
+    if isinstance(array, Tracer):
+        raise TypeError(
+            "a traced JAX array has no values to read. Inside jit, vmap or scan, keep every array "
+            "in JAX, and give concatenate check=False"
+        )
+    return array
+
+
+def _beside(x: Any, scalar: Any) -> Any:
+    """An amax or a seed that can follow x: JAX does not move one that was put on a device."""
+    if isinstance(x, Tracer) or isinstance(scalar, Tracer) or scalar.devices() == x.devices():
+        return scalar
+    return np.asarray(scalar) if scalar.committed else scalar
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_array_operands(operation: Quantize) -> Quantize:
+    amax, seed = operation.extras.amax, operation.extras.seed
+    extras = operation.extras._replace(
+        amax="float32" if amax == "number" else amax, seed=seed and "array"
+    )
+    return dataclasses.replace(operation, extras=extras)
+
+
+def _numbers_to_arrays(
+    operation: Quantize, inputs: Sequence[Any], numbers: Sequence[int]
+) -> tuple[Quantize, list[Any], list[int]]:
+    """Pass an amax or a seed as data, so that a new value compiles nothing."""
+    x, *scalars = inputs
+    values = [x, *(_beside(x, scalar) for scalar in scalars), *numbers]
+    named: dict[str, Any] = dict(zip((*operation.inputs, *operation.numbers), values, strict=True))
+    if "amax_bits" in named:
+        named["amax"] = np.array(named["amax_bits"], np.uint32).view(np.float32)
+    if "seed" in named:
+        named["random_state"] = np.array([named["seed"], 0], np.uint64).view(np.uint32)
+    operation = _with_array_operands(operation)
+    return operation, [named[n] for n in operation.inputs], [named[n] for n in operation.numbers]
+
+
+@jax.jit
+def _draw_state(key: Any) -> Any:
+    return jnp.pad(jax.random.bits(key, (2,), np.uint32), (0, 2))
+
+
+@jax.custom_jvp
+def _with_gradient_of(x: Any, y: Any) -> Any:
+    """Exactly y, which `x + stop_gradient(y - x)` is not."""
+    return y
+
+
+@_with_gradient_of.defjvp
+def _pass_tangent(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return _with_gradient_of(*primals), tangents[0]
+
+
+class Jax(Framework):
+    name = "jax"
+    mutable = False
+
+    def owns(self, array: Any) -> bool:
+        return isinstance(array, jax.Array | Tracer)
+
+    def describe(self, array: Any) -> Description:
+        strides = contiguous_strides(array.shape)
+        return dtype_name(array.dtype), array.shape, strides, _ordinal(_home(array))
+
+    def is_contiguous(self, array: Any) -> bool:
+        return True  # XLA hands every buffer over in row-major order.
+
+    def contiguous(self, array: Any) -> Any:
+        return array
+
+    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
+        return jnp.concatenate(arrays, axis)
+
+    def reinterpret(self, array: Any, dtype: str) -> Any:
+        if not hasattr(jnp, dtype):
+            raise TypeError(f"JAX has no dtype {dtype}")
+        return array if dtype_name(array.dtype) == dtype else array.view(getattr(jnp, dtype))
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return np.asarray(_concrete(array))
+
+    def from_numpy(self, array: np.ndarray, device: int) -> Any:
+        return jax.device_put(array, _jax_device(device), may_alias=True)
+
+    def from_dlpack(self, producer: Any) -> Any:
+        return jax.dlpack.from_dlpack(producer)
+
+    def exportable(self, array: Any) -> Any:
+        is_whole = len(_concrete(array).devices()) == 1
+        return array if is_whole else jax.device_put(array, _home(array))
+
+    def check_device(self, device: int) -> None:
+        _jax_device(device)
+
+    def random_state(self, key: Any) -> Any:
+        """Four 32-bit words: a 64-bit seed drawn from the key, then a count of zero calls."""
+        if isinstance(key, jax.Array):
+            is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+            if key.ndim == 0 if is_typed else (key.ndim, key.dtype) == (1, np.uint32):
+                return _draw_state(key)
+        given = jax.typeof(key) if isinstance(key, jax.Array) else repr(key)
+        raise TypeError(f"seed is {given}; it must be one key, such as jax.random.key(0)")
+
+    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any = None) -> Any:
+        y = function(x)
+        # A tangent must have its value's type, which includes how it is spread over devices.
+        x_type, y_type = jax.typeof(x), jax.typeof(y)
+        if any(x_type.sharding.spec):
+            y = jax.sharding.reshard(y, x_type.sharding)
+        if not isinstance(x, Tracer):
+            return y
+        if gained := y_type.manual_axis_type.varying - x_type.manual_axis_type.varying:
+            x = jax.lax.pcast(x, tuple(gained), to="varying")
+        return _with_gradient_of(x, y)
+
+    def run(
+        self,
+        operation: Operation,
+        device: int,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any] | None = None,
+        numbers: Sequence[int] = (),
+    ) -> Sequence[Any]:
+        for array in inputs:
+            check_width(array.dtype, "the array")
+        if isinstance(operation, Quantize):
+            operation, inputs, numbers = _numbers_to_arrays(operation, inputs, numbers)
+        return lowprec_operation(operation, tuple(numbers), *inputs)
+
+
+FRAMEWORK = Jax()
+verbs.register_pytrees()
