@@ -61,7 +61,7 @@ def quantize_plainly(x: Any, format: Any, axis: int, scale_layout: str, out: Any
     if out is None:
         arrays = framework.run(operation, description[3], (x,))
         return QuantizedArray._wrap(placement.header, arrays, placement)
-    if type(out) is not QuantizedArray or out._placement is not placement:
+    if type(out) is not QuantizedArray or out._placement is not placement or not framework.mutable:
         _check_out(out, placement)
     framework.claim(out._arrays)
     framework.run(operation, description[3], (x,), out._arrays)

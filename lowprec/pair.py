@@ -14,6 +14,11 @@ def _other_direction(q: QuantizedArray) -> QuantizedArray:
     """Square blocks and a per-tensor scale cover the same values either way: move the codes."""
     compact = q.with_scale_layout("compact")
     _, plan, framework, device, tensors = compact._placed()
+    if plan.scheme.is_per_tensor and compact.scale.ndim == len(plan.shape) - 1:
+        raise ValueError(
+            "the other direction cannot be derived: this is a stack of vectors, each with its own "
+            "scale. Quantize the input again"
+        )
     turned = plan_for(plan.scheme, plan.shape, -3 - plan.axis, "compact")
     (data,) = framework.run(TransposeCodes(plan), device, [compact.data])
     arrays = [data]

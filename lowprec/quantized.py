@@ -136,9 +136,11 @@ class QuantizedArray:
             if name == plan.tensor_wide_field and shape == stackable[: len(shape)]:
                 tensors, field = math.prod(shape), field._replace(shape=shape)
             if (shape, dtype) != field:
+                is_mapped = not framework.mutable and shape != field.shape
                 raise ValueError(
                     f"{name} is {dtype} {shape}, but {self.format} of shape {plan.shape} along axis "
                     f"{plan.axis} with {self.scale_layout} scales needs {field.dtype} {field.shape}"
+                    + (". If it is a stack of vectors, use it inside vmap" if is_mapped else "")
                 )
             if not framework.is_contiguous(array):
                 raise ValueError(f"{name} is not C-contiguous; pass a contiguous copy")

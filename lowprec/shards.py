@@ -61,7 +61,7 @@ def _check_alike(shards: Sequence[QuantizedArray]) -> None:
             "scale_layout": q.scale_layout,
             "trailing shape": q.shape[1:],
             "framework": placement.framework.name,
-            "device": placement.device,
+            "device": placement.framework.mutable and placement.device,  # JAX checks its own.
         }
 
     for index, q in enumerate(shards):
