@@ -20,7 +20,7 @@ def on_host(*inputs: Any, operation: Operation, numbers: tuple[int, ...]) -> Seq
     worker = _worker()
 
     def callback(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        operands = [*map(np.asarray, (*inputs, *outputs)), *numbers]
+        operands: list[Any] = [*map(np.asarray, (*inputs, *outputs)), *numbers]
         worker.call(functools.partial(cpu.run, operation, operands))
 
     return buffer_callback(callback, _output_types(operation))(*inputs)
