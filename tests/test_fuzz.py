@@ -1,0 +1,281 @@
+"""A seeded differential fuzzer: the GPU against the CPU, and the CPU against the formulas.
+
+A kernel takes far longer to compile than to run, so each drawn `Setup`, which fixes all that a
+kernel depends on, is tried on many shapes and values. LOWPREC_FUZZ_CASES sets the number of cases.
+"""
+
+import importlib
+import math
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import reference
+from backends import CUPY, NUMPY, host
+from checks import Poisoned, assert_follows_formulas, assert_same_fields, assert_same_values
+from samples import DTYPES, VALUE_KINDS, awkward
+
+import lowprec as lp
+
+SHARDS, CASES_PER_SETUP = 64, 16
+CASES = int(os.environ.get("LOWPREC_FUZZ_CASES", 5120))
+SETUPS = math.ceil(CASES / CASES_PER_SETUP)
+VIEWS = ["contiguous"] * 5 + [
+    "transposed",
+    "stepped",
+    "reversed",
+    "broadcast",
+    "cropped",
+    "shifted",
+]
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+def draw_format(rng):
+    family = pick(rng, ["int"] * 3 + ["fp8"] * 3 + ["mx"] * 3 + ["nvfp4"] * 2)
+    lengths = [8, 16, 24, 32, 64, 96, 128, 128, 136, 256, 512, 4096]
+    if family == "int":
+        rule = pick(rng, ["standard", "standard", "zero_point", "deepspeed", "integer"])
+        symmetric = {"zero_point": False, "integer": True}.get(rule, pick(rng, [True, False]))
+        narrow = ["float16", "bfloat16"] if rule in ("standard", "zero_point") else []
+        return pick(rng, [lp.Int4, lp.Int8])(
+            pick(rng, [*lengths, "row"]), symmetric, rule, pick(rng, ["float32"] * 2 + narrow)
+        )
+    if family == "fp8":
+        square = pick(rng, [32, 64, 128])
+        block = pick(rng, ["tensor", "tensor", "row", (1, pick(rng, lengths)), (square, square)])
+        element, epsilon = pick(rng, ["e4m3", "e5m2"]), pick(rng, [0, 0, 0, 1e-12, 0.5])
+        return lp.FP8(element, block, pick(rng, [True, False]), epsilon)
+    if family == "mx":
+        name = pick(rng, ["mxfp8", "mxfp8-e5m2", "mxfp6", "mxfp6-e3m2", "mxfp4", "mxfp4"])
+        return lp.Format.parse(f"{name}-{pick(rng, ['floor', 'ceil', 'even', 'rceil'])}")
+    return lp.NVFP4(pick(rng, [(1, 16), (16, 16)]))
+
+
+@dataclass(frozen=True)
+class Setup:
+    format: lp.Format
+    verb: str
+    dtype: str
+    restored_dtype: str
+    rank: int
+    axis: int
+    view: str
+    sizes: str  # "round" (multiples of 32), "eights" (odd multiples of 8) or "odd".
+    longest: int  # The blocked axis is from half this long to this long.
+    layout: str
+    scaling: str  # "current", "delayed", "number", or the dtype of an amax array.
+    seed: str | None
+    out_shift: int | None
+    noop: str | None
+
+    @classmethod
+    def draw(cls, rng):
+        format = draw_format(rng)
+        verb = pick(rng, ["quantize"] * 4 + ["both", "both", "fake", "fake", "many", "many both"])
+        rank = pick(rng, [2, 2, 2, 3, 4] + [1] * ("both" not in verb))
+        scalings = ["current"]
+        if reference.takes_amax(format):
+            scalings += ["current", "number", pick(rng, DTYPES)]
+            scalings += ["delayed"] * 2 * isinstance(format, lp.FP8)
+        dtype = pick(rng, ["bfloat16", *DTYPES])
+        out_shift = pick(rng, [None, None, 0, 0, 1])
+        return cls(
+            format,
+            verb,
+            dtype,
+            pick(rng, [dtype, pick(rng, DTYPES)]),
+            rank,
+            -int(rng.integers(1, min(rank, 2 if reference.is_square(format) else 4) + 1)),
+            pick(rng, VIEWS),
+            pick(rng, ["round", "round", "eights", "odd", "odd"]),
+            pick(
+                rng,
+                {1: [64, 512, 40000], 2: [64, 256, 256, 512, 4096], 3: [64, 256], 4: [64]}[rank],
+            ),
+            pick(rng, ["compact", "gemm"]),
+            pick(rng, scalings),
+            pick(rng, [None] * 4 + ["int", "state"]),
+            out_shift,
+            None if out_shift is None else pick(rng, [None] * 3 + ["bool", "int32", "float32"]),
+        )
+
+    def draw_shape(self, rng):
+        def size(longest):
+            count = int(rng.integers(longest // 2, longest))
+            return {"round": count // 32 * 32 + 32, "eights": count // 16 * 16 + 8}.get(
+                self.sizes, count | 1
+            )
+
+        shape = [pick(rng, [2, 3]) for _ in range(self.rank)]
+        for axis in range(-min(self.rank, 2), 0):
+            shape[axis] = size(pick(rng, [8, 32, 256 if self.rank * self.longest <= 512 else 32]))
+        shape[self.axis] = size(self.longest if self.axis >= -2 else 64)
+        return tuple(shape)
+
+
+@dataclass
+class Input:
+    """An array as it lies in memory, and the way to the strided view that gets quantized."""
+
+    stored: np.ndarray
+    shape: tuple
+    view: str
+
+    @classmethod
+    def draw(cls, rng, setup):
+        shape = setup.draw_shape(rng)
+        stored_shape = {
+            "transposed": (*shape[:-2], *shape[-2:][::-1]),
+            "stepped": (*shape[:-1], shape[-1] * 2),
+            "broadcast": (1, *shape[1:]),
+            "cropped": (*shape[:-1], shape[-1] + 32),
+            "shifted": (math.prod(shape) + 1,),
+        }.get(setup.view, shape)
+        kind, finite = pick(rng, VALUE_KINDS), rng.random() < 0.75
+        return cls(awkward(rng, stored_shape, setup.dtype, kind, finite), shape, setup.view)
+
+    def on(self, backend):
+        x = backend.array(self.stored)
+        match self.view:
+            case "transposed" if x.ndim > 1:
+                return x.swapaxes(-1, -2)
+            case "stepped":
+                return x[..., ::2]
+            case "reversed":
+                return x[::-1]
+            case "broadcast":
+                return importlib.import_module(backend.framework).broadcast_to(x, self.shape)
+            case "cropped":
+                return x[..., : self.shape[-1]]
+            case "shifted":
+                return x[1:].reshape(self.shape)
+        return x
+
+
+class Case:
+    def __init__(self, rng, setup):
+        self.setup = setup
+        count = pick(rng, [2, 3]) if "many" in setup.verb else 1
+        self.inputs = [Input.draw(rng, setup) for _ in range(count)]
+        self.amax = pick(rng, [0, 1e-40, 0.37, 2.5, 448, 6e4, math.inf, math.nan, rng.random()])
+        self.multiplier = float(2 ** rng.uniform(-20, 20))
+        self.seed, self.calls = (int(n) for n in rng.integers(0, 2**64, 2, np.uint64))
+        self.skip = setup.noop is not None and rng.random() < 0.25
+        if setup.scaling in DTYPES:
+            self.amax = np.array(self.amax).astype(setup.scaling)
+
+    def __str__(self):
+        shapes = [item.shape for item in self.inputs]
+        return f"{self.setup}, shapes {shapes}, amax {self.amax}, skip {self.skip}"
+
+    def run(self, backend, outs=None):
+        """The results, one for each input, and the state that they leave."""
+        setup, options, states = self.setup, {"scale_layout": self.setup.layout}, []
+        xs = [item.on(backend) for item in self.inputs]
+        formats = [setup.format] * len(xs)
+        if setup.scaling == "delayed":
+            states = [lp.DelayedScaling(setup.format, history=2, like=x) for x in xs]
+            formats = list(states)
+            for state in states:
+                state.load_state_dict({"scale": self.multiplier, "amax_history": [0.5, 1]})
+        elif setup.scaling != "current":
+            amax = self.amax if setup.scaling == "number" else backend.array(self.amax)
+            options["amax"] = [amax] * len(xs) if "many" in setup.verb else amax
+        if setup.seed:
+            options |= {"rounding": "stochastic", "seed": self.seed}
+        if setup.seed == "state":
+            options["seed"] = lp.RandomState(0, like=xs[0])
+            options["seed"].load_state_dict({"seed": self.seed, "calls": self.calls})
+            states.append(options["seed"])
+        if outs is not None:
+            options["out"] = outs if "many" in setup.verb else outs[0]
+            if setup.noop:
+                options["noop"] = backend.array(np.array(self.skip, setup.noop))
+        if "both" not in setup.verb:
+            options["axis"] = setup.axis
+        if "many" in setup.verb:
+            results = lp.quantize_many(xs, formats, both="both" in setup.verb, **options)
+        else:
+            verbs = {"quantize": lp.quantize, "both": lp.quantize_both, "fake": lp.fake_quantize}
+            results = [verbs[setup.verb](xs[0], formats[0], **options)]
+        return results, [state.state_dict() for state in states]
+
+    def run_as_drawn(self, backend):
+        if self.setup.out_shift is None:
+            return self.run(backend)
+        outputs = Poisoned(backend, self.setup.out_shift)
+        outcome = self.run(backend, [outputs.like(model) for model in self.run(NUMPY)[0]])
+        outputs.assert_untouched() if self.skip else outputs.assert_margins_untouched()
+        return outcome
+
+
+def halves(result):
+    return list(result) if isinstance(result, lp.QuantizedPair) else [result]
+
+
+def check_gpu_against_cpu(case):
+    (results, states), (wanted_results, wanted_states) = map(case.run_as_drawn, (CUPY, NUMPY))
+    assert repr(states) == repr(wanted_states)  # NaN equals NaN as text.
+    if case.skip:
+        return
+    for result, wanted in zip(results, wanted_results, strict=True):
+        if case.setup.verb == "fake":
+            assert_same_values(result, wanted)
+            continue
+        for half, wanted_half in zip(halves(result), halves(wanted), strict=True):
+            assert_same_fields(half, wanted_half, repr(half))
+        dtype = case.setup.restored_dtype
+        assert_same_values(half.dequantize(dtype), wanted_half.dequantize(dtype), "dequantized")
+
+
+def check_cpu_against_formulas(case):
+    setup, (results, _) = case.setup, case.run_as_drawn(NUMPY)
+    if case.skip or setup.seed or setup.scaling == "delayed":
+        return
+    amax = None if setup.scaling == "current" else case.amax
+    for item, result in zip(case.inputs, results, strict=True):
+        x = host(item.on(NUMPY))
+        if setup.verb == "fake":
+            assert_same_values(result, reference.round_trip(x, setup.format, setup.axis, amax))
+            continue
+        for half in halves(result):
+            assert_follows_formulas(half, x, amax)
+            wanted = reference.round_trip(x, setup.format, half.axis, amax, setup.restored_dtype)
+            assert_same_values(half.dequantize(setup.restored_dtype), wanted, "dequantized")
+
+
+def fuzz(check, shard, cases_per_setup):
+    """Report the first failure of every setup, so that one run shows all that is wrong."""
+    if shard >= SETUPS:
+        pytest.skip("LOWPREC_FUZZ_CASES leaves this shard no cases")
+    failures = []
+    for number in range(shard, SETUPS, SHARDS):
+        rng = np.random.default_rng(number)
+        setup = Setup.draw(rng)
+        for index in range(cases_per_setup):
+            case = Case(rng, setup)
+            try:
+                check(case)
+            except Exception as error:
+                failures.append(f"case {number}.{index}: {case}\n{type(error).__name__}: {error}")
+                break
+    if failures:
+        pytest.fail("\n\n".join(failures), pytrace=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_gpu_against_cpu(shard, request):
+    if shard % 8 == 7:
+        request.getfixturevalue("software_conversion")
+    fuzz(check_gpu_against_cpu, shard, CASES_PER_SETUP)
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_cpu_against_formulas(shard):
+    fuzz(check_cpu_against_formulas, shard, 1)

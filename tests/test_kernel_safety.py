@@ -1,0 +1,120 @@
+"""Small ragged, misaligned and empty inputs through every verb, for `make sanitize`.
+
+Every array ends where its allocation does, so with the memory pool off an overrun is reported.
+This file stays small, and free of PyTorch and JAX, because a sanitizer slows everything it loads.
+"""
+
+import numpy as np
+import pytest
+from backends import CUPY
+from checks import Poisoned, assert_same_bits, assert_same_fields, assert_same_values
+from samples import sample
+
+import lowprec as lp
+
+pytestmark = pytest.mark.gpu
+
+# A shape, a dtype, and how many elements the input and outputs lie off their alignment.
+INPUTS = {
+    "ragged": ((2, 35, 131), "bfloat16", 0),
+    "wide accesses": ((40, 136), "bfloat16", 0),
+    "misaligned": ((33, 64), "float32", 1),
+}
+FORMATS = ["int4-g24-asym", "fp8-128x128", "mxfp6", "nvfp4"]
+
+
+def on_both(shape, dtype="bfloat16", shift=0):
+    flat = sample((int(np.prod(shape)) + shift,), dtype)
+    return CUPY.array(flat)[shift:].reshape(shape), flat[shift:].reshape(shape)
+
+
+def assert_same_pairs(pair, wanted):
+    for half, wanted_half in zip(pair, wanted, strict=True):
+        assert_same_fields(half, wanted_half, repr(half))
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_direction_and_back(name, kind):
+    x, on_cpu = on_both(*INPUTS[kind])
+    outputs = Poisoned(CUPY, shift=INPUTS[kind][2], margin=0)
+    wanted = lp.quantize_both(on_cpu, name, scale_layout="gemm")
+    out = outputs.like(wanted) if kind == "misaligned" else None
+    pair = lp.quantize_both(x, name, scale_layout="gemm", out=out)
+    assert_same_pairs(pair, wanted)
+    for half, wanted_half in zip(pair, wanted, strict=True):
+        assert_same_values(half.dequantize(out=outputs.like(on_cpu)), wanted_half.dequantize())
+    assert_same_fields(lp.quantize(x, name), lp.quantize(on_cpu, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "axis"),
+    [
+        ("int8-g8", (3, 13), -1),
+        ("int8-g512", (3, 1100), -1),
+        ("int4-row-asym", (3, 5003), -1),
+        ("fp8-row", (2, 20001), -1),
+        ("fp8-row", (301, 19), -2),
+        ("fp8-1x128", (131, 40), -2),
+        ("mxfp4", (35, 3, 5), -3),
+        ("nvfp4-16x16", (17,), -1),
+    ],
+    ids=str,
+)
+def test_block_lengths(name, shape, axis):
+    x, on_cpu = on_both(shape)
+    assert_same_fields(lp.quantize(x, name, axis=axis), lp.quantize(on_cpu, name, axis=axis))
+    assert_same_values(*(lp.fake_quantize(array, name, axis=axis) for array in (x, on_cpu)))
+
+
+@pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x[::-2, ::3]], ids=["turned", "stepped"])
+def test_views(view):
+    x, on_cpu = map(view, on_both((35, 131)))
+    assert_same_fields(lp.quantize(x, "nvfp4"), lp.quantize(on_cpu, "nvfp4"))
+    assert_same_values(lp.amax(x), lp.amax(on_cpu))
+
+
+@pytest.mark.parametrize("shape", [(0, 35), (35, 0)], ids=str)
+@pytest.mark.parametrize("name", ["int8-row-asym", "nvfp4"])
+def test_empty(name, shape):
+    x, on_cpu = on_both(shape)
+    pair = lp.quantize_both(x, name, scale_layout="gemm")
+    assert_same_pairs(pair, lp.quantize_both(on_cpu, name, scale_layout="gemm"))
+    assert pair.dequantize().shape == shape
+
+
+def test_a_training_step():
+    def steps(xs, to_array):
+        scalings = [lp.DelayedScaling(history=37, like=xs[0]) for _ in xs]
+        options = {"both": True, "rounding": "stochastic", "seed": lp.RandomState(1, like=xs[0])}
+        pairs = lp.quantize_many(xs, scalings, **options)
+        for skip in (True, False):
+            for scaling in scalings:
+                scaling.update()
+            lp.quantize_many(xs, scalings, out=pairs, noop=to_array(np.array(skip)), **options)
+        return pairs
+
+    xs, on_cpu = zip(*map(on_both, [(35, 131), (0, 7), (3, 5)]), strict=True)
+    for pair, wanted in zip(steps(xs, CUPY.array), steps(on_cpu, np.array), strict=True):
+        assert_same_pairs(pair, wanted)
+
+
+def test_many_with_statistics():
+    xs, on_cpu = zip(*map(on_both, [(35, 131), (0, 7), (3, 5)]), strict=True)
+    for q, wanted in zip(*(lp.quantize_many(each, "nvfp4") for each in (xs, on_cpu)), strict=True):
+        assert_same_fields(q, wanted)
+
+
+@pytest.mark.parametrize("name", ["fp8-128x128", "nvfp4-16x16"])
+def test_rearranging(name):
+    wanted = lp.quantize_both(on_both((35, 131))[1], name, scale_layout="gemm")
+    pair = lp.QuantizedPair(wanted.rowwise.to("cupy"))
+    pair.update_usage(columnwise=True)
+    assert_same_pairs(pair, wanted)
+
+
+def test_to_blocked():
+    scale = np.random.default_rng(0).integers(0, 256, (129, 5), np.uint8)
+    blocked = lp.to_blocked(CUPY.array(scale))
+    assert_same_bits(blocked, lp.to_blocked(scale))
+    assert_same_bits(lp.from_blocked(blocked, 129, 5), scale)
