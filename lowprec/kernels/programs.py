@@ -1,1 +1,344 @@
-scratch_words = None
+"""From an operation to the launches that carry it out. Nothing here touches a GPU."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lowprec import dtypes
+from lowprec import operations as ops
+from lowprec.elements import FloatElement
+from lowprec.kernels import geometry
+from lowprec.kernels.geometry import THREADS, TILE, Extent, Frame, Walk
+from lowprec.kernels.source import Kernel, dtype_constant
+from lowprec.layout import FIELD_NAMES, Plan, Shape, ceil_div
+from lowprec.operations import View
+
+# Values per thread: enough loads in flight to fill the memory bus. A small array gets fewer, and
+# so more threads, because its time is the latency of one thread.
+VALUES = {"measure": 64, "quantize": 32, "dequantize": 32, "small": 16}
+SMALL_ARRAY = 1 << 19
+RESTORING_WIDTH = 8  # One 16-byte store for each chunk of 16-bit values.
+RESIDENT_BLOCKS = {2: 4, 4: 2, 8: 2}  # Tiles in flight on a multiprocessor, by bytes per value.
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    operands: tuple[int, ...]  # Which of the operation's operands it takes; scratch comes last.
+    geometry: bytes
+    is_job: bool = True  # Whether it can share a launch with others of the same kernel.
+
+
+class Program(NamedTuple):
+    launches: tuple[Launch, ...]
+    scratch_words: int = 0  # The operand "statistics", which starts as zeros.
+
+
+@functools.lru_cache(maxsize=4096)
+def program_for(operation: Any, aligned: bool) -> Program:
+    """`aligned` says that the arrays of values and of codes start at multiples of 16 bytes."""
+    return _BUILDERS[type(operation)](operation, aligned)
+
+
+def scratch_words(operation: ops.Operation) -> int:
+    """How many 4-byte words of scratch memory the operation will ask for."""
+    return program_for(operation, True).scratch_words if type(operation) is ops.Quantize else 0
+
+
+def _format_constants(plan: Plan) -> dict[str, Any]:
+    scheme, element, grid = plan.scheme, plan.scheme.element, plan.grid
+    is_float = isinstance(element, FloatElement)
+    return {
+        "BITS": element.bits,
+        "EXPONENT_BITS": element.exponent_bits if isinstance(element, FloatElement) else 0,
+        "MANTISSA_BITS": element.mantissa_bits if isinstance(element, FloatElement) else 0,
+        "LARGEST": float(element.largest),
+        "PER_TENSOR": scheme.is_per_tensor,
+        "HAS_GLOBAL_SCALE": scheme.has_global_scale,
+        "SCALE_DTYPE": dtype_constant(scheme.scale_storage),
+        "SCALE_IS_E8M0": scheme.scale_dtype == "float8_e8m0fnu",
+        "ORDER": grid.order.upper(),
+        "PADDED": is_float and not plan.is_compact,
+        "SCALE_HEIGHT": grid.height,
+    }
+
+
+def _rule_constants(plan: Plan) -> dict[str, Any]:
+    scheme = plan.scheme
+    return {
+        "EMAX": math.frexp(scheme.element.largest)[1] - 1,
+        "EXPONENT_CARRY": scheme.exponent_carry,
+        "EPSILON": scheme.epsilon,
+        "POWER_OF_TWO": scheme.power_of_two,
+        "SQUARE": scheme.is_square,
+    }
+
+
+class _Task:
+    """One tensor laid out for the kernels: views and results, each straight or turned."""
+
+    def __init__(self, operation: ops.Operation, frame: Frame, aligned: bool) -> None:
+        self.operation, self.frame, self.aligned = operation, frame, aligned
+        self.views: dict[str, tuple[str, Shape]] = {}  # Each one's dtype and strides.
+        self.extents = [Extent(frame.rows.size, frame.columns.size)]
+        self.slots = {name: name for name in (*operation.operands, "statistics")}
+        self.axes = {"straight": 0, "turned": 0}
+        self.chunked_lengths: list[int] = []
+        self.tensors, self.has_offset = 1, False
+
+    def use_tiles(self, turned: bool) -> None:
+        """`turned` says that the tile is loaded down the frame's columns."""
+        rows, length = self.frame.rows.size, self.frame.columns.size
+        self.extents = [Extent(rows, length), Extent(length, rows)][:: -1 if turned else 1]
+
+    @property
+    def is_tiled(self) -> bool:
+        return len(self.extents) == 2
+
+    def add_view(self, name: str, view: View, turned: bool = False) -> None:
+        self.views[name] = view.dtype, self.frame.strides(len(self.views), turned)
+        self.chunked_lengths.append((self.frame.rows if turned else self.frame.columns).size)
+
+    def add_result(self, plan: Plan, direction: int, turned: bool, keep_matrices: bool) -> None:
+        side = "turned" if turned else "straight"
+        self.axes[side], self.has_offset = -plan.axis, plan.scheme.has_offset
+        self.extents[turned] = Extent.of(*self.extents[turned][:2], plan.grid, keep_matrices)
+        self.chunked_lengths.append(self.extents[turned].length)
+        for name in FIELD_NAMES:
+            if (operand := ops.Quantize.field_name(name, direction)) in self.slots:
+                self.slots[operand] = f"{side}_{name}"
+
+    def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> Walk:
+        values = VALUES["small" if self.frame.size < SMALL_ARRAY else stage]
+        values = max(values * 2 // self._widest_item(), 16)
+        matrices = self.frame.matrices
+        return geometry.walk_rows(matrices, self.extents[0], width, values, group, whole_blocks)
+
+    def walk_tiles(self, team: int = 1, span: int = TILE) -> Walk:
+        """`span` is how much of a tile is used along a side's blocks."""
+        rows, columns = (span if self.axes[side] else TILE for side in ("turned", "straight"))
+        return geometry.walk_tiles(self.frame.matrices, self.extents[0], team, rows, columns)
+
+    def _widest_item(self) -> int:
+        return max((dtypes.itemsize(dtype) for dtype, _ in self.views.values()), default=2)
+
+    def launch(
+        self,
+        stage: str,
+        walk: Walk,
+        width: int,
+        operands: Sequence[str],
+        constants: dict[str, Any],
+        rule: str | None = None,
+    ) -> Launch:
+        views = {name: view for name, view in self.views.items() if name in operands}
+        strides = [strides for _, strides in views.values()] or [self.frame.strides(0, False)]
+        aligned = self.aligned and all(length % width == 0 for length in self.chunked_lengths)
+        aligned = aligned and all(geometry.is_aligned(s, dtype) for dtype, s in views.values())
+        constants = {
+            "THREADS": THREADS,
+            "RESIDENT_BLOCKS": RESIDENT_BLOCKS[self._widest_item()] if aligned else 2,
+            "WIDTH": width,
+            "ALIGNED": aligned,
+            "INPUT": dtype_constant(views["x"][0] if "x" in views else None),
+            "OUTPUT": dtype_constant(views["restored"][0] if "restored" in views else None),
+            "BATCH_DIMS": len(self.frame.batch),
+            "VIEWS": len(strides),
+            "SIDES": len(self.extents),
+            "STRAIGHT_AXIS": self.axes["straight"],
+            "TURNED_AXIS": self.axes["turned"],
+            "HAS_OFFSET": self.has_offset,
+            "STACKED": self.tensors > 1,
+            "GROUP": "0LL",
+            "LONG_BLOCKS": False,
+            **walk.constants,
+            **constants,
+        }
+        name = f"{stage}_{'tiles' if self.is_tiled else 'rows'}"
+        kernel = Kernel.define(name, [self.slots[each] for each in operands], constants, rule)
+        known = (*self.operation.operands, "statistics")
+        packed = geometry.pack_job(self.frame, walk, strides, self.extents, self.tensors)
+        return Launch(kernel, walk.blocks, tuple(map(known.index, operands)), packed)
+
+
+def _keeps_matrices(plans: Sequence[Plan]) -> bool:
+    return len(plans) > 1 or plans[0].scheme.is_square or not plans[0].is_compact
+
+
+def _chunk_width(plan: Plan, wanted: int) -> int:
+    """A chunk lies within one block, and its codes fill whole words."""
+    if (plan.scheme.block_columns or 16) % 16:
+        return 8
+    return wanted if wanted * plan.scheme.element.bits % 32 == 0 else 16
+
+
+def _measuring(operation: Any) -> tuple[list[str], dict[str, Any]]:
+    """The operands and constants of a statistics pass."""
+    noop = operation.extras.noop if isinstance(operation, ops.Quantize) else None
+    return ["x", "statistics", *["noop"] * bool(noop)], {"NOOP_DTYPE": dtype_constant(noop)}
+
+
+def _tensor_amax(operation: ops.Amax | ops.Quantize, aligned: bool) -> Launch:
+    task = _Task(operation, Frame.in_memory_order(operation.x), aligned)
+    task.add_view("x", operation.x)
+    return task.launch("measure", task.walk_rows("measure", 8, 0), 8, *_measuring(operation))
+
+
+def _quantize_task(operation: ops.Quantize, aligned: bool) -> tuple[_Task, bool]:
+    """The task, and whether restored values are turned again before they are stored."""
+    plans, restored = operation.plans, operation.restored
+    keep_matrices = _keeps_matrices(plans)
+    frame = Frame.of([operation.x, *filter(None, [restored])], plans[0].axis, keep_matrices)
+    # Noise is drawn for 16 values at a time, counted from the start of each row.
+    noise_allows = not operation.extras.seed or frame.columns.size % 16 == 0
+    if plans[0].scheme.is_per_tensor and len(plans) == 1 and noise_allows:
+        frame = frame.flattened()
+    x_is_turned = frame.runs_down_columns(0)
+    restored_is_turned = restored is not None and frame.runs_down_columns(1)
+
+    task = _Task(operation, frame, aligned)
+    if len(plans) > 1 or plans[0].scheme.is_square or x_is_turned or restored_is_turned:
+        task.use_tiles(x_is_turned)
+    task.add_view("x", operation.x, x_is_turned)
+    if restored:
+        task.add_view("restored", restored, restored_is_turned)
+    for direction, plan in enumerate(plans):
+        task.add_result(plan, direction, x_is_turned != bool(direction), keep_matrices)
+    return task, restored_is_turned
+
+
+def _group_for(task: _Task, plan: Plan) -> tuple[int, bool]:
+    """The block length to compile for (0 for a whole row), and whether it needs its own pass."""
+    group = plan.scheme.block_columns or 0
+    lengths = [e.length for e, axis in zip(task.extents, task.axes.values(), strict=False) if axis]
+    if group > TILE and min(lengths) > 0 and group >= max(lengths):
+        group = 0
+    if plan.scheme.is_per_tensor:
+        return 0, False
+    if not task.is_tiled:
+        return group, (group or lengths[0]) > geometry.LONGEST_ROW_BLOCK
+    if group == 0 and min(lengths) > 0 and max(lengths) <= TILE:
+        return TILE, False
+    return group, not 0 < group <= TILE
+
+
+def _quantize(operation: ops.Quantize, aligned: bool) -> Program:
+    plan, scheme, extras = operation.plans[0], operation.plans[0].scheme, operation.extras
+    task, turns_restored = _quantize_task(operation, aligned)
+    group, is_long = _group_for(task, plan)
+    restores_rows = operation.restored is not None and not task.is_tiled
+    width = _chunk_width(plan, RESTORING_WIDTH if restores_rows else 16)
+    blocks = {"GROUP": f"{group}LL", "LONG_BLOCKS": is_long}
+
+    def walk(stage: str) -> Walk:
+        if not task.is_tiled:
+            return task.walk_rows(stage, width, group, not is_long and not scheme.is_per_tensor)
+        if is_long or not group:
+            return task.walk_tiles(math.gcd(group, TILE) // width)
+        return task.walk_tiles(group // width, TILE // group * group)
+
+    first, scratch = [], 0
+    if is_long:
+        operands, constants = _measuring(operation)
+        first = [task.launch("measure", walk("measure"), width, operands, constants | blocks)]
+        per_matrix = sum(extent.rows * extent.groups for extent in task.extents)
+        scratch = max(task.frame.matrices * per_matrix * (1 + scheme.has_offset), 1)
+    elif scheme.needs_tensor_amax and not extras.amax and not extras.delayed:
+        first, scratch = [_tensor_amax(operation, aligned)], 1
+    constants = {
+        **_format_constants(plan),
+        **_rule_constants(plan),
+        **blocks,
+        "TURNS_RESTORED": turns_restored,
+        "AMAX_DTYPE": dtype_constant(None if extras.amax == "number" else extras.amax),
+        "NOOP_DTYPE": dtype_constant(extras.noop),
+    }
+    operands = [*operation.operands, *["statistics"] * bool(scratch)]
+    cast = task.launch("quantize", walk("quantize"), width, operands, constants, scheme.rule)
+    return Program((*first, cast), scratch)
+
+
+def _dequantize(operation: ops.Dequantize, aligned: bool) -> Program:
+    plan, keep_matrices = operation.plan, _keeps_matrices([operation.plan])
+    frame = Frame.of([operation.restored], plan.axis, keep_matrices)
+    if plan.scheme.is_per_tensor and operation.tensors == 1:
+        frame = frame.flattened()
+    task, turned = _Task(operation, frame, aligned), frame.runs_down_columns(0)
+    task.tensors = operation.tensors
+    if turned:
+        task.use_tiles(False)
+    task.add_view("restored", operation.restored, turned)
+    task.add_result(plan, 0, False, keep_matrices)
+    width = _chunk_width(plan, 16 if turned else RESTORING_WIDTH)
+    walk = task.walk_tiles() if turned else task.walk_rows("dequantize", width, 0)
+    constants = {**_format_constants(plan), "GROUP": f"{plan.scheme.block_columns or 0}LL"}
+    return Program((task.launch("dequantize", walk, width, operation.operands, constants),))
+
+
+def _transpose_codes(operation: ops.TransposeCodes, aligned: bool) -> Program:
+    plan = operation.plan
+    task = _Task(operation, Frame.of([View.contiguous("uint8", plan.stored_shape)], -1, True), aligned)
+    task.use_tiles(False)
+    for direction in (0, 1):
+        task.add_result(plan, direction, bool(direction), True)
+    constants = _format_constants(plan)
+    return Program((task.launch("transpose", task.walk_tiles(), 16, operation.operands, constants),))
+
+
+def _housekeeping(
+    name: str, operation: ops.Operation, constants: dict[str, Any], *words: int, threads: int = 1
+) -> Program:
+    kernel = Kernel.define(name, operation.operands, {"THREADS": THREADS, **constants})
+    operands = tuple(range(len(operation.operands)))
+    packed = geometry.pack_words(*words)
+    return Program((Launch(kernel, ceil_div(threads, THREADS), operands, packed, is_job=False),))
+
+
+def _rearrange_scales(operation: ops.RearrangeScales, aligned: bool) -> Program:
+    source, target = operation.source, operation.target
+    if not (entries := math.prod(operation.result.shape)):
+        return Program(())
+    matrices, across = entries // target.size, ceil_div(target.padded_columns, 4)
+    constants = {
+        "ENTRY_BYTES": dtypes.itemsize(operation.result.dtype),
+        "SOURCE_ORDER": source.order.upper(),
+        "TARGET_ORDER": target.order.upper(),
+        "SOURCE_HEIGHT": source.height,
+        "TARGET_HEIGHT": target.height,
+        "TRANSPOSE": operation.transpose,
+    }
+    words = [*geometry.divisor(across), *geometry.divisor(target.padded_rows), matrices]
+    for grid in (source, target):
+        words += [grid.rows, grid.columns, grid.padded_rows, grid.padded_columns]
+    threads = matrices * target.padded_rows * across
+    return _housekeeping("rearrange_scales", operation, constants, *words, threads=threads)
+
+
+def _update_scale(operation: ops.UpdateScale, aligned: bool) -> Program:
+    constants = {
+        "MOST_RECENT": operation.most_recent,
+        "HEADROOM": operation.headroom,
+        "EPSILON": operation.epsilon,
+        "POWER_OF_TWO": operation.power_of_two,
+    }
+    return _housekeeping("update_scale", operation, constants, operation.length)
+
+
+def _count_call(operation: ops.CountCall, aligned: bool) -> Program:
+    return _housekeeping("count_call", operation, {"NOOP_DTYPE": dtype_constant(operation.noop)})
+
+
+def _amax(operation: ops.Amax, aligned: bool) -> Program:
+    return Program((_tensor_amax(operation, aligned),))
+
+
+_BUILDERS: dict[type, Any] = {
+    ops.Quantize: _quantize,
+    ops.Dequantize: _dequantize,
+    ops.Amax: _amax,
+    ops.TransposeCodes: _transpose_codes,
+    ops.RearrangeScales: _rearrange_scales,
+    ops.UpdateScale: _update_scale,
+    ops.CountCall: _count_call,
+}

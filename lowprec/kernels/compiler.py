@@ -1,0 +1,89 @@
+"""Compiling with NVRTC, and the cache of compiled kernels on disk.
+
+CuPy's own compiler is not used because it always flushes subnormals to zero.
+"""
+
+import functools
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from lowprec.kernels.availability import compute_capability, import_nvrtc
+
+_OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space")
+
+
+def _nvrtc(function: str, *arguments: Any) -> Any:
+    status, *results = getattr(import_nvrtc(), function)(*arguments)
+    if status:
+        raise RuntimeError(f"{function} failed: {status!r}")
+    return results[0] if len(results) == 1 else results
+
+
+def architecture_for(device: int) -> str:
+    """What to compile for. LOWPREC_ARCH overrides it: "compute_75" runs the software paths."""
+    if chosen := os.environ.get("LOWPREC_ARCH"):
+        return chosen
+    capability, known = compute_capability(device), _nvrtc("nvrtcGetSupportedArchs")
+    if capability not in known:  # The driver compiles PTX for a GPU that is newer than NVRTC.
+        return f"compute_{max(each for each in known if each < capability)}"
+    return f"sm_{capability}{'a' if capability >= 100 else ''}"
+
+
+def compile_source(source: str, architecture: str) -> bytes:
+    """Machine code for "sm_*", or PTX for "compute_*". No GPU is needed."""
+    options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
+    program = _nvrtc("nvrtcCreateProgram", source.encode(), b"lowprec.cu", 0, [], [])
+
+    def fetch(kind: str) -> bytes:
+        result = bytearray(_nvrtc(f"nvrtcGet{kind}Size", program))
+        _nvrtc(f"nvrtcGet{kind}", program, result)
+        return bytes(result)
+
+    try:
+        if import_nvrtc().nvrtcCompileProgram(program, len(options), options)[0]:
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise RuntimeError(f"NVRTC could not compile a kernel for {architecture}:\n{log}")
+        return fetch("CUBIN" if architecture.startswith("sm_") else "PTX")
+    finally:
+        _nvrtc("nvrtcDestroyProgram", program)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("LOWPREC_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "lowprec"
+
+
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="lowprec-", ignore_cleanup_errors=True)
+
+
+def compiled_file(source: str, architecture: str) -> Path:
+    """A file that holds the compiled source: in the cache, or else in a temporary folder."""
+    identity = repr((source, architecture, _OPTIONS, _nvrtc("nvrtcVersion")))
+    suffix = ".cubin" if architecture.startswith("sm_") else ".ptx"
+    path = cache_folder() / (hashlib.sha256(identity.encode()).hexdigest()[:32] + suffix)
+    if os.access(path, os.R_OK) and path.stat().st_size:
+        return path
+    code = compile_source(source, architecture)
+    try:
+        return _write_whole(path, code)
+    except OSError:
+        return _write_whole(Path(_private_folder().name) / path.name, code)
+
+
+def _write_whole(path: Path, content: bytes) -> Path:
+    """Other processes see the whole file or none of it, however many write it at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    return path

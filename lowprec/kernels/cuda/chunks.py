@@ -1,0 +1,130 @@
+"""A chunk is WIDTH neighbours in a row, held in one thread's registers."""
+
+CHUNKS = r"""
+// ALIGNED promises 16-byte alignment, unit steps and no partial chunk. Without it, each access
+// is as wide as its address allows, and none touches a byte outside the range asked for.
+template <int N, bool IS_ALIGNED = ALIGNED> inline void load_words(u32* words, const void* source) {
+    u32 address = IS_ALIGNED ? 0 : (u64)source, skip = address % 4;
+    if (N % 4 == 0 && address % 16 == 0) {
+        for (int i = 0; i + 3 < N; i += 4) {
+            uint4 four = ((const uint4*)source)[i / 4];
+            words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
+        }
+    } else if (N % 2 == 0 && address % 8 == 0) {
+        for (int i = 0; i + 1 < N; i += 2) {
+            uint2 two = ((const uint2*)source)[i / 2];
+            words[i] = two.x, words[i + 1] = two.y;
+        }
+    } else if (skip == 0) {
+        for (int i = 0; i < N; i++) words[i] = ((const u32*)source)[i];
+    } else {
+        const u8 *head = (const u8*)source - skip, *tail = head + 4 * N;
+        u32 whole[N + 1] = {};
+        if (skip & 1) whole[0] = (u32)head[skip] << 8 * skip;
+        if (skip < 3) whole[0] |= (u32)((const u16*)head)[1] << 16;
+        for (int i = 1; i < N; i++) whole[i] = ((const u32*)head)[i];
+        if (skip & 2) whole[N] = *(const u16*)tail;
+        if (skip & 1) whole[N] |= (u32)tail[skip - 1] << 8 * (skip - 1);
+        for (int i = 0; i < N; i++) words[i] = __funnelshift_r(whole[i], whole[i + 1], 8 * skip);
+    }
+}
+
+template <int N, bool IS_ALIGNED = ALIGNED> inline void store_words(void* target, const u32* words) {
+    u32 address = IS_ALIGNED ? 0 : (u64)target, skip = address % 4;
+    if (N % 4 == 0 && address % 16 == 0) {
+        for (int i = 0; i + 3 < N; i += 4)
+            ((uint4*)target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+    } else if (N % 2 == 0 && address % 8 == 0) {
+        for (int i = 0; i + 1 < N; i += 2) ((uint2*)target)[i / 2] = {words[i], words[i + 1]};
+    } else if (skip == 0) {
+        for (int i = 0; i < N; i++) ((u32*)target)[i] = words[i];
+    } else {
+        u8 *head = (u8*)target - skip, *tail = head + 4 * N;
+        u32 first = words[0] << 8 * skip, last = words[N - 1] >> 8 * (4 - skip);
+        if (skip & 1) head[skip] = words[0];
+        if (skip < 3) ((u16*)head)[1] = first >> 16;
+        for (int i = 1; i < N; i++)
+            ((u32*)head)[i] = __funnelshift_l(words[i - 1], words[i], 8 * skip);
+        if (skip & 2) *(u16*)tail = last;
+        if (skip & 1) tail[skip - 1] = words[N - 1] >> 24;
+    }
+}
+
+// 16-bit values stay packed in pairs; float64 is held as float32.
+template <Dtype TYPE> struct Chunk {
+    static constexpr int SIZE = TYPE == FLOAT64 ? 8 : TYPE == FLOAT32 ? 4 : 2;
+    static constexpr bool PAIRED = SIZE == 2;
+    static constexpr int WORDS = PAIRED ? WIDTH / 2 : WIDTH;
+    u32 words[WORDS];
+
+    float operator[](int i) const {
+        if constexpr (PAIRED) return widen<TYPE>(words[i / 2], i % 2);
+        else return float_of(words[i]);
+    }
+
+    // Values i and i + 1, for an even i, saturated and rounded to TYPE.
+    void set_pair(int i, float low, float high) {
+        if constexpr (PAIRED) {
+            words[i / 2] = narrow_pair<TYPE>(low, high);
+        } else {
+            words[i] = bits_of(saturate(low, FLOAT32_MAX));
+            words[i + 1] = bits_of(saturate(high, FLOAT32_MAX));
+        }
+    }
+
+    // A partial chunk repeats its last value, which changes no statistic.
+    void load(const u8* source, i64 step, int count) {
+        if (TYPE != FLOAT64 && (ALIGNED || (count == WIDTH && step == 1)))
+            return load_words<WORDS>(words, source);
+        #pragma unroll
+        for (int i = 0; i < WIDTH; i++) {
+            if constexpr (TYPE == FLOAT64) words[i] = bits_of(*(const double*)source);
+            else if constexpr (TYPE == FLOAT32) words[i] = *(const u32*)source;
+            else if (i % 2 == 0) words[i / 2] = *(const u16*)source;
+            else words[i / 2] |= (u32)*(const u16*)source << 16;
+            if (i + 1 < count) source += step * SIZE;
+        }
+    }
+
+    void store(u8* target, i64 step, int count) const {
+        if (TYPE != FLOAT64 && (ALIGNED || (count == WIDTH && step == 1)))
+            return store_words<WORDS>(target, words);
+        #pragma unroll
+        for (int i = 0; i < WIDTH; i++, target += step * SIZE) {
+            if (i >= count) break;
+            if constexpr (TYPE == FLOAT64) *(double*)target = float_of(words[i]);
+            else if constexpr (TYPE == FLOAT32) *(u32*)target = words[i];
+            else *(u16*)target = words[i / 2] >> 16 * (i % 2);
+        }
+    }
+};
+using Input = Chunk<INPUT>;
+using Output = Chunk<OUTPUT>;
+
+inline i64 step_of(const i64* strides) { return ALIGNED ? 1 : strides[0]; }
+
+inline i64 element_offset(const Job& job, const i64* strides, const Place& place) {
+    i64 offset = place.column * step_of(strides) + place.row * strides[1];
+    u64 matrix = place.matrix;
+    #pragma unroll
+    for (int dim = BATCH_DIMS; dim > 0; dim--) {
+        offset += (dim > 1 ? matrix % job.batch[dim] : matrix) * strides[1 + dim];
+        if (dim > 1) matrix /= job.batch[dim];
+    }
+    return offset;
+}
+
+inline Input load_input(const Job& job, const Place& place) {
+    Input chunk = {};
+    const i64* strides = job.strides[0];
+    const u8* source = job.operands.array<u8>(X) + element_offset(job, strides, place) * Input::SIZE;
+    if (place.count) chunk.load(source, step_of(strides), place.count);
+    return chunk;
+}
+
+inline void store_restored(const Job& job, const Place& place, const Output& chunk) {
+    const i64* strides = job.strides[VIEWS - 1];
+    i64 offset = element_offset(job, strides, place) * Output::SIZE;
+    if (place.count) chunk.store(job.operands.array<u8>(RESTORED) + offset, step_of(strides), place.count);
+}
+"""

@@ -1,0 +1,119 @@
+"""Types, and every line of PTX. Where an older GPU lacks an instruction, plain C stands in."""
+
+TYPES = r"""
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+enum Dtype { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, BITS8, BITS16, BITS32, BITS64 };
+enum Order { ROW_MAJOR, COLUMN_MAJOR, BLOCKED };
+"""
+
+INSTRUCTIONS = r"""
+constexpr u32 ALL_LANES = 0xFFFFFFFF;
+constexpr u32 NAN_BITS = 0x7FC00000;
+constexpr float FLOAT32_MAX = 0x1.fffffep127f;
+constexpr float SMALLEST_NORMAL = 0x1p-126f;
+
+inline u32 bits_of(float value) { return __float_as_uint(value); }
+inline float float_of(u32 bits) { return __uint_as_float(bits); }
+inline bool is_finite(float value) { return fabsf(value) <= FLOAT32_MAX; }
+
+// Unlike fmaxf and fminf, these two keep a NaN.
+inline float max_or_nan(float a, float b) {
+    if constexpr (ARCH < 80) return a > b || a != a ? a : b;
+    else asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+inline float saturate(float value, float largest) {
+    if constexpr (ARCH < 86) return fabsf(value) > largest ? copysignf(largest, value) : value;
+    else asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(largest));
+    return value;
+}
+
+// Comparisons of two 16-bit floats at once, which keep a NaN. They need sm_86.
+enum Extreme { LARGER, SMALLER, LARGER_MAGNITUDE };
+
+template <Dtype TYPE, Extreme WHICH> inline u32 extreme_of_pairs(u32 a, u32 b) {
+    if constexpr (TYPE == FLOAT16) {
+        if constexpr (WHICH == LARGER) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        else if constexpr (WHICH == SMALLER) asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        else asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+        if constexpr (WHICH == LARGER) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        else if constexpr (WHICH == SMALLER) asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+        else asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
+}
+
+// The low (0) or high (1) half of a pair of 16-bit floats.
+template <Dtype TYPE> inline float widen(u32 pair, int half) {
+    if constexpr (TYPE == BFLOAT16) return float_of(half ? pair & 0xFFFF0000 : pair << 16);
+    u16 low, high;
+    float value;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half ? high : low));
+    return value;
+}
+
+template <Dtype TYPE> constexpr float largest_of() {
+    return TYPE == FLOAT16 ? 65504.0f : TYPE == BFLOAT16 ? 0x1.fep127f : FLOAT32_MAX;
+}
+
+// The nearest 16-bit float, saturating.
+template <Dtype TYPE> inline u16 narrow(float value) {
+    value = saturate(value, largest_of<TYPE>());
+    u32 bits = bits_of(value);
+    u16 result = value != value ? NAN_BITS >> 16 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    if constexpr (TYPE == FLOAT16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(value));
+    return result;
+}
+
+template <Dtype TYPE> inline u32 narrow_pair(float low, float high) {
+    u32 pair;
+    if constexpr (ARCH < 80)
+        pair = narrow<TYPE>(low) | (u32)narrow<TYPE>(high) << 16;
+    else if constexpr (TYPE == FLOAT16)
+        asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+// Whether this GPU converts to a float with E exponent and M mantissa bits.
+constexpr bool converts_natively(int E, int M) {
+    int type = 10 * E + M;
+    if (type == 43 || type == 52) return ARCH >= 89;
+    return HAS_FP4 && (type == 23 || type == 32 || type == 21);
+}
+
+// Two codes, one in each byte: nearest, saturating, and 0x7F for an 8-bit NaN.
+template <int E, int M> inline u32 convert_pair(float low, float high) {
+    u16 pair;
+    if constexpr (E == 4)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    else if constexpr (E == 5)
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    else if constexpr (E == 3)
+        asm("cvt.rn.satfinite.e3m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    else if constexpr (M == 3)
+        asm("cvt.rn.satfinite.e2m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    else {
+        asm("{ .reg .b8 both; cvt.rn.satfinite.e2m1x2.f32 both, %1, %2; cvt.u16.u8 %0, both; }"
+            : "=h"(pair) : "f"(high), "f"(low));
+        pair = (pair | pair << 4) & 0x0F0F;
+    }
+    return pair;
+}
+
+// Two e4m3 codes as two float16s. It needs sm_89.
+inline u32 e4m3_to_float16s(u16 codes) {
+    u32 pair = 0;
+    if constexpr (ARCH >= 89) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+    return pair;
+}
+"""

@@ -1,0 +1,112 @@
+"""What a launch is told about each of its tensors. `geometry.Job` packs the same fields."""
+
+OPERANDS = r"""
+// Pointers and numbers, in slots named by constants. A slot of -1 is an absent operand.
+struct Operands {
+    u64 words[OPERAND_COUNT];
+
+    u64 number(int slot) const { return words[slot]; }
+
+    template <typename T> T* array(int slot) const {
+        T* pointer = (T*)words[slot];
+        __builtin_assume(__isGlobal(pointer));
+        return pointer;
+    }
+
+    float scalar(int slot, Dtype type) const {
+        switch (type) {
+            case FLOAT16: return widen<FLOAT16>(*array<u16>(slot), 0);
+            case BFLOAT16: return widen<BFLOAT16>(*array<u16>(slot), 0);
+            case FLOAT32: return *array<float>(slot);
+            case FLOAT64: return *array<double>(slot);
+            case BITS8: return *array<u8>(slot);
+            case BITS16: return *array<u16>(slot);
+            case BITS32: return *array<u32>(slot);
+            default: return *array<u64>(slot);
+        }
+    }
+
+    bool is_noop() const { return NOOP >= 0 && scalar(NOOP, NOOP_DTYPE) != 0; }
+};
+
+struct Division { i64 quotient, remainder; };
+
+// Division by a number known only at run time, as one multiplication.
+struct Divisor {
+    u64 value, reciprocal;  // The reciprocal is (2^64 - 1) / value.
+
+    Division divide(u64 dividend) const {
+        u64 quotient = __umul64hi(dividend, reciprocal), remainder = dividend - quotient * value;
+        bool is_short = remainder >= value;
+        return {i64(quotient + is_short), i64(is_short ? remainder - value : remainder)};
+    }
+};
+
+inline i64 scale_position(Order order, i64 padded_rows, i64 padded_columns, i64 matrix, u64 row,
+                          u64 column) {
+    i64 start = matrix * padded_rows * padded_columns;
+    if (order == ROW_MAJOR) return start + row * padded_columns + column;
+    if (order == COLUMN_MAJOR) return start + column * padded_rows + row;
+    u32 within_tile = (u32)row % 32 * 16 + (u32)row % 128 / 32 * 4 + (u32)column % 4;
+    return start + row / 128 * 128 * padded_columns + column / 4 * 512 + within_tile;
+}
+"""
+
+JOB = r"""
+// A batch of matrices whose blocks run along the rows, and the grid of its scales.
+struct Extent { i64 rows, length, groups, padded_rows, padded_groups; };
+
+struct Job {
+    Operands operands;
+    Divisor across, down, segments;  // How the kernel's walk is numbered.
+    i64 rows_per_tensor;             // Where results are stacked.
+    i64 batch[1 + BATCH_DIMS];       // The count of matrices, then the size of each dimension.
+    i64 strides[VIEWS][2 + BATCH_DIMS];  // Of x, then of restored: column, row and batch.
+    Extent extents[SIDES];
+};
+
+// Jobs travel as kernel parameters, so a launch copies nothing and a graph can capture it.
+struct Launch {
+    Job jobs[JOBS];
+    u32 first_blocks[JOBS];
+
+    // The job that a block works on; `block` becomes its number within that job.
+    const Job& find(u32& block) const {
+        int index = 0;
+        for (int step = JOBS / 2; step > 0; step /= 2)
+            if (first_blocks[index + step] <= block) index += step;
+        if (JOBS > 1) block -= first_blocks[index];
+        return jobs[index];
+    }
+};
+
+// A result's blocks run along the rows that were loaded (straight) or down the columns (turned).
+template <bool TURNED> struct Side {
+    static constexpr bool IS_TURNED = TURNED;
+    static constexpr int DATA = TURNED ? TURNED_DATA : STRAIGHT_DATA;
+    static constexpr int SCALE = TURNED ? TURNED_SCALE : STRAIGHT_SCALE;
+    static constexpr int OFFSET = TURNED ? TURNED_OFFSET : STRAIGHT_OFFSET;
+    static constexpr int GLOBAL_SCALE = TURNED ? TURNED_GLOBAL_SCALE : STRAIGHT_GLOBAL_SCALE;
+    static constexpr int AXIS = TURNED ? TURNED_AXIS : STRAIGHT_AXIS;  // Negated; 0 if unused.
+
+    static const Extent& extent(const Job& job) { return job.extents[TURNED ? SIDES - 1 : 0]; }
+};
+using Straight = Side<false>;
+using Turned = Side<true>;
+
+constexpr i64 NO_ROW = 1LL << 62;
+
+// Where a chunk lies. It has `count` real values: fewer than WIDTH at an edge, none beyond it.
+struct Place {
+    i64 matrix, row, column;
+    int count;
+
+    i64 row_number(const Extent& extent) const { return matrix * extent.rows + row; }
+    i64 group() const { return GROUP ? (u64)column / (GROUP ? GROUP : 1) : 0; }
+};
+
+inline int count_before(i64 end, i64 column) {
+    if (ALIGNED) return column < end ? WIDTH : 0;
+    return column >= end ? 0 : end - column < WIDTH ? end - column : WIDTH;
+}
+"""

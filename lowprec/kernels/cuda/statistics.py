@@ -1,0 +1,98 @@
+"""Block statistics, merged across a chunk, a team of threads, and the whole grid."""
+
+STATISTICS_TEXT = r"""
+// {amax}, or {max, -min} where the format has an offset. Either way, merging takes maxima.
+struct Statistics {
+    static constexpr int COUNT = HAS_OFFSET ? 2 : 1;
+    float top[COUNT];
+
+    static Statistics of_nothing() {
+        Statistics none;
+        for (float& top : none.top) top = HAS_OFFSET ? -FLOAT32_MAX : 0;
+        return none;
+    }
+
+    void merge(const Statistics& other) {
+        for (int i = 0; i < COUNT; i++) top[i] = max_or_nan(top[i], other.top[i]);
+    }
+
+    void merge_lane(int lane) {
+        for (float& mine : top) mine = max_or_nan(mine, __shfl_sync(ALL_LANES, mine, lane));
+    }
+
+    void merge_partner(int distance) {
+        for (float& mine : top) mine = max_or_nan(mine, __shfl_xor_sync(ALL_LANES, mine, distance));
+    }
+
+    // In memory, each is a key that orders as an unsigned integer, with NaN highest and 0 as the
+    // key of nothing. An amax is its own key.
+    void publish(u32* keys) const {
+        for (int i = 0; i < COUNT; i++) {
+            u32 key = top[i] != top[i] ? NAN_BITS : bits_of(top[i]);
+            atomicMax(keys + i, !HAS_OFFSET ? key : key >> 31 ? ~key : key | 0x80000000);
+        }
+    }
+
+    static Statistics read(const u32* keys) {
+        Statistics statistics;
+        for (int i = 0; i < COUNT; i++) {
+            u32 key = keys[i];
+            statistics.top[i] = float_of(!HAS_OFFSET ? key : key >> 31 ? key & 0x7FFFFFFF : ~key);
+        }
+        return statistics;
+    }
+};
+
+template <Extreme WHICH> inline float extreme_of(const Input& chunk) {
+    auto ranked = [](float value) {
+        return WHICH == LARGER ? value : WHICH == SMALLER ? -value : fabsf(value);
+    };
+    if constexpr (Input::PAIRED && ARCH >= 86) {
+        u32 pair = chunk.words[0];
+        for (int i = 1; i < Input::WORDS; i++)
+            pair = extreme_of_pairs<INPUT, WHICH>(pair, chunk.words[i]);
+        return max_or_nan(ranked(widen<INPUT>(pair, 0)), ranked(widen<INPUT>(pair, 1)));
+    }
+    float top = ranked(chunk[0]);
+    for (int i = 1; i < WIDTH; i++) top = max_or_nan(top, ranked(chunk[i]));
+    return top;
+}
+
+inline Statistics measure(const Input& chunk, const Place& place) {
+    Statistics statistics = Statistics::of_nothing();
+    if (!HAS_OFFSET) {
+        statistics.top[0] = extreme_of<LARGER_MAGNITUDE>(chunk);  // A missing chunk is zeros.
+    } else if (place.count) {
+        statistics.top[0] = extreme_of<LARGER>(chunk);
+        statistics.top[Statistics::COUNT - 1] = extreme_of<SMALLER>(chunk);
+    }
+    return statistics;
+}
+
+// Give each of SIZE neighbouring threads the statistics of them all. Every thread of the block
+// must call it, and each call in a kernel that spans warps needs its own `turn`.
+template <int SIZE, int TURNS = 1> inline void merge_team(Statistics& statistics, int turn = 0) {
+    for (int distance = 1; distance < SIZE && distance < 32; distance *= 2)
+        statistics.merge_partner(distance);
+    if constexpr (SIZE > 32) {
+        __shared__ Statistics warps[TURNS][THREADS / 32];
+        if (threadIdx.x % 32 == 0) warps[turn][threadIdx.x / 32] = statistics;
+        __syncthreads();
+        for (int i = 0; i < SIZE / 32; i++)
+            statistics.merge(warps[turn][threadIdx.x / SIZE * (SIZE / 32) + i]);
+    }
+}
+
+inline void publish_tensor_amax(Statistics statistics, u32* key) {
+    merge_team<THREADS>(statistics);
+    if (threadIdx.x == 0) statistics.publish(key);
+}
+
+// Where the statistics pass leaves a long block's keys. The turned side's follow the straight's.
+template <typename S> inline u32* block_keys(const Job& job, const Place& place) {
+    const Extent &extent = S::extent(job), &straight = Straight::extent(job);
+    i64 index = place.row_number(extent) * extent.groups + place.group();
+    if (S::IS_TURNED && Straight::AXIS) index += job.batch[0] * straight.rows * straight.groups;
+    return job.operands.array<u32>(STATISTICS) + index * Statistics::COUNT;
+}
+"""

@@ -1,0 +1,221 @@
+"""Kernels for blocks that run across memory, for square blocks, and for both directions at once.
+
+A thread block holds a tile of up to 128 × 128 in registers, DEPTH chunks to a thread, one above
+another. Turning the tile through shared memory leaves its transpose held in the same way, so one
+piece of code serves both directions.
+"""
+
+WALK = r"""
+constexpr int TILE = 128, LANES = TILE / WIDTH, DEPTH = TILE * LANES / THREADS;
+
+inline int lane_across() { return threadIdx.x % LANES; }
+inline int first_row_in_tile() { return threadIdx.x / LANES * DEPTH; }
+
+struct Tile {
+    const Job& job;
+    i64 matrix, top, left;
+
+    Tile(const Job& job, u32 block) : job(job) {
+        auto [band, across] = job.across.divide(block);
+        Division down = BATCH_DIMS ? job.down.divide(band) : Division{0, band};
+        matrix = down.quotient, top = down.remainder * TILE_ROWS, left = across * TILE_COLUMNS;
+    }
+
+    // A tile is trimmed to whole blocks; the threads beyond it get NO_ROW.
+    template <typename S> Place place(int chunk) const {
+        const Extent& extent = S::extent(job);
+        int down = first_row_in_tile() + chunk, across = lane_across() * WIDTH;
+        bool is_inside = down < (S::IS_TURNED ? TILE_COLUMNS : TILE_ROWS)
+                      && across < (S::IS_TURNED ? TILE_ROWS : TILE_COLUMNS)
+                      && (!BATCH_DIMS || matrix < job.batch[0]);
+        i64 row = is_inside ? (S::IS_TURNED ? left : top) + down : NO_ROW;
+        i64 column = (S::IS_TURNED ? top : left) + across;
+        return {matrix, row, column, row < extent.rows ? count_before(extent.length, column) : 0};
+    }
+
+    void load(Input (&chunks)[DEPTH]) const {
+        const Extent& extent = Straight::extent(job);
+        #pragma unroll
+        for (int i = 0; i < DEPTH; i++) {
+            Place at = place<Straight>(i);
+            // Rows below the last repeat it, so that turned chunks are filled as partial ones are.
+            if (HAS_OFFSET && at.row != NO_ROW && at.row >= extent.rows && extent.rows > 0)
+                at.row = extent.rows - 1, at.count = count_before(extent.length, at.column);
+            chunks[i] = load_input(job, at);
+        }
+    }
+
+    template <typename S> void store(const Output (&chunks)[DEPTH]) const {
+        #pragma unroll
+        for (int i = 0; i < DEPTH; i++) store_restored(job, place<S>(i), chunks[i]);
+    }
+};
+
+// 32 KiB holds a tile of 16-bit values, or every other row of a 32-bit one. Each WIDTH rows are
+// followed by 16 spare bytes, which puts the lanes that read down a column in different banks.
+inline uint4* staging() {
+    __shared__ uint4 memory[TILE * TILE / 8 + LANES];
+    return memory;
+}
+
+template <Dtype TYPE> inline void turn(Chunk<TYPE> (&chunks)[DEPTH], bool staging_was_used = false) {
+    constexpr int PASSES = Chunk<TYPE>::PAIRED ? 1 : 2, WORDS = Chunk<TYPE>::WORDS;
+    constexpr int ROW_WORDS = WORDS * LANES, RUN = DEPTH * WORDS / WIDTH;
+    auto row_start = [](int row) { return (u32*)staging() + row / PASSES * ROW_WORDS + row / WIDTH * 4; };
+    u32 runs[WIDTH][RUN];  // This thread's DEPTH columns, in each of its WIDTH rows.
+    #pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+        if (pass > 0 || staging_was_used) __syncthreads();
+        #pragma unroll
+        for (int i = pass; i < DEPTH; i += PASSES) {
+            u32* target = row_start(first_row_in_tile() + i) + lane_across() * WORDS;
+            store_words<WORDS, true>(target, chunks[i].words);
+        }
+        __syncthreads();
+        #pragma unroll
+        for (int j = pass; j < WIDTH; j += PASSES) {
+            u32* source = row_start(lane_across() * WIDTH + j) + threadIdx.x / LANES * RUN;
+            load_words<RUN, true>(runs[j], source);
+        }
+    }
+    #pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+        for (int w = 0; w < WORDS; w++) {
+            if constexpr (PASSES == 2) chunks[i].words[w] = runs[w][i];
+            else chunks[i].words[w] = __byte_perm(runs[2 * w][i / 2], runs[2 * w + 1][i / 2],
+                                                  i % 2 ? 0x7632 : 0x5410);
+        }
+    }
+}
+
+// Merge over the TEAM lanes that share a block in one row. TEAM need not be a power of two:
+// taking a maximum twice does no harm, so the lanes pass their values round a ring.
+inline void merge_along_row(Statistics& statistics) {
+    if constexpr ((TEAM & (TEAM - 1)) == 0) return merge_team<(TEAM & -TEAM)>(statistics);
+    int member = lane_across() % TEAM, first = threadIdx.x % 32 - member;
+    for (int distance = 1; distance < TEAM; distance *= 2)
+        statistics.merge_lane(first + (member + distance) % TEAM);
+}
+
+template <typename S> inline Statistics measure_all(const Tile& tile, const Input (&chunks)[DEPTH]) {
+    Statistics statistics = Statistics::of_nothing();
+    #pragma unroll
+    for (int i = 0; i < DEPTH; i++) statistics.merge(measure(chunks[i], tile.place<S>(i)));
+    return statistics;
+}
+"""
+
+MEASURE = r"""
+template <typename S> inline void publish_side(const Tile& tile, const Input (&chunks)[DEPTH]) {
+    #pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+        Place place = tile.place<S>(i);
+        Statistics statistics = measure(chunks[i], place);
+        merge_along_row(statistics);
+        if (place.count && lane_across() % TEAM == 0) statistics.publish(block_keys<S>(tile.job, place));
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) measure_tiles(const __grid_constant__ Launch launch) {
+    u32 block = gridDim.x - 1 - blockIdx.x;  // Backwards, for the L2 cache, as in measure_rows.
+    const Job& job = launch.find(block);
+    if (job.operands.is_noop()) return;
+    Tile tile(job, block);
+    Input chunks[DEPTH];
+    tile.load(chunks);
+    if (Straight::AXIS) publish_side<Straight>(tile, chunks);
+    if (Turned::AXIS) turn(chunks), publish_side<Turned>(tile, chunks);
+}
+"""
+
+QUANTIZE = r"""
+// The statistics of the square block that this thread's chunks lie in. A warp holds 16 rows.
+template <typename S> inline Statistics measure_square(const Tile& tile, const Input (&chunks)[DEPTH]) {
+    Statistics statistics = measure_all<S>(tile, chunks);
+    merge_along_row(statistics);
+    for (int distance = LANES; distance < 32; distance *= 2) statistics.merge_partner(distance);
+    if (TEAM > 1) {
+        __shared__ Statistics warps[THREADS / 32][LANES];
+        if (threadIdx.x % 32 < LANES) warps[threadIdx.x / 32][lane_across()] = statistics;
+        __syncthreads();
+        for (int i = 0; i < TEAM; i++)
+            statistics.merge(warps[threadIdx.x / 32 / TEAM * TEAM + i][lane_across()]);
+    }
+    return statistics;
+}
+
+template <typename S>
+inline void quantize_side(const Quantizer& quantizer, const Tile& tile, const Input (&chunks)[DEPTH]) {
+    Statistics statistics = {};
+    if constexpr (SQUARE) statistics = measure_square<S>(tile, chunks);
+    Output restored[DEPTH];
+    #pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+        Place place = tile.place<S>(i);
+        if (MEASURES_BLOCKS && !SQUARE) merge_along_row(statistics = measure(chunks[i], place));
+        bool is_first = LONG_BLOCKS ? place.column == place.group() * GROUP : lane_across() % TEAM == 0;
+        Scale scale = quantizer.settle_scale<S>(statistics, place, is_first);
+        Codes codes = quantizer.encode<S>(chunks[i], scale, place);
+        if (FAKE) restored[i] = restore(codes, scale.step, scale.offset);
+        else Packed::of(codes).store<S>(tile.job, place);
+    }
+    if constexpr (FAKE && TURNS_RESTORED) turn(restored, S::IS_TURNED);
+    if constexpr (FAKE) tile.store<Side<S::IS_TURNED != TURNS_RESTORED>>(restored);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+quantize_tiles(const __grid_constant__ Launch launch) {
+    u32 block = blockIdx.x;
+    const Job& job = launch.find(block);
+    if (job.operands.is_noop()) return;
+    Tile tile(job, block);
+    Input chunks[DEPTH];
+    tile.load(chunks);
+    Quantizer quantizer(job);
+    quantizer.store_tensor_wide<Straight>(block);
+    quantizer.store_tensor_wide<Turned>(block);
+    if (DELAYED) publish_tensor_amax(measure_all<Straight>(tile, chunks), job.operands.array<u32>(HISTORY));
+    if constexpr (Straight::AXIS != 0) quantize_side<Straight>(quantizer, tile, chunks);
+    if constexpr (Turned::AXIS != 0) turn(chunks), quantize_side<Turned>(quantizer, tile, chunks);
+}
+"""
+
+DEQUANTIZE = r"""
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+dequantize_tiles(const __grid_constant__ Launch launch) {
+    u32 block = blockIdx.x;
+    const Job& job = launch.find(block);
+    Tile tile(job, block);
+    StoredChunk stored[DEPTH];
+    #pragma unroll
+    for (int i = 0; i < DEPTH; i++) stored[i] = StoredChunk::load<Straight>(job, tile.place<Straight>(i));
+    Output chunks[DEPTH];
+    #pragma unroll
+    for (int i = 0; i < DEPTH; i++) chunks[i] = restore(stored[i]);
+    turn(chunks);
+    tile.store<Turned>(chunks);
+}
+"""
+
+TRANSPOSE = r"""
+extern "C" __global__ void __launch_bounds__(THREADS) transpose_tiles(const __grid_constant__ Launch launch) {
+    u32 block = blockIdx.x;
+    const Job& job = launch.find(block);
+    Tile tile(job, block);
+    Chunk<BITS16> chunks[DEPTH];  // Each code is widened to 16 bits for the turn.
+    #pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+        Codes codes = Packed::load<Straight>(job, tile.place<Straight>(i)).codes();
+        for (int w = 0; w < WIDTH / 2; w++)
+            chunks[i].words[w] = __byte_perm(codes.fours[w / 2], 0, w % 2 ? 0x4342 : 0x4140);
+    }
+    turn(chunks);
+    #pragma unroll
+    for (int i = 0; i < DEPTH; i++) {
+        Codes codes;
+        for (int f = 0; f < WIDTH / 4; f++)
+            codes.fours[f] = __byte_perm(chunks[i].words[2 * f], chunks[i].words[2 * f + 1], 0x6420);
+        Packed::of(codes).store<Turned>(job, tile.place<Turned>(i));
+    }
+}
+"""
