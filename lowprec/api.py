@@ -1,5 +1,6 @@
 """The verbs."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,20 @@ from lowprec.quantized import QuantizedArray, check_quantized
 from lowprec.state import DelayedScaling
 
 FormatLike = Format | str | DelayedScaling
+
+
+def _is_compiling() -> bool:
+    """Whether `torch.compile` is tracing this call. Asking must not import PyTorch."""
+    try:
+        return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    except AttributeError:  # Its import is blocked, or under way in another thread.
+        return False
+
+
+def _tracing() -> Any:
+    import lowprec.tracing.torch as tracing
+
+    return tracing
 
 
 def quantize(
@@ -46,10 +61,19 @@ def quantize(
         and type(axis) is int
         and scale_layout in SCALE_LAYOUTS
         and isinstance(format, (str, Format))
+        and not _is_compiling()
     ):
         return engine.quantize_plainly(x, format, axis, scale_layout, out)
     options = Options(scale_layout, amax, rounding, seed, noop)
-    return engine.run_calls([engine.Call(x, format, _one_axis(axis), options, out)], seed)[0]
+    return _quantize(x, format, _one_axis(axis), options, out)
+
+
+def _quantize(x: Any, format: FormatLike, axis: int | None, options: Options, out: Any) -> Any:
+    if _is_compiling():
+        if _tracing().can_trace(x, format, axis, options, out):
+            return _tracing().quantize(x, format, axis, options)
+        return _tracing().untraced(_quantize, x, format, axis, options, out)
+    return engine.run_calls([engine.Call(x, format, axis, options, out)], options.seed)[0]
 
 
 def _one_axis(axis: int) -> int:
@@ -80,8 +104,7 @@ def quantize_both(
     A direction that `out` has dropped is skipped.
     """
     _both_axes(axis)
-    options = Options(scale_layout, amax, rounding, seed, noop)
-    return engine.run_calls([engine.Call(x, format, None, options, out)], seed)[0]
+    return _quantize(x, format, None, Options(scale_layout, amax, rounding, seed, noop), out)
 
 
 def quantize_many(
@@ -102,6 +125,11 @@ def quantize_many(
     `formats` is one format or one for each array; `amax` and `out` have an entry for each. Other
     options are those of `quantize`.
     """
+    if _is_compiling():
+        given = Options(scale_layout, amax, rounding, seed, noop)._asdict()
+        return _tracing().untraced(
+            quantize_many, xs, formats, both=both, axis=axis, out=out, **given
+        )
     check_flag("both", both)
     if both:
         _both_axes(axis)
@@ -158,10 +186,19 @@ def fake_quantize(
 
     `out` is a plain array, which sets the dtype and may be x itself.
     """
-    options, axis = Options(scale_layout, amax, rounding, seed, noop), _one_axis(axis)
+    options = Options(scale_layout, amax, rounding, seed, noop)
+    return _fake_quantize(x, format, _one_axis(axis), options, out)
+
+
+def _fake_quantize(x: Any, format: FormatLike, axis: int, options: Options, out: Any) -> Any:
+    if _is_compiling():
+        if _tracing().can_trace(x, format, axis, options, out):
+            return _tracing().fake_quantize(x, format, axis, options)
+        return _tracing().untraced(_fake_quantize, x, format, axis, options, out)
 
     def round_trip(x: Any) -> Any:
-        return engine.run_calls([engine.Call(x, format, axis, options, out, fake=True)], seed)[0]
+        call = engine.Call(x, format, axis, options, out, fake=True)
+        return engine.run_calls([call], options.seed)[0]
 
     framework, x = interop.adopt(x)
     is_own = out is not None and interop.adopt(out, "out")[0] is framework
@@ -176,9 +213,11 @@ def dequantize(q: QuantizedArray | QuantizedPair, dtype: Any = None, *, out: Any
     if isinstance(q, QuantizedPair):
         return q.dequantize(dtype, out=out)
     check_quantized(q)
+    if _is_compiling():
+        return _tracing().dequantize(q, dtype, out)
     return engine.dequantize(q, dtype, out)
 
 
 def amax(x: Any) -> Any:
     """The largest magnitude in x, as a float32 scalar array on x's device; NaN if x holds one."""
-    return engine.amax(x)
+    return _tracing().amax(x) if _is_compiling() else engine.amax(x)
