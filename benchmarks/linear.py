@@ -1,0 +1,56 @@
+"""Forward plus backward of `lowprec.torch.Linear` beside `nn.Linear` in bfloat16, without bias."""
+
+import json
+import statistics
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from lowprec.torch import Linear
+
+ROUNDS, STEPS = 7, 10
+TOLERANCE = 0.06  # Rounding both operands to FP8 moves a product by about 0.04 of its norm.
+
+
+def _milliseconds(step: Callable[[], object]) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    step()  # Keeps the GPU busy while the timed steps are queued.
+    start.record()
+    for _ in range(STEPS):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / STEPS
+
+
+def measure(size: int = 8192) -> dict[str, float]:
+    """Median times of a `size` × `size` layer on `size` tokens, and bfloat16's over lowprec's."""
+    torch.manual_seed(0)
+    where = {"device": "cuda", "dtype": torch.bfloat16}
+    plain, quantized = (kind(size, size, bias=False, **where) for kind in (nn.Linear, Linear))
+    quantized.load_state_dict(plain.state_dict())
+    x, dy = torch.randn(size, size, requires_grad=True, **where), torch.randn(size, size, **where)
+
+    def step(layer: nn.Linear) -> tuple[torch.Tensor, ...]:
+        y = layer(x)
+        return y.detach(), *torch.autograd.grad(y, [x, layer.weight], dy)
+
+    for name, actual, wanted in zip(("y", "dx", "dw"), step(quantized), step(plain), strict=True):
+        error = float((actual.float() - wanted.float()).norm() / wanted.float().norm())
+        if not error < TOLERANCE:
+            raise RuntimeError(f"{name} is {error:.3f} of its norm away from bfloat16's")
+
+    # In turns, so that both meet the same clocks as the GPU warms up.
+    rounds = [
+        (_milliseconds(lambda: step(plain)), _milliseconds(lambda: step(quantized)))
+        for _ in range(ROUNDS)
+    ]
+    bfloat16, lowprec = map(statistics.median, zip(*rounds, strict=True))
+    return {"bfloat16_ms": bfloat16, "lowprec_ms": lowprec, "ratio": bfloat16 / lowprec}
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs an NVIDIA GPU")
+    print(json.dumps({"gpu": torch.cuda.get_device_name(), **measure()}, indent=2))

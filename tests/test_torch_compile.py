@@ -1,0 +1,183 @@
+"""Compiled calls give the bytes of eager ones."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch_helpers import assert_same, on_each_device, randn, run_python
+
+import lowprec as lp
+import lowprec.torch as lpt
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, backend="aot_eager", fullgraph=True, **options):
+    return torch.compile(function, backend=backend, fullgraph=fullgraph, **options)
+
+
+def every_verb(x, format, options):
+    q = lp.quantize(x, format, **options)
+    return (
+        q,
+        q.dequantize(),
+        lp.dequantize(q, torch.float16),
+        lp.fake_quantize(x, format, **options),
+    )
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("int4-g32-asym", {"axis": 0}),
+        (lp.Int8(group_size=64, scale_dtype="bfloat16"), {}),
+        (lp.FP8(block=(1, 128), epsilon=1e-3), {"scale_layout": "gemm"}),
+        ("fp8", {"amax": 2.5}),
+        ("nvfp4", {"amax": torch.tensor(3.0, dtype=torch.bfloat16), "axis": -2}),
+        (lp.MXFP6(), {"rounding": "stochastic", "seed": 2**64 - 3}),
+    ],
+    ids=str,
+)
+def test_verbs_match_eager(format, options):
+    x = randn(3, 20, 136, dtype=torch.bfloat16)
+    assert_same(compiled(every_verb)(x, format, options), every_verb(x, format, options))
+
+
+def test_pairs_methods_and_formats_made_inside():
+    def function(x):
+        pair = lp.quantize_both(x, lp.NVFP4(), amax=lp.amax(x) * 2, scale_layout="gemm")
+        _, columnwise = pair
+        q = lp.FP8(block=(1, 32)).quantize(x)
+        return pair, pair.dequantize(), columnwise.dequantize("float64"), q.scale * q.shape[0]
+
+    x = randn(40, 72)
+    assert_same(compiled(function)(x), function(x))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_changed_format_or_option_is_noticed(dynamic):
+    function, x = compiled(every_verb, "eager", dynamic=dynamic), randn(64, 128)
+    for format, options in [
+        (lp.Int4(group_size=32), {"axis": -1}),
+        (lp.Int4(group_size=64), {"axis": -2}),
+        (lp.FP8(block=(1, 32), epsilon=50.0), {"rounding": "stochastic", "seed": 1}),
+        (lp.FP8(block=(1, 64), epsilon=90.0), {"rounding": "stochastic", "seed": 2}),
+        ("fp8", {"amax": 1.0}),
+        ("fp8", {"amax": 2.0}),
+    ]:
+        assert_same(function(x, format, options), every_verb(x, format, options))
+
+
+def test_results_go_in_as_arguments():
+    function, x = compiled(lambda q: q.dequantize() + 1), randn(64, 128)
+    for format, axis in [("mxfp8", -1), ("mxfp8-e5m2", -1), ("int4-g32", 0), ("int4-g64", 0)]:
+        q = lp.quantize(x, format, axis=axis)
+        assert_same(function(q), q.dequantize() + 1)
+
+
+def test_one_graph_serves_many_sizes_and_seeds():
+    def function(x, seed):
+        q = lp.quantize(x, "mxfp4", scale_layout="gemm", rounding="stochastic", seed=seed)
+        return q, q.dequantize()
+
+    counter = CompileCounter()
+    dynamic = compiled(function, counter, dynamic=True)
+    for seed, shape in enumerate([(40, 96), (130, 200), (257, 75)], start=5):
+        assert_same(dynamic(randn(*shape), seed), function(randn(*shape), seed))
+    assert counter.frame_count == 1
+
+
+def test_only_fake_quantize_has_a_gradient():
+    def function(x):
+        return lp.fake_quantize(x, "fp8", amax=0.5), lp.quantize(x, "fp8").dequantize()
+
+    x, gradient = randn(8, 32).requires_grad_(), randn(8, 32, seed=1)
+    fake, restored = compiled(function)(x)
+    fake.backward(gradient)
+    assert_same(x.grad, gradient)
+    assert not restored.requires_grad
+
+
+def stateful_steps(wrap, device):
+    """Everything that breaks the graph, twice, with the state that it leaves."""
+    x = randn(32, 64, device=device)
+    scaling, state = lp.DelayedScaling(history=4), lp.RandomState(3)
+    out, plain = lp.quantize(x, "mxfp4"), torch.empty_like(x)
+
+    def step(x):
+        delayed = lp.quantize(x, scaling)
+        scaling.update()
+        noisy = lp.fake_quantize(x, "int4", rounding="stochastic", seed=state)
+        lp.quantize(x + 1, "mxfp4", out=out).dequantize(out=plain)
+        many = lp.quantize_many([x, x * 2], "nvfp4")
+        return delayed, noisy, plain * 2, many, lp.to_blocked(out.scale) + 1
+
+    step = wrap(step)
+    return step(x), step(x * 3), out, scaling.scale, scaling.amax_history
+
+
+@on_each_device
+def test_stateful_calls_break_the_graph_and_stay_right(device):
+    actual = stateful_steps(lambda step: compiled(step, fullgraph=False), device)
+    assert_same(actual, stateful_steps(lambda step: step, device))
+
+
+def test_fullgraph_names_what_cannot_be_compiled():
+    scaling = lp.DelayedScaling()
+    with pytest.raises(Exception, match="RandomState or a DelayedScaling"):
+        compiled(lambda x: lp.quantize(x, scaling))(randn(4, 8))
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "message"),
+    [
+        ("mxfp5", {}, "unknown format"),
+        ("mxfp4", {"axis": 2}, "axis is 2"),
+        ("mxfp4", {"amax": 1.0}, "only per-tensor FP8 and NVFP4"),
+        ("fp8", {"rounding": "stochastic"}, "needs a seed"),
+        ("fp8", {"rounding": "stochastic", "seed": -1}, "seed is -1"),
+    ],
+)
+def test_bad_arguments_are_still_refused(format, options, message):
+    with pytest.raises(Exception, match=message):
+        compiled(every_verb, "eager")(randn(4, 32), format, options)
+
+
+def test_the_first_call_of_a_process_can_be_a_compiled_one():
+    program = """
+import lowprec as lp, torch
+function = lambda x: lp.quantize(x, "mxfp4").dequantize()
+x = torch.randn(4, 64)
+print(torch.compile(function, backend="eager", fullgraph=True)(x).equal(function(x)))
+"""
+    assert run_python("-c", program).split()[-1] == "True"
+
+
+def training_step(layer, x, function):
+    x = x.clone().requires_grad_()
+    y = function(x)
+    return y, torch.autograd.grad(y, [x, layer.weight], torch.ones_like(y).tril())
+
+
+@on_each_device
+def test_linear_with_changing_batches(device):
+    layer = lpt.Linear(128, 256, device=device, dtype=torch.bfloat16)
+    function = compiled(layer)
+    for tokens in (32, 48, 21):
+        x = randn(2, tokens, 128, device=device, dtype=torch.bfloat16)
+        assert_same(training_step(layer, x, function), training_step(layer, x, layer))
+
+
+@on_each_device
+def test_inductor(device):
+    layer = lpt.Linear(128, 128, bias=False, device=device, dtype=torch.bfloat16)
+
+    def function(x):
+        restored = lp.quantize(x.t(), "nvfp4").dequantize().t()
+        return layer(lp.fake_quantize(x, "mxfp4")) + layer(restored).detach()
+
+    x = randn(64, 128, device=device, dtype=torch.bfloat16)
+    actual = training_step(layer, x, compiled(function, "inductor"))
+    assert_same(actual, training_step(layer, x, function))

@@ -1,0 +1,20 @@
+"""`all_gather` between real processes. The checks are in torch_ranks.py."""
+
+import pytest
+from torch_helpers import ROOT, torchrun
+
+
+def test_two_gloo_ranks():
+    output = torchrun(2, ROOT / "tests/torch_ranks.py", "cpu")
+    assert output.count("passed on gloo") == 2
+
+
+@pytest.mark.gpu
+def test_one_nccl_rank():
+    assert "passed on nccl" in torchrun(1, ROOT / "tests/torch_ranks.py", "cuda")
+
+
+def test_the_example():
+    output = torchrun(2, ROOT / "examples/all_gather.py")
+    assert "gathered (1024, 1024) from 2 ranks" in output
+    assert "equal to quantizing the whole: True" in output

@@ -1,0 +1,161 @@
+"""`scaled_mm` against the product of the dequantized operands."""
+
+import pytest
+import torch
+from torch.nn.functional import ScalingType
+from torch_helpers import on_each_device, randn, relative_error
+
+import lowprec as lp
+from lowprec.torch import native, scaled_mm
+
+HOPPER, ADA, BLACKWELL = (native.Gpu(sm, (13, 0)) for sm in [(9, 0), (8, 9), (10, 0)])
+FP8_PAIRS = [
+    ("fp8", "fp8"),
+    ("fp8-e5m2", "fp8"),
+    ("fp8-row", "fp8-row"),
+    ("fp8-1x128", "fp8-128x128"),
+    ("fp8-128x128", "fp8-1x128"),
+    ("fp8-1x128", "fp8-1x128"),
+]
+BLACKWELL_PAIRS = [("mxfp8", "mxfp8"), ("nvfp4", "nvfp4-16x16")]
+# M, N, K. At K = 640 the 128×128 scales need padding, and the last two need it everywhere.
+SHAPES = [(256, 384, 512), (256, 384, 640), (128, 128, 128), (48, 208, 336), (1, 10, 200)]
+
+
+def operands(formats, shape, device="cpu", **options):
+    m, n, k = shape
+    a = randn(*(m if isinstance(m, tuple) else (m,)), k, device=device, dtype=torch.bfloat16)
+    b = randn(n, k, device=device, dtype=torch.bfloat16, seed=1)
+    return lp.quantize(a / 16, formats[0], **options), lp.quantize(b, formats[1], **options)
+
+
+def exact(a, b):
+    return a.dequantize(torch.float64) @ b.dequantize(torch.float64).T
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("formats", FP8_PAIRS + BLACKWELL_PAIRS, ids="*".join)
+def test_native_products(formats, shape):
+    if (major := torch.cuda.get_device_capability()[0]) != 9 and formats in FP8_PAIRS:
+        pytest.skip("needs a Hopper GPU")
+    if major < 10 and formats in BLACKWELL_PAIRS:
+        pytest.skip("needs a Blackwell GPU")
+    for layout in ("gemm", "compact"):
+        a, b = operands(formats, shape, "cuda", scale_layout=layout)
+        for dtype in (torch.bfloat16, torch.float32, torch.float16):
+            product = scaled_mm(a, b, dtype, native=True)
+            assert product.dtype == dtype
+            assert relative_error(product, exact(a, b)) < 4e-3, (layout, dtype)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("formats", "options"),
+    [
+        (("int8-row", "int4-asym"), {}),
+        (("mxfp8", "mxfp4"), {}),
+        (("fp8-1x128", "fp8-1x128"), {"axis": 0}),
+        (("fp8-128x128", "fp8-128x128"), {}),
+        (("fp8-e5m2", "fp8-e5m2"), {}),
+    ],
+    ids=str,
+)
+def test_other_products_dequantize_unless_native(device, formats, options):
+    a, b = operands(formats, (33, 20, 136), device, **options)
+    assert scaled_mm(a, b).dtype == torch.bfloat16
+    assert relative_error(scaled_mm(a, b), exact(a, b)) < 6e-3
+    with torch.autocast(device, torch.bfloat16):
+        assert relative_error(scaled_mm(a, b, "float32"), exact(a, b)) < 1e-5
+    with pytest.raises(ValueError, match=r"no kernel|last axis"):
+        scaled_mm(a, b, native=True)
+
+
+@on_each_device
+@pytest.mark.parametrize("formats", [("fp8-1x128", "fp8-128x128"), ("fp8-row", "fp8-row")])
+def test_leading_and_empty_dimensions(device, formats):
+    for leading in [(), (2, 3, 5)]:
+        a, b = operands(formats, (leading, 32, 256), device, scale_layout="gemm")
+        assert relative_error(scaled_mm(a, b), exact(a, b)) < 6e-3
+    for m, n, k in [(0, 16, 128), (16, 0, 128), (16, 16, 0)]:
+        product = scaled_mm(*operands(formats, (m, n, k), device))
+        assert product.shape == (m, n)
+        assert not product.any()
+
+
+def read_as_cublas(data, scales, scalings):
+    """An operand's values, from scales that must have the shape and order that PyTorch checks."""
+    rows, width = data.shape
+    scale, scaling = scales[0], scalings[0]
+    assert data.is_contiguous()
+    assert rows % 16 == width % 16 == data.data_ptr() % 16 == 0
+    if data.dtype == torch.float4_e2m1fn_x2:
+        codes = torch.stack([data.view(torch.uint8) & 15, data.view(torch.uint8) >> 4], -1)
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        data = torch.cat([magnitudes, -magnitudes])[codes.flatten(1).long()] * scales[1]
+    k, block = data.shape[1], int(scaling.name.partition("x")[2] or data.shape[1])
+    blocks = -(-k // block)
+    if scaling == ScalingType.BlockWise1x128:
+        assert (scale.shape, scale.stride()) == ((rows, blocks), (1, rows))
+    elif scaling == ScalingType.BlockWise128x128:
+        padded = blocks + -blocks % 4
+        assert (scale.shape, scale.stride()) == ((padded, -(-rows // 128)), (1, padded))
+        scale = scale.t().repeat_interleave(128, 0)[:rows]
+    elif scale.itemsize == 1:
+        scale = lp.from_blocked(scale, rows, blocks)
+    else:
+        scale = scale.view(-1, 1)
+    return data.double() * scale.double().repeat_interleave(block, 1)[:, :k]
+
+
+@pytest.mark.parametrize("shape", [(256, 128, 640), ((3, 7), 10, 200)], ids=str)
+@pytest.mark.parametrize("formats", FP8_PAIRS + BLACKWELL_PAIRS, ids="*".join)
+def test_operands_are_handed_over_in_pytorchs_layout(monkeypatch, formats, shape):
+    handed = []
+
+    def multiply(a, b, scales_a, scalings_a, scales_b, scalings_b, *swizzles, output_dtype):
+        handed.extend([a, scales_a[0], b, scales_b[0]])
+        left = read_as_cublas(a, scales_a, scalings_a)
+        return (left @ read_as_cublas(b.t(), scales_b, scalings_b).T).to(output_dtype)
+
+    if formats[0] == "fp8-128x128" and shape[0] == (3, 7):
+        shape = (21, *shape[1:])
+    gpu = HOPPER if formats in FP8_PAIRS else BLACKWELL
+    monkeypatch.setattr(native, "gpu_of", lambda device: gpu)
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", multiply)
+    a, b = operands(formats, shape, scale_layout="gemm")
+    assert relative_error(scaled_mm(a, b, torch.float32, native=True), exact(a, b)) < 1e-6
+    if shape[0] == 256:
+        own = [a.data, a.scale, b.data, b.scale]
+        assert [array.data_ptr() for array in handed] == [array.data_ptr() for array in own]
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "gpu", "reason"),
+    [
+        ("fp8", torch.float32, None, "not on an NVIDIA GPU"),
+        ("fp8", torch.float32, native.Gpu((8, 0), (13, 0)), "Ada"),
+        ("fp8", torch.float64, HOPPER, "out_dtype"),
+        ("fp8-row", torch.float32, ADA, "Hopper"),
+        ("fp8-1x128", torch.bfloat16, BLACKWELL, "Hopper"),
+        ("fp8-1x128", torch.bfloat16, native.Gpu((9, 0), (12, 8)), "12.9"),
+        ("nvfp4", torch.bfloat16, HOPPER, "Blackwell"),
+        ("mxfp4", torch.bfloat16, BLACKWELL, "no kernel"),
+    ],
+)
+def test_native_says_what_is_missing(monkeypatch, format, dtype, gpu, reason):
+    monkeypatch.setattr(native, "gpu_of", lambda device: gpu)
+    with pytest.raises(ValueError, match=reason):
+        scaled_mm(*operands((format, format), (16, 16, 128)), dtype, native=True)
+
+
+def test_bad_operands_are_refused():
+    a, b = operands(("fp8", "fp8"), (4, 8, 16))
+    with pytest.raises(TypeError, match="b is of type Tensor"):
+        scaled_mm(a, b.data)
+    with pytest.raises(TypeError, match=r"a\.to\('torch'\)"):
+        scaled_mm(a.to("numpy"), b)
+    with pytest.raises(ValueError, match=r"\(4, 16\) and b is \(16, 8\)"):
+        scaled_mm(a, lp.quantize(randn(16, 8), "fp8"))
+    with pytest.raises(TypeError, match="out_dtype is"):
+        scaled_mm(a, b, torch.int32)
