@@ -5,6 +5,7 @@ from importlib import import_module as _import_module
 from lowprec import late as _late
 from lowprec.api import amax, dequantize, fake_quantize, quantize, quantize_both, quantize_many
 from lowprec.blocked import from_blocked, to_blocked
+from lowprec.files import load, save
 from lowprec.formats import FP8, MXFP4, MXFP6, MXFP8, NVFP4, Format, Int4, Int8
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import QuantizedArray
@@ -31,9 +32,11 @@ __all__ = [
     "dequantize",
     "fake_quantize",
     "from_blocked",
+    "load",
     "quantize",
     "quantize_both",
     "quantize_many",
+    "save",
     "to_blocked",
 ]
 

@@ -1,0 +1,1 @@
+"""Reading, comparing and converting model checkpoints. The command line is its public face."""

@@ -1,0 +1,137 @@
+"""What each format costs and loses on a set of weights."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import numpy as np
+
+from lowprec import api
+from lowprec.checkpoints.devices import Device
+from lowprec.checkpoints.model import Model
+from lowprec.checkpoints.selection import left_alone
+from lowprec.checkpoints.weight import Weight
+from lowprec.cpu import elements
+from lowprec.files.manifest import Record
+from lowprec.formats import Format
+from lowprec.quantized import QuantizedArray
+
+_GPU_REPEATS = 10
+_ROUNDING_SLACK = 2.0**-21  # A block's amax may pass its top code by float32 rounding alone.
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Sums over one tensor or, once added together, over many."""
+
+    values: int = 0
+    input_bytes: int = 0
+    stored_bytes: int = 0
+    quantize_seconds: float = 0.0
+    dequantize_seconds: float = 0.0
+    signal: float = 0.0
+    noise: float = 0.0
+    clipped: int = 0
+    flushed: int = 0
+    largest_error: float = 0.0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        sums = [a + b for a, b in zip(astuple(self), astuple(other), strict=True)]
+        sums[-1] = max(self.largest_error, other.largest_error)
+        return Tally(*sums)
+
+    @property
+    def snr_db(self) -> float:
+        return 10 * math.log10(self.signal / self.noise) if self.noise else math.inf
+
+
+def weights_to_compare(model: Model) -> list[Weight]:
+    """Those that `convert` would quantize or, failing that, any matrices or any floats."""
+    reasons = left_alone(model, modules=bool(model.config))
+    floats = [
+        weight for weight in model.weights if weight.is_float and weight.shape and weight.size
+    ]
+    usual = [each for each in floats if reasons.get(each.name) in (None, "fused experts")]
+    return usual or [weight for weight in floats if len(weight.shape) > 1] or floats
+
+
+def generated_weights(device: Device) -> Iterator[tuple[str, np.ndarray]]:
+    """Three kinds of bfloat16 matrix that trained models have. The same on every run."""
+    random, shape = np.random.default_rng(0), (512, 4096)
+    loud_columns = np.where(random.random(shape[1]) < 0.01, 8, 1)
+    for name, values in {
+        "normal": random.standard_normal(shape),
+        "heavy-tailed": random.standard_t(5, shape),
+        "outlier-columns": random.standard_normal(shape) * loud_columns,
+    }.items():
+        # Repeating the rows changes no error, and gives a GPU enough work to time.
+        yield name, np.tile((0.02 * values).astype("bfloat16"), (32 if device.is_gpu else 1, 1))
+
+
+def measure(x: Any, reference: Any, format: Format, device: Device) -> Tally:
+    """`x` is on the device, and `reference` is the same in float32."""
+    started = time.perf_counter()
+    q = api.quantize(x, format)
+    quantized = time.perf_counter()
+    restored = q.dequantize()
+    seconds = quantized - started, time.perf_counter() - quantized
+    if device.is_gpu:  # Those first calls compiled the kernels, and did not wait for them.
+        seconds = (
+            _gpu_seconds(lambda: api.quantize(x, format, out=q), device),
+            _gpu_seconds(lambda: q.dequantize(out=restored), device),
+        )
+    tally = Tally(x.size, x.nbytes, q.nbytes, *seconds)
+    arrays = [reference, q.dequantize("float32"), *_range_of(q, device)]
+    arrays = [array.reshape(-1) for array in arrays]
+    chunk = 1 << (24 if device.is_gpu else 16)
+    for start in range(0, x.size, chunk):
+        tally += _errors(*(array[start : start + chunk] for array in arrays))
+    return tally
+
+
+def _gpu_seconds(work: Any, device: Device) -> float:
+    work()
+    device.synchronize()
+    started = time.perf_counter()
+    for _ in range(_GPU_REPEATS):
+        work()
+    device.synchronize()
+    return (time.perf_counter() - started) / _GPU_REPEATS
+
+
+def _range_of(q: QuantizedArray, device: Device) -> Iterator[Any]:
+    """The least and the greatest value that q's scales allow at each position."""
+    element = q.format._scheme.element
+    values = elements.code_values(element)
+    values = np.where(np.isfinite(values), values, 0)
+    for code in (values.argmin(), values.argmax()):
+        row = elements.pack(np.full(q.shape[-1], code, np.uint8), element.bits)
+        data = np.broadcast_to(row, q.data.shape).copy().view(q.data.dtype)
+        yield (
+            Record(q.format, q.shape, "float32")
+            .assemble(
+                data=device.upload(data),
+                scale=q.scale,
+                offset=q.offset,
+                global_scale=q.global_scale,
+            )
+            .dequantize()
+        )
+
+
+def _errors(x: Any, restored: Any, least: Any, greatest: Any) -> Tally:
+    """Only operators and methods are used here, which NumPy and CuPy arrays share."""
+    wide = x.astype(np.float64)
+    error = abs(wide - restored)
+    slack = abs(least) * _ROUNDING_SLACK + abs(greatest) * _ROUNDING_SLACK
+    with np.errstate(over="ignore"):
+        is_clipped = (x - greatest > slack) | (least - x > slack)
+    return Tally(
+        signal=float((wide * wide).sum()),
+        noise=float((error * error).sum()),
+        clipped=int(is_clipped.sum()),
+        flushed=int(((restored == 0) & (x != 0)).sum()),
+        largest_error=float(error.max()),
+    )

@@ -1,0 +1,94 @@
+"""Where the work on a checkpoint runs, and how arrays get there and back."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lowprec import api, dtypes, interop, kernels
+from lowprec.checkpoints.weight import Value
+from lowprec.layout import Shape
+from lowprec.quantized import QuantizedArray
+
+
+class Cpu:
+    is_gpu = False
+    label = "cpu"
+
+    def empty(self, shape: Shape, dtype: str) -> np.ndarray:
+        """Host memory that suits transfers to and from this device."""
+        return np.empty(shape, dtype)
+
+    def upload(self, value: Value) -> Any:
+        return value
+
+    def download(self, array: Any) -> np.ndarray:
+        return array
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Gpu:
+    is_gpu = True
+
+    def __init__(self, ordinal: int) -> None:
+        self._cupy = kernels.import_cupy()
+        count = self._cupy.cuda.runtime.getDeviceCount()
+        if ordinal >= count:
+            raise ValueError(f"there is no cuda:{ordinal}; the last GPU is cuda:{count - 1}")
+        self._ordinal = ordinal
+        self.label = f"cuda:{ordinal} ({kernels.device_name(ordinal)})"
+
+    def empty(self, shape: Shape, dtype: str) -> np.ndarray:
+        size = math.prod(shape) * dtypes.itemsize(dtype)
+        with self._cupy.cuda.Device(self._ordinal):
+            pinned = self._cupy.cuda.alloc_pinned_memory(max(size, 1))
+        return np.frombuffer(pinned, np.uint8)[:size].view(dtype).reshape(shape)
+
+    def upload(self, value: Value) -> Any:
+        if isinstance(value, QuantizedArray):
+            uploaded = value.to("cupy", self._ordinal)
+        else:
+            uploaded = interop.convert(value, "cupy", self._ordinal)
+        self.synchronize()  # Once `value` is dropped, the reading thread may reuse its memory.
+        return uploaded
+
+    def download(self, array: Any) -> np.ndarray:
+        host = self.empty(array.shape, array.dtype.name)
+        with array.device:
+            array.get(out=host)
+        return host
+
+    def synchronize(self) -> None:
+        self._cupy.cuda.Device(self._ordinal).synchronize()
+
+
+Device = Cpu | Gpu
+
+
+def choose_device(name: str) -> Device:
+    """`name` is "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,6}))?", name)
+    if match is None:
+        raise ValueError(f"--device is {name!r}; it must be auto, cpu, cuda or cuda:N")
+    if name == "cpu":
+        return Cpu()
+    if (reason := kernels.why_unavailable()) is None:
+        return Gpu(int(match[1] or 0))
+    if name == "auto":
+        return Cpu()
+    raise RuntimeError(f"--device {name} cannot be used: {reason}")
+
+
+def map_arrays(function: Callable[[Any], Any], q: QuantizedArray) -> QuantizedArray:
+    return QuantizedArray._wrap(q._header, [function(array) for array in q._arrays])
+
+
+def finite_amax(name: str, values: Any) -> float:
+    amax = float(api.amax(values))
+    if not math.isfinite(amax):
+        raise ValueError(f"{name} holds {'NaN' if math.isnan(amax) else 'infinity'}")
+    return amax

@@ -1,0 +1,32 @@
+"""The ways that checkpoints store quantized weights, one module for each."""
+
+from typing import Any
+
+from lowprec.checkpoints.dialects import compressed_tensors, gpt_oss, hf_fp8, modelopt, native
+from lowprec.checkpoints.dialects.target import Target
+from lowprec.checkpoints.weight import Weight
+from lowprec.files.container import Stored
+from lowprec.files.documents import blaming, entry
+
+TARGETS: dict[str, type[Target]] = {
+    "compressed-tensors": compressed_tensors.CompressedTensors,
+    "hf-fp8": hf_fp8.HfFp8,
+    "lowprec": native.Native,
+}
+_READERS = {
+    "compressed-tensors": compressed_tensors.read,
+    "fp8": hf_fp8.read,
+    "modelopt": modelopt.read,
+    "mxfp4": gpt_oss.read,
+}
+
+
+def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> list[Weight]:
+    """The weights that a `quantization_config` describes. Their arrays leave `tensors`."""
+    with blaming("quantization_config"):
+        method = entry(
+            settings, "quant_method", str, "modelopt" if "quant_algo" in settings else ""
+        )
+        if method not in _READERS:
+            raise ValueError(f"quant_method is {method!r}; lowprec reads {', '.join(_READERS)}")
+    return list(_READERS[method](settings, tensors, dtype))

@@ -1,0 +1,157 @@
+"""Reading compressed-tensors checkpoints."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lowprec import dtypes
+from lowprec.checkpoints.dialects import parts
+from lowprec.checkpoints.dialects.compressed_tensors import words
+from lowprec.checkpoints.dialects.parts import take, take_matrix
+from lowprec.checkpoints.weight import Weight
+from lowprec.files.container import Stored
+from lowprec.files.documents import blaming, entry
+from lowprec.files.manifest import Record
+from lowprec.formats import MXFP4, MXFP8, Int4, Int8
+from lowprec.layout import Shape, ceil_div
+from lowprec.quantized import QuantizedArray
+from lowprec.scheme import Block
+
+_FORMATS = [
+    f"{kind}-quantized"
+    for kind in ("pack", "int", "float", "naive", "mxfp8", "mxfp4-pack", "nvfp4-pack")
+]
+
+
+def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> Iterator[Weight]:
+    if entry(entry(settings, "sparsity_config", dict, {}), "format", str, "dense") != "dense":
+        raise ValueError("it is stored sparse (sparsity_config), which lowprec does not read")
+    if entry(settings, "transform_config", dict, {}):
+        raise ValueError("its weights are rotated (transform_config), which lowprec does not undo")
+    groups = entry(settings, "config_groups", dict, {}).values()
+    groups = [group for group in groups if entry(group, "weights", dict, None)]
+    for name, stored in list(tensors.items()):
+        module, _, leaf = name.rpartition(".")
+        is_codes = leaf == "weight" and stored.dtype in ("int8", *parts.FP8_ELEMENTS)
+        if is_codes or leaf == "weight_packed":
+            with blaming(module):
+                group = _group_of(module, groups)
+                format = entry(group, "format", str, None) or entry(settings, "format", str)
+                if format not in (*_FORMATS, "mixed-precision"):
+                    raise ValueError(f"format is {format!r}; lowprec reads {', '.join(_FORMATS)}")
+                yield _weight(tensors, module, group["weights"], dtype)
+
+
+def _group_of(module: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """A module's own name counts before a regular expression, and that before a class's name."""
+    ranked = []
+    for group in groups:
+        for target in map(str, entry(group, "targets", list)):
+            if target.startswith("re:"):
+                try:
+                    ranked += [(1, group)] if re.match(target[3:], module) else []
+                except (re.error, OverflowError, RecursionError) as error:
+                    raise ValueError(f"the target {target!r} is not valid: {error}") from None
+            elif target == module:
+                ranked.append((0, group))
+            elif target[:1].isupper():
+                ranked.append((2 if target == "Linear" else 3, group))
+    if not ranked:
+        raise ValueError("it is quantized, but none of config_groups targets it")
+    return min(ranked, key=lambda candidate: candidate[0])[1]
+
+
+def _weight(
+    tensors: dict[str, Stored], module: str, arguments: dict[str, Any], dtype: str
+) -> Weight:
+    if f"{module}.weight_g_idx" in tensors:
+        raise ValueError("its columns are reordered (weight_g_idx), which lowprec does not read")
+    kind, bits = entry(arguments, "type", str, "int"), entry(arguments, "num_bits", int)
+    name, block = f"{module}.weight", _block_of(arguments)
+    scale = tensors.get(f"{name}_scale")
+    if kind == "int" and bits in (4, 8):
+        symmetric = entry(arguments, "symmetric", bool, True)
+        return _integer_weight(tensors, name, bits, block, symmetric, dtype)
+    if (kind, bits, block) == ("float", 4, (1, 16)):
+        names = ("weight_packed", "weight_global_scale")
+        return parts.nvfp4_weight(tensors, module, names, dtype, divides=True)
+    if (kind, bits, block) == ("float", 4, (1, 32)):
+        data = take_matrix(tensors, f"{name}_packed", ["uint8"])
+        return parts.microscaled_weight(tensors, module, data, MXFP4(), dtype)
+    if (kind, bits, block) == ("float", 8, (1, 32)) and scale and scale.dtype in parts.EXPONENTS:
+        data = take_matrix(tensors, name, parts.FP8_ELEMENTS)
+        format = MXFP8(parts.FP8_ELEMENTS[data.dtype])
+        return parts.microscaled_weight(tensors, module, data, format, dtype)
+    if (kind, bits) == ("float", 8):
+        return parts.fp8_weight(tensors, name, f"{name}_scale", block, dtype)
+    raise ValueError(f"lowprec does not read {bits}-bit weights of type {kind!r}, block {block}")
+
+
+def _block_of(arguments: dict[str, Any]) -> Block:
+    size = entry(arguments, "group_size", int, 0)
+    implied = "group" if size > 0 else "channel" if size == -1 else "tensor"
+    strategy = entry(arguments, "strategy", str, implied)
+    if strategy in ("group", "tensor_group"):
+        return parts.read_block("group_size", [1, size])
+    if strategy == "block":
+        return parts.read_block("block_structure", entry(arguments, "block_structure", list))
+    if strategy not in ("channel", "tensor"):
+        raise ValueError(f"strategy is {strategy!r}; it must be tensor, channel, group or block")
+    return "row" if strategy == "channel" else "tensor"
+
+
+def _take_codes(
+    tensors: dict[str, Stored], name: str, bits: int
+) -> tuple[dict[str, Stored], Shape]:
+    if f"{name}_packed" not in tensors:
+        data = take(tensors, name, ["int8"])
+        if len(data.shape) != 2:
+            raise ValueError(f"{name} has shape {list(data.shape)}; it must be a matrix")
+        return {"data": data}, data.shape
+    sizes = take(tensors, f"{name}_shape", ["int64", "int32"], (2,))
+    rows, columns = sizes.read().tolist()
+    if columns < 0:
+        raise ValueError(f"{sizes.name} holds a negative size")
+    data = take(tensors, f"{name}_packed", ["int32"], (rows, words.word_count(columns, bits)))
+    return {"data": data, "sizes": sizes}, (rows, columns)
+
+
+def _integer_weight(
+    tensors: dict[str, Stored], name: str, bits: int, block: Block, symmetric: bool, dtype: str
+) -> Weight:
+    if isinstance(block, tuple) and block[0] != 1:
+        raise ValueError("lowprec does not read integers in blocks of several rows")
+    stored, (rows, columns) = _take_codes(tensors, name, bits)
+    is_packed = "sizes" in stored
+    grid = (rows, ceil_div(columns, block[1]) if isinstance(block, tuple) else 1)
+    stored_grid = () if block == "tensor" else grid
+    stored["scale"] = take(tensors, f"{name}_scale", dtypes.FLOATS, stored_grid)
+    if not symmetric and is_packed and block != "tensor":
+        packed_grid = (words.word_count(rows, bits), grid[1])
+        stored["zero"] = take(tensors, f"{name}_zero_point", ["int32"], packed_grid)
+    elif not symmetric:
+        stored["zero"] = take(tensors, f"{name}_zero_point", ["int8"], stored_grid)
+    format = (Int4 if is_packed and bits == 4 else Int8)(
+        block[1] if isinstance(block, tuple) else "row",
+        symmetric,
+        "standard" if symmetric else "zero_point",
+        stored["scale"].dtype.replace("64", "32"),
+    )
+
+    def assemble(
+        data: np.ndarray, scale: np.ndarray, zero: np.ndarray | None = None, sizes: Any = None
+    ) -> QuantizedArray:
+        scale = np.broadcast_to(scale, grid).astype(format.scale_dtype, order="C")
+        offset = None
+        if zero is not None:
+            if zero.dtype == np.int32:
+                zero = words.zero_points_from_words(zero, rows, bits)
+            offset = np.ascontiguousarray(0 - zero * scale.astype(np.float32))
+        data = words.from_words(data, columns, bits) if is_packed else data
+        return Record(format, (rows, columns), dtype).assemble(
+            data=data, scale=scale, offset=offset
+        )
+
+    return Weight(name, (rows, columns), dtype, format, stored, assemble)

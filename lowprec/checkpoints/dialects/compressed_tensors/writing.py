@@ -1,0 +1,157 @@
+"""Writing compressed-tensors checkpoints."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lowprec.checkpoints.dialects.compressed_tensors import words
+from lowprec.checkpoints.dialects.target import Target
+from lowprec.checkpoints.weight import Weight
+from lowprec.dtypes import FLOAT32_MAX
+from lowprec.formats import FP8, MXFP4, MXFP8, NVFP4, Format, Int4, Int8
+from lowprec.layout import Field, Shape, plan_for
+from lowprec.quantized import QuantizedArray
+
+PACKED_INTEGERS = "pack-quantized"
+
+
+class CompressedTensors(Target):
+    def __init__(self, format: Format, activations: str | None, dtype: str) -> None:
+        super().__init__(format, activations, dtype)
+        self.storage = _storage_of(format, self.is_dynamic)
+        if isinstance(format, Int4 | Int8):
+            self._adapt_integers(format)
+        elif not isinstance(format, FP8):
+            self.dtype = "bfloat16"  # transformers decodes MX and NVFP4 to nothing else.
+
+    def _adapt_integers(self, format: Int4 | Int8) -> None:
+        """Loaders cast scales to the model's dtype, and hold a zero point in place of an offset."""
+        rule = "standard" if format.symmetric else "zero_point"
+        self.format = replace(format, rule=rule, scale_dtype=self.dtype.replace("64", "32"))
+        if self.format == format:
+            return
+        needs = f"compressed-tensors needs scales in the model's dtype ({self.dtype})"
+        needs += "" if format.symmetric else " and integer zero points"
+        if format.rule not in ("standard", rule) or format.scale_dtype not in (
+            "float32",
+            self.dtype,
+        ):
+            raise ValueError(f"{needs}, which {format} lacks; use --format {self.format}")
+        self.notes.append(f"writing {self.format} for {format}: {needs}")
+
+    def fits(self, shape: Shape) -> bool:
+        scheme = self.format._scheme
+        return scheme.is_square or shape[-1] % (scheme.block_columns or 1) == 0
+
+    def alternative(self, shapes: Sequence[Shape]) -> str:
+        def divides(size: int) -> bool:
+            return all(shape[-1] % size == 0 for shape in shapes)
+
+        if isinstance(self.format, Int4 | Int8):
+            size: Any = next(filter(divides, (128, 64, 32, 16, 8)), "row")
+            return f"--format {type(self.format)(size, self.format.symmetric)}"
+        return (
+            f"--format {'nvfp4' if isinstance(self.format, MXFP4) and divides(16) else 'fp8-row'}"
+        )
+
+    def fields(self, weight: Weight) -> dict[str, Field]:
+        scheme, (rows, columns) = self.format._scheme, weight.shape
+        plan, bits = plan_for(scheme, weight.shape, -1, "compact"), scheme.element.bits
+        if self.storage == PACKED_INTEGERS:
+            fields = {"_packed": Field((rows, words.word_count(columns, bits)), "int32")}
+        elif bits == 4:
+            fields = {"_packed": plan.data}
+        else:
+            is_integer = isinstance(self.format, Int8)
+            fields = {"": Field(weight.shape, "int8" if is_integer else "float8_e4m3fn")}
+        scale_dtype = scheme.scale_dtype if scheme.has_global_scale else plan.scale.dtype
+        fields["_scale"] = Field(plan.scale.shape or (1,), scale_dtype)
+        if self.storage == PACKED_INTEGERS:
+            fields["_shape"] = Field((2,), "int64")
+        if scheme.has_offset:
+            fields["_zero_point"] = Field(
+                (words.word_count(rows, bits), plan.grid.columns), "int32"
+            )
+        if scheme.has_global_scale:
+            fields["_global_scale"] = Field((1,), "float32")
+        return {weight.name + suffix: field for suffix, field in fields.items()}
+
+    def pack(self, q: QuantizedArray) -> list[np.ndarray]:
+        if q.global_scale is not None:
+            with np.errstate(over="ignore", divide="ignore"):
+                divisor = np.minimum(np.float32(1) / q.global_scale, np.float32(FLOAT32_MAX))
+            return [q.data, q.scale, np.asarray(divisor)]
+        if self.storage != PACKED_INTEGERS:
+            return [q.data, q.scale]
+        bits = q.format._scheme.element.bits
+        arrays = [words.to_words(q.data, q.shape[-1], bits), q.scale, np.array(q.shape, np.int64)]
+        if q.offset is not None:
+            step = q.scale.astype(np.float32)
+            zero = np.full_like(step, -(1 << (bits - 1)))
+            np.divide(-q.offset, step, out=zero, where=step != 0)
+            arrays.append(words.zero_points_to_words(np.rint(zero), bits))
+        return arrays
+
+    def settings(self, ignored: list[str]) -> dict[str, Any]:
+        # Without a format of its own, transformers guesses the group's.
+        group = {"targets": ["Linear"], "format": self.storage, "weights": self._weight_arguments()}
+        if self.is_dynamic:
+            group["input_activations"] = self._activation_arguments()
+        return {
+            "quant_method": "compressed-tensors",
+            "format": self.storage,
+            "quantization_status": "compressed",
+            "ignore": ignored,
+            "config_groups": {"group_0": group},
+        }
+
+    def _weight_arguments(self) -> dict[str, Any]:
+        scheme = self.format._scheme
+        arguments: dict[str, Any] = {
+            "num_bits": scheme.element.bits,
+            "type": "int" if isinstance(self.format, Int4 | Int8) else "float",
+            "symmetric": not scheme.has_offset,
+        }
+        if scheme.is_square:
+            return arguments | {"strategy": "block", "block_structure": list(scheme.block)}
+        if not scheme.block_columns:
+            return arguments | {"strategy": "tensor" if scheme.is_per_tensor else "channel"}
+        arguments |= {"strategy": "group", "group_size": scheme.block_columns}
+        if scheme.has_global_scale:
+            return arguments | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+        return arguments | ({"scale_dtype": "torch.uint8"} if scheme.rule == "mx" else {})
+
+    def _activation_arguments(self) -> dict[str, Any]:
+        arguments = self._weight_arguments() | {"dynamic": True}
+        arguments.pop("block_structure", None)
+        if size := self.format._scheme.block_columns:
+            return arguments | {"strategy": "group", "group_size": size}
+        return arguments | {"strategy": "token"}
+
+
+def _storage_of(format: Format, is_dynamic: bool) -> str:
+    """What compressed-tensors calls the way that it stores a format."""
+    match format:
+        case Int8(symmetric=True, group_size="row") if is_dynamic:
+            return "int-quantized"
+        case Int4() | Int8() | NVFP4() if is_dynamic:
+            raise ValueError(
+                f"--activations dynamic goes with int8-row, fp8, fp8-row, fp8-128x128, mxfp8 or "
+                f"mxfp4, not {format}"
+            )
+        case Int4() | Int8(symmetric=True):
+            return PACKED_INTEGERS
+        case FP8(element="e4m3", block="tensor" | "row" | (128, 128)):
+            return "float-quantized"
+        case MXFP8(element="e4m3"):
+            return "mxfp8-quantized"
+        case MXFP4():
+            return "mxfp4-pack-quantized"
+        case NVFP4(block=(1, 16)):
+            return "nvfp4-pack-quantized"
+    raise ValueError(
+        f"compressed-tensors cannot hold {format}; use int4, int4-asym, int8, fp8, fp8-row, "
+        "fp8-128x128, mxfp8, mxfp4 or nvfp4, or --target lowprec"
+    )

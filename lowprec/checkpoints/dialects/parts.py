@@ -1,0 +1,118 @@
+"""Putting weights together from their stored arrays, in the ways that dialects share."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from lowprec import dtypes
+from lowprec.checkpoints.weight import Weight
+from lowprec.files.container import Stored
+from lowprec.files.manifest import Record
+from lowprec.formats import FP8, NVFP4, Format
+from lowprec.formats.base import as_block
+from lowprec.layout import Shape, ceil_div
+from lowprec.quantized import QuantizedArray
+from lowprec.scheme import Block
+
+FP8_ELEMENTS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+EXPONENTS = ("uint8", "float8_e8m0fnu")
+_NVFP4_RANGE = 6 * 448  # The largest code times the largest block scale.
+
+
+def take(
+    tensors: dict[str, Stored], name: str, allowed: Collection[str], shape: Shape | None = None
+) -> Stored:
+    """Remove a tensor that must be there. For one value, any shape that holds one will do."""
+    if name not in tensors:
+        raise ValueError(f"{name} is missing")
+    stored = tensors.pop(name)
+    if stored.dtype not in allowed:
+        raise ValueError(f"{name} is {stored.dtype}; it must be {' or '.join(allowed)}")
+    if shape is None or shape == stored.shape:
+        return stored
+    if math.prod(shape) == math.prod(stored.shape) == 1 or shape == (*stored.shape, 1):
+        return stored._replace(shape=shape)
+    raise ValueError(f"{name} has shape {list(stored.shape)}; the config calls for {list(shape)}")
+
+
+def take_matrix(tensors: dict[str, Stored], name: str, allowed: Collection[str]) -> Stored:
+    stored = take(tensors, name, allowed)
+    if len(stored.shape) < 2:
+        raise ValueError(f"{name} has shape {list(stored.shape)}; it must be a matrix")
+    return stored
+
+
+def read_block(key: str, value: Any) -> tuple[int, int]:
+    block = as_block(value)
+    if block is None or min(block) < 1 or max(block) > 1 << 32 or block[1] % 8:
+        raise ValueError(f"{key!r} is {value}; it must be two sizes, the second a multiple of 8")
+    return block
+
+
+def fp8_weight(
+    tensors: dict[str, Stored], name: str, scale_name: str, block: Block, dtype: str
+) -> Weight:
+    data = take_matrix(tensors, name, FP8_ELEMENTS)
+    *batch, rows, columns = data.shape
+    if isinstance(block, tuple):
+        grid: Shape = (*batch, ceil_div(rows, block[0]), ceil_div(columns, block[1]))
+    else:
+        grid = (*batch, rows, 1) if block == "row" else ()
+    scale = take(tensors, scale_name, (*dtypes.FLOATS, *EXPONENTS), grid)
+    height = 1  # Blocks that lowprec has no format for are read as that many blocks of one row.
+    if isinstance(block, tuple) and block not in ((32, 32), (64, 64), (128, 128)):
+        height, block = block[0], (1, block[1])
+    record = Record(FP8(FP8_ELEMENTS[data.dtype], block), data.shape, dtype)
+
+    def assemble(data: np.ndarray, scale: np.ndarray) -> QuantizedArray:
+        if scale.dtype == np.uint8:
+            scale = scale.view("float8_e8m0fnu")
+        if height > 1:
+            scale = scale.take(np.arange(rows) // height, axis=-2)
+        return record.assemble(data=data.view(np.uint8), scale=scale.astype(np.float32))
+
+    return Weight(name, data.shape, dtype, record.format, {"data": data, "scale": scale}, assemble)
+
+
+def microscaled_weight(
+    tensors: dict[str, Stored],
+    module: str,
+    data: Stored,
+    format: Format,
+    dtype: str,
+    **extra: np.ndarray,
+) -> Weight:
+    """MX or NVFP4, whose codes and one-byte scales lie just as lowprec keeps them."""
+    scheme = format._scheme
+    shape = (*data.shape[:-1], data.shape[-1] * 8 // scheme.element.bits)
+    grid = (*shape[:-1], ceil_div(shape[-1], scheme.block_columns or 1))
+    scale = take(tensors, f"{module}.weight_scale", ("uint8", scheme.scale_dtype), grid)
+
+    def assemble(data: np.ndarray, scale: np.ndarray, **_: np.ndarray) -> QuantizedArray:
+        record = Record(format, shape, dtype)
+        return record.assemble(data=data.view(np.uint8), scale=scale.view(np.uint8), **extra)
+
+    parts = {"data": data, "scale": scale}
+    return Weight(f"{module}.weight", shape, dtype, format, parts, assemble)
+
+
+def nvfp4_weight(
+    tensors: dict[str, Stored], module: str, names: tuple[str, str], dtype: str, *, divides: bool
+) -> Weight:
+    """`names` are those of the codes and of the global scale, which multiplies or `divides`."""
+    data = take_matrix(tensors, f"{module}.{names[0]}", ["uint8"])
+    stored = take(tensors, f"{module}.{names[1]}", dtypes.FLOATS, ())
+    with np.errstate(all="ignore"):
+        given = stored.read().astype(np.float32)
+        factor: Any = np.float32(1) / given if divides else given
+    warning = None
+    if abs(float(factor)) > dtypes.FLOAT32_MAX / _NVFP4_RANGE and divides:
+        factor = np.float32(1)
+        warning = f"its global scale, {given:.3g}, is too small to divide by; 1 is used instead"
+    elif abs(factor) < np.finfo(np.float32).tiny:
+        warning = f"its global scale is {given:.3g}, so every value is zero or nearly so"
+    global_scale = np.asarray(factor)
+    weight = microscaled_weight(tensors, module, data, NVFP4(), dtype, global_scale=global_scale)
+    return weight._replace(parts=weight.parts | {"global_scale": stored}, warning=warning)

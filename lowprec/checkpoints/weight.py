@@ -1,0 +1,50 @@
+"""One tensor of a model, however many arrays it is stored in."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from lowprec import dtypes
+from lowprec.files.container import Allocator, Stored
+from lowprec.formats import Format
+from lowprec.layout import Shape
+from lowprec.quantized import QuantizedArray
+
+Value = np.ndarray | QuantizedArray
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: str  # Of its values, once dequantized.
+    format: Format | None
+    parts: dict[str, Stored]
+    assemble: Callable[..., Value]  # Takes the arrays of `parts` as keywords.
+    warning: str | None = None
+
+    @classmethod
+    def plain(cls, stored: Stored) -> "Weight":
+        return cls(
+            stored.name, stored.shape, stored.dtype, None, {"data": stored}, lambda data: data
+        )
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in dtypes.FLOATS
+
+    def read(self, empty: Allocator = np.empty) -> Value:
+        return self.assemble(**{role: part.read(empty) for role, part in self.parts.items()})

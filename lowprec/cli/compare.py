@@ -1,0 +1,157 @@
+"""Show the size, error and speed of each format on a model's weights."""
+
+import argparse
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from lowprec import kernels
+from lowprec.checkpoints.comparison import Tally, generated_weights, measure, weights_to_compare
+from lowprec.checkpoints.devices import Device, choose_device, finite_amax
+from lowprec.checkpoints.model import open_model
+from lowprec.checkpoints.weight import Weight
+from lowprec.cli import plot
+from lowprec.cli.terminal import MODEL_HELP, Report, progress, say, show_table
+from lowprec.formats import Format
+
+_DEFAULT_FORMATS = (
+    "int8-row",
+    "fp8",
+    "fp8-128x128",
+    "mxfp8",
+    "mxfp6",
+    "int4-g32-asym",
+    "int4-g64-bf16",
+    "int4",
+    "nvfp4",
+    "mxfp4",
+)
+_WORST_TENSORS = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", nargs="?", help=f"{MODEL_HELP} (default: generated weights)")
+    add(
+        "--formats",
+        nargs="+",
+        default=_DEFAULT_FORMATS,
+        metavar="NAME",
+        help=f"parted by spaces or commas (default: {' '.join(_DEFAULT_FORMATS)})",
+    )
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE.png",
+        help="also draw error against bits per value (needs matplotlib)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    names = ",".join(arguments.formats).replace(",", " ").split() or [""]
+    tallies: dict[Format, dict[str, Tally]] = {Format.parse(name): {} for name in names}
+    device = choose_device(arguments.device)
+    if arguments.plot:
+        plot.check(arguments.plot)
+    arrays: Iterable[tuple[str, np.ndarray]]
+    if arguments.model is None:
+        arrays = list(generated_weights(device))
+        count, warnings = len(arrays), []
+    else:
+        model = open_model(arguments.model)
+        if not (weights := weights_to_compare(model)):
+            raise ValueError(f"{arguments.model} holds no floating-point array to compare on")
+        arrays, count, warnings = _read(weights), len(weights), list(model.warnings)
+        if any(weight.format for weight in weights):
+            warnings.append("the model is quantized, so errors are against its dequantized values")
+
+    values = 0
+    with progress("comparing", count * len(tallies), "tensor") as bar:
+        for name, array in arrays:
+            x = device.upload(array)
+            finite_amax(name, x)
+            reference = device.upload(array.astype(np.float32, copy=False))
+            values += array.size
+            for format, by_tensor in tallies.items():
+                by_tensor[name] = measure(x, reference, format, device)
+                bar.update()
+    report = {
+        "model": arguments.model or "generated weights",
+        "device": device.label,
+        "why_no_gpu": _why_no_gpu(arguments.device, device),
+        "tensors": count,
+        "values": values,
+        "formats": [_summary(format, by_tensor) for format, by_tensor in tallies.items()],
+        "warnings": warnings,
+    }
+    if arguments.plot:
+        plot.draw(report, arguments.plot)
+    return report
+
+
+def _why_no_gpu(asked: str, device: Device) -> str | None:
+    return kernels.why_unavailable() if asked == "auto" and not device.is_gpu else None
+
+
+def _read(weights: list[Weight]) -> Iterator[tuple[str, np.ndarray]]:
+    for weight in weights:
+        value = weight.read()
+        yield weight.name, value if isinstance(value, np.ndarray) else value.dequantize()
+
+
+def _summary(format: Format, by_tensor: dict[str, Tally]) -> Report:
+    def snr(tally: Tally) -> float | None:
+        return tally.snr_db if math.isfinite(tally.snr_db) else None  # JSON has no infinity.
+
+    total = sum(by_tensor.values(), Tally())
+    gigabytes = (total.input_bytes + total.stored_bytes) / 1e9
+    worst = sorted(by_tensor, key=lambda name: by_tensor[name].snr_db)[:_WORST_TENSORS]
+    return {
+        "format": str(format),
+        "bits_per_value": 8 * total.stored_bytes / total.values,
+        "snr_db": snr(total),
+        "largest_error": total.largest_error,
+        "clipped": total.clipped / total.values,
+        "flushed": total.flushed / total.values,
+        "quantize_gb_per_s": gigabytes / total.quantize_seconds,
+        "dequantize_gb_per_s": gigabytes / total.dequantize_seconds,
+        "worst": [{"name": name, "snr_db": snr(by_tensor[name])} for name in worst],
+    }
+
+
+def show(report: Report) -> None:
+    def snr(item: Report) -> str:
+        return "exact" if item["snr_db"] is None else f"{item['snr_db']:.1f}"
+
+    say(f"{report['model']}: {report['tensors']} tensors, {report['values']:,} values")
+    reason = f" (GPU not used: {report['why_no_gpu']})" if report["why_no_gpu"] else ""
+    say(f"Device: {report['device']}{reason}")
+    say()
+    rows = [
+        ["", "bits per", "SNR", "largest", "", "flushed", "quantize", "dequantize"],
+        ["format", "value", "dB", "error", "clipped", "to zero", "GB/s", "GB/s"],
+    ]
+    worst = [["format", "SNR dB", "worst tensors"]]
+    for result in report["formats"]:
+        rows.append(
+            [
+                result["format"],
+                f"{result['bits_per_value']:.2f}",
+                snr(result),
+                f"{result['largest_error']:#.3g}",
+                f"{result['clipped']:.2%}",
+                f"{result['flushed']:.2%}",
+                f"{result['quantize_gb_per_s']:.2f}",
+                f"{result['dequantize_gb_per_s']:.2f}",
+            ]
+        )
+        # With few tensors, a list of the worst three would be a list of them all.
+        shown = result["worst"][: 1 if report["tensors"] <= _WORST_TENSORS else None]
+        for place, tensor in enumerate(shown):
+            worst.append(["" if place else result["format"], snr(tensor), tensor["name"]])
+    show_table(rows, "<>>>>>>>")
+    if report["tensors"] > 1:
+        say()
+        show_table(worst, "<><")

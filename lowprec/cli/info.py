@@ -1,0 +1,53 @@
+"""Show versions and the GPU, or why the GPU is not used."""
+
+import argparse
+import platform
+from importlib import metadata
+
+from lowprec import kernels
+from lowprec.checkpoints.devices import choose_device
+from lowprec.cli.terminal import Report, show_table
+from lowprec.kernels.availability import driver_version
+from lowprec.version import __version__
+
+_PACKAGES = (
+    "numpy",
+    "ml_dtypes",
+    "safetensors",
+    "cupy",
+    "torch",
+    "jax",
+    "huggingface_hub",
+    "matplotlib",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    versions = {"lowprec": __version__, "python": platform.python_version()}
+    device, driver = choose_device(arguments.device), driver_version()
+    return {
+        "versions": versions | {package: _version(package) for package in _PACKAGES},
+        "cuda_driver": f"{driver // 1000}.{driver % 1000 // 10}" if driver else None,
+        "device": device.label,
+        "why_no_gpu": None if device.is_gpu else kernels.why_unavailable() or "--device is cpu",
+    }
+
+
+def _version(package: str) -> str | None:
+    """Without importing it. CuPy's distributions are named for their CUDA."""
+    for name in (package, f"{package}-cuda13x", f"{package}-cuda12x"):
+        for distribution in metadata.distributions(name=name):
+            return distribution.version
+    return None
+
+
+def show(report: Report) -> None:
+    rows = [[name, version or "not installed"] for name, version in report["versions"].items()]
+    rows += [["CUDA driver", report["cuda_driver"] or "none"], ["device", report["device"]]]
+    if report["why_no_gpu"]:
+        rows.append(["GPU not used", report["why_no_gpu"]])
+    show_table(rows, "<<")

@@ -1,0 +1,95 @@
+"""`save` and `load`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lowprec import interop
+from lowprec.files import container, manifest
+from lowprec.files.atomic import replacing
+from lowprec.files.documents import blaming
+from lowprec.files.manifest import Record
+from lowprec.layout import FIELD_NAMES, Field
+from lowprec.pair import QuantizedPair
+from lowprec.quantized import QuantizedArray
+
+
+def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
+    """Write quantized and plain arrays, of any framework and device, to one safetensors file.
+
+    The write is atomic: after a failure, whatever was at `path` is still there.
+    """
+    path = Path(path)
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"arrays is of type {type(arrays).__name__}; it must be a dict of arrays")
+    records, tensors = {}, {}
+    for name, value in arrays.items():
+        _check_entry(name, value)
+        if isinstance(value, QuantizedArray):
+            records[name] = Record(*(getattr(value, member) for member in Record._fields))
+            for field in FIELD_NAMES:
+                key = manifest.field_name(name, field)
+                if key in arrays:
+                    raise ValueError(f"the name {key!r} is kept for a field of {name!r}; rename it")
+                if getattr(value, field) is not None:
+                    tensors[key] = getattr(value, field)
+        else:
+            tensors[name] = value
+    fields = {name: _field_of(name, array) for name, array in tensors.items()}
+    with (
+        replacing(path) as staged,
+        container.writing(staged, fields, manifest.describe(records)) as write,
+    ):
+        for name, array in tensors.items():
+            write(name, interop.convert(array, "numpy"))
+
+
+def _check_entry(name: Any, value: Any) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"the name {name!r} must be a string")
+    if name == container.METADATA:
+        raise ValueError(f"safetensors keeps the name {name!r} for itself; choose another")
+    if isinstance(value, QuantizedPair):
+        raise TypeError(
+            f"arrays[{name!r}] is a pair; save .rowwise and .columnwise under two names"
+        )
+    if isinstance(value, QuantizedArray):
+        value._placed()  # Never write what `load` would refuse.
+
+
+def _field_of(name: str, array: Any) -> Field:
+    framework, array = interop.adopt(array, f"arrays[{name!r}]")
+    dtype, shape, _, _ = framework.describe(array)
+    if dtype not in container.TAGS:
+        raise TypeError(f"arrays[{name!r}] is {dtype}; a file holds {', '.join(container.TAGS)}")
+    return Field(tuple(shape), dtype)
+
+
+def load(
+    path: str | os.PathLike[str], *, framework: str = "numpy", device: Any = None
+) -> dict[str, Any]:
+    """Read a file that `save` wrote, or any other safetensors file, in the order of its names.
+
+    `framework` and `device` are as for `QuantizedArray.to`. Every shape and dtype is checked
+    against its format before any array is read.
+    """
+    path = Path(path)
+    target = interop.framework_named(framework)
+    tensors, metadata = container.read_header(path)
+    with blaming(path):
+        quantized = manifest.claim(metadata, tensors)
+
+    def fetch(stored: container.Stored) -> Any:
+        array = interop.convert(stored.read(), framework, device)
+        if (dtype := target.describe(array)[0]) != stored.dtype:
+            raise ValueError(
+                f"{path}: {stored.name} is {stored.dtype}, which {framework} would narrow to "
+                f"{dtype}; load it with framework='numpy'"
+            )
+        return array
+
+    arrays = {name: fetch(stored) for name, stored in tensors.items()}
+    for name, (record, parts) in quantized.items():
+        arrays[name] = record.assemble(**{field: fetch(part) for field, part in parts.items()})
+    return dict(sorted(arrays.items()))

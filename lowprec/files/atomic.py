@@ -1,0 +1,45 @@
+"""Outputs that appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".lowprec-partial"
+
+
+@contextmanager
+def staging(folder: Path, destination: Path) -> Iterator[Path]:
+    """An unused name in `folder`. Whatever is still there afterwards is removed."""
+    staged = folder / f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}"
+    try:
+        yield staged
+    except OSError as error:
+        # A failed write has no name, or one that the caller never chose.
+        if error.errno and (error.filename is None or staged.name in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(destination)) from None
+        raise
+    finally:
+        if staged.is_dir():
+            shutil.rmtree(staged, ignore_errors=True)
+        elif staged.exists():
+            staged.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write a file at. It takes the place of `path` only if the block succeeds."""
+    with staging(path.parent, path) as staged:
+        yield staged
+        flush_to_disk(staged)
+        if path.is_file():
+            shutil.copymode(path, staged)
+        os.replace(staged, path)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Otherwise a full disk may show only later, or a power cut leave a name without its bytes."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
