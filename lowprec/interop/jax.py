@@ -10,12 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from lowprec import kernels
+from lowprec.interop import dlpack
 from lowprec.interop.base import Description, Framework, device_label
 from lowprec.interop.jax_primitive import check_width, lowprec_operation
 from lowprec.interop.numpy import dtype_name
 from lowprec.late import verbs
 from lowprec.layout import contiguous_strides
 from lowprec.operations import HOST, Operation, Quantize
+
+_GPU_ALIGNMENT = 16  # XLA runs no program on an argument that is less aligned.
 
 
 @functools.cache
@@ -130,6 +134,10 @@ class Jax(Framework):
         return jax.device_put(array, _jax_device(device), may_alias=True)
 
     def from_dlpack(self, producer: Any) -> Any:
+        if dlpack.address(producer) % _GPU_ALIGNMENT:
+            view = kernels.import_cupy().from_dlpack(producer)
+            with view.device:
+                producer = view.copy()
         return jax.dlpack.from_dlpack(producer)
 
     def exportable(self, array: Any) -> Any:
