@@ -124,6 +124,15 @@ def test_stateful_calls_break_the_graph_and_stay_right(device):
     assert_same(actual, stateful_steps(lambda step: step, device))
 
 
+def test_the_backend_is_never_rewritten_by_the_compiler():
+    def function(x):
+        q = lp.quantize(x, "mxfp4").with_scale_layout("gemm")
+        return q.to("numpy").to("torch").dequantize()
+
+    x = randn(8, 64)
+    assert_same(compiled(function, "eager", fullgraph=False)(x), function(x))
+
+
 def test_fullgraph_names_what_cannot_be_compiled():
     scaling = lp.DelayedScaling()
     with pytest.raises(Exception, match="RandomState or a DelayedScaling"):

@@ -1,6 +1,8 @@
 """What lowprec asks of a framework, and how an operation runs on its arrays."""
 
+import functools
 import importlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -113,7 +115,8 @@ class Framework(ABC):
         if outputs is None:
             outputs = [self.empty(shape, dtype, device) for shape, dtype in operation.allocations]
         if device == HOST:
-            cpu.run(operation, [*map(self.to_numpy, (*inputs, *outputs)), *numbers])
+            run = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else cpu.run
+            run(operation, [*map(self.to_numpy, (*inputs, *outputs)), *numbers])
         else:
             words = [*map(self.address, (*inputs, *outputs)), *numbers]
             kernels.run(operation, words, device, self.stream(device), self)
@@ -131,6 +134,12 @@ class Framework(ABC):
             jobs.append((operation, [*map(self.address, (*inputs, *outputs)), *numbers]))
         kernels.run_many(jobs, device, self.stream(device), self)
         return results
+
+
+@functools.cache
+def _hidden_from_dynamo() -> Callable[..., None]:
+    """`torch.compile` rewrites any NumPy code it meets as PyTorch, whose arithmetic differs."""
+    return sys.modules["torch"].compiler.disable(cpu.run)
 
 
 def _adapter_in(module: str) -> Framework:

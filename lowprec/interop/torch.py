@@ -1,4 +1,4 @@
-"""PyTorch tensors. Pointers and streams are read directly: DLPack costs more than a small kernel."""
+"""PyTorch tensors. Pointers and streams are read directly: DLPack costs more than a launch."""
 
 import functools
 import warnings
@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from lowprec.interop.base import Description, Framework, device_label
 from lowprec.layout import Shape
-from lowprec.operations import HOST
+from lowprec.operations import HOST, Operation
 
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -112,7 +113,8 @@ class PyTorch(Framework):
         return function(x)
 
     def empty(self, shape: Shape, dtype: str, device: int) -> Any:
-        return torch.empty(shape, dtype=DTYPES[dtype], device=_torch_device(device))
+        sizes = shape or ((),)  # PyTorch parses loose sizes much faster than a tuple of them.
+        return torch.empty(*sizes, dtype=DTYPES[dtype], device=_torch_device(device))
 
     def assign(self, array: Any, values: np.ndarray) -> None:
         array.copy_(self.from_numpy(values, HOST))
@@ -120,6 +122,18 @@ class PyTorch(Framework):
     def stream(self, device: int) -> int:
         # The public torch.cuda.current_stream() takes as long as a launch.
         return torch._C._cuda_getCurrentRawStream(device)
+
+    def run(
+        self,
+        operation: Operation,
+        device: int,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any] | None = None,
+        numbers: Sequence[int] = (),
+    ) -> Sequence[Any]:
+        # A compiled graph cannot see what is written through a pointer, so it must break here.
+        run = torch.compiler.disable(Framework.run) if is_dynamo_compiling() else Framework.run
+        return run(self, operation, device, inputs, outputs, numbers)
 
 
 FRAMEWORK = PyTorch()

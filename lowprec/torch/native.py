@@ -1,4 +1,4 @@
-"""Which products PyTorch's scaled matrix multiply can run, and its operands in the form it reads."""
+"""Which products PyTorch's scaled matrix multiply can run, and their operands in its layout."""
 
 import functools
 import math
@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import ScalingType, SwizzleType
 
+from lowprec.elements import FLOAT_ELEMENTS
 from lowprec.interop.torch import DTYPES
 from lowprec.layout import round_up
 from lowprec.quantized import QuantizedArray
 
 _ALIGNMENT = 16  # cuBLAS wants this multiple of rows, of bytes in a row and of an address.
+_E4M3 = FLOAT_ELEMENTS["e4m3"]
 
 # By scale rule and block. 16×16 scales are repeated for each row in the GEMM layout.
 _SCALINGS = {
@@ -51,14 +53,13 @@ def obstacle(a: QuantizedArray, b: QuantizedArray, out_dtype: Any, gpu: Gpu | No
     """Why `multiply` cannot take these, or None if it can."""
     scalings = {_scaling(a), _scaling(b)}
     elements = {q._placed().plan.scheme.element for q in (a, b)}
-    names = {getattr(element, "name", None) for element in elements}
     if scalings == {ScalingType.TensorWise}:
-        has_kernel = "e4m3" in names
+        has_kernel = _E4M3 in elements
     elif scalings == {ScalingType.BlockWise1x16}:
         has_kernel = True
     else:
         alike = len(scalings) == 1 and not scalings & {None, ScalingType.BlockWise128x128}
-        has_kernel = names == {"e4m3"} and (alike or scalings == _FP8_BLOCKS)
+        has_kernel = elements == {_E4M3} and (alike or scalings == _FP8_BLOCKS)
     if not has_kernel:
         return f"PyTorch has no kernel for {a.format} times {b.format}"
     if a.axis != -1 or b.axis != -1:
@@ -127,7 +128,7 @@ def _operand(q: QuantizedArray) -> _Operand:
         q = q.with_scale_layout("gemm")
     scaling, scheme = _scaling(q), q._placed().plan.scheme
     rows, width = (round_up(size, _ALIGNMENT) for size in q.data.shape)
-    data = _padded(q.data, (rows, width)).view(DTYPES[scheme.element.packed_dtype])  # type: ignore[union-attr, index]
+    data = _padded(q.data, (rows, width)).view(q.typed()[0].dtype)
     if scaling == ScalingType.RowWise:
         scale = _padded(q.scale, (rows, 1))
     elif scaling == ScalingType.BlockWise1x128:
@@ -144,7 +145,7 @@ def _operand(q: QuantizedArray) -> _Operand:
 
 
 def _padded(array: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The array at an aligned address, with zeros, which add nothing to a product, up to `shape`."""
+    """The array at an aligned address, filled out with zeros, which add nothing to a product."""
     if array.shape == shape and array.data_ptr() % _ALIGNMENT == 0:
         return array
     padded = array.new_zeros(shape)

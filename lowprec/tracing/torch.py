@@ -109,7 +109,8 @@ def _name(format: Format | str) -> str:
 
 
 def _arguments(format: Format) -> tuple[Any, ...]:
-    return tuple([getattr(format, name) for name in format.__match_args__])
+    names: tuple[str, ...] = format.__match_args__
+    return tuple([getattr(format, name) for name in names])
 
 
 def _fixed(value: Any) -> Any:
