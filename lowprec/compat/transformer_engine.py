@@ -1,0 +1,90 @@
+"""TransformerEngine's blockwise FP8 storage, which is the GEMM layout under other names."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lowprec import interop
+from lowprec.formats import FP8, Format, as_format
+from lowprec.pair import QuantizedPair
+from lowprec.quantized import QuantizedArray, check_quantized
+
+_AXES = {"rowwise": -1, "columnwise": -2}
+
+
+def to_transformer_engine(q: QuantizedArray | QuantizedPair) -> dict[str, Any]:
+    """The storage arguments of a `Float8BlockwiseQTensor`, with None for a missing direction."""
+    storage: dict[str, Any] = {
+        f"{direction}_{field}": None for direction in _AXES for field in ("data", "scale_inv")
+    }
+    for half in [half for half in q if half is not None] if isinstance(q, QuantizedPair) else [q]:
+        check_quantized(half)
+        storage["is_2D_scaled"] = _blockwise(half.format)._scheme.is_square
+        if len(half.shape) != 2:
+            raise ValueError(
+                f"q has shape {half.shape}, but TransformerEngine has no batched or 1-D layout; "
+                f"quantize x.reshape(-1, {half.shape[-1]}) instead"
+            )
+        direction = "rowwise" if half.axis == -1 else "columnwise"
+        storage[f"{direction}_data"] = half.data
+        storage[f"{direction}_scale_inv"] = half.with_scale_layout("gemm").scale
+    return storage
+
+
+def from_transformer_engine(
+    storage: Mapping[str, Any], format: Format | str, dtype: Any = "bfloat16"
+) -> QuantizedPair:
+    """A pair over the arrays of a `Float8BlockwiseQTensor.get_metadata()`, with no copy.
+
+    Leading dimensions are flattened, as TransformerEngine's scales have them.
+    """
+    fp8 = _blockwise(as_format(format))
+    if not isinstance(storage, Mapping):
+        raise TypeError(
+            f"storage is of type {type(storage).__name__}; it must be a dict, such as the "
+            "tensor's get_metadata()"
+        )
+    if storage.get("is_2D_scaled", fp8._scheme.is_square) != fp8._scheme.is_square:
+        raise ValueError(
+            f"format is {fp8}, but storage has is_2D_scaled={storage['is_2D_scaled']}; True "
+            "means 128x128 blocks and False means 1x128"
+        )
+    element = re.search(r"e\dm\d", repr(storage.get("fp8_dtype")).lower())
+    if element and element[0] != fp8.element:
+        raise ValueError(f"format is {fp8}, but storage's fp8_dtype is {element[0]}")
+    return QuantizedPair(*(_half(storage, direction, fp8, dtype) for direction in _AXES))
+
+
+def _blockwise(format: Format) -> FP8:
+    if not isinstance(format, FP8) or format.block not in ((1, 128), (128, 128)):
+        raise ValueError(
+            f"the format is {format}; TransformerEngine's blockwise storage is FP8 in 1x128 or "
+            "128x128 blocks"
+        )
+    return format
+
+
+def _half(
+    storage: Mapping[str, Any], direction: str, format: FP8, dtype: Any
+) -> QuantizedArray | None:
+    name, axis = f"{direction}_data", _AXES[direction]
+    if storage.get(name) is None:
+        return None
+    _, data = interop.adopt(storage[name], name)
+    if data.ndim < 2:
+        raise ValueError(f"{name} has shape {tuple(data.shape)}; it needs two dimensions or more")
+    cut = -1 if axis == -1 else 1  # Columnwise data has the input's last dimension first.
+    stored = math.prod(data.shape[:cut]), math.prod(data.shape[cut:])
+    try:
+        return QuantizedArray(
+            data=data.reshape(stored),
+            scale=storage.get(f"{direction}_scale_inv"),
+            format=format,
+            shape=stored if axis == -1 else stored[::-1],
+            dtype=dtype,
+            axis=axis,
+            scale_layout="gemm",
+        )
+    except ValueError as error:
+        raise ValueError(f"storage's {direction} arrays: {error}") from None
