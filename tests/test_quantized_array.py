@@ -1,0 +1,73 @@
+"""`QuantizedArray`."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from checks import assert_follows_formulas, assert_same_values, fields_of, rebuilt
+from samples import FORMATS, sample
+
+import lowprec as lp
+
+X = sample()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_it_survives_rebuilding_pickling_and_copying(name):
+    q = lp.quantize(X, name, axis=0, scale_layout="gemm")
+    assert q.nbytes == sum(field.nbytes for field in fields_of(q).values())
+    assert rebuilt(q).data is q.data
+    for other in (rebuilt(q), pickle.loads(pickle.dumps(q)), copy.deepcopy(q)):
+        assert other != q
+        assert_follows_formulas(other, X)
+        assert_same_values(other.dequantize(), q.dequantize())
+
+
+def test_it_is_immutable_and_hashable():
+    q = lp.quantize(X, "mxfp4")
+    assert q in {q}
+    for name in ("data", "shape", "format", "anything"):
+        with pytest.raises(AttributeError):
+            setattr(q, name, None)
+
+
+def test_repr_describes_it():
+    assert repr(lp.quantize(X, "mxfp4", axis=0)) == (
+        "QuantizedArray(format='mxfp4', shape=(37, 151), dtype='float32', axis=-2, "
+        "scale_layout='compact')"
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data": np.zeros((37, 75), np.uint8)}, r"data is uint8 \(37, 75\).*uint8 \(37, 76\)"),
+        ({"data": np.zeros((37, 76), np.int8)}, "data is int8"),
+        ({"data": np.zeros((76, 37), np.uint8).T}, "data is not C-contiguous"),
+        ({"scale_layout": "gemm"}, r"scale is uint8 \(37, 10\).*\(32, 48\)"),
+        ({"global_scale": None}, "nvfp4 needs global_scale"),
+        ({"global_scale": np.ones(2, np.float32)}, "global_scale is float32"),
+        ({"offset": np.zeros((37, 10), np.float32)}, "nvfp4 has no offset"),
+        ({"shape": (37, -151)}, "shape is"),
+        ({"axis": -3}, "out of range"),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
+)
+def test_the_constructor_validates(changes, message):
+    with pytest.raises(ValueError, match=message):
+        rebuilt(lp.quantize(X, "nvfp4"), **changes)
+
+
+def test_typed_views_obey_the_equation():
+    q = lp.quantize(X[:, :32], "mxfp8-e5m2")
+    data, scale = q.typed()
+    assert (data.dtype.name, scale.dtype.name) == ("float8_e5m2", "float8_e8m0fnu")
+    assert np.shares_memory(data, q.data)
+    assert_same_values(data.astype(np.float32) * scale.astype(np.float32), q.dequantize())
+
+
+@pytest.mark.parametrize("name", ["mxfp6", "int4", "mxfp4"])
+def test_typed_says_when_there_is_no_dtype(name):
+    with pytest.raises(TypeError, match=r"use \.data"):
+        lp.quantize(X, name).typed()
