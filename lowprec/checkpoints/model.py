@@ -51,13 +51,13 @@ def open_model(model: str) -> Model:
         settings = entry(config, "quantization_config", dict, {})
         if modelopt and not settings:
             settings = {"quant_method": "modelopt", **modelopt}
-        if settings and not is_native:
+        if settings and settings.get("quant_method") != "lowprec":
             weights += dialects.read(settings, tensors, dtype)
             if stale := [tensors.pop(name) for name in [*filter(_CALIBRATION.search, tensors)]]:
                 warnings.append(
                     f"{len(stale)} calibration tensors, such as {stale[0].name}, are left out"
                 )
-        if not is_native:
+        if settings or not is_native:  # `lowprec.save` takes plain arrays of any dtype.
             _refuse_unread_codes(tensors)
         weights += map(Weight.plain, tensors.values())
         for name, count in Counter(weight.name for weight in weights).items():

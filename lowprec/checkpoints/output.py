@@ -19,7 +19,13 @@ def _is_single_file(out: Path) -> bool:
     return out.suffix == ".safetensors" and not out.is_dir()
 
 
+def _settled(out: Path) -> Path:
+    """Without "..", which could lead to an existing folder by way of one that is yet to be made."""
+    return out.resolve() if ".." in out.parts else out
+
+
 def check_output(conversion: Conversion, out: Path, force: bool) -> None:
+    out = _settled(out)
     location, target = conversion.model.location, conversion.target
     if out.exists():
         # Links are followed both ways: the input may be a folder of links into the output.
@@ -59,6 +65,7 @@ def write_output(
         with container.writing(path, fields, metadata) as write:
             pipeline.run(steps, write, advance)
 
+    out = _settled(out)
     out.parent.mkdir(parents=True, exist_ok=True)
     if _is_single_file(out):
         with atomic.replacing(out) as staged:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lowprec import api
+from lowprec import api, dtypes
 from lowprec.checkpoints.conversion import Step
 from lowprec.checkpoints.devices import Device, finite_amax, map_arrays
 from lowprec.checkpoints.dialects.target import Target
@@ -57,10 +57,10 @@ class Pipeline:
             values = self._device.upload(value).dequantize(dtype)
             finite_amax(weight.name, values)
             return self._device.download(values)
-        value = value.astype(dtype, copy=False)
-        if weight.is_float and "mask" not in weight.name:  # A mask may rightly hold −∞.
-            finite_amax(weight.name, value)
-        return value
+        is_checked = weight.is_float and "mask" not in weight.name  # A mask may rightly hold −∞.
+        if is_checked and (amax := finite_amax(weight.name, value)) > dtypes.LARGEST[dtype]:
+            raise ValueError(f"{weight.name} holds {amax:g}, which is too large for {dtype}")
+        return value.astype(dtype, copy=False)
 
     def _quantize(self, step: Step, value: Value) -> QuantizedArray:
         assert self._target is not None
