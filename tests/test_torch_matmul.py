@@ -114,7 +114,7 @@ def test_operands_are_handed_over_in_pytorchs_layout(monkeypatch, formats, shape
     handed = []
 
     def multiply(a, b, scales_a, scalings_a, scales_b, scalings_b, *swizzles, output_dtype):
-        handed.extend([a, scales_a[0], b, scales_b[0]])
+        handed[:] = [a, scales_a[0], b, scales_b[0]]
         left = read_as_cublas(a, scales_a, scalings_a)
         return (left @ read_as_cublas(b.t(), scales_b, scalings_b).T).to(output_dtype)
 
@@ -125,6 +125,7 @@ def test_operands_are_handed_over_in_pytorchs_layout(monkeypatch, formats, shape
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", multiply)
     a, b = operands(formats, shape, scale_layout="gemm")
     assert relative_error(scaled_mm(a, b, torch.float32, native=True), exact(a, b)) < 1e-6
+    assert not scaled_mm(a, b)._is_view()  # Which `Linear`'s callers could not change in place.
     if shape[0] == 256:
         own = [a.data, a.scale, b.data, b.scale]
         assert [array.data_ptr() for array in handed] == [array.data_ptr() for array in own]

@@ -97,8 +97,9 @@ def unflatten(arrays: Sequence[Tensor], label: str, length: int) -> QuantizedArr
 
 def _parse(name: str) -> Format:
     """`Format.parse` in a form that Dynamo can follow."""
-    kind, *arguments = _declaration(name)
-    return getattr(formats, kind)(*arguments)
+    kind, keywords, values = _declaration(name)
+    # By keyword, because PyTorch 2.11 misplaces the positional arguments of MXFP4.
+    return getattr(formats, kind)(**dict(zip(keywords, values, strict=True)))
 
 
 def _name(format: Format | str) -> str:
@@ -132,9 +133,9 @@ def _flatten_options(options: Options) -> tuple[Any, ...]:
 
 @torch.compiler.assume_constant_result
 def _declaration(name: str) -> tuple[Any, ...]:
-    """A format's class name, then its arguments."""
+    """A format's class name, and the names and values of its arguments."""
     format = Format.parse(name)
-    return type(format).__name__, *_arguments(format)
+    return type(format).__name__, format.__match_args__, _arguments(format)
 
 
 @torch.compiler.assume_constant_result
