@@ -54,7 +54,7 @@ def _cast_for(
 
 
 def quantize_plainly(x: Any, format: Any, axis: int, scale_layout: str, out: Any) -> QuantizedArray:
-    """`Call` cut down for a call with no other option: on small arrays, Python is the whole cost."""
+    """`Call` cut down for the default options: on small arrays, Python is the whole cost."""
     framework, x = interop.adopt(x)
     description = framework.describe(x)
     operation, (placement,) = _cast_for(format, framework, description, (axis,), scale_layout)
@@ -129,7 +129,7 @@ class Call:
             _check_mutable(self.framework)
             raise ValueError("noop needs out=, the result to leave as it is")
 
-        axes = (-1, -2) if axis is None else (negative_axis(axis, shape, plain),)
+        axes: tuple[int, ...] = (-1, -2) if axis is None else (negative_axis(axis, shape, plain),)
         outputs, restored = None, None
         if fake:
             layout, restored = "compact", View.contiguous(dtype, shape)

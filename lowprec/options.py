@@ -92,7 +92,7 @@ def _read_amax(amax: Any, format: Any, framework: Framework, device: int) -> Any
 def _read_scalar(value: Any, argument: str, framework: Framework, device: int) -> Any:
     """A float, or a one-element array of this framework on this device."""
     if isinstance(value, numbers.Real):
-        return float(value) if not is_integer(value) or abs(value) < 1 << 1000 else math.inf
+        return math.inf if isinstance(value, int) and value.bit_length() > 1000 else float(value)
     try:
         owner, array = interop.adopt(value, argument)
     except TypeError:

@@ -79,7 +79,7 @@ def _regroup(items: np.ndarray, bits: int, new_bits: int) -> np.ndarray:
     if spare := round_up(items.shape[-1], old) - items.shape[-1]:
         items = np.concatenate([items, np.zeros((*items.shape[:-1], spare), np.uint8)], axis=-1)
     word_dtype = np.uint8 if word_bits == 8 else np.uint32
-    words = items[..., ::old].astype(word_dtype)
+    words: np.ndarray = items[..., ::old].astype(word_dtype)
     for place in range(1, old):
         words |= items[..., place::old] * word_dtype(1 << (place * bits))
     if new == 1:

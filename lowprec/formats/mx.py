@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from lowprec.elements import FLOAT_ELEMENTS, FloatElement
@@ -48,10 +48,9 @@ class _MX(Format):
         return Scheme(element, (1, 32), "mx", "float8_e8m0fnu", exponent_carry=carry)
 
     def _modifiers(self) -> Iterator[str]:
-        if self.element != type(self).element:
-            yield self.element
-        if self.rule != type(self).rule:
-            yield self.rule
+        for argument in fields(self):
+            if (value := getattr(self, argument.name)) != argument.default:
+                yield value
 
     @classmethod
     def _read_modifier(cls, word: str) -> dict[str, Any] | None:
