@@ -112,8 +112,9 @@ class Setup:
             )
 
         shape = [pick(rng, [2, 3]) for _ in range(self.rank)]
+        is_small = self.rank <= 3 and self.longest <= 256 and self.axis >= -2
         for axis in range(-min(self.rank, 2), 0):
-            shape[axis] = size(pick(rng, [8, 32, 256 if self.rank * self.longest <= 512 else 32]))
+            shape[axis] = size(pick(rng, [8, 32, 256 if is_small else 32]))
         shape[self.axis] = size(self.longest if self.axis >= -2 else 64)
         return tuple(shape)
 

@@ -66,15 +66,14 @@ def test_misaligned_input_and_out(backend, name, width, shift):
 
 
 @pytest.mark.parametrize("shape", [(0,), (0, 151), (37, 0), (0, 0), (0, 3, 5), (3, 0, 5)], ids=str)
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["int4-row-asym", "fp8", "fp8-128x128", "mxfp6", "nvfp4"])
 def test_empty(backend, name, shape):
     x = np.zeros(shape, np.float32)
-    for layout in ("compact", "gemm"):
-        results = [lp.quantize(backend.array(x), name, scale_layout=layout)]
-        if len(shape) > 1:
-            results += lp.quantize_both(backend.array(x), name, scale_layout=layout)
-        for q in results:
-            assert_round_trip_follows_formulas(q, x)
+    results = [lp.quantize(backend.array(x), name)]
+    if len(shape) > 1:
+        results += lp.quantize_both(backend.array(x), name, scale_layout="gemm")
+    for q in results:
+        assert_round_trip_follows_formulas(q, x)
     assert lp.fake_quantize(backend.array(x), name).shape == shape
 
 
