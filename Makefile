@@ -1,0 +1,55 @@
+# Each target sets up the virtual environment that it needs. To run test, lint or sanitize in an
+# existing one instead, name its interpreter: make sanitize PYTHON=python3
+
+SYSTEM_PYTHON ?= python3
+COMPUTE_SANITIZER ?= compute-sanitizer
+PYTEST_FLAGS ?= -n auto --maxprocesses 16
+
+# cuda12 or cuda13, whichever the NVIDIA driver supports; empty without a driver.
+CUDA_EXTRA := $(shell $(SYSTEM_PYTHON) -c "import runpy; \
+	version = runpy.run_path('lowprec/kernels/availability.py')['driver_version'](); \
+	print('' if not version else 'cuda12' if version < 13000 else 'cuda13')")
+
+ifeq ($(origin PYTHON),command line)
+TEST_PYTHON := $(PYTHON)
+else
+TEST_PYTHON := .venv-test/bin/python
+TEST_ENVIRONMENT := .venv-test/installed
+endif
+
+.PHONY: demo test lint sanitize
+
+demo: .venv-demo/installed
+	.venv-demo/bin/lowprec compare
+
+test: $(TEST_ENVIRONMENT)
+	$(TEST_PYTHON) -m pytest $(PYTEST_FLAGS)
+
+lint: $(TEST_ENVIRONMENT)
+	$(TEST_PYTHON) -m ruff check
+	$(TEST_PYTHON) -m ruff format --check
+	$(TEST_PYTHON) -m mypy
+
+sanitize: $(TEST_ENVIRONMENT)
+	for tool in memcheck racecheck initcheck; do \
+		LOWPREC_NO_POOL=1 $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 \
+			$(TEST_PYTHON) -m pytest -q tests/test_kernel_safety.py || exit 1; \
+	done
+
+.venv-demo/installed: setup.cfg
+	$(SYSTEM_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])"
+	touch $@
+
+# CUDA's packages come in a step of their own, because PyTorch may ask for another version of them.
+# With no driver, NVRTC alone still lets the tests compile every kind of kernel.
+.venv-test/installed: setup.cfg
+	$(SYSTEM_PYTHON) -m venv $(@D)
+ifeq ($(CUDA_EXTRA),)
+	$(@D)/bin/python -m pip install --quiet --editable ".[test]" torch==2.13.0
+	$(@D)/bin/python -m pip install --quiet "cuda-bindings>=12.8,<13" "nvidia-cuda-nvrtc-cu12>=12.8"
+else
+	$(@D)/bin/python -m pip install --quiet --editable ".[test]"
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(CUDA_EXTRA)]"
+endif
+	touch $@
