@@ -141,11 +141,11 @@ class DelayedScaling(_State):
 
     @property
     def amax_history(self) -> Any:
-        """Entry 0 is this step's amax; all-reduce it in place before `update()` to share a scale."""
+        """Entry 0 is this step's amax; all-reduce it in place before `update()` to share it."""
         return self._arrays[1]
 
     def update(self) -> None:
-        """Take a new scale from the history and start a new step, without waiting for the device."""
+        """Take a new scale from the history and start a new step, with no synchronization."""
         framework, device = self._home()
         framework.run(self._update, device, self._arrays)
 

@@ -70,6 +70,16 @@ def any_backend(request):
 
 
 @pytest.fixture
+def wide_indices(monkeypatch):
+    """Index small arrays in 64 bits, as only huge ones otherwise are."""
+    monkeypatch.setattr(kernels.geometry, "NARROW_LIMIT", 0)
+    kernels.launcher.forget_kernels()
+    yield
+    monkeypatch.undo()
+    kernels.launcher.forget_kernels()
+
+
+@pytest.fixture
 def software_conversion(monkeypatch):
     """Compile for the oldest supported GPU, which converts every element type in software."""
     monkeypatch.setenv("LOWPREC_ARCH", "compute_75")

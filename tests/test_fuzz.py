@@ -274,6 +274,8 @@ def fuzz(check, shard, cases_per_setup):
 def test_gpu_against_cpu(shard, request):
     if shard % 8 == 7:
         request.getfixturevalue("software_conversion")
+    if shard % 8 == 3:
+        request.getfixturevalue("wide_indices")
     fuzz(check_gpu_against_cpu, shard, CASES_PER_SETUP)
 
 

@@ -81,7 +81,7 @@ class Framework(ABC):
         """Raise if this framework cannot hold arrays there."""
 
     def claim(self, arrays: Sequence[Any]) -> None:  # noqa: B027
-        """Announce that the caller's arrays are about to be overwritten; raise if they cannot be."""
+        """Announce that the caller's arrays will be overwritten; raise if they cannot be."""
 
     def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any = None) -> Any:
         """`function(x)`, whose result is `out` if given, with the identity as its gradient."""

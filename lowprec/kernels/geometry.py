@@ -14,6 +14,7 @@ TILE = 128
 MOST_VALUES_PER_THREAD = 64
 LONGEST_ROW_BLOCK = THREADS * MOST_VALUES_PER_THREAD  # Longer ones need a statistics pass.
 SMALLEST_FULL_TEAM = 8  # A smaller team that took several chunks each would scatter its accesses.
+NARROW_LIMIT = 1 << 29  # Below it, a count times the bits of a code still fits 32 bits.
 
 
 class Axis(NamedTuple):
@@ -150,6 +151,16 @@ def walk_tiles(matrices: int, extent: Extent, team: int, rows: int, columns: int
     across, down = max(ceil_div(extent.length, columns), 1), max(ceil_div(extent.rows, rows), 1)
     constants = {"TEAM": team, "TILE_ROWS": rows, "TILE_COLUMNS": columns}
     return Walk(max(matrices * down * across, 1), across, down, 1, constants)
+
+
+def needs_wide_indices(
+    frame: Frame, strides: Sequence[Shape], extents: Sequence[Extent], group: int
+) -> bool:
+    counts = [frame.size, group, *(abs(step) for steps in strides for step in steps)]
+    for extent in extents:
+        rows = max(frame.matrices, 1) * max(extent.rows, extent.padded_rows)
+        counts += [extent.length, rows * max(extent.padded_groups, 1)]
+    return max(counts) >= NARROW_LIMIT - 1
 
 
 def divisor(value: int) -> tuple[int, int]:

@@ -15,8 +15,9 @@ import numpy as np
 from lowprec.kernels import compiler
 from lowprec.kernels.availability import driver_version, import_cupy
 from lowprec.kernels.geometry import THREADS
-from lowprec.kernels.programs import Launch, Program, program_for
+from lowprec.kernels.programs import Program, program_for
 from lowprec.kernels.source import Kernel
+from lowprec.kernels.task import Launch
 from lowprec.operations import Amax, Operation
 
 _BLOCK = (THREADS,)
@@ -43,6 +44,7 @@ def _load(kernel: Kernel, jobs: int, device: int) -> Any:
 def forget_kernels() -> None:
     """Load kernels afresh from now on, as after a change to LOWPREC_ARCH."""
     _load.cache_clear()
+    program_for.cache_clear()
     for operation in list(_with_shortcuts.values()):
         operation.prepared.clear()
 
@@ -105,7 +107,11 @@ def _shortcut(operation: Operation, launch: Launch, device: int) -> Callable[...
     kernel, grid, tail = _load(launch.kernel, 1, device), (launch.blocks,), _tail([launch], 1)
     pack = struct.Struct(f"{len(launch.operands)}Q").pack
     dtype = np.dtype(f"V{8 * len(launch.operands) + len(launch.geometry) + len(tail)}")
-    wide, current_device, rest = _wide_pointers(operation), _runtime().getDevice, launch.geometry + tail
+    wide, current_device, rest = (
+        _wide_pointers(operation),
+        _runtime().getDevice,
+        launch.geometry + tail,
+    )
 
     def shortcut(words: Sequence[int], stream: int) -> bool:
         if math.gcd(16, *wide(words)) != 16 or current_device() != device:
@@ -147,7 +153,11 @@ def run_many(
     if len(jobs) == 1:
         operation, program = jobs[0][0], programs[0]
         is_lone = len(program.launches) == 1 and not isinstance(operation, Amax)
-        if is_lone and device not in operation.prepared and program is operation.prepared.get("aligned"):
+        if (
+            is_lone
+            and device not in operation.prepared
+            and program is operation.prepared.get("aligned")
+        ):
             operation.prepared[device] = _shortcut(operation, program.launches[0], device)
 
 
@@ -160,7 +170,9 @@ def _launch_alike(alike: Sequence[tuple[Launch, bytes]], device: int, stream: in
         room = next(count for count in fitting if count >= len(launches))
         parameters = b"".join(packed).ljust(room * size, b"\0") + _tail(launches, room)
         grid = (sum(launch.blocks for launch in launches),)
-        _load(first.kernel, room, device)(grid, _BLOCK, _by_value(parameters), stream=_stream(stream))
+        _load(first.kernel, room, device)(
+            grid, _BLOCK, _by_value(parameters), stream=_stream(stream)
+        )
 
 
 def _tail(launches: Sequence[Launch], room: int) -> bytes:

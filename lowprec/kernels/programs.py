@@ -9,25 +9,13 @@ from lowprec import dtypes
 from lowprec import operations as ops
 from lowprec.elements import FloatElement
 from lowprec.kernels import geometry
-from lowprec.kernels.geometry import THREADS, TILE, Extent, Frame, Walk
+from lowprec.kernels.geometry import THREADS, TILE, Frame, Walk
 from lowprec.kernels.source import Kernel, dtype_constant
-from lowprec.layout import FIELD_NAMES, Plan, Shape, ceil_div
+from lowprec.kernels.task import Launch, Task
+from lowprec.layout import Plan, ceil_div
 from lowprec.operations import View
 
-# Values per thread: enough loads in flight to fill the memory bus. A small array gets fewer, and
-# so more threads, because its time is the latency of one thread.
-VALUES = {"measure": 64, "quantize": 32, "dequantize": 32, "small": 16}
-SMALL_ARRAY = 1 << 19
 RESTORING_WIDTH = 8  # One 16-byte store for each chunk of 16-bit values.
-RESIDENT_BLOCKS = {2: 4, 4: 2, 8: 2}  # Tiles in flight on a multiprocessor, by bytes per value.
-
-
-class Launch(NamedTuple):
-    kernel: Kernel
-    blocks: int
-    operands: tuple[int, ...]  # Which of the operation's operands it takes; scratch comes last.
-    geometry: bytes
-    is_job: bool = True  # Whether it can share a launch with others of the same kernel.
 
 
 class Program(NamedTuple):
@@ -48,7 +36,6 @@ def scratch_words(operation: ops.Operation) -> int:
 
 def _format_constants(plan: Plan) -> dict[str, Any]:
     scheme, element, grid = plan.scheme, plan.scheme.element, plan.grid
-    is_float = isinstance(element, FloatElement)
     return {
         "BITS": element.bits,
         "EXPONENT_BITS": element.exponent_bits if isinstance(element, FloatElement) else 0,
@@ -59,7 +46,7 @@ def _format_constants(plan: Plan) -> dict[str, Any]:
         "SCALE_DTYPE": dtype_constant(scheme.scale_storage),
         "SCALE_IS_E8M0": scheme.scale_dtype == "float8_e8m0fnu",
         "ORDER": grid.order.upper(),
-        "PADDED": is_float and not plan.is_compact,
+        "PADDED": not plan.is_compact,
         "SCALE_HEIGHT": grid.height,
     }
 
@@ -73,93 +60,6 @@ def _rule_constants(plan: Plan) -> dict[str, Any]:
         "POWER_OF_TWO": scheme.power_of_two,
         "SQUARE": scheme.is_square,
     }
-
-
-class _Task:
-    """One tensor laid out for the kernels: views and results, each straight or turned."""
-
-    def __init__(self, operation: ops.Operation, frame: Frame, aligned: bool) -> None:
-        self.operation, self.frame, self.aligned = operation, frame, aligned
-        self.views: dict[str, tuple[str, Shape]] = {}  # Each one's dtype and strides.
-        self.extents = [Extent(frame.rows.size, frame.columns.size)]
-        self.slots = {name: name for name in (*operation.operands, "statistics")}
-        self.axes = {"straight": 0, "turned": 0}
-        self.chunked_lengths: list[int] = []
-        self.tensors, self.has_offset = 1, False
-
-    def use_tiles(self, turned: bool) -> None:
-        """`turned` says that the tile is loaded down the frame's columns."""
-        rows, length = self.frame.rows.size, self.frame.columns.size
-        self.extents = [Extent(rows, length), Extent(length, rows)][:: -1 if turned else 1]
-
-    @property
-    def is_tiled(self) -> bool:
-        return len(self.extents) == 2
-
-    def add_view(self, name: str, view: View, turned: bool = False) -> None:
-        self.views[name] = view.dtype, self.frame.strides(len(self.views), turned)
-        self.chunked_lengths.append((self.frame.rows if turned else self.frame.columns).size)
-
-    def add_result(self, plan: Plan, direction: int, turned: bool, keep_matrices: bool) -> None:
-        side = "turned" if turned else "straight"
-        self.axes[side], self.has_offset = -plan.axis, plan.scheme.has_offset
-        self.extents[turned] = Extent.of(*self.extents[turned][:2], plan.grid, keep_matrices)
-        self.chunked_lengths.append(self.extents[turned].length)
-        for name in FIELD_NAMES:
-            if (operand := ops.Quantize.field_name(name, direction)) in self.slots:
-                self.slots[operand] = f"{side}_{name}"
-
-    def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> Walk:
-        values = VALUES["small" if self.frame.size < SMALL_ARRAY else stage]
-        values = max(values * 2 // self._widest_item(), 16)
-        matrices = self.frame.matrices
-        return geometry.walk_rows(matrices, self.extents[0], width, values, group, whole_blocks)
-
-    def walk_tiles(self, team: int = 1, span: int = TILE) -> Walk:
-        """`span` is how much of a tile is used along a side's blocks."""
-        rows, columns = (span if self.axes[side] else TILE for side in ("turned", "straight"))
-        return geometry.walk_tiles(self.frame.matrices, self.extents[0], team, rows, columns)
-
-    def _widest_item(self) -> int:
-        return max((dtypes.itemsize(dtype) for dtype, _ in self.views.values()), default=2)
-
-    def launch(
-        self,
-        stage: str,
-        walk: Walk,
-        width: int,
-        operands: Sequence[str],
-        constants: dict[str, Any],
-        rule: str | None = None,
-    ) -> Launch:
-        views = {name: view for name, view in self.views.items() if name in operands}
-        strides = [strides for _, strides in views.values()] or [self.frame.strides(0, False)]
-        aligned = self.aligned and all(length % width == 0 for length in self.chunked_lengths)
-        aligned = aligned and all(geometry.is_aligned(s, dtype) for dtype, s in views.values())
-        constants = {
-            "THREADS": THREADS,
-            "RESIDENT_BLOCKS": RESIDENT_BLOCKS[self._widest_item()] if aligned else 2,
-            "WIDTH": width,
-            "ALIGNED": aligned,
-            "INPUT": dtype_constant(views["x"][0] if "x" in views else None),
-            "OUTPUT": dtype_constant(views["restored"][0] if "restored" in views else None),
-            "BATCH_DIMS": len(self.frame.batch),
-            "VIEWS": len(strides),
-            "SIDES": len(self.extents),
-            "STRAIGHT_AXIS": self.axes["straight"],
-            "TURNED_AXIS": self.axes["turned"],
-            "HAS_OFFSET": self.has_offset,
-            "STACKED": self.tensors > 1,
-            "GROUP": "0LL",
-            "LONG_BLOCKS": False,
-            **walk.constants,
-            **constants,
-        }
-        name = f"{stage}_{'tiles' if self.is_tiled else 'rows'}"
-        kernel = Kernel.define(name, [self.slots[each] for each in operands], constants, rule)
-        known = (*self.operation.operands, "statistics")
-        packed = geometry.pack_job(self.frame, walk, strides, self.extents, self.tensors)
-        return Launch(kernel, walk.blocks, tuple(map(known.index, operands)), packed)
 
 
 def _keeps_matrices(plans: Sequence[Plan]) -> bool:
@@ -180,12 +80,12 @@ def _measuring(operation: Any) -> tuple[list[str], dict[str, Any]]:
 
 
 def _tensor_amax(operation: ops.Amax | ops.Quantize, aligned: bool) -> Launch:
-    task = _Task(operation, Frame.in_memory_order(operation.x), aligned)
+    task = Task(operation, Frame.in_memory_order(operation.x), aligned)
     task.add_view("x", operation.x)
     return task.launch("measure", task.walk_rows("measure", 8, 0), 8, *_measuring(operation))
 
 
-def _quantize_task(operation: ops.Quantize, aligned: bool) -> tuple[_Task, bool]:
+def _quantize_task(operation: ops.Quantize, aligned: bool) -> tuple[Task, bool]:
     """The task, and whether restored values are turned again before they are stored."""
     plans, restored = operation.plans, operation.restored
     keep_matrices = _keeps_matrices(plans)
@@ -197,7 +97,7 @@ def _quantize_task(operation: ops.Quantize, aligned: bool) -> tuple[_Task, bool]
     x_is_turned = frame.runs_down_columns(0)
     restored_is_turned = restored is not None and frame.runs_down_columns(1)
 
-    task = _Task(operation, frame, aligned)
+    task = Task(operation, frame, aligned)
     if len(plans) > 1 or plans[0].scheme.is_square or x_is_turned or restored_is_turned:
         task.use_tiles(x_is_turned)
     task.add_view("x", operation.x, x_is_turned)
@@ -208,7 +108,7 @@ def _quantize_task(operation: ops.Quantize, aligned: bool) -> tuple[_Task, bool]
     return task, restored_is_turned
 
 
-def _group_for(task: _Task, plan: Plan) -> tuple[int, bool]:
+def _group_for(task: Task, plan: Plan) -> tuple[int, bool]:
     """The block length to compile for (0 for a whole row), and whether it needs its own pass."""
     group = plan.scheme.block_columns or 0
     lengths = [e.length for e, axis in zip(task.extents, task.axes.values(), strict=False) if axis]
@@ -229,7 +129,7 @@ def _quantize(operation: ops.Quantize, aligned: bool) -> Program:
     group, is_long = _group_for(task, plan)
     restores_rows = operation.restored is not None and not task.is_tiled
     width = _chunk_width(plan, RESTORING_WIDTH if restores_rows else 16)
-    blocks = {"GROUP": f"{group}LL", "LONG_BLOCKS": is_long}
+    blocks = {"GROUP": group, "LONG_BLOCKS": is_long}
 
     def walk(stage: str) -> Walk:
         if not task.is_tiled:
@@ -264,7 +164,7 @@ def _dequantize(operation: ops.Dequantize, aligned: bool) -> Program:
     frame = Frame.of([operation.restored], plan.axis, keep_matrices)
     if plan.scheme.is_per_tensor and operation.tensors == 1:
         frame = frame.flattened()
-    task, turned = _Task(operation, frame, aligned), frame.runs_down_columns(0)
+    task, turned = Task(operation, frame, aligned), frame.runs_down_columns(0)
     task.tensors = operation.tensors
     if turned:
         task.use_tiles(False)
@@ -272,18 +172,22 @@ def _dequantize(operation: ops.Dequantize, aligned: bool) -> Program:
     task.add_result(plan, 0, False, keep_matrices)
     width = _chunk_width(plan, 16 if turned else RESTORING_WIDTH)
     walk = task.walk_tiles() if turned else task.walk_rows("dequantize", width, 0)
-    constants = {**_format_constants(plan), "GROUP": f"{plan.scheme.block_columns or 0}LL"}
+    constants = {**_format_constants(plan), "GROUP": plan.scheme.block_columns or 0}
     return Program((task.launch("dequantize", walk, width, operation.operands, constants),))
 
 
 def _transpose_codes(operation: ops.TransposeCodes, aligned: bool) -> Program:
     plan = operation.plan
-    task = _Task(operation, Frame.of([View.contiguous("uint8", plan.stored_shape)], -1, True), aligned)
+    task = Task(
+        operation, Frame.of([View.contiguous("uint8", plan.stored_shape)], -1, True), aligned
+    )
     task.use_tiles(False)
     for direction in (0, 1):
         task.add_result(plan, direction, bool(direction), True)
     constants = _format_constants(plan)
-    return Program((task.launch("transpose", task.walk_tiles(), 16, operation.operands, constants),))
+    return Program(
+        (task.launch("transpose", task.walk_tiles(), 16, operation.operands, constants),)
+    )
 
 
 def _housekeeping(

@@ -67,11 +67,16 @@ class Kernel(NamedTuple):
 
     name: str
     constants: str
-    rule: str | None = None
+    rule: str | None
 
     @classmethod
     def define(
-        cls, name: str, slots: Sequence[str], constants: Mapping[str, Any], rule: str | None = None
+        cls,
+        name: str,
+        slots: Sequence[str],
+        constants: Mapping[str, Any],
+        rule: str | None = None,
+        wide_indices: bool = True,
     ) -> "Kernel":
         """`slots` names the operands, in the order that they are packed."""
         constants = {
@@ -81,7 +86,9 @@ class Kernel(NamedTuple):
             **constants,
         }
         lines = (f"constexpr auto {key} = {_literal(value)};\n" for key, value in constants.items())
-        return cls(name, "".join(lines), rule)
+        signed, unsigned = ("i64", "u64") if wide_indices else ("int", "u32")
+        types = f"using Index = {signed};\nusing Unsigned = {unsigned};\n"
+        return cls(name, types + "".join(lines), rule)
 
     def source(self, architecture: str, jobs: int = 1) -> str:
         """The whole text, for an architecture such as "sm_90", and up to `jobs` jobs a launch."""

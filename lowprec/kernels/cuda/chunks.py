@@ -29,7 +29,8 @@ template <int N, bool IS_ALIGNED = ALIGNED> inline void load_words(u32* words, c
     }
 }
 
-template <int N, bool IS_ALIGNED = ALIGNED> inline void store_words(void* target, const u32* words) {
+template <int N, bool IS_ALIGNED = ALIGNED>
+inline void store_words(void* target, const u32* words) {
     u32 address = IS_ALIGNED ? 0 : (u64)target, skip = address % 4;
     if (N % 4 == 0 && address % 16 == 0) {
         for (int i = 0; i + 3 < N; i += 4)
@@ -81,7 +82,7 @@ template <Dtype TYPE> struct Chunk {
             if constexpr (TYPE == FLOAT64) words[i] = bits_of(*(const double*)source);
             else if constexpr (TYPE == FLOAT32) words[i] = *(const u32*)source;
             else if (i % 2 == 0) words[i / 2] = *(const u16*)source;
-            else words[i / 2] |= (u32)*(const u16*)source << 16;
+            else words[i / 2] |= (u32) * (const u16*)source << 16;
             if (i + 1 < count) source += step * SIZE;
         }
     }
@@ -101,14 +102,14 @@ template <Dtype TYPE> struct Chunk {
 using Input = Chunk<INPUT>;
 using Output = Chunk<OUTPUT>;
 
-inline i64 step_of(const i64* strides) { return ALIGNED ? 1 : strides[0]; }
+inline i64 step_of(const Number* strides) { return ALIGNED ? 1 : strides[0].value; }
 
-inline i64 element_offset(const Job& job, const i64* strides, const Place& place) {
-    i64 offset = place.column * step_of(strides) + place.row * strides[1];
-    u64 matrix = place.matrix;
+inline i64 element_offset(const Job& job, const Number* strides, const Place& place) {
+    i64 offset = place.column * step_of(strides) + (i64)place.row * strides[1];
+    Index matrix = place.matrix;
     #pragma unroll
     for (int dim = BATCH_DIMS; dim > 0; dim--) {
-        offset += (dim > 1 ? matrix % job.batch[dim] : matrix) * strides[1 + dim];
+        offset += i64(dim > 1 ? matrix % job.batch[dim] : matrix) * strides[1 + dim];
         if (dim > 1) matrix /= job.batch[dim];
     }
     return offset;
@@ -116,15 +117,17 @@ inline i64 element_offset(const Job& job, const i64* strides, const Place& place
 
 inline Input load_input(const Job& job, const Place& place) {
     Input chunk = {};
-    const i64* strides = job.strides[0];
-    const u8* source = job.operands.array<u8>(X) + element_offset(job, strides, place) * Input::SIZE;
+    const Number* strides = job.strides[0];
+    const u8* source =
+        job.operands.array<u8>(X) + element_offset(job, strides, place) * Input::SIZE;
     if (place.count) chunk.load(source, step_of(strides), place.count);
     return chunk;
 }
 
 inline void store_restored(const Job& job, const Place& place, const Output& chunk) {
-    const i64* strides = job.strides[VIEWS - 1];
+    const Number* strides = job.strides[VIEWS - 1];
     i64 offset = element_offset(job, strides, place) * Output::SIZE;
-    if (place.count) chunk.store(job.operands.array<u8>(RESTORED) + offset, step_of(strides), place.count);
+    if (place.count)
+        chunk.store(job.operands.array<u8>(RESTORED) + offset, step_of(strides), place.count);
 }
 """

@@ -14,7 +14,8 @@ inline u32 gather_bytes(const u32* words, int place) {
 template <int E, int M> struct Minifloat {
     static constexpr int BIAS = (1 << (E - 1)) - 1, SIGN_BIT = E + M;
 
-    template <bool NOISY> static u32 encode(const float* values, const float* noise, float largest) {
+    template <bool NOISY>
+    static u32 encode(const float* values, const float* noise, float largest) {
         if constexpr (converts_natively(E, M) && !NOISY) {
             return __byte_perm(convert_pair<E, M>(values[0], values[1]),
                                convert_pair<E, M>(values[2], values[3]), 0x5410);
@@ -72,7 +73,9 @@ struct Element {
 };
 
 // A chunk's codes, one in each byte.
-struct Codes { u32 fours[WIDTH / 4]; };
+struct Codes {
+    u32 fours[WIDTH / 4];
+};
 
 // A chunk's codes as they are stored: a little-endian stream of BITS each.
 struct Packed {
@@ -100,7 +103,8 @@ struct Packed {
             int start = i * 4 * BITS;
             u32 four = words[start / 32];
             if (BITS == 4) {
-                four = __byte_perm(four & 0x0F0F0F0F, four >> 4 & 0x0F0F0F0F, i % 2 ? 0x7362 : 0x5140);
+                four =
+                    __byte_perm(four & 0x0F0F0F0F, four >> 4 & 0x0F0F0F0F, i % 2 ? 0x7362 : 0x5140);
             } else if (BITS == 6) {
                 four = __funnelshift_r(four, words[(start + 23) / 32], start % 32);
                 four = (four & 0x00000FFF) | (four << 4 & 0x0FFF0000);
@@ -113,8 +117,8 @@ struct Packed {
 
     template <typename S> static u8* address(const Job& job, const Place& place) {
         const Extent& extent = S::extent(job);
-        i64 row_bytes = (u64)(extent.length * BITS + 7) / 8;
-        i64 offset = place.row_number(extent) * row_bytes + (u64)place.column / 8 * BITS;
+        Unsigned row_bytes = ((Unsigned)extent.length * BITS + 7) / 8;
+        Unsigned offset = place.row_number(extent) * row_bytes + (Unsigned)place.column / 8 * BITS;
         return job.operands.array<u8>(S::DATA) + offset;
     }
 

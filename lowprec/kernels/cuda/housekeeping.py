@@ -1,7 +1,9 @@
 """Small kernels that touch only scales and state."""
 
 REARRANGE_SCALES = r"""
-struct Grid { i64 rows, columns, padded_rows, padded_columns; };
+struct Grid {
+    i64 rows, columns, padded_rows, padded_columns;
+};
 
 struct Arguments {
     Operands operands;
@@ -10,7 +12,9 @@ struct Arguments {
     Grid source, target;
 };
 
-template <int SIZE> struct alignas(SIZE) Entry { u8 bytes[SIZE]; };
+template <int SIZE> struct alignas(SIZE) Entry {
+    u8 bytes[SIZE];
+};
 
 extern "C" __global__ void rearrange_scales(const __grid_constant__ Arguments arguments) {
     const Grid &source = arguments.source, &target = arguments.target;
@@ -21,7 +25,7 @@ extern "C" __global__ void rearrange_scales(const __grid_constant__ Arguments ar
     Scale scales[4] = {};
     for (int i = 0; i < 4; i++) {
         i64 column = 4 * run + i;
-        i64 from = scale_position(SOURCE_ORDER, source.padded_rows, source.padded_columns, matrix,
+        u64 from = scale_position(SOURCE_ORDER, source.padded_rows, source.padded_columns, matrix,
                                   TRANSPOSE ? column : row * TARGET_HEIGHT / SOURCE_HEIGHT,
                                   TRANSPOSE ? row : column);
         if (row < target.rows && column < target.columns)
@@ -29,14 +33,18 @@ extern "C" __global__ void rearrange_scales(const __grid_constant__ Arguments ar
     }
     for (int i = 0; i < 4; i++) {
         i64 column = 4 * run + i;
-        i64 to = scale_position(TARGET_ORDER, target.padded_rows, target.padded_columns, matrix, row, column);
+        u64 to = scale_position(TARGET_ORDER, target.padded_rows, target.padded_columns, matrix,
+                                row, column);
         if (column < target.padded_columns) arguments.operands.array<Scale>(TARGET)[to] = scales[i];
     }
 }
 """
 
 UPDATE_SCALE = r"""
-struct Arguments { Operands operands; i64 length; };
+struct Arguments {
+    Operands operands;
+    i64 length;
+};
 
 extern "C" __global__ void update_scale(const __grid_constant__ Arguments arguments) {
     float* history = arguments.operands.array<float>(HISTORY);
@@ -56,7 +64,8 @@ extern "C" __global__ void update_scale(const __grid_constant__ Arguments argume
     for (float other : each) amax = fmaxf(amax, other);
     if (amax == 0) return;
     float multiplier = fminf(fmaxf(HEADROOM / fmaxf(amax, EPSILON), SMALLEST_NORMAL), FLOAT32_MAX);
-    *arguments.operands.array<u32>(MULTIPLIER) = bits_of(multiplier) & (POWER_OF_TWO ? 0xFF800000 : ~0u);
+    *arguments.operands.array<u32>(MULTIPLIER) =
+        bits_of(multiplier) & (POWER_OF_TWO ? 0xFF800000 : ~0u);
 }
 """
 

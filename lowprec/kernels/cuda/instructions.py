@@ -75,12 +75,10 @@ template <Dtype TYPE> inline u16 narrow(float value) {
 
 template <Dtype TYPE> inline u32 narrow_pair(float low, float high) {
     u32 pair;
-    if constexpr (ARCH < 80)
-        pair = narrow<TYPE>(low) | (u32)narrow<TYPE>(high) << 16;
+    if constexpr (ARCH < 80) pair = narrow<TYPE>(low) | (u32)narrow<TYPE>(high) << 16;
     else if constexpr (TYPE == FLOAT16)
         asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    else
-        asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
 
@@ -104,7 +102,8 @@ template <int E, int M> inline u32 convert_pair(float low, float high) {
         asm("cvt.rn.satfinite.e2m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
     else {
         asm("{ .reg .b8 both; cvt.rn.satfinite.e2m1x2.f32 both, %1, %2; cvt.u16.u8 %0, both; }"
-            : "=h"(pair) : "f"(high), "f"(low));
+            : "=h"(pair)
+            : "f"(high), "f"(low));
         pair = (pair | pair << 4) & 0x0F0F;
     }
     return pair;

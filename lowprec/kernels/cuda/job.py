@@ -29,22 +29,33 @@ struct Operands {
     bool is_noop() const { return NOOP >= 0 && scalar(NOOP, NOOP_DTYPE) != 0; }
 };
 
-struct Division { i64 quotient, remainder; };
+// Index is 64 bits wide where a job needs it, and otherwise 32, which halves the arithmetic.
+// Either way a number takes 8 bytes of the parameters. Addresses are always worked out in 64 bits.
+struct alignas(8) Number {
+    Index value;
+    operator Index() const { return value; }
+};
+
+struct Division {
+    Index quotient, remainder;
+};
 
 // Division by a number known only at run time, as one multiplication.
 struct Divisor {
     u64 value, reciprocal;  // The reciprocal is (2^64 - 1) / value.
 
-    Division divide(u64 dividend) const {
-        u64 quotient = __umul64hi(dividend, reciprocal), remainder = dividend - quotient * value;
-        bool is_short = remainder >= value;
-        return {i64(quotient + is_short), i64(is_short ? remainder - value : remainder)};
+    Division divide(Unsigned dividend) const {
+        Unsigned quotient = sizeof(Index) == 8 ? __umul64hi(dividend, reciprocal)
+                                               : __umulhi(dividend, reciprocal >> 32);
+        Unsigned divisor = value, remainder = dividend - quotient * divisor;
+        if (remainder >= divisor) quotient += 1, remainder -= divisor;
+        return {Index(quotient), Index(remainder)};
     }
 };
 
-inline i64 scale_position(Order order, i64 padded_rows, i64 padded_columns, i64 matrix, u64 row,
-                          u64 column) {
-    i64 start = matrix * padded_rows * padded_columns;
+inline Unsigned scale_position(Order order, Unsigned padded_rows, Unsigned padded_columns,
+                               Unsigned matrix, Unsigned row, Unsigned column) {
+    Unsigned start = matrix * padded_rows * padded_columns;
     if (order == ROW_MAJOR) return start + row * padded_columns + column;
     if (order == COLUMN_MAJOR) return start + column * padded_rows + row;
     u32 within_tile = (u32)row % 32 * 16 + (u32)row % 128 / 32 * 4 + (u32)column % 4;
@@ -54,14 +65,16 @@ inline i64 scale_position(Order order, i64 padded_rows, i64 padded_columns, i64 
 
 JOB = r"""
 // A batch of matrices whose blocks run along the rows, and the grid of its scales.
-struct Extent { i64 rows, length, groups, padded_rows, padded_groups; };
+struct Extent {
+    Number rows, length, groups, padded_rows, padded_groups;
+};
 
 struct Job {
     Operands operands;
     Divisor across, down, segments;  // How the kernel's walk is numbered.
-    i64 rows_per_tensor;             // Where results are stacked.
-    i64 batch[1 + BATCH_DIMS];       // The count of matrices, then the size of each dimension.
-    i64 strides[VIEWS][2 + BATCH_DIMS];  // Of x, then of restored: column, row and batch.
+    Number rows_per_tensor;          // Where results are stacked.
+    Number batch[1 + BATCH_DIMS];    // The count of matrices, then the size of each dimension.
+    Number strides[VIEWS][2 + BATCH_DIMS];  // Of x, then of restored: column, row and batch.
     Extent extents[SIDES];
 };
 
@@ -94,18 +107,18 @@ template <bool TURNED> struct Side {
 using Straight = Side<false>;
 using Turned = Side<true>;
 
-constexpr i64 NO_ROW = 1LL << 62;
+constexpr Index NO_ROW = Index(1) << (8 * sizeof(Index) - 2);
 
 // Where a chunk lies. It has `count` real values: fewer than WIDTH at an edge, none beyond it.
 struct Place {
-    i64 matrix, row, column;
+    Index matrix, row, column;
     int count;
 
-    i64 row_number(const Extent& extent) const { return matrix * extent.rows + row; }
-    i64 group() const { return GROUP ? (u64)column / (GROUP ? GROUP : 1) : 0; }
+    Index row_number(const Extent& extent) const { return matrix * extent.rows + row; }
+    Index group() const { return GROUP ? (Unsigned)column / (GROUP ? GROUP : 1) : 0; }
 };
 
-inline int count_before(i64 end, i64 column) {
+inline int count_before(Index end, Index column) {
     if (ALIGNED) return column < end ? WIDTH : 0;
     return column >= end ? 0 : end - column < WIDTH ? end - column : WIDTH;
 }

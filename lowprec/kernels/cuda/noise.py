@@ -27,14 +27,17 @@ struct NoiseSource {
     // For each value of a chunk, one of 256 evenly spaced numbers in (-0.5, 0.5).
     template <typename S> void fill(float* noise, const Job& job, const Place& place) const {
         const Extent& extent = S::extent(job);
-        u64 position = place.row_number(extent) * ((extent.length + 15) >> 4) + (place.column >> 4);
-        u32 labels = S::AXIS << 8 | u32(call >> 32) << 16, tensor = job.operands.number(TENSOR_INDEX);
+        Unsigned draws_per_row = (extent.length + 15) >> 4;
+        u64 position = place.row_number(extent) * draws_per_row + (place.column >> 4);
+        u32 labels = S::AXIS << 8 | u32(call >> 32) << 16,
+            tensor = job.operands.number(TENSOR_INDEX);
         uint4 draw = philox({u32(position), u32(position >> 32) | labels, tensor, u32(call)}, seed);
         if (WIDTH == 8 && place.column & 8) draw.x = draw.z, draw.y = draw.w;
         u32 words[] = {draw.x, draw.y, draw.z, draw.w};
         // A byte r placed in 0x4300rr80 makes the float 128 + (r + 0.5) / 256.
         for (int i = 0; i < WIDTH; i++)
-            noise[i] = float_of(__byte_perm(words[i / 4], 0x43000080, 0x7604 + 16 * (i % 4))) - 128.5f;
+            noise[i] =
+                float_of(__byte_perm(words[i / 4], 0x43000080, 0x7604 + 16 * (i % 4))) - 128.5f;
     }
 };
 """

@@ -4,8 +4,11 @@ QUANTIZER = r"""
 constexpr bool DELAYED = HISTORY >= 0, FAKE = RESTORED >= 0;
 
 inline Scale scale_for(const Statistics& statistics, const GlobalScale& global) {
-    constexpr u32 NAN_SCALE = SCALE_IS_E8M0 ? 0xFF : SCALE_DTYPE == BITS8 ? 0x7F
-        : SCALE_DTYPE == FLOAT16 ? 0x7E00 : SCALE_DTYPE == BFLOAT16 ? NAN_BITS >> 16 : NAN_BITS;
+    constexpr u32 NAN_SCALE = SCALE_IS_E8M0             ? 0xFF
+                              : SCALE_DTYPE == BITS8    ? 0x7F
+                              : SCALE_DTYPE == FLOAT16  ? 0x7E00
+                              : SCALE_DTYPE == BFLOAT16 ? NAN_BITS >> 16
+                                                        : NAN_BITS;
     Scale scale = apply_rule(statistics.top, global);
     scale.is_broken = HAS_GLOBAL_SCALE && !is_finite(global.step);
     for (float top : statistics.top) scale.is_broken |= !is_finite(top);
@@ -45,7 +48,8 @@ struct Quantizer {
 
     // The scale of the block at `place`, which is stored if that is the block's first chunk.
     // `statistics` are ignored where the tensor has one scale or an earlier pass measured them.
-    template <typename S> Scale settle_scale(Statistics statistics, const Place& place, bool is_first) const {
+    template <typename S>
+    Scale settle_scale(Statistics statistics, const Place& place, bool is_first) const {
         if (PER_TENSOR) return tensor_scale;
         if (LONG_BLOCKS && place.count) statistics = Statistics::read(block_keys<S>(job, place));
         if (GROUP == 0 && S::extent(job).length == 0) statistics = {};  // As if it held zeros.
@@ -54,7 +58,8 @@ struct Quantizer {
         return scale;
     }
 
-    template <typename S> Codes encode(const Input& chunk, const Scale& scale, const Place& place) const {
+    template <typename S>
+    Codes encode(const Input& chunk, const Scale& scale, const Place& place) const {
         float values[WIDTH], noise[WIDTH];
         if (STOCHASTIC) noise_source.fill<S>(noise, job, place);
         for (int i = 0; i < WIDTH; i++) values[i] = (chunk[i] - scale.center) * scale.multiplier;

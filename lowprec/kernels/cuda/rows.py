@@ -6,34 +6,35 @@ SPANS spans. A span is a whole block where one fits, so its statistics never lea
 
 WALK = r"""
 struct Span {
-    i64 matrix, row, start, end;
+    Index matrix, row, start, end;
 
     Span() = default;
 
     Span(const Job& job, u32 block, int turn) {
         const Extent& extent = Straight::extent(job);
-        u64 index = ((u64)block * SPANS + turn) * (THREADS / TEAM) + threadIdx.x / TEAM;
+        Unsigned index = ((Unsigned)block * SPANS + turn) * (THREADS / TEAM) + threadIdx.x / TEAM;
         auto [row_number, span] = job.across.divide(index);
         Division down = BATCH_DIMS ? job.down.divide(row_number) : Division{0, row_number};
         matrix = down.quotient;
         row = BATCH_DIMS && matrix >= job.batch[0] ? NO_ROW : down.remainder;
 
         Division part = !SPAN_PER_GROUP ? Division{0, span}
-                      : LONG_BLOCKS ? job.segments.divide(span) : Division{span, 0};
+                        : LONG_BLOCKS   ? job.segments.divide(span)
+                                        : Division{span, 0};
         start = part.quotient * GROUP + part.remainder * (TEAM * CHUNKS * WIDTH);
-        end = SPAN_PER_GROUP ? min((part.quotient + 1) * GROUP, extent.length) : extent.length;
-        if (row >= extent.rows) end = 0;
+        end = row < extent.rows ? extent.length.value : 0;
+        if (SPAN_PER_GROUP) end = min(end, Index((part.quotient + 1) * GROUP));
     }
 
     Place place(int chunk) const {
-        i64 column = start + (chunk * TEAM + threadIdx.x % TEAM) * WIDTH;
+        Index column = start + (chunk * TEAM + threadIdx.x % TEAM) * WIDTH;
         return {matrix, row, column, count_before(end, column)};
     }
 
     Place first() const { return {matrix, row, start, count_before(end, start)}; }
 
     bool starts_block() const {
-        return !LONG_BLOCKS || (GROUP ? (u64)start % (GROUP ? GROUP : 1) : start) == 0;
+        return !LONG_BLOCKS || (GROUP ? (Unsigned)start % (GROUP ? GROUP : 1) : start) == 0;
     }
 };
 
@@ -68,25 +69,29 @@ struct Share {
 """
 
 MEASURE = r"""
-extern "C" __global__ void __launch_bounds__(THREADS) measure_rows(const __grid_constant__ Launch launch) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    measure_rows(const __grid_constant__ Launch launch) {
     // Backwards, so that the pass after this one finds the start of x still in the L2 cache.
     u32 block = gridDim.x - 1 - blockIdx.x;
     const Job& job = launch.find(block);
     if (job.operands.is_noop()) return;
     Share share(job, block);
-    if (!LONG_BLOCKS) return publish_tensor_amax(share.of_all(), job.operands.array<u32>(STATISTICS));
+    if (!LONG_BLOCKS)
+        return publish_tensor_amax(share.of_all(), job.operands.array<u32>(STATISTICS));
     #pragma unroll
     for (int s = 0; s < SPANS; s++) {
         Statistics statistics = share.of_span(s);
         merge_team<TEAM>(statistics);
         Place first = share.spans[s].first();
-        if (first.count && threadIdx.x % TEAM == 0) statistics.publish(block_keys<Straight>(job, first));
+        if (first.count && threadIdx.x % TEAM == 0)
+            statistics.publish(block_keys<Straight>(job, first));
     }
 }
 """
 
 QUANTIZE = r"""
-extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const __grid_constant__ Launch launch) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    quantize_rows(const __grid_constant__ Launch launch) {
     u32 block = blockIdx.x;
     const Job& job = launch.find(block);
     if (job.operands.is_noop()) return;
@@ -113,7 +118,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantize_rows(const __grid
 """
 
 DEQUANTIZE = r"""
-extern "C" __global__ void __launch_bounds__(THREADS) dequantize_rows(const __grid_constant__ Launch launch) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    dequantize_rows(const __grid_constant__ Launch launch) {
     u32 block = blockIdx.x;
     const Job& job = launch.find(block);
     Place places[SPANS * CHUNKS];

@@ -1,19 +1,19 @@
 """Writing and reading scales in either layout."""
 
 SCALES = r"""
-template <typename S> inline i64 scale_index(const Job& job, const Place& place, i64 group) {
+template <typename S> inline Unsigned scale_index(const Job& job, const Place& place) {
     const Extent& extent = S::extent(job);
     return scale_position(ORDER, extent.padded_rows, extent.padded_groups, place.matrix,
-                          (u64)place.row / SCALE_HEIGHT, group);
+                          (Unsigned)place.row / SCALE_HEIGHT, place.group());
 }
 
-inline void write_scale_bits(const Job& job, int slot, i64 index, u32 stored) {
+inline void write_scale_bits(const Job& job, int slot, Unsigned index, u32 stored) {
     if (SCALE_DTYPE == BITS8) job.operands.array<u8>(slot)[index] = stored;
     else if (SCALE_DTYPE == FLOAT32) job.operands.array<u32>(slot)[index] = stored;
     else job.operands.array<u16>(slot)[index] = stored;
 }
 
-inline u32 read_scale_bits(const Job& job, int slot, i64 index) {
+inline u32 read_scale_bits(const Job& job, int slot, Unsigned index) {
     if (SCALE_DTYPE == BITS8) return job.operands.array<u8>(slot)[index];
     if (SCALE_DTYPE == FLOAT32) return job.operands.array<u32>(slot)[index];
     return job.operands.array<u16>(slot)[index];
@@ -21,23 +21,26 @@ inline u32 read_scale_bits(const Job& job, int slot, i64 index) {
 
 // Called for the first chunk of a block in each row. Walks cover padding rows too, and a row's
 // last block writes the padding after it, so the GEMM layout needs no pass of its own.
-template <typename S> inline void store_scale(const Job& job, const Place& place, const Scale& scale) {
+template <typename S>
+inline void store_scale(const Job& job, const Place& place, const Scale& scale) {
     const Extent& extent = S::extent(job);
-    i64 group = place.group();
-    u64 row = place.row;
+    Index group = place.group();
+    Unsigned row = place.row;
     if (row % SCALE_HEIGHT || row / SCALE_HEIGHT >= extent.padded_rows || group >= extent.groups)
         return;
-    i64 index = scale_index<S>(job, place, group);
+    Unsigned index = scale_index<S>(job, place);
     write_scale_bits(job, S::SCALE, index, !PADDED || row < extent.rows ? scale.stored : 0);
     if (HAS_OFFSET) job.operands.array<float>(S::OFFSET)[index] = scale.offset;
     if (PADDED && ORDER != COLUMN_MAJOR && group == extent.groups - 1) {
         // Padding ends at the next multiple of 4, and such entries are neighbours in both orders.
         for (int spare = 1; spare < 4; spare++)
-            if (group + spare < extent.padded_groups) write_scale_bits(job, S::SCALE, index + spare, 0);
+            if (group + spare < extent.padded_groups)
+                write_scale_bits(job, S::SCALE, index + spare, 0);
     }
 }
 
-// What is stored for a chunk. Loading is apart from decoding so that loads can be in flight together.
+// What is stored for a chunk. Loading is apart from decoding so that loads can be in flight
+// together.
 struct StoredChunk {
     Packed packed;
     u32 scale;
@@ -46,11 +49,12 @@ struct StoredChunk {
     template <typename S> static StoredChunk load(const Job& job, const Place& place) {
         StoredChunk stored = {Packed::load<S>(job, place)};
         if (!place.count) return stored;
-        i64 tensor = STACKED ? place.row_number(S::extent(job)) / job.rows_per_tensor : 0;
-        i64 index = PER_TENSOR ? tensor : scale_index<S>(job, place, place.group());
+        Index tensor = STACKED ? place.row_number(S::extent(job)) / job.rows_per_tensor : 0;
+        Unsigned index = PER_TENSOR ? tensor : scale_index<S>(job, place);
         stored.scale = read_scale_bits(job, S::SCALE, index);
         if (HAS_OFFSET) stored.offset = job.operands.array<float>(S::OFFSET)[index];
-        if (HAS_GLOBAL_SCALE) stored.global_step = job.operands.array<float>(S::GLOBAL_SCALE)[tensor];
+        if (HAS_GLOBAL_SCALE)
+            stored.global_step = job.operands.array<float>(S::GLOBAL_SCALE)[tensor];
         return stored;
     }
 

@@ -91,7 +91,7 @@ inline void publish_tensor_amax(Statistics statistics, u32* key) {
 // Where the statistics pass leaves a long block's keys. The turned side's follow the straight's.
 template <typename S> inline u32* block_keys(const Job& job, const Place& place) {
     const Extent &extent = S::extent(job), &straight = Straight::extent(job);
-    i64 index = place.row_number(extent) * extent.groups + place.group();
+    Index index = place.row_number(extent) * extent.groups + place.group();
     if (S::IS_TURNED && Straight::AXIS) index += job.batch[0] * straight.rows * straight.groups;
     return job.operands.array<u32>(STATISTICS) + index * Statistics::COUNT;
 }

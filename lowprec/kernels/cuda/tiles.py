@@ -13,7 +13,7 @@ inline int first_row_in_tile() { return threadIdx.x / LANES * DEPTH; }
 
 struct Tile {
     const Job& job;
-    i64 matrix, top, left;
+    Index matrix, top, left;
 
     Tile(const Job& job, u32 block) : job(job) {
         auto [band, across] = job.across.divide(block);
@@ -25,11 +25,11 @@ struct Tile {
     template <typename S> Place place(int chunk) const {
         const Extent& extent = S::extent(job);
         int down = first_row_in_tile() + chunk, across = lane_across() * WIDTH;
-        bool is_inside = down < (S::IS_TURNED ? TILE_COLUMNS : TILE_ROWS)
-                      && across < (S::IS_TURNED ? TILE_ROWS : TILE_COLUMNS)
-                      && (!BATCH_DIMS || matrix < job.batch[0]);
-        i64 row = is_inside ? (S::IS_TURNED ? left : top) + down : NO_ROW;
-        i64 column = (S::IS_TURNED ? top : left) + across;
+        bool is_inside = down < (S::IS_TURNED ? TILE_COLUMNS : TILE_ROWS) &&
+                         across < (S::IS_TURNED ? TILE_ROWS : TILE_COLUMNS) &&
+                         (!BATCH_DIMS || matrix < job.batch[0]);
+        Index row = is_inside ? (S::IS_TURNED ? left : top) + down : NO_ROW;
+        Index column = (S::IS_TURNED ? top : left) + across;
         return {matrix, row, column, row < extent.rows ? count_before(extent.length, column) : 0};
     }
 
@@ -58,10 +58,13 @@ inline uint4* staging() {
     return memory;
 }
 
-template <Dtype TYPE> inline void turn(Chunk<TYPE> (&chunks)[DEPTH], bool staging_was_used = false) {
+template <Dtype TYPE>
+inline void turn(Chunk<TYPE> (&chunks)[DEPTH], bool staging_was_used = false) {
     constexpr int PASSES = Chunk<TYPE>::PAIRED ? 1 : 2, WORDS = Chunk<TYPE>::WORDS;
     constexpr int ROW_WORDS = WORDS * LANES, RUN = DEPTH * WORDS / WIDTH;
-    auto row_start = [](int row) { return (u32*)staging() + row / PASSES * ROW_WORDS + row / WIDTH * 4; };
+    auto row_start = [](int row) {
+        return (u32*)staging() + row / PASSES * ROW_WORDS + row / WIDTH * 4;
+    };
     u32 runs[WIDTH][RUN];  // This thread's DEPTH columns, in each of its WIDTH rows.
     #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
@@ -82,8 +85,9 @@ template <Dtype TYPE> inline void turn(Chunk<TYPE> (&chunks)[DEPTH], bool stagin
     for (int i = 0; i < DEPTH; i++) {
         for (int w = 0; w < WORDS; w++) {
             if constexpr (PASSES == 2) chunks[i].words[w] = runs[w][i];
-            else chunks[i].words[w] = __byte_perm(runs[2 * w][i / 2], runs[2 * w + 1][i / 2],
-                                                  i % 2 ? 0x7632 : 0x5410);
+            else
+                chunks[i].words[w] = __byte_perm(runs[2 * w][i / 2], runs[2 * w + 1][i / 2],
+                                                 i % 2 ? 0x7632 : 0x5410);
         }
     }
 }
@@ -97,7 +101,8 @@ inline void merge_along_row(Statistics& statistics) {
         statistics.merge_lane(first + (member + distance) % TEAM);
 }
 
-template <typename S> inline Statistics measure_all(const Tile& tile, const Input (&chunks)[DEPTH]) {
+template <typename S>
+inline Statistics measure_all(const Tile& tile, const Input (&chunks)[DEPTH]) {
     Statistics statistics = Statistics::of_nothing();
     #pragma unroll
     for (int i = 0; i < DEPTH; i++) statistics.merge(measure(chunks[i], tile.place<S>(i)));
@@ -112,11 +117,13 @@ template <typename S> inline void publish_side(const Tile& tile, const Input (&c
         Place place = tile.place<S>(i);
         Statistics statistics = measure(chunks[i], place);
         merge_along_row(statistics);
-        if (place.count && lane_across() % TEAM == 0) statistics.publish(block_keys<S>(tile.job, place));
+        if (place.count && lane_across() % TEAM == 0)
+            statistics.publish(block_keys<S>(tile.job, place));
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) measure_tiles(const __grid_constant__ Launch launch) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    measure_tiles(const __grid_constant__ Launch launch) {
     u32 block = gridDim.x - 1 - blockIdx.x;  // Backwards, for the L2 cache, as in measure_rows.
     const Job& job = launch.find(block);
     if (job.operands.is_noop()) return;
@@ -130,7 +137,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure_tiles(const __grid
 
 QUANTIZE = r"""
 // The statistics of the square block that this thread's chunks lie in. A warp holds 16 rows.
-template <typename S> inline Statistics measure_square(const Tile& tile, const Input (&chunks)[DEPTH]) {
+template <typename S>
+inline Statistics measure_square(const Tile& tile, const Input (&chunks)[DEPTH]) {
     Statistics statistics = measure_all<S>(tile, chunks);
     merge_along_row(statistics);
     for (int distance = LANES; distance < 32; distance *= 2) statistics.merge_partner(distance);
@@ -145,7 +153,8 @@ template <typename S> inline Statistics measure_square(const Tile& tile, const I
 }
 
 template <typename S>
-inline void quantize_side(const Quantizer& quantizer, const Tile& tile, const Input (&chunks)[DEPTH]) {
+inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
+                          const Input (&chunks)[DEPTH]) {
     Statistics statistics = {};
     if constexpr (SQUARE) statistics = measure_square<S>(tile, chunks);
     Output restored[DEPTH];
@@ -153,7 +162,8 @@ inline void quantize_side(const Quantizer& quantizer, const Tile& tile, const In
     for (int i = 0; i < DEPTH; i++) {
         Place place = tile.place<S>(i);
         if (MEASURES_BLOCKS && !SQUARE) merge_along_row(statistics = measure(chunks[i], place));
-        bool is_first = LONG_BLOCKS ? place.column == place.group() * GROUP : lane_across() % TEAM == 0;
+        bool is_first =
+            LONG_BLOCKS ? place.column == place.group() * GROUP : lane_across() % TEAM == 0;
         Scale scale = quantizer.settle_scale<S>(statistics, place, is_first);
         Codes codes = quantizer.encode<S>(chunks[i], scale, place);
         if (FAKE) restored[i] = restore(codes, scale.step, scale.offset);
@@ -164,7 +174,7 @@ inline void quantize_side(const Quantizer& quantizer, const Tile& tile, const In
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-quantize_tiles(const __grid_constant__ Launch launch) {
+    quantize_tiles(const __grid_constant__ Launch launch) {
     u32 block = blockIdx.x;
     const Job& job = launch.find(block);
     if (job.operands.is_noop()) return;
@@ -174,7 +184,8 @@ quantize_tiles(const __grid_constant__ Launch launch) {
     Quantizer quantizer(job);
     quantizer.store_tensor_wide<Straight>(block);
     quantizer.store_tensor_wide<Turned>(block);
-    if (DELAYED) publish_tensor_amax(measure_all<Straight>(tile, chunks), job.operands.array<u32>(HISTORY));
+    if (DELAYED)
+        publish_tensor_amax(measure_all<Straight>(tile, chunks), job.operands.array<u32>(HISTORY));
     if constexpr (Straight::AXIS != 0) quantize_side<Straight>(quantizer, tile, chunks);
     if constexpr (Turned::AXIS != 0) turn(chunks), quantize_side<Turned>(quantizer, tile, chunks);
 }
@@ -182,13 +193,14 @@ quantize_tiles(const __grid_constant__ Launch launch) {
 
 DEQUANTIZE = r"""
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-dequantize_tiles(const __grid_constant__ Launch launch) {
+    dequantize_tiles(const __grid_constant__ Launch launch) {
     u32 block = blockIdx.x;
     const Job& job = launch.find(block);
     Tile tile(job, block);
     StoredChunk stored[DEPTH];
     #pragma unroll
-    for (int i = 0; i < DEPTH; i++) stored[i] = StoredChunk::load<Straight>(job, tile.place<Straight>(i));
+    for (int i = 0; i < DEPTH; i++)
+        stored[i] = StoredChunk::load<Straight>(job, tile.place<Straight>(i));
     Output chunks[DEPTH];
     #pragma unroll
     for (int i = 0; i < DEPTH; i++) chunks[i] = restore(stored[i]);
@@ -198,7 +210,8 @@ dequantize_tiles(const __grid_constant__ Launch launch) {
 """
 
 TRANSPOSE = r"""
-extern "C" __global__ void __launch_bounds__(THREADS) transpose_tiles(const __grid_constant__ Launch launch) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    transpose_tiles(const __grid_constant__ Launch launch) {
     u32 block = blockIdx.x;
     const Job& job = launch.find(block);
     Tile tile(job, block);
@@ -214,7 +227,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) transpose_tiles(const __gr
     for (int i = 0; i < DEPTH; i++) {
         Codes codes;
         for (int f = 0; f < WIDTH / 4; f++)
-            codes.fours[f] = __byte_perm(chunks[i].words[2 * f], chunks[i].words[2 * f + 1], 0x6420);
+            codes.fours[f] =
+                __byte_perm(chunks[i].words[2 * f], chunks[i].words[2 * f + 1], 0x6420);
         Packed::of(codes).store<Turned>(job, tile.place<Turned>(i));
     }
 }

@@ -1,0 +1,115 @@
+"""One tensor laid out for the row and tile kernels, and the launches made from it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lowprec import dtypes
+from lowprec import operations as ops
+from lowprec.kernels import geometry
+from lowprec.kernels.geometry import THREADS, TILE, Extent, Frame, Walk
+from lowprec.kernels.source import Kernel, dtype_constant
+from lowprec.layout import FIELD_NAMES, Plan, Shape
+from lowprec.operations import View
+
+# Values per thread: enough loads in flight to fill the memory bus. A small array gets fewer, and
+# so more threads, because its time is the latency of one thread.
+VALUES = {"measure": 64, "quantize": 32, "dequantize": 32, "small": 16}
+SMALL_ARRAY = 1 << 19
+RESIDENT_BLOCKS = {2: 4, 4: 2, 8: 2}  # Tiles in flight on a multiprocessor, by bytes per value.
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    operands: tuple[int, ...]  # Which of the operation's operands it takes; scratch comes last.
+    geometry: bytes
+    is_job: bool = True  # Whether it can share a launch with others of the same kernel.
+
+
+class Task:
+    """One tensor laid out for the kernels: views and results, each straight or turned."""
+
+    def __init__(self, operation: ops.Operation, frame: Frame, aligned: bool) -> None:
+        self.operation, self.frame, self.aligned = operation, frame, aligned
+        self.views: dict[str, tuple[str, Shape]] = {}  # Each one's dtype and strides.
+        self.extents = [Extent(frame.rows.size, frame.columns.size)]
+        self.slots = {name: name for name in (*operation.operands, "statistics")}
+        self.axes = {"straight": 0, "turned": 0}
+        self.chunked_lengths: list[int] = []
+        self.tensors, self.has_offset = 1, False
+
+    def use_tiles(self, turned: bool) -> None:
+        """`turned` says that the tile is loaded down the frame's columns."""
+        rows, length = self.frame.rows.size, self.frame.columns.size
+        self.extents = [Extent(rows, length), Extent(length, rows)][:: -1 if turned else 1]
+
+    @property
+    def is_tiled(self) -> bool:
+        return len(self.extents) == 2
+
+    def add_view(self, name: str, view: View, turned: bool = False) -> None:
+        self.views[name] = view.dtype, self.frame.strides(len(self.views), turned)
+        self.chunked_lengths.append((self.frame.rows if turned else self.frame.columns).size)
+
+    def add_result(self, plan: Plan, direction: int, turned: bool, keep_matrices: bool) -> None:
+        side = "turned" if turned else "straight"
+        self.axes[side], self.has_offset = -plan.axis, plan.scheme.has_offset
+        self.extents[turned] = Extent.of(*self.extents[turned][:2], plan.grid, keep_matrices)
+        self.chunked_lengths.append(self.extents[turned].length)
+        for name in FIELD_NAMES:
+            if (operand := ops.Quantize.field_name(name, direction)) in self.slots:
+                self.slots[operand] = f"{side}_{name}"
+
+    def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> Walk:
+        values = VALUES["small" if self.frame.size < SMALL_ARRAY else stage]
+        values = max(values * 2 // self._widest_item(), 16)
+        # Only a walk that writes scales has work in their padding.
+        extent = self.extents[0] if stage == "quantize" else Extent(*self.extents[0][:2])
+        return geometry.walk_rows(self.frame.matrices, extent, width, values, group, whole_blocks)
+
+    def walk_tiles(self, team: int = 1, span: int = TILE) -> Walk:
+        """`span` is how much of a tile is used along a side's blocks."""
+        rows, columns = (span if self.axes[side] else TILE for side in ("turned", "straight"))
+        return geometry.walk_tiles(self.frame.matrices, self.extents[0], team, rows, columns)
+
+    def _widest_item(self) -> int:
+        return max((dtypes.itemsize(dtype) for dtype, _ in self.views.values()), default=2)
+
+    def launch(
+        self,
+        stage: str,
+        walk: Walk,
+        width: int,
+        operands: Sequence[str],
+        constants: dict[str, Any],
+        rule: str | None = None,
+    ) -> Launch:
+        views = {name: view for name, view in self.views.items() if name in operands}
+        strides = [strides for _, strides in views.values()] or [self.frame.strides(0, False)]
+        aligned = self.aligned and all(length % width == 0 for length in self.chunked_lengths)
+        aligned = aligned and all(geometry.is_aligned(s, dtype) for dtype, s in views.values())
+        constants = {
+            "THREADS": THREADS,
+            "RESIDENT_BLOCKS": RESIDENT_BLOCKS[self._widest_item()] if aligned else 2,
+            "WIDTH": width,
+            "ALIGNED": aligned,
+            "INPUT": dtype_constant(views["x"][0] if "x" in views else None),
+            "OUTPUT": dtype_constant(views["restored"][0] if "restored" in views else None),
+            "BATCH_DIMS": len(self.frame.batch),
+            "VIEWS": len(strides),
+            "SIDES": len(self.extents),
+            "STRAIGHT_AXIS": self.axes["straight"],
+            "TURNED_AXIS": self.axes["turned"],
+            "HAS_OFFSET": self.has_offset,
+            "STACKED": self.tensors > 1,
+            "GROUP": 0,
+            "LONG_BLOCKS": False,
+            **walk.constants,
+            **constants,
+        }
+        name = f"{stage}_{'tiles' if self.is_tiled else 'rows'}"
+        wide = geometry.needs_wide_indices(self.frame, strides, self.extents, constants["GROUP"])
+        kernel = Kernel.define(name, [self.slots[each] for each in operands], constants, rule, wide)
+        known = (*self.operation.operands, "statistics")
+        packed = geometry.pack_job(self.frame, walk, strides, self.extents, self.tensors)
+        return Launch(kernel, walk.blocks, tuple(map(known.index, operands)), packed)

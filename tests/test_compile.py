@@ -1,0 +1,136 @@
+"""Every kind of kernel compiles with NVRTC, and the cache on disk is safe. No GPU is needed."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import lowprec as lp
+from lowprec import operations as ops
+from lowprec.elements import FLOAT_ELEMENTS
+from lowprec.kernels import compiler, programs, source
+from lowprec.kernels.cuda.rules import RULES
+from lowprec.layout import plan_for
+
+if not os.environ.get("CI"):
+    pytest.importorskip("cuda.bindings.nvrtc")
+
+SHAPE = (1024, 1024)
+
+
+def plan(name, shape=SHAPE, axis=-1, layout="compact"):
+    return plan_for(lp.Format.parse(name)._scheme, shape, axis, layout)
+
+
+def quantize(
+    name, dtype="bfloat16", shape=SHAPE, axes=(-1,), layout="compact", fake=False, **extras
+):
+    x = ops.View.contiguous(dtype, shape)
+    plans = tuple(plan(name, shape, axis, layout) for axis in axes)
+    return ops.Quantize(x, plans, ops.Extras(**extras), x if fake else None)
+
+
+def dequantize(name, dtype="bfloat16", axis=-1):
+    return ops.Dequantize(plan(name, axis=axis), ops.View.contiguous(dtype, SHAPE))
+
+
+GEMM = plan("mxfp4", layout="gemm")
+OPERATIONS = [
+    quantize("int8", "float16"),
+    quantize("int4-g24-asym-zp-bf16", "float32", (3, 5, 47)),
+    quantize("int4-row-asym-deepspeed", shape=(4, 1 << 30)),
+    quantize("int8-row-integer", "float64", axes=(-2,)),
+    quantize("fp8", delayed=True, noop="bool"),
+    quantize("fp8-e5m2", amax="float64", seed="array"),
+    quantize("fp8-128x128-pow2", axes=(-1, -2), layout="gemm"),
+    quantize("mxfp6", layout="gemm"),
+    quantize("mxfp6-e3m2", fake=True),
+    quantize("mxfp4", axes=(-2,), fake=True, seed="number"),
+    quantize("nvfp4"),
+    dequantize("fp8-1x128", "float16"),
+    dequantize("nvfp4", "float32", axis=-2),
+    ops.TransposeCodes(plan("nvfp4-16x16")),
+    ops.RearrangeScales(plan("mxfp4").grid, GEMM.grid, GEMM.scale),
+    ops.UpdateScale(1024, False, 448.0, 0.0, False),
+    ops.CountCall("int32"),
+]
+
+
+def kernels_of(operation):
+    return [launch.kernel for launch in programs.program_for(operation, True).launches]
+
+
+KERNELS = [kernel for operation in OPERATIONS for kernel in kernels_of(operation)]
+SMALL_SOURCE = KERNELS[-1].source("sm_90")
+
+
+def test_the_sample_has_every_kernel_rule_and_element():
+    assert {kernel.name for kernel in KERNELS} == set(source.KERNEL_NAMES)
+    assert {kernel.rule for kernel in KERNELS} == {None, *RULES}
+    elements = {op.plans[0].scheme.element for op in OPERATIONS if isinstance(op, ops.Quantize)}
+    assert elements >= set(FLOAT_ELEMENTS.values())
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_100a"])
+def test_every_kind_of_kernel_compiles(architecture):
+    sources = [kernel.source(architecture) for kernel in KERNELS]
+    sources.append(KERNELS[0].source(architecture, jobs=128))
+    with ThreadPoolExecutor(2) as pool:
+        for code in pool.map(lambda text: compiler.compile_source(text, architecture), sources):
+            assert code.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction", "with_it", "without_it"),
+    [
+        ("fp8-1x128", "e4m3x2", "compute_89", "compute_86"),
+        ("mxfp6", "e2m3x2", "compute_100a", "compute_90"),
+        ("mxfp4", "e2m1x2", "compute_100a", "compute_100"),
+    ],
+)
+def test_hardware_conversion_is_used_where_it_exists(name, instruction, with_it, without_it):
+    (kernel,) = kernels_of(quantize(name))
+    for architecture in (with_it, without_it):
+        ptx = compiler.compile_source(kernel.source(architecture), architecture).decode()
+        assert (instruction in ptx) == (architecture == with_it)
+        assert re.search(r"ld\.global\S*\.v4", ptx), "loads are 16 bytes wide"
+        assert ".ftz" not in ptx
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(RuntimeError, match="no_such_name"):
+        compiler.compile_source("int value = no_such_name;", "sm_90")
+
+
+def test_a_cached_kernel_is_not_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWPREC_CACHE_DIR", str(tmp_path / "new" / "folder"))
+    first = compiler.compiled_file(SMALL_SOURCE, "sm_90")
+    assert compiler.compiled_file(SMALL_SOURCE, "sm_75") != first
+    monkeypatch.setattr(compiler, "compile_source", None)
+    assert compiler.compiled_file(SMALL_SOURCE, "sm_90") == first
+    assert first.parent == tmp_path / "new" / "folder"
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # Permissions would not stop root; a file in the way does.
+    monkeypatch.setenv("LOWPREC_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert compiler.compiled_file(SMALL_SOURCE, "sm_90").read_bytes().startswith(b"\x7fELF")
+
+
+def test_processes_that_start_together_share_one_whole_file(tmp_path):
+    program = (
+        "import sys; from lowprec.kernels import compiler; "
+        "sys.stdout.buffer.write(compiler.compiled_file(sys.argv[1], 'sm_90').read_bytes())"
+    )
+    env = os.environ | {"LOWPREC_CACHE_DIR": str(tmp_path)}
+    command, root = [sys.executable, "-c", program, SMALL_SOURCE], Path(lp.__file__).parents[1]
+    running = [
+        subprocess.Popen(command, env=env, cwd=root, stdout=subprocess.PIPE) for _ in range(4)
+    ]
+    seen = {process.communicate()[0] for process in running}
+    (cached,) = tmp_path.iterdir()
+    assert seen == {cached.read_bytes()}
