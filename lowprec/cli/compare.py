@@ -22,7 +22,7 @@ _DEFAULT_FORMATS = (
     "fp8-128x128",
     "mxfp8",
     "mxfp6",
-    "int4-g32-asym",
+    "int4-g64-asym-bf16",
     "int4-g64-bf16",
     "int4",
     "nvfp4",

@@ -14,7 +14,7 @@ _FAMILIES = (
     ("mx", "MX", "#d55e00", "^"),
     ("nvfp4", "NVFP4", "#cc79a7", "D"),
 )
-_LABEL_HEIGHT = 13  # Points.
+_LABEL_HEIGHT = 11  # Points.
 
 
 def check(path: Path) -> None:
@@ -55,7 +55,7 @@ def draw(report: Report, path: Path) -> None:
         axes.margins(y=0.12)
         axes.set_xlim(right=axes.get_xlim()[1] + 0.8)
         axes.grid(which="both", color="0.92")
-        axes.legend(frameon=False, loc="lower left")
+        axes.legend(loc="upper right", framealpha=1)
         figure.draw_without_rendering()
         _label(axes, points)
     with replacing(path) as staged:
@@ -63,7 +63,7 @@ def draw(report: Report, path: Path) -> None:
 
 
 def _label(axes: Any, points: dict[str, tuple[float, float]]) -> None:
-    """Name each point to its right, moving a name down until it covers nothing."""
+    """Name each point to its right, moving a name down or up until it covers nothing."""
     from matplotlib.transforms import Bbox
 
     centres = axes.transData.transform(list(points.values()))
@@ -73,11 +73,11 @@ def _label(axes: Any, points: dict[str, tuple[float, float]]) -> None:
             name, point, (9, 0), textcoords="offset points", va="center", fontsize=9
         )
         label.set_in_layout(False)
-        drop = 0
+        rise = 0
         while label.get_window_extent().count_overlaps(taken):
-            drop += _LABEL_HEIGHT
-            label.set_position((14, -drop))
+            rise = -rise if rise < 0 else -rise - _LABEL_HEIGHT
+            label.set_position((14, rise))
         taken.append(label.get_window_extent())
-        if drop:
+        if rise:
             line = {"arrowstyle": "-", "color": "0.6", "linewidth": 0.6, "shrinkB": 4}
-            axes.annotate("", point, (14, -drop), textcoords="offset points", arrowprops=line)
+            axes.annotate("", point, (14, rise), textcoords="offset points", arrowprops=line)
