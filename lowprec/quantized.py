@@ -138,8 +138,9 @@ class QuantizedArray:
             if (shape, dtype) != field:
                 is_mapped = not framework.mutable and shape != field.shape
                 raise ValueError(
-                    f"{name} is {dtype} {shape}, but {self.format} of shape {plan.shape} along axis "
-                    f"{plan.axis} with {self.scale_layout} scales needs {field.dtype} {field.shape}"
+                    f"{name} is {dtype} {shape}, but {self.format} of shape {plan.shape} along "
+                    f"axis {plan.axis} with {self.scale_layout} scales needs {field.dtype} "
+                    f"{field.shape}"
                     + (". If it is a stack of vectors, use it inside vmap" if is_mapped else "")
                 )
             if not framework.is_contiguous(array):

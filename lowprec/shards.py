@@ -12,6 +12,8 @@ def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> Quantize
     Only the last shard may end inside a block. Tensor-wide scales must be equal; comparing them
     waits for the device, and `check=False` takes the first shard's on trust.
     """
+    if not isinstance(qs, Iterable):
+        raise TypeError(f"qs is of type {type(qs).__name__}; it must be a list of results")
     shards = list(qs)
     _check_alike(shards)
     first = shards[0]

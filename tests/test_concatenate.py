@@ -82,5 +82,7 @@ def test_unlike_shards_are_refused(other, message):
 def test_there_must_be_results():
     with pytest.raises(ValueError, match="empty"):
         lp.concatenate([])
+    with pytest.raises(TypeError, match=r"qs is of type QuantizedArray.*a list"):
+        lp.concatenate(lp.quantize(sample(), "fp8"))
     with pytest.raises(TypeError, match=r"qs\[0\].*QuantizedArray"):
         lp.concatenate([sample()])
