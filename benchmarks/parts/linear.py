@@ -1,14 +1,15 @@
 """Forward plus backward of `lowprec.torch.Linear` beside `nn.Linear` in bfloat16, without bias."""
 
-import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
 from lowprec.torch import Linear
 
+SPEEDUP = 1.3
 ROUNDS, STEPS = 7, 10
 TOLERANCE = 0.06  # Rounding both operands to FP8 moves a product by about 0.04 of its norm.
 
@@ -50,7 +51,7 @@ def measure(size: int = 8192) -> dict[str, float]:
     return {"bfloat16_ms": bfloat16, "lowprec_ms": lowprec, "ratio": bfloat16 / lowprec}
 
 
-if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs an NVIDIA GPU")
-    print(json.dumps({"gpu": torch.cuda.get_device_name(), **measure()}, indent=2))
+def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
+    if wanted(job := "linear forward and backward"):
+        row = measure()
+        yield {"job": job, **row, "target": str(SPEEDUP), "met": row["ratio"] >= SPEEDUP}
