@@ -43,6 +43,7 @@ class _StraightThrough(torch.autograd.Function):
 class PyTorch(Framework):
     name = "torch"
     address = staticmethod(torch.Tensor.data_ptr)
+    claim = staticmethod(torch._C._increment_version)
 
     def owns(self, array: Any) -> bool:
         if not isinstance(array, torch.Tensor):
@@ -99,9 +100,6 @@ class PyTorch(Framework):
 
     def exportable(self, array: Any) -> Any:
         return array.detach()
-
-    def claim(self, arrays: Sequence[Any]) -> None:
-        torch.autograd.graph.increment_version(arrays)
 
     def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any = None) -> Any:
         if torch.is_grad_enabled() and (x.requires_grad or (out is not None and out.requires_grad)):

@@ -117,6 +117,14 @@ class Walk(NamedTuple):
     down: int
     segments: int
     constants: dict[str, int | bool]
+    threads: int = THREADS
+
+
+class Share(NamedTuple):
+    """How a row walk would like to divide its work."""
+
+    values: int  # For each thread.
+    threads: int  # In each block.
 
 
 def _team_for(chunks: int, wanted: int, width: int, largest_team: int) -> tuple[int, int]:
@@ -131,10 +139,10 @@ def _team_for(chunks: int, wanted: int, width: int, largest_team: int) -> tuple[
 
 
 def walk_rows(
-    matrices: int, extent: Extent, width: int, values: int, group: int, whole_blocks: bool
+    matrices: int, extent: Extent, width: int, share: Share, group: int, whole_blocks: bool
 ) -> Walk:
-    """Spans that stay within groups (whole rows if `group` is 0), about `values` to a thread."""
-    chunks, wanted = max(ceil_div(group or extent.length, width), 1), max(values // width, 1)
+    """Spans that stay within groups (whole rows if `group` is 0)."""
+    chunks, wanted = max(ceil_div(group or extent.length, width), 1), max(share.values // width, 1)
     if whole_blocks or chunks <= 32 * wanted:
         team, each = _team_for(chunks, wanted, width, THREADS if whole_blocks else 32)
     else:
@@ -142,9 +150,10 @@ def walk_rows(
     spans, segments = max(wanted // each, 1), ceil_div(chunks, team * each)
     across = max(ceil_div(extent.length, group) if group else 1, 1) * segments
     down = max(extent.rows, extent.padded_rows, 1)
-    blocks = ceil_div(matrices * down * across, spans * THREADS // team)
+    threads = max(share.threads, team)
+    blocks = ceil_div(matrices * down * across, spans * threads // team)
     constants = {"TEAM": team, "CHUNKS": each, "SPANS": spans, "SPAN_PER_GROUP": group > 0}
-    return Walk(max(blocks, 1), across, down, segments, constants)
+    return Walk(max(blocks, 1), across, down, segments, constants, threads)
 
 
 def walk_tiles(matrices: int, extent: Extent, team: int, rows: int, columns: int) -> Walk:

@@ -8,22 +8,19 @@ import struct
 import weakref
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from lowprec.kernels import compiler
 from lowprec.kernels.availability import driver_version, import_cupy
-from lowprec.kernels.geometry import THREADS
 from lowprec.kernels.programs import Program, program_for
 from lowprec.kernels.source import Kernel
 from lowprec.kernels.task import Launch
 from lowprec.operations import Amax, Operation
 
-_BLOCK = (THREADS,)
 _WIDELY_ACCESSED = ("x", "restored", "data", "second_data")
 _JOBS_PER_LAUNCH = (1, 8, 32, 128)  # Each is a kernel to compile, and a size of parameters to send.
-_with_shortcuts: weakref.WeakValueDictionary[int, Operation] = weakref.WeakValueDictionary()
 
 
 class Allocator(Protocol):
@@ -35,18 +32,19 @@ class Allocator(Protocol):
 
 @functools.cache
 def _load(kernel: Kernel, jobs: int, device: int) -> Any:
-    """The RawKernel. `device` must be the current one."""
+    """The loaded function of a RawKernel. `device` must be the current one."""
     cupy, architecture = import_cupy(), compiler.architecture_for(device)
     path = compiler.compiled_file(kernel.source(architecture, jobs), architecture)
-    return cupy.RawModule(path=str(path)).get_function(kernel.name)
+    return cupy.RawModule(path=str(path)).get_function(kernel.name).kernel
 
 
 def forget_kernels() -> None:
     """Load kernels afresh from now on, as after a change to LOWPREC_ARCH."""
     _load.cache_clear()
     program_for.cache_clear()
-    for operation in list(_with_shortcuts.values()):
-        operation.prepared.clear()
+    for prepared in list(_Prepared.everything):
+        prepared.programs.clear()
+        prepared.shortcuts.clear()
 
 
 @functools.cache
@@ -70,56 +68,60 @@ def _parameter_limit() -> int:
     return 32764 if (driver_version() or 0) >= 12010 else 4096
 
 
-def _by_value(packed: bytes) -> tuple[np.ndarray]:
-    """CuPy passes a NumPy array of one element as that element's bytes."""
-    return (np.frombuffer(packed, f"V{len(packed)}"),)
+class _Prepared:
+    """What is known of an operation's launches before its pointers are."""
 
+    everything: ClassVar[weakref.WeakSet["_Prepared"]] = weakref.WeakSet()
 
-def _wide_pointers(operation: Operation) -> Callable[[Sequence[int]], tuple[int, ...]]:
-    """Picks out the operands whose alignment decides how wide a kernel's accesses can be."""
-    if "wide" not in operation.prepared:
+    def __init__(self, operation: Operation) -> None:
         wide = [at for at, name in enumerate(operation.operands) if name in _WIDELY_ACCESSED]
-        pick = operator.itemgetter(*wide, wide[0]) if wide else lambda words: ()
-        return operation.prepared.setdefault("wide", pick)
-    return operation.prepared["wide"]
+        # The pointers whose alignment decides how wide accesses can be, always as a tuple.
+        self.wide_pointers = operator.itemgetter(*wide, wide[0]) if wide else lambda words: ()
+        self.programs: dict[bool, Program] = {}  # By whether those are aligned.
+        self.shortcuts: dict[int, Callable[[Sequence[int], int], bool]] = {}  # By device.
+        self.everything.add(self)
 
+    @classmethod
+    def of(cls, operation: Operation) -> "_Prepared":
+        return operation.prepared.get("cuda") or operation.prepared.setdefault(
+            "cuda", cls(operation)
+        )
 
-def _program(operation: Operation, words: Sequence[int]) -> Program:
-    key = "aligned" if math.gcd(16, *_wide_pointers(operation)(words)) == 16 else "unaligned"
-    program = operation.prepared.get(key)
-    if program is None:
-        program = operation.prepared[key] = program_for(operation, key == "aligned")
-        _with_shortcuts[id(operation)] = operation
-    return program
+    def program(self, operation: Operation, words: Sequence[int]) -> Program:
+        aligned = math.gcd(16, *self.wide_pointers(words)) == 16
+        if aligned not in self.programs:
+            self.programs[aligned] = program_for(operation, aligned)
+        return self.programs[aligned]
+
+    def add_shortcut(self, launch: Launch, device: int) -> None:
+        """Repeat a lone aligned launch with the least Python, which is most of a small call."""
+        function, grid, block = _load(launch.kernel, 1, device), (launch.blocks,), (launch.threads,)
+        rest = launch.geometry + _first_blocks([launch], 1)
+        pack = struct.Struct(f"{len(launch.operands)}Q").pack
+        dtype = np.dtype(f"V{8 * len(launch.operands) + len(rest)}")
+        wide_pointers, current_device = self.wide_pointers, _runtime().getDevice
+        is_only_device = _runtime().getDeviceCount() == 1
+        gcd, frombuffer = math.gcd, np.frombuffer
+
+        def shortcut(words: Sequence[int], stream: int) -> bool:
+            if gcd(16, *wide_pointers(words)) != 16:
+                return False
+            if not is_only_device and current_device() != device:
+                return False
+            function(grid, block, (frombuffer(pack(*words) + rest, dtype),), 0, _stream(stream))
+            return True
+
+        self.shortcuts[device] = shortcut
 
 
 def run(
     operation: Operation, words: Sequence[int], device: int, stream: int, allocator: Allocator
 ) -> None:
     """Launch an operation. `words` are its operands: pointers, then numbers."""
-    shortcut = operation.prepared.get(device)
-    if shortcut is None or not shortcut(words, stream):
+    prepared = operation.prepared.get("cuda")
+    shortcut = prepared and prepared.shortcuts.get(device)
+    if not shortcut or not shortcut(words, stream):
         run_many([(operation, words)], device, stream, allocator)
-
-
-def _shortcut(operation: Operation, launch: Launch, device: int) -> Callable[..., bool]:
-    """Repeats a lone aligned launch with the least Python; says False where it does not apply."""
-    kernel, grid, tail = _load(launch.kernel, 1, device), (launch.blocks,), _tail([launch], 1)
-    pack = struct.Struct(f"{len(launch.operands)}Q").pack
-    dtype = np.dtype(f"V{8 * len(launch.operands) + len(launch.geometry) + len(tail)}")
-    wide, current_device, rest = (
-        _wide_pointers(operation),
-        _runtime().getDevice,
-        launch.geometry + tail,
-    )
-
-    def shortcut(words: Sequence[int], stream: int) -> bool:
-        if math.gcd(16, *wide(words)) != 16 or current_device() != device:
-            return False
-        kernel(grid, _BLOCK, (np.frombuffer(pack(*words) + rest, dtype),), stream=_stream(stream))
-        return True
-
-    return shortcut
 
 
 def run_many(
@@ -130,7 +132,7 @@ def run_many(
         with import_cupy().cuda.Device(device):
             return run_many(jobs, device, stream, allocator)
 
-    programs = [_program(operation, words) for operation, words in jobs]
+    programs = [_Prepared.of(operation).program(operation, words) for operation, words in jobs]
     address = 0
     if total := sum(program.scratch_words for program in programs):
         scratch = allocator.scratch(total, device)  # Held until the launches are queued.
@@ -140,7 +142,7 @@ def run_many(
     # Statistics passes go first: each stage is counted back from a program's last launch.
     stages: dict[tuple[int, Kernel], list[tuple[Launch, bytes]]] = {}
     for (operation, words), program in zip(jobs, programs, strict=True):
-        if isinstance(operation, Amax):
+        if isinstance(operation, Amax):  # Its output takes the place of scratch.
             _runtime().memsetAsync(words[-1], 0, 4, stream)
         words = [*words, address]
         address += 4 * program.scratch_words
@@ -150,15 +152,10 @@ def run_many(
     for key in sorted(stages, key=operator.itemgetter(0)):
         _launch_alike(stages[key], device, stream)
 
-    if len(jobs) == 1:
-        operation, program = jobs[0][0], programs[0]
-        is_lone = len(program.launches) == 1 and not isinstance(operation, Amax)
-        if (
-            is_lone
-            and device not in operation.prepared
-            and program is operation.prepared.get("aligned")
-        ):
-            operation.prepared[device] = _shortcut(operation, program.launches[0], device)
+    if len(jobs) == 1 and len(programs[0].launches) == 1 and not isinstance(jobs[0][0], Amax):
+        prepared = _Prepared.of(jobs[0][0])
+        if device not in prepared.shortcuts and programs[0] is prepared.programs.get(True):
+            prepared.add_shortcut(programs[0].launches[0], device)
 
 
 def _launch_alike(alike: Sequence[tuple[Launch, bytes]], device: int, stream: int) -> None:
@@ -168,14 +165,14 @@ def _launch_alike(alike: Sequence[tuple[Launch, bytes]], device: int, stream: in
     for start in range(0, len(alike), most):
         launches, packed = zip(*alike[start : start + most], strict=True)
         room = next(count for count in fitting if count >= len(launches))
-        parameters = b"".join(packed).ljust(room * size, b"\0") + _tail(launches, room)
-        grid = (sum(launch.blocks for launch in launches),)
-        _load(first.kernel, room, device)(
-            grid, _BLOCK, _by_value(parameters), stream=_stream(stream)
-        )
+        parameters = b"".join(packed).ljust(room * size, b"\0") + _first_blocks(launches, room)
+        # CuPy passes a NumPy array of one element as that element's bytes.
+        by_value = np.frombuffer(parameters, f"V{len(parameters)}")
+        grid, block = (sum(launch.blocks for launch in launches),), (first.threads,)
+        _load(first.kernel, room, device)(grid, block, (by_value,), 0, _stream(stream))
 
 
-def _tail(launches: Sequence[Launch], room: int) -> bytes:
+def _first_blocks(launches: Sequence[Launch], room: int) -> bytes:
     """The table of each job's first block, padded as the CUDA text's `Launch` is."""
     if not launches[0].is_job:
         return b""

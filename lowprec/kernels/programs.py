@@ -15,6 +15,7 @@ from lowprec.kernels.task import Launch, Task
 from lowprec.layout import Plan, ceil_div
 from lowprec.operations import View
 
+QUANTIZING_WIDTH = TURNING_WIDTH = 16
 RESTORING_WIDTH = 8  # One 16-byte store for each chunk of 16-bit values.
 
 
@@ -128,7 +129,7 @@ def _quantize(operation: ops.Quantize, aligned: bool) -> Program:
     task, turns_restored = _quantize_task(operation, aligned)
     group, is_long = _group_for(task, plan)
     restores_rows = operation.restored is not None and not task.is_tiled
-    width = _chunk_width(plan, RESTORING_WIDTH if restores_rows else 16)
+    width = _chunk_width(plan, RESTORING_WIDTH if restores_rows else QUANTIZING_WIDTH)
     blocks = {"GROUP": group, "LONG_BLOCKS": is_long}
 
     def walk(stage: str) -> Walk:
@@ -170,7 +171,7 @@ def _dequantize(operation: ops.Dequantize, aligned: bool) -> Program:
         task.use_tiles(False)
     task.add_view("restored", operation.restored, turned)
     task.add_result(plan, 0, False, keep_matrices)
-    width = _chunk_width(plan, 16 if turned else RESTORING_WIDTH)
+    width = _chunk_width(plan, TURNING_WIDTH if turned else RESTORING_WIDTH)
     walk = task.walk_tiles() if turned else task.walk_rows("dequantize", width, 0)
     constants = {**_format_constants(plan), "GROUP": plan.scheme.block_columns or 0}
     return Program((task.launch("dequantize", walk, width, operation.operands, constants),))
@@ -196,7 +197,8 @@ def _housekeeping(
     kernel = Kernel.define(name, operation.operands, {"THREADS": THREADS, **constants})
     operands = tuple(range(len(operation.operands)))
     packed = geometry.pack_words(*words)
-    return Program((Launch(kernel, ceil_div(threads, THREADS), operands, packed, is_job=False),))
+    blocks = ceil_div(threads, THREADS)
+    return Program((Launch(kernel, blocks, THREADS, operands, packed, is_job=False),))
 
 
 def _rearrange_scales(operation: ops.RearrangeScales, aligned: bool) -> Program:

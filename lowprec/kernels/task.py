@@ -6,14 +6,19 @@ from typing import Any, NamedTuple
 from lowprec import dtypes
 from lowprec import operations as ops
 from lowprec.kernels import geometry
-from lowprec.kernels.geometry import THREADS, TILE, Extent, Frame, Walk
+from lowprec.kernels.geometry import THREADS, TILE, Extent, Frame, Share, Walk
 from lowprec.kernels.source import Kernel, dtype_constant
 from lowprec.layout import FIELD_NAMES, Plan, Shape
 from lowprec.operations import View
 
-# Values per thread: enough loads in flight to fill the memory bus. A small array gets fewer, and
-# so more threads, because its time is the latency of one thread.
-VALUES = {"measure": 64, "quantize": 32, "dequantize": 32, "small": 16}
+# For 16-bit values, as measured on an H100: enough loads in flight to fill the memory bus. A small
+# array is spread more thinly, because its time is the latency of one thread.
+SHARES = {
+    "measure": Share(64, THREADS),
+    "quantize": Share(32, THREADS),
+    "dequantize": Share(16, THREADS),
+    "small": Share(16, 128),
+}
 SMALL_ARRAY = 1 << 19
 RESIDENT_BLOCKS = {2: 4, 4: 2, 8: 2}  # Tiles in flight on a multiprocessor, by bytes per value.
 
@@ -21,6 +26,7 @@ RESIDENT_BLOCKS = {2: 4, 4: 2, 8: 2}  # Tiles in flight on a multiprocessor, by 
 class Launch(NamedTuple):
     kernel: Kernel
     blocks: int
+    threads: int
     operands: tuple[int, ...]  # Which of the operation's operands it takes; scratch comes last.
     geometry: bytes
     is_job: bool = True  # Whether it can share a launch with others of the same kernel.
@@ -61,11 +67,11 @@ class Task:
                 self.slots[operand] = f"{side}_{name}"
 
     def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> Walk:
-        values = VALUES["small" if self.frame.size < SMALL_ARRAY else stage]
-        values = max(values * 2 // self._widest_item(), 16)
+        share = SHARES["small" if self.frame.size < SMALL_ARRAY else stage]
+        share = share._replace(values=share.values * 2 // self._widest_item())
         # Only a walk that writes scales has work in their padding.
         extent = self.extents[0] if stage == "quantize" else Extent(*self.extents[0][:2])
-        return geometry.walk_rows(self.frame.matrices, extent, width, values, group, whole_blocks)
+        return geometry.walk_rows(self.frame.matrices, extent, width, share, group, whole_blocks)
 
     def walk_tiles(self, team: int = 1, span: int = TILE) -> Walk:
         """`span` is how much of a tile is used along a side's blocks."""
@@ -89,7 +95,7 @@ class Task:
         aligned = self.aligned and all(length % width == 0 for length in self.chunked_lengths)
         aligned = aligned and all(geometry.is_aligned(s, dtype) for dtype, s in views.values())
         constants = {
-            "THREADS": THREADS,
+            "THREADS": walk.threads,
             "RESIDENT_BLOCKS": RESIDENT_BLOCKS[self._widest_item()] if aligned else 2,
             "WIDTH": width,
             "ALIGNED": aligned,
@@ -112,4 +118,4 @@ class Task:
         kernel = Kernel.define(name, [self.slots[each] for each in operands], constants, rule, wide)
         known = (*self.operation.operands, "statistics")
         packed = geometry.pack_job(self.frame, walk, strides, self.extents, self.tensors)
-        return Launch(kernel, walk.blocks, tuple(map(known.index, operands)), packed)
+        return Launch(kernel, walk.blocks, walk.threads, tuple(map(known.index, operands)), packed)

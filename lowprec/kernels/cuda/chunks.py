@@ -124,10 +124,35 @@ inline Input load_input(const Job& job, const Place& place) {
     return chunk;
 }
 
+constexpr i64 NOWHERE = 1;  // No aligned chunk lies at an odd offset.
+
+// Stores that each fill half of a 32-byte sector cost twice as much. So for chunks of 32 bytes or
+// more, two lanes trade halves, and write the even lane's sector together and then the odd one's.
+template <int N> inline void store_by_sectors(u8* array, i64 offset, const u32* words) {
+    bool is_odd = threadIdx.x % 2;
+    i64 partners = __shfl_xor_sync(ALL_LANES, offset, 1);
+    i64 offsets[] = {is_odd ? partners : offset, is_odd ? offset : partners};
+    #pragma unroll
+    for (int start = 0; start + 7 < N; start += 8) {
+        u32 halves[2][4];
+        for (int i = 0; i < 4; i++) {
+            u32 low = words[start + i], high = words[start + 4 + i];
+            u32 traded = __shfl_xor_sync(ALL_LANES, is_odd ? low : high, 1);
+            halves[0][i] = is_odd ? traded : low, halves[1][i] = is_odd ? high : traded;
+        }
+        for (int lane = 0; lane < 2; lane++)
+            if (offsets[lane] != NOWHERE)
+                store_words<4>(array + offsets[lane] + 4 * start + 16 * is_odd, halves[lane]);
+    }
+}
+
+// Every lane of the warp must call it.
 inline void store_restored(const Job& job, const Place& place, const Output& chunk) {
     const Number* strides = job.strides[VIEWS - 1];
+    u8* array = job.operands.array<u8>(RESTORED);
     i64 offset = element_offset(job, strides, place) * Output::SIZE;
-    if (place.count)
-        chunk.store(job.operands.array<u8>(RESTORED) + offset, step_of(strides), place.count);
+    if (ALIGNED && Output::WORDS >= 8 && OUTPUT != FLOAT64)
+        store_by_sectors<Output::WORDS>(array, place.count ? offset : NOWHERE, chunk.words);
+    else if (place.count) chunk.store(array + offset, step_of(strides), place.count);
 }
 """
