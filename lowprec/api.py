@@ -55,15 +55,19 @@ def quantize(
         out: A matching result to overwrite and return.
         noop: With `out`, a bool or a scalar array. When true, nothing changes.
     """
-    if (
-        amax is seed is noop is None
-        and rounding == "nearest"
-        and type(axis) is int
-        and scale_layout in SCALE_LAYOUTS
-        and isinstance(format, (str, Format))
-        and not _is_compiling()
-    ):
-        return engine.quantize_plainly(x, format, axis, scale_layout, out)
+    try:
+        if (
+            amax is seed is noop is None
+            and rounding == "nearest"
+            and type(axis) is int
+            and scale_layout in SCALE_LAYOUTS
+            and isinstance(format, (str, Format))
+            and not _is_compiling()
+        ):
+            return engine.quantize_plainly(x, format, axis, scale_layout, out)
+    except (TypeError, ValueError):  # An array cannot be compared; the full checks below say so.
+        if isinstance(rounding, str) and isinstance(scale_layout, str):
+            raise
     options = Options(scale_layout, amax, rounding, seed, noop)
     return _quantize(x, format, _one_axis(axis), options, out)
 
@@ -156,7 +160,20 @@ def quantize_many(
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"xs[{index}]: {error}") from error
+    if out is not None:
+        _check_distinct_outs(calls)
     return engine.run_calls(calls, seed)
+
+
+def _check_distinct_outs(calls: list[engine.Call]) -> None:
+    first_use: dict[int, int] = {}
+    for index, call in enumerate(calls):
+        if call.work.outputs:
+            earlier = first_use.setdefault(id(call.work.outputs[0]), index)
+            if earlier != index:
+                raise ValueError(
+                    f"out[{index}] has the same data as out[{earlier}]; each of xs needs its own"
+                )
 
 
 def _listed(items: Any, argument: str, count: int | None = None) -> list[Any]:

@@ -12,6 +12,7 @@ from lowprec.formats import Format, as_format
 from lowprec.formats.base import check_choice
 from lowprec.interop import Framework, device_label
 from lowprec.interop.base import Description, Work
+from lowprec.interop.overlap import overlap_out_of_step
 from lowprec.layout import SCALE_LAYOUTS, Shape, plan_for
 from lowprec.operations import Amax, CountCall, Dequantize, Extras, Quantize, View
 from lowprec.options import Operands, Options, plain_format, read_options
@@ -135,6 +136,11 @@ class Call:
             layout, restored = "compact", View.contiguous(dtype, shape)
             if out is not None:
                 array, restored = _plain_out(out, shape, self.framework, self.device)
+                if overlap_out_of_step(self.framework, x, array):
+                    raise ValueError(
+                        "out overlaps x but is another view of it, so values would be overwritten "
+                        "before they are read; pass x itself or a separate array"
+                    )
                 outputs = [array]
         elif out is not None:
             halves = _kept_halves(out) if axis is None else {axes[0]: out}

@@ -127,3 +127,49 @@ def test_noop_leaves_history_and_random_state(backend):
     lp.quantize(x, scaling, out=out, noop=backend.array(np.False_), **options)
     assert scaling.state_dict()["amax_history"] == [np.abs(X).max(), 0]
     assert random.state_dict()["calls"] == 1
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda a: (a, a.T),
+        lambda a: (a[:-1], a[1:]),
+        lambda a: (a[:, 1:], a[:, :-1]),
+        lambda a: (a, a[::-1]),
+        lambda a: (a, a.view(np.float16)[:, ::2]),
+    ],
+    ids=["transposed", "next-row", "previous-column", "reversed", "dtype"],
+)
+def test_an_out_that_overlaps_x_out_of_step_is_refused(backend, views):
+    values = sample((64, 64))
+    array = backend.array(values)
+    x, out = views(array)
+    with pytest.raises(ValueError, match="out overlaps x"):
+        lp.fake_quantize(x, "mxfp4", out=out)
+    assert_same_values(array, values)
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda a: (a, a[...]),
+        lambda a: (a[:1], a[::64]),
+        lambda a: (a[:, ::2], a[:, 1::2]),
+        lambda a: (a[:, :32], a[:, 32:]),
+        lambda a: (a[32:], a[:32]),
+    ],
+    ids=["same", "same-row", "interleaved", "side-by-side", "above"],
+)
+def test_an_out_in_step_with_x_or_clear_of_it_is_filled(backend, views):
+    values = sample((64, 64))
+    x, out = views(backend.array(values))
+    lp.fake_quantize(x, "mxfp4", out=out)
+    assert_same_values(out, reference.round_trip(views(values)[0], "mxfp4"))
+
+
+@pytest.mark.parametrize("both", [False, True])
+def test_one_result_cannot_be_the_out_of_two_arrays(both):
+    first, second = lp.quantize_many([X, X], "mxfp8", both=both)
+    with pytest.raises(ValueError, match=r"out\[2\] has the same data as out\[0\]"):
+        lp.quantize_many([X + 1] * 3, "mxfp8", both=both, out=[first, second, first])
+    assert_same_values(first.dequantize(), reference.round_trip(X, "mxfp8"))

@@ -50,7 +50,7 @@ class FP8(Format):
         block = as_block(self.block)
         if block and (block in _SQUARES or (block[0] == 1 and is_group_size(block[1]))):
             object.__setattr__(self, "block", block)
-        elif self.block not in ("tensor", "row"):
+        elif not isinstance(self.block, str) or self.block not in ("tensor", "row"):
             raise ValueError(
                 f"block is {self.block!r}; it must be 'tensor', 'row', (1, n) with n a multiple "
                 "of 8, or (n, n) with n 32, 64 or 128"

@@ -34,7 +34,7 @@ class _Integer(Format):
     def __post_init__(self) -> None:
         if is_group_size(self.group_size):
             object.__setattr__(self, "group_size", int(self.group_size))
-        elif self.group_size != "row":
+        elif not isinstance(self.group_size, str) or self.group_size != "row":
             raise ValueError(
                 f"group_size is {self.group_size!r}; it must be a positive multiple of 8, or 'row'"
             )
