@@ -106,8 +106,9 @@ class QuantizedPair:
         return self._any_half().dequantize(dtype, out=out)
 
     def clear(self) -> None:
-        """Let go of all arrays."""
-        self._let_go()
+        """Let go of all arrays. Those lent by `prepare_for_saving` can still be restored."""
+        if self._saved is None:
+            self._let_go()
 
     def get_metadata(self) -> dict[str, Any]:
         return {"rowwise": self.rowwise, "columnwise": self.columnwise, **self._summary()}

@@ -142,6 +142,15 @@ def test_a_cleared_pair_says_so(use):
         use(pair)
 
 
+def test_clearing_a_pair_leaves_its_lent_arrays_restorable():
+    pair = lp.quantize_both(X, "mxfp8")
+    saved = pair.prepare_for_saving()
+    pair.clear()
+    assert pair.restore_from_saved(saved) == []
+    for half in pair:
+        assert_follows_formulas(half, X)
+
+
 def test_halves_must_belong_together():
     row, column = lp.quantize_both(X, "mxfp8")
     with pytest.raises(ValueError, match="axis -1"):
