@@ -4,9 +4,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from lowprec import engine, interop
+from lowprec import engine, interop, outs
+from lowprec.arguments import check_choice, check_flag
 from lowprec.formats import Format
-from lowprec.formats.base import check_flag
 from lowprec.layout import SCALE_LAYOUTS
 from lowprec.options import Options, check_rounding, plain_format
 from lowprec.pair import QuantizedPair
@@ -140,10 +140,11 @@ def quantize_many(
     elif axis is None:
         axis = -1
     xs = _listed(xs, "xs")
-    if isinstance(formats, FormatLike):
+    if isinstance(formats, str) or not isinstance(formats, Iterable):
         plain_format(formats)
         formats = [formats] * len(xs)
     options = Options(scale_layout, None, rounding, seed, noop)
+    check_choice("scale_layout", scale_layout, SCALE_LAYOUTS)
     check_rounding(options)
     each = zip(
         xs,
@@ -161,19 +162,8 @@ def quantize_many(
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"xs[{index}]: {error}") from error
     if out is not None:
-        _check_distinct_outs(calls)
+        outs.check_distinct([call.work for call in calls])
     return engine.run_calls(calls, seed)
-
-
-def _check_distinct_outs(calls: list[engine.Call]) -> None:
-    first_use: dict[int, int] = {}
-    for index, call in enumerate(calls):
-        if call.work.outputs:
-            earlier = first_use.setdefault(id(call.work.outputs[0]), index)
-            if earlier != index:
-                raise ValueError(
-                    f"out[{index}] has the same data as out[{earlier}]; each of xs needs its own"
-                )
 
 
 def _listed(items: Any, argument: str, count: int | None = None) -> list[Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lowprec import interop
-from lowprec.formats.base import is_integer
+from lowprec.arguments import is_integer
 from lowprec.layout import Field, ScaleGrid
 from lowprec.operations import RearrangeScales
 

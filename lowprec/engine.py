@@ -7,13 +7,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowprec import dtypes, interop
+from lowprec import dtypes, interop, outs
+from lowprec.arguments import check_choice
 from lowprec.formats import Format, as_format
-from lowprec.formats.base import check_choice
-from lowprec.interop import Framework, device_label
+from lowprec.interop import Framework
 from lowprec.interop.base import Description, Work
-from lowprec.interop.overlap import overlap_out_of_step
-from lowprec.layout import SCALE_LAYOUTS, Shape, plan_for
+from lowprec.layout import SCALE_LAYOUTS, plan_for
 from lowprec.operations import Amax, CountCall, Dequantize, Extras, Quantize, View
 from lowprec.options import Operands, Options, plain_format, read_options
 from lowprec.pair import QuantizedPair
@@ -63,40 +62,10 @@ def quantize_plainly(x: Any, format: Any, axis: int, scale_layout: str, out: Any
         arrays = framework.run(operation, description[3], (x,))
         return QuantizedArray._wrap(placement.header, arrays, placement)
     if type(out) is not QuantizedArray or out._placement is not placement or not framework.mutable:
-        _check_out(out, placement)
+        outs.check_result(out, placement)
     framework.claim(out._arrays)
     framework.run(operation, description[3], (x,), out._arrays)
     return out
-
-
-def _check_out(out: Any, wanted: Placement) -> None:
-    _check_mutable(wanted.framework)
-    if not isinstance(out, QuantizedArray):
-        raise TypeError(f"out is of type {type(out).__name__}; it must be a QuantizedArray")
-    if out._placed() != wanted:
-        raise ValueError(f"out is {out._placed()}; it must be {wanted}")
-
-
-def _check_mutable(framework: Framework) -> None:
-    if not framework.mutable:
-        raise TypeError(
-            "JAX arrays cannot be changed, so out= and noop= cannot be used with them. Use the "
-            "result; to reuse a scale, pass amax="
-        )
-
-
-def _plain_out(out: Any, shape: Shape, framework: Framework, device: int) -> tuple[Any, View]:
-    _check_mutable(framework)
-    owner, array = interop.adopt(out, "out")
-    dtype, given, strides, where = owner.describe(array)
-    if (owner, where, tuple(given)) != (framework, device, shape):
-        raise ValueError(
-            f"out is {tuple(given)} in {owner.name} on {device_label(where)}; it must be {shape} "
-            f"in {framework.name} on {device_label(device)}"
-        )
-    if 0 not in shape and any(n > 1 and step == 0 for n, step in zip(shape, strides, strict=True)):
-        raise ValueError("out is a broadcast view, whose elements share memory; pass a real array")
-    return array, View(dtypes.float_name(dtype, "the dtype of out"), shape, tuple(strides))
 
 
 class Call:
@@ -127,7 +96,7 @@ class Call:
             needed = "both directions need two" if axis is None else "it needs one"
             raise ValueError(f"x has shape {shape}; {needed} or more dimensions")
         if options.noop is not None and out is None:
-            _check_mutable(self.framework)
+            outs.check_mutable(self.framework)
             raise ValueError("noop needs out=, the result to leave as it is")
 
         axes: tuple[int, ...] = (-1, -2) if axis is None else (negative_axis(axis, shape, plain),)
@@ -135,19 +104,15 @@ class Call:
         if fake:
             layout, restored = "compact", View.contiguous(dtype, shape)
             if out is not None:
-                array, restored = _plain_out(out, shape, self.framework, self.device)
-                if overlap_out_of_step(self.framework, x, array):
-                    raise ValueError(
-                        "out overlaps x but is another view of it, so values would be overwritten "
-                        "before they are read; pass x itself or a separate array"
-                    )
+                array, restored = outs.plain_array(out, shape, self.framework, self.device)
+                outs.check_overlap(self.framework, x, array)
                 outputs = [array]
         elif out is not None:
-            halves = _kept_halves(out) if axis is None else {axes[0]: out}
+            halves = outs.kept_halves(out) if axis is None else {axes[0]: out}
             axes, outputs = tuple(halves), []
             wanted = _cast_for(plain, self.framework, description, axes, layout).placements
             for half, placement in zip(halves.values(), wanted, strict=True):
-                _check_out(half, placement)
+                outs.check_result(half, placement)
                 outputs += half._arrays
 
         self.operands: Operands = read_options(
@@ -169,12 +134,6 @@ class Call:
             for at, placement in enumerate(self._placements)
         ]
         return QuantizedPair._wrap(*halves) if self._is_pair else halves[0]
-
-
-def _kept_halves(out: Any) -> dict[int, QuantizedArray]:
-    if not isinstance(out, QuantizedPair):
-        raise TypeError(f"out is of type {type(out).__name__}; it must be a QuantizedPair")
-    return {half.axis: half for half in out if half is not None}
 
 
 def run_calls(calls: Sequence[Call], seed: Any) -> list[Any]:
@@ -211,7 +170,7 @@ def dequantize(q: QuantizedArray, dtype: Any, out: Any) -> Any:
     name = q.dtype if dtype is None else dtypes.float_name(dtype)
     if out is None:
         return framework.run(_dequantize_for(placement, name, None), device, q._arrays)[0]
-    array, restored = _plain_out(out, plan.shape, framework, device)
+    array, restored = outs.plain_array(out, plan.shape, framework, device)
     if dtype is not None and name != restored.dtype:
         raise ValueError(f"dtype is {name}, but out is {restored.dtype}; out alone sets the dtype")
     framework.claim([array])

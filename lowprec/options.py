@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowprec import dtypes, interop
+from lowprec.arguments import check_choice, is_integer
 from lowprec.formats import Format, as_format
-from lowprec.formats.base import check_choice, is_integer
 from lowprec.interop import Framework, device_label
 from lowprec.operations import HOST, Extras
 from lowprec.state import DelayedScaling, RandomState, check_seed

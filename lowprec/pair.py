@@ -120,7 +120,7 @@ class QuantizedPair:
         for index, (name, wanted) in enumerate(
             zip(_DIRECTIONS, (rowwise, columnwise), strict=True)
         ):
-            if wanted not in (None, True, False):
+            if hasattr(wanted, "__len__") or wanted not in (None, True, False):
                 raise TypeError(f"{name} is {wanted!r}; it must be True, False or None")
             if wanted and halves[index] is None:
                 if not (source.format._scheme.is_square or source.format._scheme.is_per_tensor):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lowprec import dtypes, interop
+from lowprec.arguments import check_choice, is_integer
 from lowprec.elements import FloatElement
 from lowprec.formats import Format, as_format
-from lowprec.formats.base import check_choice, is_integer
 from lowprec.interop import Framework, device_label
 from lowprec.late import verbs
 from lowprec.layout import FIELD_NAMES, SCALE_LAYOUTS, Plan, Shape, plan_for

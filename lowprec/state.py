@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lowprec import interop, kernels
+from lowprec.arguments import check_choice, is_integer
 from lowprec.formats import FP8, Format, as_format
-from lowprec.formats.base import check_choice, is_integer
 from lowprec.interop import Framework, device_label
 from lowprec.operations import HOST, UpdateScale
 

@@ -14,7 +14,7 @@ PACKAGE = Path(lowprec.__file__).parent
 
 # Lowest first. A part may import only from the lines above its own.
 LAYERS = [
-    {"dtypes", "elements", "late", "version"},
+    {"arguments", "dtypes", "elements", "late", "version"},
     {"scheme"},
     {"layout"},
     {"operations"},
@@ -23,6 +23,7 @@ LAYERS = [
     {"formats"},
     {"quantized", "state", "blocked"},
     {"pair", "shards", "options"},
+    {"outs"},
     {"engine", "files"},
     {"tracing"},
     {"api"},

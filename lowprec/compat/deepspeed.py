@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from lowprec import interop
+from lowprec.arguments import is_integer
 from lowprec.formats import Int4, Int8
-from lowprec.formats.base import is_integer
 from lowprec.interop import Framework
 from lowprec.layout import ceil_div
 from lowprec.quantized import QuantizedArray, check_quantized

@@ -2,13 +2,13 @@
 
 import difflib
 import functools
-import numbers
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from lowprec import dtypes
+from lowprec.arguments import is_integer
 from lowprec.late import verbs
 from lowprec.scheme import Scheme
 
@@ -57,8 +57,10 @@ class Format:
 
     def dequantize(self, q: Any, dtype: Any = None, *, out: Any = None) -> Any:
         """The same as `lowprec.dequantize`, for a result in this format."""
-        if getattr(q, "format", self) != self:
-            raise ValueError(f"q is in {q.format}, not {self}; call q.dequantize() instead")
+        is_pair = hasattr(q, "get_metadata")
+        format = q.get_metadata()["format"] if is_pair else getattr(q, "format", self)
+        if format != self:
+            raise ValueError(f"q is in {format}, not {self}; call q.dequantize() instead")
         return verbs.dequantize(q, dtype, out=out)
 
     def __str__(self) -> str:
@@ -113,20 +115,6 @@ def as_format(format: object) -> Format:
     if isinstance(format, type) and issubclass(format, Format):
         raise TypeError(f"format is the class {format.__name__}; call it: {format.__name__}()")
     raise TypeError(f"format must be a lowprec.Format or a name such as 'mxfp4', not {format!r}")
-
-
-def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{argument} is {value!r}; it must be {' or '.join(map(repr, choices))}")
-
-
-def check_flag(argument: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{argument} is {value!r}; it must be True or False")
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def is_group_size(value: Any) -> bool:

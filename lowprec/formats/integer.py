@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from lowprec.arguments import check_choice, check_flag
 from lowprec.elements import IntElement
-from lowprec.formats.base import Format, check_choice, check_flag, is_group_size
+from lowprec.formats.base import Format, is_group_size
 from lowprec.scheme import Scheme
 
 _RULES = ("standard", "zero_point", "deepspeed", "integer")

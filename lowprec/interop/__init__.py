@@ -18,7 +18,7 @@ _BY_TYPE: dict[type, Framework] = {}
 
 
 def framework_named(name: str) -> Framework:
-    if name not in _NAMES:
+    if not isinstance(name, str) or name not in _NAMES:
         raise ValueError(f"framework is {name!r}; it must be one of {', '.join(_NAMES)}")
     return importlib.import_module(f"lowprec.interop.{name}").FRAMEWORK
 

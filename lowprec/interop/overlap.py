@@ -30,7 +30,7 @@ def overlap_out_of_step(framework: Framework, first: Any, second: Any) -> bool:
     if distance == 0 and one[0] == other[0] and _steps(views[0]) == _steps(views[1]):
         return False
     try:
-        return np.shares_memory(*views, max_work=_MOST_WORK)  # type: ignore[call-overload]
+        return np.shares_memory(views[0], views[1], _MOST_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return distance == 0
 

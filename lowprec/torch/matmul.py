@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowprec import dtypes
-from lowprec.formats.base import check_flag
+from lowprec.arguments import check_flag
 from lowprec.interop.torch import DTYPES
 from lowprec.quantized import QuantizedArray, check_quantized
 from lowprec.torch import native as tensor_cores

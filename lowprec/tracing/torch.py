@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from lowprec import dtypes, engine, formats
+from lowprec.arguments import check_choice
 from lowprec.formats import Format
-from lowprec.formats.base import check_choice
 from lowprec.interop.torch import DTYPES
 from lowprec.layout import SCALE_LAYOUTS, make_plan
 from lowprec.options import Options
