@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from lowprec.arguments import check_flag
 from lowprec.layout import Plan
 from lowprec.quantized import QuantizedArray, check_quantized
 
@@ -14,6 +15,7 @@ def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> Quantize
     """
     if not isinstance(qs, Iterable):
         raise TypeError(f"qs is of type {type(qs).__name__}; it must be a list of results")
+    check_flag("check", check)
     shards = list(qs)
     _check_alike(shards)
     first = shards[0]
@@ -32,7 +34,7 @@ def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> Quantize
     is_blocked_axis = plan.axis == -len(plan.shape)  # Which is stored last.
     compact = [q.with_scale_layout("compact") for q in shards]
     arrays = [
-        first._field(name)
+        framework.concatenate([first._field(name).reshape(1)], 0).reshape(())  # A copy of its own.
         if name == shared
         else framework.concatenate(
             [q._field(name) for q in _contributing(compact)], -1 if is_blocked_axis else 0

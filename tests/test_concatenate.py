@@ -86,3 +86,12 @@ def test_there_must_be_results():
         lp.concatenate(lp.quantize(sample(), "fp8"))
     with pytest.raises(TypeError, match=r"qs\[0\].*QuantizedArray"):
         lp.concatenate([sample()])
+
+
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_the_whole_outlives_the_reuse_of_a_shard(backend, name):
+    x = sample((32, 64))
+    part = lp.quantize(backend.array(x), name)
+    whole = lp.concatenate([part, part])
+    lp.quantize(backend.array(x * 3), name, out=part)
+    assert_follows_formulas(whole, np.concatenate([x, x]))

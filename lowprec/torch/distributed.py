@@ -50,10 +50,7 @@ def all_gather(q: QuantizedArray, group: Any = None) -> QuantizedArray:
         QuantizedArray._wrap(Header.of(q.format, q.dtype, plan, "compact"), _views(message, plan))
         for plan, message in zip(plans, messages, strict=True)
     ]
-    whole = concatenate(shards)
-    # A tensor-wide scale is still a view, which would keep all the messages alive.
-    arrays = [array if array.ndim else array.clone() for array in whole._arrays]
-    return QuantizedArray._wrap(whole._header, arrays).with_scale_layout(q.scale_layout)
+    return concatenate(shards).with_scale_layout(q.scale_layout)
 
 
 def _check_member(group: Any) -> None:
