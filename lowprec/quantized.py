@@ -61,7 +61,7 @@ def negative_axis(axis: Any, shape: Shape, format: Format) -> int:
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"axis is {axis}, which is out of range for shape {tuple(shape)}")
     axis = int(axis) % len(shape) - len(shape)
-    if format._scheme.is_square and axis < -2:
+    if axis < -2 and format._scheme.is_square:
         raise ValueError(f"axis is {axis}, but the square blocks of {format} take only -1 or -2")
     return axis
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 
+import ml_dtypes
 import numpy as np
 
 from lowprec.cpu.pieces import Piece, cut, for_each, whole
@@ -11,14 +12,21 @@ from lowprec.cpu.rules import NAN, Statistics
 
 def load(x: np.ndarray, piece: Piece) -> np.ndarray:
     """A contiguous float32 copy."""
+    if x.dtype == ml_dtypes.bfloat16:  # Twice as fast as the cast.
+        return np.left_shift(x[piece].view(np.uint16), 16, dtype=np.uint32, order="C").view("f4")
     return x[piece].astype(np.float32, order="C")
 
 
 def _block_max(blocks: np.ndarray) -> np.ndarray:
     *leading, rows, count, columns = blocks.shape
     blocks = blocks.max(axis=-3) if rows > 1 else blocks
-    # reduceat is faster over short runs than max(axis=-1).
-    largest = np.maximum.reduceat(blocks.ravel(), np.arange(0, blocks.size, columns))
+    # Both are faster than max(axis=-1), which has a large cost for each run.
+    largest = blocks.ravel()
+    if columns in (8, 16):
+        for _ in range(columns.bit_length() - 1):
+            largest = np.maximum(largest[::2], largest[1::2])
+    else:
+        largest = np.maximum.reduceat(largest, np.arange(0, blocks.size, columns))
     return largest.reshape(*leading, count)
 
 
