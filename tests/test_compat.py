@@ -80,7 +80,6 @@ def test_other_integer_results_keep_their_values(name, shape):
         (lp.quantize(X[..., :5], "int4-row"), "multiple of 2"),
         (lp.quantize(X * np.nan, "int8-g8-integer"), "NaN, infinity or values past int32"),
     ],
-    ids=lambda value: str(getattr(value, "format", "")),
 )
 def test_what_deepspeed_cannot_hold_is_refused(q, message):
     with pytest.raises(ValueError, match=message):
