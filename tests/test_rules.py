@@ -78,7 +78,7 @@ def test_given_amax(backend, name, amax):
     assert_round_trip_follows_formulas(lp.quantize(backend.array(x), name, amax=amax), x, amax)
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES, "int32"])
+@pytest.mark.parametrize("dtype", [*DTYPES, "int8", "int16", "int32", "int64"])
 def test_amax_of_any_dtype_is_converted(backend, dtype):
     x, amax = sample(), np.array(-12, dtype)
     for given in (backend.array(amax), backend.array(amax.reshape(1)), amax, abs(amax)[()]):

@@ -50,8 +50,8 @@ _SLOTS = (
 
 
 def dtype_constant(name: str | None) -> str:
-    """A value of the CUDA text's `Dtype`, which knows other types than floats only by size."""
-    if name is None or name.startswith(("float", "bfloat")):
+    """A value of the CUDA text's `Dtype`, which knows bool and unsigned types only by size."""
+    if name is None or name.startswith(("float", "bfloat", "int")):
         return (name or "float32").upper()
     return f"BITS{8 * np.dtype(name).itemsize}"
 

@@ -7,7 +7,9 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum Dtype { FLOAT16, BFLOAT16, FLOAT32, FLOAT64, BITS8, BITS16, BITS32, BITS64 };
+enum Dtype {
+    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, BITS8, BITS16, BITS32, BITS64
+};
 enum Order { ROW_MAJOR, COLUMN_MAJOR, BLOCKED };
 """
 

@@ -19,6 +19,10 @@ struct Operands {
             case BFLOAT16: return widen<BFLOAT16>(*array<u16>(slot), 0);
             case FLOAT32: return *array<float>(slot);
             case FLOAT64: return *array<double>(slot);
+            case INT8: return *array<signed char>(slot);
+            case INT16: return *array<short>(slot);
+            case INT32: return *array<int>(slot);
+            case INT64: return *array<i64>(slot);
             case BITS8: return *array<u8>(slot);
             case BITS16: return *array<u16>(slot);
             case BITS32: return *array<u32>(slot);
