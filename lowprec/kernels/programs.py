@@ -15,9 +15,6 @@ from lowprec.kernels.task import Launch, Task
 from lowprec.layout import Plan, ceil_div
 from lowprec.operations import View
 
-QUANTIZING_WIDTH = TURNING_WIDTH = 16
-RESTORING_WIDTH = 8  # One 16-byte store for each chunk of 16-bit values.
-
 
 class Program(NamedTuple):
     launches: tuple[Launch, ...]
@@ -45,6 +42,7 @@ def _format_constants(plan: Plan) -> dict[str, Any]:
         "PER_TENSOR": scheme.is_per_tensor,
         "HAS_GLOBAL_SCALE": scheme.has_global_scale,
         "SCALE_DTYPE": dtype_constant(scheme.scale_storage),
+        "SCALE_BYTES": dtypes.itemsize(scheme.scale_storage),
         "SCALE_IS_E8M0": scheme.scale_dtype == "float8_e8m0fnu",
         "ORDER": grid.order.upper(),
         "PADDED": not plan.is_compact,
@@ -65,13 +63,6 @@ def _rule_constants(plan: Plan) -> dict[str, Any]:
 
 def _keeps_matrices(plans: Sequence[Plan]) -> bool:
     return len(plans) > 1 or plans[0].scheme.is_square or not plans[0].is_compact
-
-
-def _chunk_width(plan: Plan, wanted: int) -> int:
-    """A chunk lies within one block, and its codes fill whole words."""
-    if (plan.scheme.block_columns or 16) % 16:
-        return 8
-    return wanted if wanted * plan.scheme.element.bits % 32 == 0 else 16
 
 
 def _measuring(operation: Any) -> tuple[list[str], dict[str, Any]]:
@@ -128,8 +119,7 @@ def _quantize(operation: ops.Quantize, aligned: bool) -> Program:
     plan, scheme, extras = operation.plans[0], operation.plans[0].scheme, operation.extras
     task, turns_restored = _quantize_task(operation, aligned)
     group, is_long = _group_for(task, plan)
-    restores_rows = operation.restored is not None and not task.is_tiled
-    width = _chunk_width(plan, RESTORING_WIDTH if restores_rows else QUANTIZING_WIDTH)
+    width = task.chunk_width(scheme)
     blocks = {"GROUP": group, "LONG_BLOCKS": is_long}
 
     def walk(stage: str) -> Walk:
@@ -171,7 +161,7 @@ def _dequantize(operation: ops.Dequantize, aligned: bool) -> Program:
         task.use_tiles(False)
     task.add_view("restored", operation.restored, turned)
     task.add_result(plan, 0, False, keep_matrices)
-    width = _chunk_width(plan, TURNING_WIDTH if turned else RESTORING_WIDTH)
+    width = task.chunk_width(plan.scheme)
     walk = task.walk_tiles() if turned else task.walk_rows("dequantize", width, 0)
     constants = {**_format_constants(plan), "GROUP": plan.scheme.block_columns or 0}
     return Program((task.launch("dequantize", walk, width, operation.operands, constants),))

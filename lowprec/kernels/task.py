@@ -1,6 +1,6 @@
 """One tensor laid out for the row and tile kernels, and the launches made from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from lowprec import dtypes
@@ -10,17 +10,11 @@ from lowprec.kernels.geometry import THREADS, TILE, Extent, Frame, Share, Walk
 from lowprec.kernels.source import Kernel, dtype_constant
 from lowprec.layout import FIELD_NAMES, Plan, Shape
 from lowprec.operations import View
+from lowprec.scheme import Scheme
 
-# For 16-bit values, as measured on an H100: enough loads in flight to fill the memory bus. A small
-# array is spread more thinly, because its time is the latency of one thread.
-SHARES = {
-    "measure": Share(64, THREADS),
-    "quantize": Share(32, THREADS),
-    "dequantize": Share(16, THREADS),
-    "small": Share(16, 128),
-}
+# For 16-bit values, as measured on an H100. A small array is spread over more multiprocessors.
+SHARES = {"measure": Share(64, THREADS), "convert": Share(16, THREADS), "small": Share(16, 128)}
 SMALL_ARRAY = 1 << 19
-RESIDENT_BLOCKS = {2: 4, 4: 2, 8: 2}  # Tiles in flight on a multiprocessor, by bytes per value.
 
 
 class Launch(NamedTuple):
@@ -66,8 +60,22 @@ class Task:
             if (operand := ops.Quantize.field_name(name, direction)) in self.slots:
                 self.slots[operand] = f"{side}_{name}"
 
+    def chunk_width(self, scheme: Scheme) -> int:
+        """A chunk lies within one block, and its codes fill whole words."""
+        block = scheme.block_columns or 0
+        if block % 16:
+            return 8
+        if 8 * scheme.element.bits % 32 or (self.is_tiled and scheme.is_square):
+            return 16
+        if self._is_small() and block >= 128 and not self.is_tiled:
+            return 8  # Latency is all that counts, and two narrow chunks of a block load sooner.
+        # Wide chunks of restored values fill whole sectors only if they are aligned.
+        fills_sectors = self._widest_item() == 2 and self._is_aligned(16, self.views.values())
+        return 16 if "restored" not in self.views or fills_sectors else 8
+
     def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> Walk:
-        share = SHARES["small" if self.frame.size < SMALL_ARRAY else stage]
+        usual = "measure" if stage == "measure" else "convert"
+        share = SHARES["small" if self._is_small() else usual]
         share = share._replace(values=share.values * 2 // self._widest_item())
         # Only a walk that writes scales has work in their padding.
         extent = self.extents[0] if stage == "quantize" else Extent(*self.extents[0][:2])
@@ -77,6 +85,16 @@ class Task:
         """`span` is how much of a tile is used along a side's blocks."""
         rows, columns = (span if self.axes[side] else TILE for side in ("turned", "straight"))
         return geometry.walk_tiles(self.frame.matrices, self.extents[0], team, rows, columns)
+
+    def _is_small(self) -> bool:
+        return self.frame.size < SMALL_ARRAY
+
+    def _is_aligned(self, width: int, views: Iterable[tuple[str, Shape]]) -> bool:
+        return (
+            self.aligned
+            and all(length % width == 0 for length in self.chunked_lengths)
+            and all(geometry.is_aligned(strides, dtype) for dtype, strides in views)
+        )
 
     def _widest_item(self) -> int:
         return max((dtypes.itemsize(dtype) for dtype, _ in self.views.values()), default=2)
@@ -92,11 +110,11 @@ class Task:
     ) -> Launch:
         views = {name: view for name, view in self.views.items() if name in operands}
         strides = [strides for _, strides in views.values()] or [self.frame.strides(0, False)]
-        aligned = self.aligned and all(length % width == 0 for length in self.chunked_lengths)
-        aligned = aligned and all(geometry.is_aligned(s, dtype) for dtype, s in views.values())
+        aligned = self._is_aligned(width, views.values())
         constants = {
             "THREADS": walk.threads,
-            "RESIDENT_BLOCKS": RESIDENT_BLOCKS[self._widest_item()] if aligned else 2,
+            # As many tiles on a multiprocessor as leave each enough registers.
+            "RESIDENT_BLOCKS": 2 if self._widest_item() > 2 else 4 if aligned else 3,
             "WIDTH": width,
             "ALIGNED": aligned,
             "INPUT": dtype_constant(views["x"][0] if "x" in views else None),

@@ -51,6 +51,28 @@ inline void store_words(void* target, const u32* words) {
     }
 }
 
+// Narrow stores are slow. So lanes whose 16 bytes lie end to end, off their alignment, each take
+// the end of their neighbour's and store from one boundary to the next. The first and last of such
+// a run store their own bytes as well. Every lane of the warp must call it.
+template <int N> inline void store_in_step(u8* target, const u32* words, bool is_wanted) {
+    u64 address = is_wanted ? (u64)target : 0;
+    if constexpr (!ALIGNED && N == 4) {
+        if (__any_sync(ALL_LANES, address % 8)) {
+            u32 both[8], skip = address % 16, start = 16 - skip;
+            for (int i = 0; i < 4; i++)
+                both[i] = __shfl_up_sync(ALL_LANES, words[i], 1), both[4 + i] = words[i];
+            for (int i = 0; i < 6; i++) both[i] = start & 8 ? both[i + 2] : both[i];
+            for (int i = 0; i < 5; i++) both[i] = start & 4 ? both[i + 1] : both[i];
+            for (int i = 0; i < 4; i++) both[i] = __funnelshift_r(both[i], both[i + 1], 8 * start);
+            bool follows = __shfl_up_sync(ALL_LANES, address, 1) + 16 == address && skip;
+            bool leads = __shfl_down_sync(ALL_LANES, address, 1) == address + 16;
+            if (follows) store_words<4, true>(target - skip, both);
+            is_wanted &= !(follows && leads);
+        }
+    }
+    if (is_wanted) store_words<N>(target, words);
+}
+
 // 16-bit values stay packed in pairs; float64 is held as float32.
 template <Dtype TYPE> struct Chunk {
     static constexpr int SIZE = TYPE == FLOAT64 ? 8 : TYPE == FLOAT32 ? 4 : 2;
@@ -88,8 +110,9 @@ template <Dtype TYPE> struct Chunk {
     }
 
     void store(u8* target, i64 step, int count) const {
-        if (TYPE != FLOAT64 && (ALIGNED || (count == WIDTH && step == 1)))
-            return store_words<WORDS>(target, words);
+        bool is_whole = TYPE != FLOAT64 && count == WIDTH && step == 1;
+        store_in_step<WORDS>(target, words, is_whole);
+        if (is_whole) return;
         #pragma unroll
         for (int i = 0; i < WIDTH; i++, target += step * SIZE) {
             if (i >= count) break;
@@ -153,6 +176,6 @@ inline void store_restored(const Job& job, const Place& place, const Output& chu
     i64 offset = element_offset(job, strides, place) * Output::SIZE;
     if (ALIGNED && Output::WORDS >= 8 && OUTPUT != FLOAT64)
         store_by_sectors<Output::WORDS>(array, place.count ? offset : NOWHERE, chunk.words);
-    else if (place.count) chunk.store(array + offset, step_of(strides), place.count);
+    else chunk.store(array + offset, step_of(strides), place.count);
 }
 """

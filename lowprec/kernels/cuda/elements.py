@@ -135,11 +135,11 @@ struct Packed {
         return packed;
     }
 
+    // Every lane of the warp must call it.
     template <typename S> void store(const Job& job, const Place& place) const {
         u8* target = address<S>(job, place);
-        if (place.count == WIDTH) {
-            store_words<WORDS>(target, words);
-        } else if (!ALIGNED && place.count) {
+        store_in_step<WORDS>(target, words, place.count == WIDTH);
+        if (!ALIGNED && 0 < place.count && place.count < WIDTH) {
             #pragma unroll
             for (int i = 0; i < 4 * WORDS; i++) {
                 int real_bits = min(place.count * BITS - 8 * i, 8);

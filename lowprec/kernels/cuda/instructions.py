@@ -84,6 +84,11 @@ template <Dtype TYPE> inline u32 narrow_pair(float low, float high) {
     return pair;
 }
 
+// Fetch a sector into the L2 cache, as the last thing that it would evict.
+inline void hold_in_cache(const void* address) {
+    if constexpr (ARCH >= 80) asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
+}
+
 // Whether this GPU converts to a float with E exponent and M mantissa bits.
 constexpr bool converts_natively(int E, int M) {
     int type = 10 * E + M;

@@ -152,11 +152,26 @@ inline Statistics measure_square(const Tile& tile, const Input (&chunks)[DEPTH])
     return statistics;
 }
 
+// In the compact layout a tile writes a few bytes of each row's scales, and other tiles fill the
+// rest of their 32-byte sector. That is slow unless the sector is cached, so the first fetches it.
+template <typename S> inline void fetch_scales(const Tile& tile) {
+    if constexpr (S::AXIS && MEASURES_BLOCKS && !SQUARE && !FAKE && !PADDED) {
+        Place place = tile.place<S>(lane_across());  // A lane for each of the thread's rows.
+        place.column -= lane_across() * WIDTH;
+        if (lane_across() >= DEPTH || !place.count) return;
+        auto fetch = [&](int slot, int size) {
+            u8* first = tile.job.operands.array<u8>(slot) + scale_index<S>(tile.job, place) * size;
+            if ((u64)first % 32 < TILE / GROUP * size) hold_in_cache(first);
+        };
+        fetch(S::SCALE, SCALE_BYTES);
+        if (HAS_OFFSET) fetch(S::OFFSET, 4);
+    }
+}
+
 template <typename S>
 inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
-                          const Input (&chunks)[DEPTH]) {
-    Statistics statistics = {};
-    if constexpr (SQUARE) statistics = measure_square<S>(tile, chunks);
+                          const Input (&chunks)[DEPTH], Statistics statistics) {
+    if constexpr (SQUARE && GROUP < TILE) statistics = measure_square<S>(tile, chunks);
     Output restored[DEPTH];
     #pragma unroll
     for (int i = 0; i < DEPTH; i++) {
@@ -179,6 +194,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const Job& job = launch.find(block);
     if (job.operands.is_noop()) return;
     Tile tile(job, block);
+    fetch_scales<Straight>(tile), fetch_scales<Turned>(tile);
     Input chunks[DEPTH];
     tile.load(chunks);
     Quantizer quantizer(job);
@@ -186,8 +202,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     quantizer.store_tensor_wide<Turned>(block);
     if (DELAYED)
         publish_tensor_amax(measure_all<Straight>(tile, chunks), job.operands.array<u32>(HISTORY));
-    if constexpr (Straight::AXIS != 0) quantize_side<Straight>(quantizer, tile, chunks);
-    if constexpr (Turned::AXIS != 0) turn(chunks), quantize_side<Turned>(quantizer, tile, chunks);
+    Statistics whole = {};  // A tile that is one block is measured once for both sides.
+    if constexpr (SQUARE && GROUP == TILE) whole = measure_square<Straight>(tile, chunks);
+    if constexpr (Straight::AXIS != 0) quantize_side<Straight>(quantizer, tile, chunks, whole);
+    if constexpr (Turned::AXIS != 0)
+        turn(chunks), quantize_side<Turned>(quantizer, tile, chunks, whole);
 }
 """
 
