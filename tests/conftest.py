@@ -70,20 +70,26 @@ def any_backend(request):
 
 
 @pytest.fixture
-def wide_indices(monkeypatch):
-    """Index small arrays in 64 bits, as only huge ones otherwise are."""
-    monkeypatch.setattr(kernels.geometry, "NARROW_LIMIT", 0)
+def kernel_patch(monkeypatch):
+    """A monkeypatch for settings that kernels are built from."""
     kernels.launcher.forget_kernels()
-    yield
-    monkeypatch.undo()
+    yield monkeypatch
     kernels.launcher.forget_kernels()
 
 
 @pytest.fixture
-def software_conversion(monkeypatch):
+def large_walks(kernel_patch):
+    """Divide small arrays among threads as large ones are."""
+    kernel_patch.setattr(kernels.task, "SMALL_ARRAY", 0)
+
+
+@pytest.fixture
+def wide_indices(kernel_patch):
+    """Index small arrays in 64 bits, as only huge ones otherwise are."""
+    kernel_patch.setattr(kernels.geometry, "NARROW_LIMIT", 0)
+
+
+@pytest.fixture
+def software_conversion(kernel_patch):
     """Compile for the oldest supported GPU, which converts every element type in software."""
-    monkeypatch.setenv("LOWPREC_ARCH", "compute_75")
-    kernels.launcher.forget_kernels()
-    yield
-    monkeypatch.undo()
-    kernels.launcher.forget_kernels()
+    kernel_patch.setenv("LOWPREC_ARCH", "compute_75")

@@ -272,6 +272,8 @@ def fuzz(check, shard, cases_per_setup):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_gpu_against_cpu(shard, request):
+    if shard >= SHARDS // 3:
+        request.getfixturevalue("large_walks")
     if shard % 8 == 7:
         request.getfixturevalue("software_conversion")
     if shard % 8 == 3:

@@ -18,9 +18,16 @@ pytestmark = pytest.mark.gpu
 INPUTS = {
     "ragged": ((2, 35, 131), "bfloat16", 0),
     "wide accesses": ((40, 136), "bfloat16", 0),
+    "whole sectors": ((48, 144), "bfloat16", 0),
     "misaligned": ((33, 64), "float32", 1),
 }
 FORMATS = ["int4-g24-asym", "fp8-128x128", "mxfp6", "nvfp4"]
+
+
+@pytest.fixture(autouse=True, params=["small", "large"])
+def walks(request):
+    if request.param == "large":
+        request.getfixturevalue("large_walks")
 
 
 def on_both(shape, dtype="bfloat16", shift=0):
