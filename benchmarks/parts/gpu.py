@@ -77,7 +77,7 @@ class Job(NamedTuple):
     verb: str  # "quantize", "both", "dequantize" or "fake".
     format: str
     target: float | None
-    options: tuple[str, ...] = ()  # Any of: columnwise, gemm, amax, delayed, stochastic.
+    options: tuple[str, ...] = ()  # Any of: columnwise, gemm, amax, delayed, stochastic, cold.
     shape: tuple[int, ...] = (16384, 8192)
     dtype: str = "bfloat16"
 
@@ -102,6 +102,8 @@ class Job(NamedTuple):
 
     def measure(self) -> dict:
         host, xs = inputs(self.shape, self.dtype)
+        if "cold" in self.options:  # So many outputs that no scale is still cached when rewritten.
+            xs = xs * 16
         options: dict[str, Any] = {"scale_layout": "gemm" if "gemm" in self.options else "compact"}
         format: Any = self.format
         if self.verb != "both":

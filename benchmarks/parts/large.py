@@ -41,6 +41,7 @@ JOBS = [
     Job("both", "fp8-1x128", 0.93),
     Job("both", "fp8-128x128", 0.95),
     Job("both", "mxfp8", 0.93),
+    *(Job("both", name, 0.93, ("cold",)) for name in ("fp8-1x128", "mxfp8")),
     *(Job("both", name, 0.75) for name in ("int4", "mxfp4")),
     Job("both", "nvfp4", 0.75, ("amax",)),
     *(Job("quantize", name, 0.9, ("columnwise",)) for name in (*_SAMPLE, "fp8-row")),
@@ -54,8 +55,21 @@ JOBS = [
     *(Job("fake", name, 0.95) for name in (*_SAMPLE, "nvfp4")),
     *(Job("quantize", name, 0.7, ("stochastic",)) for name in _SAMPLE),
     Job("quantize", "nvfp4", 0.7, ("amax", "stochastic")),
-    *(Job("quantize", name, 0.9, shape=(16384, 8200)) for name in _SAMPLE),
-    *(Job("quantize", name, 0.5, shape=(16384, 8191)) for name in _SAMPLE),
+    *(
+        Job(verb, name, target, shape=(16384, length))
+        for length, target in ((8200, 0.9), (8191, 0.5))
+        for verb in ("quantize", "dequantize")
+        for name in _SAMPLE
+    ),
+    *(
+        Job(verb, "fp8-1x128", None, options, shape)
+        for shape in ((16384, 8191), (16383, 8192))
+        for verb, options in (
+            ("both", ()),
+            ("quantize", ("columnwise",)),
+            ("dequantize", ("columnwise",)),
+        )
+    ),
 ]
 MANY = {"fp8 delayed both": 0.85, **dict.fromkeys((*_SAMPLE, "fp8-128x128", "nvfp4"), 0.9)}
 

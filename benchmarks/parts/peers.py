@@ -23,7 +23,8 @@ def _mx(x: Any, name: str) -> tuple[Any, Any]:
 
     if name == "mxfp8":
         return to_mx(x, torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)[::-1]
-    return to_mx(x, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.EVEN)[::-1]
+    mode = ScaleCalculationMode.FLOOR if name == "mxfp4-floor" else ScaleCalculationMode.EVEN
+    return to_mx(x, torch.float4_e2m1fn_x2, 32, mode)[::-1]
 
 
 def _nvfp4(x: Any, amax: Any = None) -> tuple[Any, Any]:
@@ -60,7 +61,8 @@ def gpu_rows(shape: tuple[int, int], wanted: Callable[[str], Any]) -> Iterator[d
     if importlib.util.find_spec("torchao"):
         importlib.import_module("torchao.prototype.mx_formats.nvfp4_tensor")
         peers["torchao", "mxfp8"] = lambda x: _mx(x, "mxfp8")
-        peers["torchao", "mxfp4"] = lambda x: _mx(x, "mxfp4")
+        # PyTorch 2.11 cannot compile torchao's "even" rule for the GPU.
+        peers["torchao", "mxfp4-floor"] = lambda x: _mx(x, "mxfp4-floor")
         peers["torchao", "nvfp4"] = lambda x: _nvfp4(x, amax)
     for (peer, name), function in peers.items():
         if wanted(job := f"{peer}: quantize {name}"):
