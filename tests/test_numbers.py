@@ -137,3 +137,16 @@ def test_float64_beyond_float32_counts_as_infinite(backend):
     y = host(lp.quantize(backend.array(x), "mxfp6").dequantize())
     assert np.isnan(y[0, :32]).all()
     assert np.isnan(y).sum() == 32
+
+
+@pytest.mark.parametrize("rule", ["floor", "ceil", "even", "rceil"])
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp8-e5m2", "mxfp6", "mxfp6-e3m2", "mxfp4"])
+def test_every_bfloat16_under_large_and_small_mx_scales(name, rule):
+    """The CPU takes bfloat16 to MX without float32, except where a block is tiny."""
+    patterns = np.resize(np.arange(1 << 16, dtype=np.uint16), (2115, 31))
+    for peak in (0, 1, *range(0x0D7F, 0x1580, 0x100), 0x3F80, 0x43E1, 0x7F00, 0x7F7F, 0x7F80):
+        blocks = np.where(patterns & 0x7FFF <= peak, patterns, patterns & 0x8000)
+        x = np.insert(blocks, peak % 32, peak, axis=1).view("bfloat16")
+        got, wanted = (lp.quantize(each, f"{name}-{rule}") for each in (x, x.astype(np.float32)))
+        assert_same_bits(got.data, wanted.data, f"data under {peak:#x}")
+        assert_same_bits(got.scale, wanted.scale, f"scales under {peak:#x}")

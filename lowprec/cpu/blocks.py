@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lowprec import dtypes
-from lowprec.cpu import elements, rules, statistics
+from lowprec.cpu import elements, rules, shifting, statistics
 from lowprec.cpu.noise import Noise
 from lowprec.cpu.pieces import (
     PIECE_VALUES,
@@ -22,7 +22,7 @@ from lowprec.cpu.pieces import (
 )
 from lowprec.cpu.rearrange import ScalePlaces, byte_range
 from lowprec.cpu.rules import Scale
-from lowprec.elements import IntElement
+from lowprec.elements import FloatElement, IntElement
 from lowprec.layout import Plan, round_up
 from lowprec.operations import Amax, Dequantize, Quantize
 from lowprec.scheme import Scheme
@@ -125,6 +125,8 @@ class _Quantizer:
             for_each(self._under_tensor_scale, _cut_for(self.x, (1, 8)))
         elif self.blocking.columns > PIECE_VALUES:
             for_each(self._long_block, _cut_for(self.x, self.blocking))
+        elif self.noise is None and shifting.applies(self.scheme, self.x):
+            for_each(self._by_shifting, _cut_for(self.x, self.blocking))
         else:
             for_each(self._short_blocks, _cut_for(self.x, self.blocking))
 
@@ -157,6 +159,16 @@ class _Quantizer:
         blocks = self._load(piece)
         self._write(piece, blocks, self._settle_scale(piece, self._measure(blocks)))
 
+    def _by_shifting(self, piece: Piece) -> None:
+        element = self.scheme.element
+        assert isinstance(element, FloatElement)
+        blocks = self.blocking.split(np.ascontiguousarray(self.x[piece].view(np.uint16)))
+        amax = shifting.measure(blocks)
+        if not shifting.can_shift(amax, element):
+            return self._short_blocks(piece)
+        scale = self._settle_scale(piece, (amax,))
+        self._store(piece, shifting.encode(blocks, scale.stored, element), scale)
+
     def _long_block(self, block: Piece) -> None:
         parts = list(cut(block, (1, 8)))
         merged = statistics.merge(self._measure(self._load(part)) for part in parts)
@@ -174,7 +186,11 @@ class _Quantizer:
         return scale
 
     def _write(self, piece: Piece, blocks: np.ndarray, scale: Scale) -> None:
-        codes = self._encode(piece, blocks, scale)
+        self._store(piece, self._encode(piece, blocks, scale), scale)
+
+    def _store(self, piece: Piece, codes: np.ndarray, scale: Scale) -> None:
+        if scale.broken is not None:
+            codes *= ~spread(scale.broken)
         if self.restored is None:
             bits = self.scheme.element.bits
             data = np.atleast_2d(self.fields["data"]).view(np.uint8)
@@ -195,12 +211,8 @@ class _Quantizer:
         element = self.scheme.element
         if isinstance(element, IntElement):
             zero = None if scale.zero is None else spread(scale.zero)
-            codes = elements.encode_integers(blocks, element, noise, zero)
-        else:
-            codes = elements.encode_floats(blocks, element, noise)
-        if scale.broken is not None:
-            codes *= ~spread(scale.broken)
-        return codes
+            return elements.encode_integers(blocks, element, noise, zero)
+        return elements.encode_floats(blocks, element, noise)
 
 
 def dequantize(operation: Dequantize, operands: dict[str, Any]) -> None:

@@ -25,7 +25,7 @@ def code_values(element: Element) -> np.ndarray:
 
 
 @functools.cache
-def _nearest_codes(element: FloatElement) -> np.ndarray:
+def nearest_codes(element: FloatElement) -> np.ndarray:
     """The nearest code to every float32 whose low 16 bits are zero."""
     values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
     sign = 1 << (element.bits - 1)
@@ -53,7 +53,7 @@ def encode_floats(
     index += 0xFFFF
     index |= bits
     index >>= 16
-    return _nearest_codes(element).take(index)
+    return nearest_codes(element).take(index)
 
 
 def encode_integers(

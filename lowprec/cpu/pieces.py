@@ -11,7 +11,7 @@ import numpy as np
 
 from lowprec.layout import Shape, round_up
 
-PIECE_VALUES = 1 << 17
+PIECE_VALUES = 1 << 18
 _MOST_THREADS = 4  # Each holds several megabytes of temporaries, and more would wait on the GIL.
 _PIECES_PER_THREAD = 8
 

@@ -1,0 +1,51 @@
+"""bfloat16 to MX in 16-bit integers alone, at twice the speed of float32 and with its bytes.
+
+An MX scale is a power of two, so scaling a value is adding to its exponent field.
+"""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+from lowprec.cpu.elements import nearest_codes
+from lowprec.elements import FloatElement
+from lowprec.scheme import Scheme
+
+_BIAS, _MANTISSA_BITS, _SIGN = 127, 7, 0x8000
+# Zeros and subnormals have no exponent to add to. Shifted this far, they still round to zero.
+_LARGEST_SHIFT = 100
+
+
+def applies(scheme: Scheme, x: np.ndarray) -> bool:
+    return scheme.rule == "mx" and x.dtype == ml_dtypes.bfloat16
+
+
+def measure(blocks: np.ndarray) -> np.ndarray:
+    """The amax of each block of bit patterns, as float32."""
+    *leading, _, count, columns = blocks.shape
+    largest, covered = blocks.ravel() & (_SIGN - 1), 1
+    while covered < columns:  # Sliding maxima do spare work, but in long vectorized runs.
+        reach = min(covered, columns - covered)
+        largest, covered = np.maximum(largest[:-reach], largest[reach:]), covered + reach
+    amax = np.left_shift(largest[::columns], 16, dtype=np.uint32).view(np.float32)
+    return amax.reshape(*leading, count)
+
+
+def can_shift(amax: np.ndarray, element: FloatElement) -> bool:
+    return not np.any((amax > 0) & (amax < 2.0 ** (element.emax - _LARGEST_SHIFT)))
+
+
+def encode(blocks: np.ndarray, scale_bytes: np.ndarray, element: FloatElement) -> np.ndarray:
+    shifts = np.minimum(_BIAS - scale_bytes.astype(np.int16), _LARGEST_SHIFT) << _MANTISSA_BITS
+    shifted = shifts.view(np.uint16).repeat(blocks.shape[-1]).reshape(blocks.shape)
+    shifted += blocks
+    return _codes(element).take(shifted, mode="wrap")
+
+
+@functools.cache
+def _codes(element: FloatElement) -> np.ndarray:
+    """An exponent that underflows borrows from the sign, and lands above every scaled value."""
+    codes, first = nearest_codes(element).copy(), (_BIAS + 1 + element.emax) << _MANTISSA_BITS
+    codes[first:_SIGN], codes[_SIGN + first :] = codes[_SIGN], codes[0]
+    return codes
