@@ -1,6 +1,7 @@
 """Forward plus backward of `lowprec.torch.Linear` beside `nn.Linear` in bfloat16, without bias."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,15 +15,18 @@ ROUNDS, STEPS = 7, 10
 TOLERANCE = 0.06  # Rounding both operands to FP8 moves a product by about 0.04 of its norm.
 
 
-def _milliseconds(step: Callable[[], object]) -> float:
+def _milliseconds(step: Callable[[], object]) -> tuple[float, float]:
+    """A step's time on the GPU, and the host's time to queue it. The larger one sets the pace."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     step()  # Keeps the GPU busy while the timed steps are queued.
     start.record()
+    began = time.perf_counter()
     for _ in range(STEPS):
         step()
+    queued = (time.perf_counter() - began) * 1e3
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / STEPS
+    return start.elapsed_time(end) / STEPS, queued / STEPS
 
 
 def measure(size: int = 8192) -> dict[str, float]:
@@ -44,11 +48,11 @@ def measure(size: int = 8192) -> dict[str, float]:
 
     # In turns, so that both meet the same clocks as the GPU warms up.
     rounds = [
-        (_milliseconds(lambda: step(plain)), _milliseconds(lambda: step(quantized)))
+        (*_milliseconds(lambda: step(plain)), *_milliseconds(lambda: step(quantized)))
         for _ in range(ROUNDS)
     ]
-    bfloat16, lowprec = map(statistics.median, zip(*rounds, strict=True))
-    return {"bfloat16_ms": bfloat16, "lowprec_ms": lowprec, "ratio": bfloat16 / lowprec}
+    plain_ms, _, ms, host_ms = map(statistics.median, zip(*rounds, strict=True))
+    return {"bfloat16 ms": plain_ms, "ms": ms, "host ms": host_ms, "ratio": plain_ms / ms}
 
 
 def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
