@@ -15,6 +15,10 @@ PIECE_VALUES = 1 << 18
 _MOST_THREADS = 4  # Each holds several megabytes of temporaries, and more would wait on the GIL.
 _PIECES_PER_THREAD = 8
 
+# glibc keeps spare memory only up to twice the largest block that it has seen freed. Show it one,
+# or it gives back and refetches a piece's temporaries each time, which doubles the time.
+np.empty(32 * PIECE_VALUES, np.uint8)
+
 # A piece is one slice for each axis of an array `[..., M, K]`.
 Piece = tuple[slice, ...]
 T = TypeVar("T")
