@@ -1,4 +1,4 @@
-"""bfloat16 to MX in 16-bit integers alone, at twice the speed of float32 and with its bytes.
+"""bfloat16 to MX in 16-bit integers alone: faster than by way of float32, and the same bytes.
 
 An MX scale is a power of two, so scaling a value is adding to its exponent field.
 """
