@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
+from lowprec import dtypes
 from lowprec.elements import IntElement
 from lowprec.scheme import Scheme
 
@@ -41,6 +42,10 @@ class Field(NamedTuple):
 
     shape: Shape
     dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.itemsize(self.dtype)
 
 
 class ScaleGrid(NamedTuple):

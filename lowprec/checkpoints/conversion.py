@@ -10,7 +10,6 @@ from lowprec.checkpoints.loaders import loader_warnings
 from lowprec.checkpoints.locate import CONFIG
 from lowprec.checkpoints.model import DTYPE_KEYS, Model
 from lowprec.checkpoints.weight import Weight
-from lowprec.files.container import size_of
 from lowprec.formats import Format
 from lowprec.layout import Field
 
@@ -30,7 +29,7 @@ class Step(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(map(size_of, self.fields.values()))
+        return sum(field.nbytes for field in self.fields.values())
 
 
 class Conversion(NamedTuple):

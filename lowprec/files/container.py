@@ -5,7 +5,6 @@ float8, cannot read into a given buffer, and writes a file only once every tenso
 """
 
 import json
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,10 +36,6 @@ _LENGTH_BYTES = 8
 Allocator = Callable[[Shape, str], np.ndarray]
 
 
-def size_of(field: Field) -> int:
-    return math.prod(field.shape) * dtypes.itemsize(field.dtype)
-
-
 def _bytes_of(array: np.ndarray) -> Any:
     return array.reshape(-1).view(np.uint8)
 
@@ -56,7 +51,7 @@ class Stored(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return size_of(Field(self.shape, self.dtype))
+        return Field(self.shape, self.dtype).nbytes
 
     def read(self, empty: Allocator = np.empty) -> np.ndarray:
         array = empty(self.shape, self.dtype)
@@ -117,7 +112,7 @@ def writing(
     end = 0
     # With the widest dtypes first, every tensor is aligned.
     for name, field in sorted(fields.items(), key=lambda item: -dtypes.itemsize(item[1].dtype)):
-        span = [end, end := end + size_of(field)]
+        span = [end, end := end + field.nbytes]
         header[name] = {"dtype": TAGS[field.dtype], "shape": field.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)

@@ -1,7 +1,6 @@
 """Quantized shards across the ranks of a `torch.distributed` group."""
 
 import itertools
-import math
 import zlib
 from typing import Any
 
@@ -9,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lowprec import dtypes
 from lowprec.api import amax
 from lowprec.interop.torch import DTYPES
-from lowprec.layout import Field, Plan, plan_for, round_up
+from lowprec.layout import Plan, plan_for, round_up
 from lowprec.quantized import Header, QuantizedArray
 from lowprec.shards import concatenate
 from lowprec.torch.matmul import check_tensors
@@ -100,16 +98,12 @@ def _pack(q: QuantizedArray) -> Tensor:
 
 def _views(message: Tensor, plan: Plan) -> list[Tensor]:
     return [
-        message[start : start + _nbytes(field)].view(DTYPES[field.dtype]).view(field.shape)
+        message[start : start + field.nbytes].view(DTYPES[field.dtype]).view(field.shape)
         for field, start in zip(plan.fields.values(), _offsets(plan), strict=False)
     ]
 
 
 def _offsets(plan: Plan) -> list[int]:
     """Where each field starts in a message, and where the message ends."""
-    sizes = (round_up(_nbytes(field), _ALIGNMENT) for field in plan.fields.values())
+    sizes = (round_up(field.nbytes, _ALIGNMENT) for field in plan.fields.values())
     return [0, *itertools.accumulate(sizes)]
-
-
-def _nbytes(field: Field) -> int:
-    return math.prod(field.shape) * dtypes.itemsize(field.dtype)
