@@ -1,0 +1,75 @@
+"""Programs and pickles of earlier releases keep working. Those releases wrote tests/data."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checks import assert_same_fields
+
+import lowprec as lp
+
+DATA = Path(__file__).parent / "data"
+X = np.linspace(-3, 5, 4 * 40, dtype=np.float32).reshape(4, 40)
+POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+
+
+def unpickled(name):
+    return pickle.loads((DATA / name).read_bytes())
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("*-interface.json")), ids=lambda path: path.stem)
+def test_names_signatures_and_flags_remain(path):
+    pytest.importorskip("torch")
+    from released import interface
+
+    now, released = interface(), json.loads(path.read_text())
+    assert released.keys() <= now.keys()
+    for name, old in released.items():
+        new = now[name]
+        assert all(item in new for item in old or ()), name
+        if old and ":" in name:
+            in_order = [parameter for parameter in old if parameter[1] in POSITIONAL]
+            assert new[: len(in_order)] == in_order, name
+            added = [parameter for parameter in new if parameter not in old]
+            assert all(default or "VAR" in kind for _, kind, default in added), name
+
+
+def test_pickled_formats_and_results_open():
+    old = unpickled("release-1-objects.pickle")
+    assert len(old["formats"]) == 7
+    for name, format in old["formats"].items():
+        assert format == lp.Format.parse(name)
+        assert hash(format) == hash(lp.Format.parse(name))
+        q, wanted = old["results"][name], lp.quantize(X, format, axis=-2, scale_layout="gemm")
+        assert repr(q) == repr(wanted)
+        assert_same_fields(q, wanted)
+        assert np.array_equal(q.dequantize(), wanted.dequantize())
+        assert lp.quantize(-X, name, axis=-2, scale_layout="gemm", out=q) is q
+    for half, wanted in zip(old["pair"], lp.quantize_both(X, "nvfp4"), strict=True):
+        assert_same_fields(half, wanted)
+
+
+def test_pickled_state_carries_on():
+    def step(scaling, random):
+        q = lp.quantize(X, scaling, rounding="stochastic", seed=random)
+        scaling.update()
+        return q
+
+    old = unpickled("release-1-objects.pickle")["states"]
+    new = lp.DelayedScaling("fp8-e5m2", 3, 1, "most_recent"), lp.RandomState(7)
+    step(*new)
+    assert_same_fields(step(*old), step(*new))
+    assert [state.state_dict() for state in old] == [state.state_dict() for state in new]
+
+
+def test_a_pickled_layer_runs():
+    torch = pytest.importorskip("torch")
+    from lowprec.torch import Linear
+
+    old = torch.load(DATA / "release-1-linear.pt", weights_only=False)
+    new = Linear(40, 8, format="mxfp8", gradient_format="mxfp8-e5m2")
+    new.load_state_dict(old.state_dict())
+    assert repr(old) == repr(new)
+    assert torch.equal(old(torch.from_numpy(X)), new(torch.from_numpy(X)))
