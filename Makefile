@@ -7,7 +7,7 @@ PYTEST_FLAGS ?= -n auto --maxprocesses 16
 
 # cuda12 or cuda13, whichever the NVIDIA driver supports; empty without a driver.
 CUDA_EXTRA := $(shell $(SYSTEM_PYTHON) -c "import runpy; \
-	version = runpy.run_path('lowprec/kernels/availability.py')['driver_version'](); \
+	version = runpy.run_path('lowprec/kernels/runtime/availability.py')['driver_version'](); \
 	print('' if not version else 'cuda12' if version < 13000 else 'cuda13')")
 
 ifeq ($(origin PYTHON),command line)

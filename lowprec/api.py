@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from lowprec import engine, interop, outs
-from lowprec.arguments import check_choice, check_flag
+from lowprec.core.arguments import check_choice, check_flag
+from lowprec.core.layout import SCALE_LAYOUTS
 from lowprec.formats import Format
-from lowprec.layout import SCALE_LAYOUTS
 from lowprec.options import Options, check_rounding, plain_format
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import QuantizedArray, check_quantized

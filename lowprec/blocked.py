@@ -3,9 +3,9 @@
 from typing import Any
 
 from lowprec import interop
-from lowprec.arguments import is_integer
-from lowprec.layout import Field, ScaleGrid
-from lowprec.operations import RearrangeScales
+from lowprec.core.arguments import is_integer
+from lowprec.core.layout import Field, ScaleGrid
+from lowprec.core.operations import RearrangeScales
 
 
 def to_blocked(scale: Any) -> Any:

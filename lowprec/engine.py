@@ -7,13 +7,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowprec import dtypes, interop, outs
-from lowprec.arguments import check_choice
+from lowprec import interop, outs
+from lowprec.core import dtypes
+from lowprec.core.arguments import check_choice
+from lowprec.core.layout import SCALE_LAYOUTS, plan_for
+from lowprec.core.operations import Amax, CountCall, Dequantize, Extras, Quantize, View
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework
 from lowprec.interop.base import Description, Work
-from lowprec.layout import SCALE_LAYOUTS, plan_for
-from lowprec.operations import Amax, CountCall, Dequantize, Extras, Quantize, View
 from lowprec.options import Operands, Options, plain_format, read_options
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import Header, Placement, QuantizedArray, negative_axis, placement_of

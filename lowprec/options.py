@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowprec import dtypes, interop
-from lowprec.arguments import check_choice, is_integer
+from lowprec import interop
+from lowprec.core import dtypes
+from lowprec.core.arguments import check_choice, is_integer
+from lowprec.core.operations import HOST, Extras
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, device_label
-from lowprec.operations import HOST, Extras
 from lowprec.state import DelayedScaling, RandomState, check_seed
 
 _INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))

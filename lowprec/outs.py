@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lowprec import dtypes, interop
+from lowprec import interop
+from lowprec.core import dtypes
+from lowprec.core.layout import Shape
+from lowprec.core.operations import View
 from lowprec.interop import Framework, device_label
 from lowprec.interop.base import Work
 from lowprec.interop.overlap import overlap_out_of_step
-from lowprec.layout import Shape
-from lowprec.operations import View
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import Placement, QuantizedArray
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lowprec.layout import FIELD_NAMES, Field, ScaleGrid, plan_for
-from lowprec.operations import RearrangeScales, TransposeCodes
+from lowprec.core.layout import FIELD_NAMES, Field, ScaleGrid, plan_for
+from lowprec.core.operations import RearrangeScales, TransposeCodes
 from lowprec.quantized import Header, QuantizedArray, check_quantized
 
 _DIRECTIONS = {"rowwise": -1, "columnwise": -2}

@@ -5,14 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowprec import dtypes, interop
-from lowprec.arguments import check_choice, is_integer
-from lowprec.elements import FloatElement
+from lowprec import interop
+from lowprec.core import dtypes
+from lowprec.core.arguments import check_choice, is_integer
+from lowprec.core.elements import FloatElement
+from lowprec.core.layout import FIELD_NAMES, SCALE_LAYOUTS, Plan, Shape, plan_for
+from lowprec.core.operations import RearrangeScales
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, device_label
 from lowprec.late import verbs
-from lowprec.layout import FIELD_NAMES, SCALE_LAYOUTS, Plan, Shape, plan_for
-from lowprec.operations import RearrangeScales
 
 
 class Header(NamedTuple):

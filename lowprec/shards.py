@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from lowprec.arguments import check_flag
-from lowprec.layout import Plan
+from lowprec.core.arguments import check_flag
+from lowprec.core.layout import Plan
 from lowprec.quantized import QuantizedArray, check_quantized
 
 

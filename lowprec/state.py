@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from lowprec import interop, kernels
-from lowprec.arguments import check_choice, is_integer
+from lowprec.core.arguments import check_choice, is_integer
+from lowprec.core.operations import HOST, UpdateScale
 from lowprec.formats import FP8, Format, as_format
 from lowprec.interop import Framework, device_label
-from lowprec.operations import HOST, UpdateScale
 
 
 def check_seed(seed: Any, argument: str = "seed") -> int:

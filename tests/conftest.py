@@ -72,21 +72,21 @@ def any_backend(request):
 @pytest.fixture
 def kernel_patch(monkeypatch):
     """A monkeypatch for settings that kernels are built from."""
-    kernels.launcher.forget_kernels()
+    kernels.runtime.launcher.forget_kernels()
     yield monkeypatch
-    kernels.launcher.forget_kernels()
+    kernels.runtime.launcher.forget_kernels()
 
 
 @pytest.fixture
 def large_walks(kernel_patch):
     """Divide small arrays among threads as large ones are."""
-    kernel_patch.setattr(kernels.task, "SMALL_ARRAY", 0)
+    kernel_patch.setattr(kernels.planning.task, "SMALL_ARRAY", 0)
 
 
 @pytest.fixture
 def wide_indices(kernel_patch):
     """Index small arrays in 64 bits, as only huge ones otherwise are."""
-    kernel_patch.setattr(kernels.geometry, "NARROW_LIMIT", 0)
+    kernel_patch.setattr(kernels.planning.geometry, "NARROW_LIMIT", 0)
 
 
 @pytest.fixture

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 import lowprec as lp
-from lowprec import operations as ops
-from lowprec.elements import FLOAT_ELEMENTS
-from lowprec.kernels import compiler, programs, source
+from lowprec.core import operations as ops
+from lowprec.core.elements import FLOAT_ELEMENTS
+from lowprec.core.layout import plan_for
 from lowprec.kernels.cuda.rules import RULES
-from lowprec.layout import plan_for
+from lowprec.kernels.planning import programs, source
+from lowprec.kernels.runtime import compiler
 
 if not os.environ.get("CI"):
     pytest.importorskip("cuda.bindings.nvrtc")
@@ -123,7 +124,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
 
 def test_processes_that_start_together_share_one_whole_file(tmp_path):
     program = (
-        "import sys; from lowprec.kernels import compiler; "
+        "import sys; from lowprec.kernels.runtime import compiler; "
         "sys.stdout.buffer.write(compiler.compiled_file(sys.argv[1], 'sm_90').read_bytes())"
     )
     env = os.environ | {"LOWPREC_CACHE_DIR": str(tmp_path)}

@@ -505,8 +505,8 @@ def test_work_stays_on_a_device_that_is_not_the_default():
 
 def test_kernels_get_xlas_own_buffers(monkeypatch):
     """The GPU callback, run on host memory with a stand-in for the launch."""
+    from lowprec.core.operations import Amax, View
     from lowprec.interop import jax_callback
-    from lowprec.operations import Amax, View
 
     x = jax.device_put(values(4, 64, dtype="bfloat16"), jax.devices("cpu")[0])
     seen = {}

@@ -14,11 +14,8 @@ PACKAGE = Path(lowprec.__file__).parent
 
 # Lowest first. A part may import only from the lines above its own.
 LAYERS = [
-    {"arguments", "dtypes", "elements", "late", "version"},
-    {"scheme"},
-    {"layout"},
-    {"operations"},
-    {"cpu", "kernels"},
+    {"core", "late", "version"},
+    {"cpu", "kernels", "operations"},
     {"interop"},
     {"formats"},
     {"quantized", "state", "blocked"},

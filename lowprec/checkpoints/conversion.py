@@ -10,8 +10,8 @@ from lowprec.checkpoints.loaders import loader_warnings
 from lowprec.checkpoints.locate import CONFIG
 from lowprec.checkpoints.model import DTYPE_KEYS, Model
 from lowprec.checkpoints.weight import Weight
+from lowprec.core.layout import Field
 from lowprec.formats import Format
-from lowprec.layout import Field
 
 
 class Step(NamedTuple):

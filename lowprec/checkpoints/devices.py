@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lowprec import api, dtypes, interop, kernels
+from lowprec import api, interop, kernels
 from lowprec.checkpoints.weight import Value
-from lowprec.layout import Shape
+from lowprec.core import dtypes
+from lowprec.core.layout import Shape
 from lowprec.quantized import QuantizedArray
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowprec import dtypes
 from lowprec.checkpoints import dialects
 from lowprec.checkpoints.locate import CONFIG, INDEX, MODELOPT_CONFIG, Location, locate
 from lowprec.checkpoints.weight import Weight
+from lowprec.core import dtypes
 from lowprec.files import container, manifest
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry, read_object, regular_size

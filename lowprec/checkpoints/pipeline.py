@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from lowprec import api, dtypes
+from lowprec import api
 from lowprec.checkpoints.conversion import Step
 from lowprec.checkpoints.devices import Device, finite_amax, map_arrays
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.weight import Value, Weight
+from lowprec.core import dtypes
 from lowprec.quantized import QuantizedArray
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowprec import dtypes
+from lowprec.core import dtypes
+from lowprec.core.layout import Shape
 from lowprec.files.container import Allocator, Stored
 from lowprec.formats import Format
-from lowprec.layout import Shape
 from lowprec.quantized import QuantizedArray
 
 Value = np.ndarray | QuantizedArray

@@ -7,7 +7,7 @@ from importlib import metadata
 from lowprec import kernels
 from lowprec.checkpoints.devices import choose_device
 from lowprec.cli.terminal import Report, show_table
-from lowprec.kernels.availability import driver_version
+from lowprec.kernels.runtime.availability import driver_version
 from lowprec.version import __version__
 
 _PACKAGES = (

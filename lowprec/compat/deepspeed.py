@@ -7,10 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from lowprec import interop
-from lowprec.arguments import is_integer
+from lowprec.core.arguments import is_integer
+from lowprec.core.layout import ceil_div
 from lowprec.formats import Int4, Int8
 from lowprec.interop import Framework
-from lowprec.layout import ceil_div
 from lowprec.quantized import QuantizedArray, check_quantized
 
 # The dtype and width of params, and the rule and symmetry that they stand for.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lowprec import operations as ops
+from lowprec.core import operations as ops
 from lowprec.cpu import blocks, rearrange, state
 
 _STEPS: dict[type, Callable[[Any, dict[str, Any]], None]] = {

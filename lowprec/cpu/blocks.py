@@ -6,7 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from lowprec import dtypes
+from lowprec.core import dtypes
+from lowprec.core.elements import FloatElement, IntElement
+from lowprec.core.layout import Plan, round_up
+from lowprec.core.operations import Amax, Dequantize, Quantize
+from lowprec.core.scheme import Scheme
 from lowprec.cpu import elements, rules, shifting, statistics
 from lowprec.cpu.noise import Noise
 from lowprec.cpu.pieces import (
@@ -22,10 +26,6 @@ from lowprec.cpu.pieces import (
 )
 from lowprec.cpu.rearrange import ScalePlaces, byte_range
 from lowprec.cpu.rules import Scale
-from lowprec.elements import FloatElement, IntElement
-from lowprec.layout import Plan, round_up
-from lowprec.operations import Amax, Dequantize, Quantize
-from lowprec.scheme import Scheme
 
 spread = Blocking.spread
 

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from lowprec.elements import Element, FloatElement, IntElement
-from lowprec.layout import packed_bytes, round_up
+from lowprec.core.elements import Element, FloatElement, IntElement
+from lowprec.core.layout import packed_bytes, round_up
 
 
 @functools.cache

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lowprec.core.layout import Shape, ceil_div
 from lowprec.cpu.pieces import Piece, row_numbers
-from lowprec.layout import Shape, ceil_div
 
 _LOW = 0xFFFFFFFF
 

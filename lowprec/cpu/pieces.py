@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from lowprec.layout import Shape, round_up
+from lowprec.core.layout import Shape, round_up
 
 PIECE_VALUES = 1 << 18
 _MOST_THREADS = 4  # Each holds several megabytes of temporaries, and more would wait on the GIL.

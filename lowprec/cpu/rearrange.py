@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.core.layout import ScaleGrid, Shape, ceil_div, packed_bytes
+from lowprec.core.operations import RearrangeScales, TransposeCodes
 from lowprec.cpu import elements
 from lowprec.cpu.pieces import Piece, cut, extents, row_numbers, whole
-from lowprec.layout import ScaleGrid, Shape, ceil_div, packed_bytes
-from lowprec.operations import RearrangeScales, TransposeCodes
 
 
 def _positions(grid: ScaleGrid, matrices: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from lowprec import dtypes
+from lowprec.core import dtypes
+from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
+from lowprec.core.scheme import Scheme
 from lowprec.cpu.elements import code_values, encode_floats
-from lowprec.elements import FLOAT_ELEMENTS, FloatElement
-from lowprec.scheme import Scheme
 
 MAX = np.float32(dtypes.FLOAT32_MAX)
 SMALLEST_NORMAL = np.float32(2.0**-126)

@@ -8,9 +8,9 @@ import functools
 import ml_dtypes
 import numpy as np
 
+from lowprec.core.elements import FloatElement
+from lowprec.core.scheme import Scheme
 from lowprec.cpu.elements import nearest_codes
-from lowprec.elements import FloatElement
-from lowprec.scheme import Scheme
 
 _BIAS, _MANTISSA_BITS, _SIGN = 127, 7, 0x8000
 # Zeros and subnormals have no exponent to add to. Shifted this far, they still round to zero.

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.core.operations import CountCall, UpdateScale
 from lowprec.cpu.rules import MAX, SMALLEST_NORMAL, clear_mantissa
-from lowprec.operations import CountCall, UpdateScale
 
 
 def update_scale(operation: UpdateScale, operands: dict[str, Any]) -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from lowprec import interop
+from lowprec.core.layout import FIELD_NAMES, Field
 from lowprec.files import container, manifest
 from lowprec.files.atomic import replacing
 from lowprec.files.documents import blaming
 from lowprec.files.manifest import Record
-from lowprec.layout import FIELD_NAMES, Field
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import QuantizedArray
 

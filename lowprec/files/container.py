@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
-from lowprec import dtypes
+from lowprec.core import dtypes
+from lowprec.core.layout import Field, Shape
 from lowprec.files.documents import blaming, parse_object, regular_size
-from lowprec.layout import Field, Shape
 
 HEADER_LIMIT = 100_000_000  # Bytes: the safetensors library opens nothing larger.
 METADATA = "__metadata__"

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowprec.core.layout import FIELD_NAMES, Shape
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry, parse_object
 from lowprec.formats import Format
-from lowprec.layout import FIELD_NAMES, Shape
 from lowprec.quantized import QuantizedArray
 
 KEY = "lowprec"

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from lowprec import dtypes
-from lowprec.arguments import is_integer
+from lowprec.core import dtypes
+from lowprec.core.arguments import is_integer
+from lowprec.core.scheme import Scheme
 from lowprec.late import verbs
-from lowprec.scheme import Scheme
 
 _FAMILIES: dict[str, type["Format"]] = {}
 _LONGEST_NAME = 200

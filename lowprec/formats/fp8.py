@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.arguments import check_choice, check_flag
-from lowprec.dtypes import FLOAT32_MAX
-from lowprec.elements import FLOAT_ELEMENTS
+from lowprec.core.arguments import check_choice, check_flag
+from lowprec.core.dtypes import FLOAT32_MAX
+from lowprec.core.elements import FLOAT_ELEMENTS
+from lowprec.core.scheme import Block, Scheme
 from lowprec.formats.base import Format, as_block, is_group_size, read_block
-from lowprec.scheme import Block, Scheme
 
 _ELEMENTS = tuple(name for name, element in FLOAT_ELEMENTS.items() if element.bits == 8)
 _SQUARES = ((32, 32), (64, 64), (128, 128))

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from lowprec.arguments import check_choice, check_flag
-from lowprec.elements import IntElement
+from lowprec.core.arguments import check_choice, check_flag
+from lowprec.core.elements import IntElement
+from lowprec.core.scheme import Scheme
 from lowprec.formats.base import Format, is_group_size
-from lowprec.scheme import Scheme
 
 _RULES = ("standard", "zero_point", "deepspeed", "integer")
 _SCALE_WORDS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
-from lowprec.arguments import check_choice
-from lowprec.elements import FLOAT_ELEMENTS, FloatElement
+from lowprec.core.arguments import check_choice
+from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
+from lowprec.core.scheme import Scheme
 from lowprec.formats.base import Format
-from lowprec.scheme import Scheme
 
 _FULL_MANTISSA = 0x7FFFFF
 

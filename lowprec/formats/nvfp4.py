@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.elements import FLOAT_ELEMENTS
+from lowprec.core.elements import FLOAT_ELEMENTS
+from lowprec.core.scheme import Scheme
 from lowprec.formats.base import Format, as_block, read_block
-from lowprec.scheme import Scheme
 
 
 @dataclass(frozen=True)

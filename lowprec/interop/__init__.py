@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.core.operations import HOST
 from lowprec.interop import dlpack
 from lowprec.interop.base import Framework, device_label
-from lowprec.operations import HOST
 
 __all__ = ["Framework", "adopt", "convert", "device_label", "framework_named"]
 

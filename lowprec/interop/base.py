@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowprec import cpu, kernels
-from lowprec.layout import Shape
-from lowprec.operations import HOST, Operation
+from lowprec.core.layout import Shape
+from lowprec.core.operations import HOST, Operation
 
 # An array's dtype name, shape, strides in elements, and device.
 Description = tuple[str, Shape, Shape, int]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from lowprec import kernels
+from lowprec.core.layout import Shape
+from lowprec.core.operations import HOST
 from lowprec.interop.base import Description, Framework
 from lowprec.interop.numpy import dtype_name
-from lowprec.layout import Shape
-from lowprec.operations import HOST
 
 cupy = kernels.import_cupy()
 

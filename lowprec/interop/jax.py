@@ -11,13 +11,13 @@ import numpy as np
 from jax.core import Tracer
 
 from lowprec import kernels
+from lowprec.core.layout import contiguous_strides
+from lowprec.core.operations import HOST, Operation, Quantize
 from lowprec.interop import dlpack
 from lowprec.interop.base import Description, Framework, device_label
 from lowprec.interop.jax_primitive import check_width, lowprec_operation
 from lowprec.interop.numpy import dtype_name
 from lowprec.late import verbs
-from lowprec.layout import contiguous_strides
-from lowprec.operations import HOST, Operation, Quantize
 
 _GPU_ALIGNMENT = 16  # XLA runs no program on an argument that is less aligned.
 

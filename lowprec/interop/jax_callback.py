@@ -12,8 +12,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from lowprec import cpu, kernels
+from lowprec.core.operations import Operation
 from lowprec.interop import dlpack
-from lowprec.operations import Operation
 
 
 def on_host(*inputs: Any, operation: Operation, numbers: tuple[int, ...]) -> Sequence[Any]:

@@ -12,9 +12,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 from jax.sharding import ManualAxisType, PartitionSpec
 
+from lowprec.core.layout import Plan, plan_for
+from lowprec.core.operations import Dequantize, Operation, Quantize, View
 from lowprec.interop import jax_callback
-from lowprec.layout import Plan, plan_for
-from lowprec.operations import Dequantize, Operation, Quantize, View
 
 _primitive = Primitive("lowprec")
 _primitive.multiple_results = True

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.core.layout import Shape
+from lowprec.core.operations import HOST
 from lowprec.interop import dlpack
 from lowprec.interop.base import Description, Framework, device_label
-from lowprec.layout import Shape
-from lowprec.operations import HOST
 
 
 @functools.cache

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lowprec import dtypes
+from lowprec.core import dtypes
+from lowprec.core.operations import HOST
 from lowprec.interop.base import Description, Framework
-from lowprec.operations import HOST
 
 _MOST_WORK = 10_000  # The exact question is NP-complete, though easy for views that people make.
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from lowprec.core.layout import Shape
+from lowprec.core.operations import HOST, Operation
 from lowprec.interop.base import Description, Framework, device_label
-from lowprec.layout import Shape
-from lowprec.operations import HOST, Operation
 
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}

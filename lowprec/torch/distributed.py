@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lowprec.api import amax
+from lowprec.core.layout import Plan, plan_for, round_up
 from lowprec.interop.torch import DTYPES
-from lowprec.layout import Plan, plan_for, round_up
 from lowprec.quantized import Header, QuantizedArray
 from lowprec.shards import concatenate
 from lowprec.torch.matmul import check_tensors

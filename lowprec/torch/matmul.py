@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec import dtypes
-from lowprec.arguments import check_flag
+from lowprec.core import dtypes
+from lowprec.core.arguments import check_flag
 from lowprec.interop.torch import DTYPES
 from lowprec.quantized import QuantizedArray, check_quantized
 from lowprec.torch import native as tensor_cores

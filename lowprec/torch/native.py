@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import ScalingType, SwizzleType
 
-from lowprec.elements import FLOAT_ELEMENTS
+from lowprec.core.elements import FLOAT_ELEMENTS
+from lowprec.core.layout import round_up
 from lowprec.interop.torch import DTYPES
-from lowprec.layout import round_up
 from lowprec.quantized import QuantizedArray
 
 _ALIGNMENT = 16  # cuBLAS wants this multiple of rows, of bytes in a row and of an address.

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from lowprec import dtypes, engine, formats
-from lowprec.arguments import check_choice
+from lowprec import engine, formats
+from lowprec.core import dtypes
+from lowprec.core.arguments import check_choice
+from lowprec.core.layout import SCALE_LAYOUTS, make_plan
 from lowprec.formats import Format
 from lowprec.interop.torch import DTYPES
-from lowprec.layout import SCALE_LAYOUTS, make_plan
 from lowprec.options import Options
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import Header, QuantizedArray, negative_axis

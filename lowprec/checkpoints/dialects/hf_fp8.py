@@ -9,12 +9,12 @@ import numpy as np
 from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS, fp8_weight, read_block
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.weight import Weight
+from lowprec.core.layout import Field, Shape, plan_for
+from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import entry
 from lowprec.formats import FP8, Format
-from lowprec.layout import Field, Shape, plan_for
 from lowprec.quantized import QuantizedArray
-from lowprec.scheme import Block
 
 
 def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> Iterator[Weight]:

@@ -7,9 +7,9 @@ import numpy as np
 
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.weight import Weight
+from lowprec.core.layout import Field, plan_for
 from lowprec.files import manifest
 from lowprec.formats import Format
-from lowprec.layout import Field, plan_for
 from lowprec.quantized import QuantizedArray
 
 

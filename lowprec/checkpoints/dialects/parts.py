@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from lowprec import dtypes
 from lowprec.checkpoints.weight import Weight
+from lowprec.core import dtypes
+from lowprec.core.layout import Shape, ceil_div
+from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.manifest import Record
 from lowprec.formats import FP8, NVFP4, Format
 from lowprec.formats.base import as_block
-from lowprec.layout import Shape, ceil_div
 from lowprec.quantized import QuantizedArray
-from lowprec.scheme import Block
 
 FP8_ELEMENTS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 EXPONENTS = ("uint8", "float8_e8m0fnu")

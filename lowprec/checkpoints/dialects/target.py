@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from lowprec.checkpoints.weight import Weight
+from lowprec.core.layout import Field, Shape
 from lowprec.formats import Format
-from lowprec.layout import Field, Shape
 from lowprec.quantized import QuantizedArray
 
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from lowprec import dtypes
 from lowprec.checkpoints.dialects import parts
 from lowprec.checkpoints.dialects.compressed_tensors import words
 from lowprec.checkpoints.dialects.parts import take, take_matrix
 from lowprec.checkpoints.weight import Weight
+from lowprec.core import dtypes
+from lowprec.core.layout import Shape, ceil_div
+from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry
 from lowprec.files.manifest import Record
 from lowprec.formats import MXFP4, MXFP8, Int4, Int8
-from lowprec.layout import Shape, ceil_div
 from lowprec.quantized import QuantizedArray
-from lowprec.scheme import Block
 
 _FORMATS = [
     f"{kind}-quantized"

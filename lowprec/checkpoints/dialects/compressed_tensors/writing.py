@@ -9,9 +9,9 @@ import numpy as np
 from lowprec.checkpoints.dialects.compressed_tensors import words
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.weight import Weight
-from lowprec.dtypes import FLOAT32_MAX
+from lowprec.core.dtypes import FLOAT32_MAX
+from lowprec.core.layout import Field, Shape, plan_for
 from lowprec.formats import FP8, MXFP4, MXFP8, NVFP4, Format, Int4, Int8
-from lowprec.layout import Field, Shape, plan_for
 from lowprec.quantized import QuantizedArray
 
 PACKED_INTEGERS = "pack-quantized"

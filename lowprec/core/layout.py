@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
-from lowprec import dtypes
-from lowprec.elements import IntElement
-from lowprec.scheme import Scheme
+from lowprec.core import dtypes
+from lowprec.core.elements import IntElement
+from lowprec.core.scheme import Scheme
 
 FIELD_NAMES = ("data", "scale", "offset", "global_scale")
 SCALE_LAYOUTS = ("compact", "gemm")

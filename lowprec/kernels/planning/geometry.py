@@ -5,9 +5,9 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lowprec import dtypes
-from lowprec.layout import ScaleGrid, Shape, ceil_div, move_to_end
-from lowprec.operations import View
+from lowprec.core import dtypes
+from lowprec.core.layout import ScaleGrid, Shape, ceil_div, move_to_end
+from lowprec.core.operations import View
 
 THREADS = 256
 TILE = 128

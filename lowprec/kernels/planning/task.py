@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from lowprec import dtypes
-from lowprec import operations as ops
-from lowprec.kernels import geometry
-from lowprec.kernels.geometry import THREADS, TILE, Extent, Frame, Share, Walk
-from lowprec.kernels.source import Kernel, dtype_constant
-from lowprec.layout import FIELD_NAMES, Plan, Shape
-from lowprec.operations import View
-from lowprec.scheme import Scheme
+from lowprec.core import dtypes
+from lowprec.core import operations as ops
+from lowprec.core.layout import FIELD_NAMES, Plan, Shape
+from lowprec.core.operations import View
+from lowprec.core.scheme import Scheme
+from lowprec.kernels.planning import geometry
+from lowprec.kernels.planning.geometry import THREADS, TILE, Extent, Frame, Share, Walk
+from lowprec.kernels.planning.source import Kernel, dtype_constant
 
 # For 16-bit values, as measured on an H100. A small array is spread over more multiprocessors.
 SHARES = {"measure": Share(64, THREADS), "convert": Share(16, THREADS), "small": Share(16, 128)}

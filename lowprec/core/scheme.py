@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lowprec.elements import Element
+from lowprec.core.elements import Element
 
 Block = tuple[int, int] | Literal["row", "tensor"]
 

@@ -12,12 +12,12 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from lowprec.kernels import compiler
-from lowprec.kernels.availability import driver_version, import_cupy
-from lowprec.kernels.programs import Program, program_for
-from lowprec.kernels.source import Kernel
-from lowprec.kernels.task import Launch
-from lowprec.operations import Amax, Operation
+from lowprec.core.operations import Amax, Operation
+from lowprec.kernels.planning.programs import Program, program_for
+from lowprec.kernels.planning.source import Kernel
+from lowprec.kernels.planning.task import Launch
+from lowprec.kernels.runtime import compiler
+from lowprec.kernels.runtime.availability import driver_version, import_cupy
 
 _WIDELY_ACCESSED = ("x", "restored", "data", "second_data")
 _JOBS_PER_LAUNCH = (1, 8, 32, 128)  # Each is a kernel to compile, and a size of parameters to send.

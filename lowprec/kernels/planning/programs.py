@@ -5,15 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowprec import dtypes
-from lowprec import operations as ops
-from lowprec.elements import FloatElement
-from lowprec.kernels import geometry
-from lowprec.kernels.geometry import THREADS, TILE, Frame, Walk
-from lowprec.kernels.source import Kernel, dtype_constant
-from lowprec.kernels.task import Launch, Task
-from lowprec.layout import Plan, ceil_div
-from lowprec.operations import View
+from lowprec.core import dtypes
+from lowprec.core import operations as ops
+from lowprec.core.elements import FloatElement
+from lowprec.core.layout import Plan, ceil_div
+from lowprec.core.operations import View
+from lowprec.kernels.planning import geometry
+from lowprec.kernels.planning.geometry import THREADS, TILE, Frame, Walk
+from lowprec.kernels.planning.source import Kernel, dtype_constant
+from lowprec.kernels.planning.task import Launch, Task
 
 
 class Program(NamedTuple):

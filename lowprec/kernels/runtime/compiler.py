@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lowprec.kernels.availability import compute_capability, import_nvrtc
+from lowprec.kernels.runtime.availability import compute_capability, import_nvrtc
 
 _OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space")
 

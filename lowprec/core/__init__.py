@@ -1,0 +1,1 @@
+"""Descriptions that hold no arrays: dtypes, elements, schemes, layouts and operations."""

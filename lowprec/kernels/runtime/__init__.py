@@ -1,0 +1,1 @@
+"""Finding the GPU, compiling kernels and launching them."""
