@@ -1,6 +1,6 @@
 """Time every job against a copy, beside torchao and torch.compile where they are installed.
 
-python benchmarks/speed.py [large] [sweep] [small] [cpu] [linear] [--match TEXT] [--json FILE]
+python benchmarks/speed.py [PART ...] [--match TEXT] [--json FILE]
 """
 
 import argparse
@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import lowprec as lp
 from lowprec import kernels
 
-PARTS = ("large", "sweep", "small", "cpu", "linear")
+PARTS = ("large", "sweep", "host", "cpu", "linear", "training")
 
 
 def main() -> None:
@@ -45,9 +45,10 @@ def main() -> None:
         except ModuleNotFoundError as error:
             print(f"skipped: {error}")
             continue
-        report[part] = []
+        key = f"{part} again" if part in report else part
+        report[key] = []
         for row in module.rows(re.compile(arguments.match).search, not arguments.no_peers):
-            report[part].append(row)
+            report[key].append(row)
             print(describe(row), flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1))

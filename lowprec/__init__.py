@@ -1,8 +1,5 @@
 """Arrays to low-precision formats and back, at memory speed, in any framework."""
 
-from importlib import import_module as _import_module
-
-from lowprec import late as _late
 from lowprec.api import amax, dequantize, fake_quantize, quantize, quantize_both, quantize_many
 from lowprec.blocked import from_blocked, to_blocked
 from lowprec.files import load, save
@@ -39,7 +36,3 @@ __all__ = [
     "save",
     "to_blocked",
 ]
-
-_late.verbs.quantize = quantize
-_late.verbs.dequantize = dequantize
-_late.verbs.register_pytrees = lambda: _import_module("lowprec.jax")

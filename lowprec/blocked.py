@@ -2,16 +2,19 @@
 
 from typing import Any
 
-from lowprec import interop
+from lowprec import dispatch, interop
 from lowprec.core.arguments import is_integer
-from lowprec.core.layout import Field, ScaleGrid
+from lowprec.core.elements import FLOAT_ELEMENTS
+from lowprec.core.layout import ScaleGrid
 from lowprec.core.operations import RearrangeScales
+from lowprec.core.scheme import Scheme
+from lowprec.dispatch.caching import constant
 
 
 def to_blocked(scale: Any) -> Any:
     """Lay out one-byte values `[..., R, C]` as zero-padded tiles `[..., 32·⌈R/128⌉, 16·⌈C/4⌉]`."""
     rows, columns = _matrix_shape(scale, "scale")
-    return _rearrange(scale, ScaleGrid.compact(rows, columns), ScaleGrid.blocked(rows, columns))
+    return _rearrange(scale, rows, columns, "compact", "gemm")
 
 
 def from_blocked(blocked: Any, rows: int, cols: int) -> Any:
@@ -26,7 +29,7 @@ def from_blocked(blocked: Any, rows: int, cols: int) -> Any:
         raise ValueError(
             f"blocked has shape {tuple(blocked.shape)}; {rows} × {cols} scales need {grid.shape}"
         )
-    return _rearrange(blocked, grid, ScaleGrid.compact(grid.rows, grid.columns))
+    return _rearrange(blocked, grid.rows, grid.columns, "gemm", "compact")
 
 
 def _matrix_shape(array: Any, argument: str) -> tuple[int, int]:
@@ -42,9 +45,17 @@ def _matrix_shape(array: Any, argument: str) -> tuple[int, int]:
     return array.shape[-2], array.shape[-1]
 
 
-def _rearrange(array: Any, source: ScaleGrid, target: ScaleGrid) -> Any:
+@constant
+def _operation(old: str, new: str) -> RearrangeScales:
+    """As for a result with a one-byte scale for each value."""
+    scheme = Scheme(FLOAT_ELEMENTS["e4m3"], (1, 1), "mx", "float8_e8m0fnu")
+    return RearrangeScales(scheme, (-1, -1), (old, new))
+
+
+def _rearrange(array: Any, rows: int, columns: int, old: str, new: str) -> Any:
     framework, array = interop.adopt(array)
-    dtype, shape, _, device = framework.describe(array)
-    operation = RearrangeScales(source, target, Field((*shape[:-2], *target.shape), "uint8"))
+    view = framework.describe(array)
     as_bytes = framework.contiguous(framework.reinterpret(array, "uint8"))
-    return framework.reinterpret(framework.run(operation, device, [as_bytes])[0], dtype)
+    shape = (*view.shape[:-2], rows, columns)
+    (result,) = dispatch.run(framework, view.device, _operation(old, new), shape, as_bytes)
+    return framework.reinterpret(result, view.dtype)

@@ -1,5 +1,5 @@
-"""Where a `DelayedScaling` pickled by the first release looks for the class of its settings."""
+"""Kept for one reason: a `DelayedScaling` pickled by the first release names this class."""
 
-from lowprec.core.operations import UpdateScale
 
-__all__ = ["UpdateScale"]
+class UpdateScale:
+    """Holds that pickle's settings until `DelayedScaling.__setstate__` takes them."""

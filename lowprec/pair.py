@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lowprec.core.layout import FIELD_NAMES, Field, ScaleGrid, plan_for
+from lowprec import dispatch
+from lowprec.core.layout import FIELD_NAMES
 from lowprec.core.operations import RearrangeScales, TransposeCodes
 from lowprec.quantized import Header, QuantizedArray, check_quantized
 
@@ -13,23 +14,21 @@ _DIRECTIONS = {"rowwise": -1, "columnwise": -2}
 def _other_direction(q: QuantizedArray) -> QuantizedArray:
     """Square blocks and a per-tensor scale cover the same values either way: move the codes."""
     compact = q.with_scale_layout("compact")
-    _, plan, framework, device, tensors = compact._placed()
-    if plan.scheme.is_per_tensor and compact.scale.ndim == len(plan.shape) - 1:
+    _, shape, framework, device, _ = compact._placed()
+    scheme, axes = q.format._scheme, (q.axis, -3 - q.axis)
+    if scheme.is_per_tensor and compact.scale.ndim == len(shape) - 1:
         raise ValueError(
             "the other direction cannot be derived: this is a stack of vectors, each with its own "
             "scale. Quantize the input again"
         )
-    turned = plan_for(plan.scheme, plan.shape, -3 - plan.axis, "compact")
-    (data,) = framework.run(TransposeCodes(plan), device, [compact.data])
-    arrays = [data]
+    arrays = [*dispatch.run(framework, device, TransposeCodes(scheme, axes), shape, compact.data)]
     for name, array in zip(compact._header.names[1:], compact._arrays[1:], strict=True):
-        if name == plan.tensor_wide_field:  # Copied, so that `out=` can write one direction alone.
-            row = ScaleGrid.compact(1, tensors)
-            move = RearrangeScales(row, row, Field(tuple(array.shape), "float32"))
+        if name == scheme.tensor_wide_field:  # Copied, so that `out=` can write one direction.
+            arrays.append(framework.copy(array))
         else:
-            move = RearrangeScales(plan.grid, turned.grid, turned.scale, transpose=True)
-        arrays += framework.run(move, device, [array])
-    header = Header.of(q.format, q.dtype, turned, "compact")
+            move = RearrangeScales(scheme, axes, ("compact", "compact"))
+            arrays += dispatch.run(framework, device, move, shape, array)
+    header = Header.of(q.format, q.dtype, shape, axes[1], "compact")
     return QuantizedArray._wrap(header, arrays).with_scale_layout(q.scale_layout)
 
 

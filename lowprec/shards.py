@@ -19,9 +19,9 @@ def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> Quantize
     shards = list(qs)
     _check_alike(shards)
     first = shards[0]
-    _, plan, framework, _, _ = first._placed()
+    plan, framework = first._placed().plan, first._placed().framework
     _check_cuts(shards, plan)
-    shared = plan.tensor_wide_field
+    shared = plan.scheme.tensor_wide_field
     if shared and check:
         values = [framework.to_numpy(q._field(shared)) for q in shards]
         for index, value in enumerate(values):
@@ -34,7 +34,7 @@ def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> Quantize
     is_blocked_axis = plan.axis == -len(plan.shape)  # Which is stored last.
     compact = [q.with_scale_layout("compact") for q in shards]
     arrays = [
-        framework.concatenate([first._field(name).reshape(1)], 0).reshape(())  # A copy of its own.
+        framework.copy(first._field(name)).reshape(())
         if name == shared
         else framework.concatenate(
             [q._field(name) for q in _contributing(compact)], -1 if is_blocked_axis else 0

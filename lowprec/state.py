@@ -1,16 +1,21 @@
 """State that kernels update in place: delayed scaling, and the counter of stochastic rounding."""
 
 import math
+import threading
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from lowprec import interop, kernels
+from lowprec import dispatch, interop, kernels
 from lowprec.core.arguments import check_choice, is_integer
-from lowprec.core.operations import HOST, UpdateScale
+from lowprec.core.layout import HOST
+from lowprec.core.operations import Draw, UpdateScale
+from lowprec.dispatch.caching import constant
 from lowprec.formats import FP8, Format, as_format
-from lowprec.interop import Framework, device_label
+from lowprec.interop import Framework, device_label, is_compiling
+
+_BINDING = threading.Lock()  # Threads that race to a first use must end with the same arrays.
 
 
 def check_seed(seed: Any, argument: str = "seed") -> int:
@@ -28,42 +33,64 @@ class _State:
 
     def __init__(self, arrays: list[np.ndarray], like: Any) -> None:
         self._arrays: list[Any] = arrays
-        self._is_bound = False
+        self._home: tuple[str, int] | None = None  # A framework's name and a device.
         if like is not None:
             framework, like = interop.adopt(like, "like")
-            self._bind(framework, framework.describe(like)[3])
+            self._bind(framework, framework.describe(like).device, [])
 
-    def _home(self) -> tuple[Framework, int]:
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        """The arrays may have been loaded onto another device. The first release kept a flag."""
+        vars(self).update(members)
+        is_bound = vars(self).pop("_is_bound", None) or members.get("_home")
+        framework, device = self._place()
+        self._home = (framework.name, device) if is_bound else None
+
+    def _place(self) -> tuple[Framework, int]:
         framework, array = interop.adopt(self._arrays[0])
-        return framework, framework.describe(array)[3]
+        return framework, framework.describe(array).device
 
-    def _bind(self, framework: Framework, device: int) -> list[Any]:
+    def _bind(self, framework: Framework, device: int, fresh: list[Any]) -> list[Any]:
         """The arrays, for use beside one of this framework on this device."""
-        name = type(self).__name__
-        if not framework.mutable:
-            raise TypeError(
-                f"JAX arrays cannot be changed, so {name} cannot; {self._instead_in_jax}"
-            )
-        if not self._is_bound:
-            if device != HOST and kernels.is_capturing(framework.stream(device)):
-                raise RuntimeError(
-                    f"this {name} is first used during graph capture; make it with like=x instead"
-                )
-            self._arrays = [framework.from_numpy(array, device) for array in self._arrays]
-            self._is_bound = True
-        elif (home := self._home()) != (framework, device):
+        if self._home is None and is_compiling():
+            self._move(framework, device, fresh)
+        elif self._home is None:
+            with _BINDING:
+                if self._home is None:
+                    self._move(framework, device, fresh)
+        if self._home != (framework.name, device):
+            self._check_mutable(framework)
+            name, home = self._home or ("", HOST)
             raise ValueError(
-                f"this {name} lives in {home[0].name} on {device_label(home[1])}, but the array is "
-                f"in {framework.name} on {device_label(device)}; make another for it"
+                f"this {type(self).__name__} lives in {name} on {device_label(home)}, but the "
+                f"array is in {framework.name} on {device_label(device)}; make another for it"
             )
         return self._arrays
 
+    def _check_mutable(self, framework: Framework) -> None:
+        if not framework.mutable:
+            name = type(self).__name__
+            raise TypeError(
+                f"JAX arrays cannot be changed, so {name} cannot; {self._instead_in_jax}"
+            )
+
+    def _move(self, framework: Framework, device: int, fresh: list[Any]) -> None:
+        self._check_mutable(framework)
+        is_live = device != HOST and not is_compiling()
+        if is_live and kernels.is_capturing(framework.stream(device)):
+            raise RuntimeError(
+                f"this {type(self).__name__} is first used during graph capture; make it with "
+                "like=x instead"
+            )
+        fresh.append((self, self._arrays))
+        self._arrays = [framework.new_state(array, device) for array in self._arrays]
+        self._home = (framework.name, device)
+
     def _read(self) -> list[np.ndarray]:
-        return [self._home()[0].to_numpy(array) for array in self._arrays]
+        return [self._place()[0].to_numpy(array) for array in self._arrays]
 
     def _write(self, values: list[np.ndarray]) -> None:
         for array, value in zip(self._arrays, values, strict=True):
-            self._home()[0].assign(array, value)
+            self._place()[0].assign(array, value)
 
     def _entries(self, state: Any, *keys: str) -> list[Any]:
         if not isinstance(state, Mapping) or not all(key in state for key in keys):
@@ -71,6 +98,15 @@ class _State:
                 f"state must be a {type(self).__name__}.state_dict(), with keys {keys}"
             )
         return [state[key] for key in keys]
+
+
+def unbind(fresh: list[Any]) -> None:
+    """Undo first uses, after the call that made them was refused."""
+    for state, arrays in fresh:
+        state._home, state._arrays = None, arrays
+
+
+_drawing, _updating = constant(Draw), constant(UpdateScale)
 
 
 class RandomState(_State):
@@ -84,6 +120,14 @@ class RandomState(_State):
     @staticmethod
     def _pack(seed: int, calls: int) -> np.ndarray:
         return np.array([check_seed(seed), check_seed(calls, "calls")], np.uint64).view(np.int64)
+
+    def _draw(self, framework: Framework, device: int, noop: Any) -> Any:
+        """A copy of the state, which then moves on unless `noop` is an array that says not to."""
+        given, inputs = [("random_state", "")], list(self._arrays)
+        if noop is not False:
+            given.append(("noop", framework.describe(noop).dtype))
+            inputs.append(noop)
+        return dispatch.run(framework, device, _drawing(tuple(given)), (), *inputs)[0]
 
     def state_dict(self) -> dict[str, int]:
         """The seed and the count of calls so far. Reading them waits for the device."""
@@ -121,14 +165,18 @@ class DelayedScaling(_State):
         if not (is_integer(margin) or isinstance(margin, float)) or not -100 <= margin <= 100:
             raise ValueError(f"margin is {margin!r}; it must be a number from -100 to 100")
         check_choice("algorithm", algorithm, ("max", "most_recent"))
-        self._update = UpdateScale(
-            int(history),
+        self._settings = (  # Those of `UpdateScale`.
             algorithm == "most_recent",
             scheme.element.largest * 2.0**-margin,
             scheme.epsilon,
             scheme.power_of_two,
         )
         super().__init__([np.ones((), np.float32), np.zeros(history, np.float32)], like)
+
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        super().__setstate__(members)
+        if old := vars(self).pop("_update", None):  # From the first release.
+            self._settings = (old.most_recent, old.headroom, old.epsilon, old.power_of_two)
 
     @property
     def format(self) -> Format:
@@ -146,8 +194,8 @@ class DelayedScaling(_State):
 
     def update(self) -> None:
         """Take a new scale from the history and start a new step, with no synchronization."""
-        framework, device = self._home()
-        framework.run(self._update, device, self._arrays)
+        operation, shape = _updating(*self._settings), tuple(self.amax_history.shape)
+        dispatch.run(*self._place(), operation, shape, *self._arrays)
 
     def state_dict(self) -> dict[str, Any]:
         """The scale and history as Python floats. Reading them waits for the device."""
@@ -159,9 +207,9 @@ class DelayedScaling(_State):
         scale, history = (np.array(entry, np.float32) for entry in entries)
         if scale.shape != () or not 0 < scale < math.inf:
             raise ValueError(f"state has scale {entries[0]!r}; it must be finite and above 0")
-        if history.shape != (self._update.length,):
+        if history.shape != self.amax_history.shape:
             raise ValueError(
                 f"state has a history of shape {history.shape}, but this one's length is "
-                f"{self._update.length}; make the DelayedScaling with the same history="
+                f"{len(self.amax_history)}; make the DelayedScaling with the same history="
             )
         self._write([scale, np.abs(history)])

@@ -2,9 +2,11 @@
 
 import functools
 import os
+import sys
 
 import pytest
 from backends import CUPY, NUMPY, OTHERS
+from stand_in import StandIn
 
 from lowprec import kernels
 
@@ -69,18 +71,32 @@ def any_backend(request):
     return backend
 
 
+def forget_what_was_prepared():
+    for name, module in list(sys.modules.items()):
+        if name.startswith("lowprec.") and module:
+            for value in list(vars(module).values()):
+                getattr(value, "cache_clear", lambda: None)()
+
+
 @pytest.fixture
 def kernel_patch(monkeypatch):
-    """A monkeypatch for settings that kernels are built from."""
-    kernels.runtime.launcher.forget_kernels()
+    """A monkeypatch for settings that calls and kernels are prepared from."""
+    forget_what_was_prepared()
     yield monkeypatch
-    kernels.runtime.launcher.forget_kernels()
+    forget_what_was_prepared()
+
+
+@pytest.fixture
+def stand_in(kernel_patch):
+    """A CuPy that records launches, in place of any real one."""
+    yield StandIn.install(kernel_patch)
+    sys.modules.pop("lowprec.interop.cupy", None)
 
 
 @pytest.fixture
 def large_walks(kernel_patch):
     """Divide small arrays among threads as large ones are."""
-    kernel_patch.setattr(kernels.planning.task, "SMALL_ARRAY", 0)
+    kernel_patch.setattr(kernels.planning.geometry, "SMALL_ARRAY", 0)
 
 
 @pytest.fixture

@@ -172,3 +172,12 @@ def test_wrong_transformer_engine_storage_is_refused(changes, message):
     storage = compat.to_transformer_engine(lp.quantize(X[0], "fp8-1x128"))
     with pytest.raises(ValueError, match=message):
         compat.from_transformer_engine(storage | changes, "fp8-1x128")
+
+
+def test_transformer_engines_compact_storage_is_refused():
+    layouts = enum.Enum("Float8BlockScaleTensorFormat", {"GEMM_READY": 0, "COMPACT": 1})
+    storage = compat.to_transformer_engine(lp.quantize_both(sample((128, 128)), "fp8-1x128"))
+    assert compat.from_transformer_engine(storage | {"data_format": layouts(0)}, "fp8-1x128")
+    for compact in (layouts(1), 1, "Float8BlockScaleTensorFormat.COMPACT"):
+        with pytest.raises(ValueError, match=r"data_format is .*only GEMM_READY"):
+            compat.from_transformer_engine(storage | {"data_format": compact}, "fp8-1x128")

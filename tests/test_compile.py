@@ -1,5 +1,6 @@
 """Every kind of kernel compiles with NVRTC, and the cache on disk is safe. No GPU is needed."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -11,8 +12,8 @@ import pytest
 
 import lowprec as lp
 from lowprec.core import operations as ops
-from lowprec.core.elements import FLOAT_ELEMENTS
-from lowprec.core.layout import plan_for
+from lowprec.core.elements import FLOAT_ELEMENTS, IntElement
+from lowprec.core.tasks import Task
 from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning import programs, source
 from lowprec.kernels.runtime import compiler
@@ -23,56 +24,54 @@ if not os.environ.get("CI"):
 SHAPE = (1024, 1024)
 
 
-def plan(name, shape=SHAPE, axis=-1, layout="compact"):
-    return plan_for(lp.Format.parse(name)._scheme, shape, axis, layout)
+def scheme(name):
+    return lp.Format.parse(name)._scheme
 
 
 def quantize(
-    name, dtype="bfloat16", shape=SHAPE, axes=(-1,), layout="compact", fake=False, **extras
+    name, dtype="bfloat16", shape=SHAPE, axes=(-1,), layout="compact", fake=False, **given
 ):
-    x = ops.View.contiguous(dtype, shape)
-    plans = tuple(plan(name, shape, axis, layout) for axis in axes)
-    return ops.Quantize(x, plans, ops.Extras(**extras), x if fake else None)
+    restored = dtype if fake else None
+    return Task(ops.Quantize(scheme(name), dtype, axes, layout, (*given.items(),), restored), shape)
 
 
 def dequantize(name, dtype="bfloat16", axis=-1):
-    return ops.Dequantize(plan(name, axis=axis), ops.View.contiguous(dtype, SHAPE))
+    return Task(ops.Dequantize(scheme(name), axis, "compact", dtype), SHAPE)
 
 
-GEMM = plan("mxfp4", layout="gemm")
-OPERATIONS = [
+TASKS = [
     quantize("int8", "float16"),
     quantize("int4-g24-asym-zp-bf16", "float32", (3, 5, 47)),
     quantize("int4-row-asym-deepspeed", shape=(4, 1 << 30)),
     quantize("int8-row-integer", "float64", axes=(-2,)),
-    quantize("fp8", delayed=True, noop="bool"),
-    quantize("fp8-e5m2", amax="float64", seed="array"),
+    quantize("fp8", multiplier=None, history=None, noop="bool"),
+    quantize("fp8-e5m2", amax="float64", draw=None, tensor_index=None),
     quantize("fp8-128x128-pow2", axes=(-1, -2), layout="gemm"),
     quantize("mxfp6", layout="gemm"),
     quantize("mxfp6-e3m2", fake=True),
-    quantize("mxfp4", axes=(-2,), fake=True, seed="number"),
+    quantize("mxfp4", axes=(-2,), fake=True, seed=None, tensor_index=None),
     quantize("nvfp4"),
     dequantize("fp8-1x128", "float16"),
     dequantize("nvfp4", "float32", axis=-2),
-    ops.TransposeCodes(plan("nvfp4-16x16")),
-    ops.RearrangeScales(plan("mxfp4").grid, GEMM.grid, GEMM.scale),
-    ops.UpdateScale(1024, False, 448.0, 0.0, False),
-    ops.CountCall("int32"),
+    Task(ops.TransposeCodes(scheme("nvfp4-16x16"), (-1, -2)), SHAPE),
+    Task(ops.RearrangeScales(scheme("mxfp4"), (-1, -1), ("compact", "gemm")), SHAPE),
+    Task(ops.UpdateScale(False, 448.0, 0.0, False), (1024,)),
+    Task(ops.Draw((("random_state", None), ("noop", "int32"))), ()),
 ]
 
 
-def kernels_of(operation):
-    return [launch.kernel for launch in programs.program_for(operation, True).launches]
+def kernels_of(task):
+    return [launch.kernel for launch in programs.program_for(task, True).launches]
 
 
-KERNELS = [kernel for operation in OPERATIONS for kernel in kernels_of(operation)]
+KERNELS = [kernel for task in TASKS for kernel in kernels_of(task)]
 SMALL_SOURCE = KERNELS[-1].source("sm_90")
 
 
 def test_the_sample_has_every_kernel_rule_and_element():
     assert {kernel.name for kernel in KERNELS} == set(source.KERNEL_NAMES)
     assert {kernel.rule for kernel in KERNELS} == {None, *RULES}
-    elements = {op.plans[0].scheme.element for op in OPERATIONS if isinstance(op, ops.Quantize)}
+    elements = {plan.scheme.element for task in TASKS for plan in task.plans}
     assert elements >= set(FLOAT_ELEMENTS.values())
 
 
@@ -105,6 +104,28 @@ def test_hardware_conversion_is_used_where_it_exists(name, instruction, with_it,
 def test_a_compile_error_carries_the_log():
     with pytest.raises(RuntimeError, match="no_such_name"):
         compiler.compile_source("int value = no_such_name;", "sm_90")
+
+
+def test_an_element_that_cannot_be_packed_is_refused_by_the_piece_that_packs():
+    three_bits = dataclasses.replace(scheme("int4"), element=IntElement(3))
+    (kernel,) = kernels_of(Task(ops.Quantize(three_bits, "bfloat16", (-1,)), SHAPE))
+    with pytest.raises(RuntimeError, match=r"elements\.ELEMENTS\(1\).*4, 6 and 8 bits"):
+        compiler.compile_source(kernel.source("sm_90"), "sm_90")
+
+
+def test_python_packs_the_bytes_that_each_kernel_asserts():
+    for task in TASKS:
+        for kernel, _, _, operands, sizes, _ in programs.program_for(task, True).launches:
+            assert f"ARGUMENT_BYTES = {8 * len(operands) + len(sizes)};" in kernel.constants
+    wrong = KERNELS[0].source("sm_90").replace("ARGUMENT_BYTES = ", "ARGUMENT_BYTES = 8 + ")
+    with pytest.raises(RuntimeError, match=r"job\.JOB\(\d+\).*Python packs another Job"):
+        compiler.compile_source(wrong, "sm_90")
+
+
+def test_an_operation_is_its_text():
+    for task in TASKS:
+        parsed = ops.parse_operation(str(task.operation))
+        assert dataclasses.astuple(parsed) == dataclasses.astuple(task.operation)
 
 
 def test_a_cached_kernel_is_not_compiled_again(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """The verbs on JAX arrays, eagerly and transformed, against the same calls on NumPy arrays."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -73,7 +72,7 @@ def count_calls(function, *arguments):
     """How many times a backend runs for one call."""
     calls = []
     with pytest.MonkeyPatch.context() as patch:
-        for backend in (cpu, kernels):
+        for backend in (cpu, kernels.Launcher):
             patch.setattr(backend, "run", lambda *a, run=backend.run: calls.append(run(*a)))
         jax.block_until_ready(function(*arguments))
     return len(calls)
@@ -503,32 +502,27 @@ def test_work_stays_on_a_device_that_is_not_the_default():
 # The hand-over to the kernels
 
 
-def test_kernels_get_xlas_own_buffers(monkeypatch):
-    """The GPU callback, run on host memory with a stand-in for the launch."""
-    from lowprec.core.operations import Amax, View
-    from lowprec.interop import jax_callback
-
-    x = jax.device_put(values(4, 64, dtype="bfloat16"), jax.devices("cpu")[0])
-    seen = {}
-
-    def launch(operation, words, device, stream, allocator):
-        scratch = allocator.address(allocator.scratch(3, device))
-        ctypes.memset(scratch, 0xFF, 12)
-        ctypes.c_float.from_address(words[1]).value = 2.5
-        seen.update(x=words[0], number=words[2], device=device, stream=stream)
+def test_kernels_get_xlas_own_buffers(stand_in, monkeypatch):
+    """The GPU callback, run on host memory."""
+    from lowprec.core.operations import Quantize
+    from lowprec.dispatch import jax_callback
 
     def with_stream(callback, types, real=jax_callback.buffer_callback):
         context = type("Context", (), {"stream": 77})
         return real(lambda _, *buffers: callback(context, *buffers), types)
 
     monkeypatch.setattr(jax_callback, "buffer_callback", with_stream)
-    monkeypatch.setattr(kernels, "import_cupy", lambda: None)
-    monkeypatch.setattr(kernels, "scratch_words", lambda operation: 3)
-    monkeypatch.setattr(kernels, "run", launch)
-    operation = Amax(View.contiguous("bfloat16", x.shape))
-    (result,) = jax_callback.on_gpu(x, operation=operation, numbers=(9,))
-    assert result == 2.5
-    assert seen == {"x": x.unsafe_buffer_pointer(), "number": 9, "device": 0, "stream": 77}
+    x = jax.device_put(values(4, 64, dtype="bfloat16"), jax.devices("cpu")[0])
+    given = (("seed", None), ("tensor_index", None))
+    operation = Quantize(lp.FP8()._scheme, "bfloat16", (-1,), given=given)
+    data, _ = jax_callback.on_gpu(x, operation=operation, shape=x.shape, numbers=(9, 3))
+    data.block_until_ready()
+    memset, measure, cast = stand_in.events
+    (job,) = cast.jobs
+    assert (job["X"], job["SEED"], job["TENSOR_INDEX"]) == (x.unsafe_buffer_pointer(), 9, 3)
+    assert job["STRAIGHT_DATA"] == data.unsafe_buffer_pointer()
+    assert job["STATISTICS"] == measure.jobs[0]["STATISTICS"] == memset.address != 0
+    assert {event.stream for event in stand_in.events} == {77}
 
 
 def test_lowering_for_a_gpu_without_cupy_says_how_to_install_it(monkeypatch):

@@ -1,8 +1,4 @@
-"""Imports point one way, those inside functions too.
-
-A lower layer reaches a higher one only through the slots of lowprec/late.py, which the package
-fills as it loads.
-"""
+"""Imports point one way, those inside functions too, apart from the three in UPWARD."""
 
 import ast
 import graphlib
@@ -14,20 +10,24 @@ PACKAGE = Path(lowprec.__file__).parent
 
 # Lowest first. A part may import only from the lines above its own.
 LAYERS = [
-    {"core", "late", "version"},
-    {"cpu", "kernels", "operations"},
+    {"core", "operations", "version"},
+    {"cpu", "kernels", "formats"},
     {"interop"},
-    {"formats"},
+    {"dispatch"},
     {"quantized", "state", "blocked"},
-    {"pair", "shards", "options"},
-    {"outs"},
+    {"pair", "shards"},
     {"engine", "files"},
-    {"tracing"},
     {"api"},
     {"checkpoints", "compat", "jax", "torch"},
     {"cli", "__init__"},
     {"__main__"},
 ]
+# Each is inside a function. The first two give the methods that stand for public functions.
+UPWARD = {
+    ("lowprec.formats.base", "lowprec"),
+    ("lowprec.quantized", "lowprec"),
+    ("lowprec.interop.jax", "lowprec.jax"),  # Results become pytrees with the first JAX array.
+}
 HEIGHTS = {part: height for height, parts in enumerate(LAYERS) for part in parts}
 
 
@@ -61,15 +61,39 @@ def test_every_part_has_a_layer():
 
 
 def test_imports_point_down():
-    upward = [
-        f"{module} imports {target}"
+    upward = {
+        (module, target)
         for module in MODULES
         for target in imports_of(module)
         if part_of(target) != part_of(module)
         and HEIGHTS[part_of(target)] >= HEIGHTS[part_of(module)]
-    ]
-    assert not upward
+    }
+    assert upward == UPWARD
 
 
-def test_no_modules_import_each_other():
-    graphlib.TopologicalSorter({module: imports_of(module) for module in MODULES}).prepare()
+def test_no_other_modules_import_each_other():
+    graph = {m: {to for to in imports_of(m) if (m, to) not in UPWARD} for m in MODULES}
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_planning_needs_nothing_of_the_runtime():
+    planning = [module for module in MODULES if module.startswith("lowprec.kernels.planning")]
+    assert planning
+    assert not [to for module in planning for to in imports_of(module) if ".runtime" in to]
+
+
+def test_results_and_formats_are_reached_through_the_package_interface():
+    """The underscored members that docs/architecture.md lists, and no others."""
+    interface = {"_scheme", "_family", "_bits", "_header", "_arrays", "_wrap", "_field"}
+    interface |= {"_placed", "_placement"}
+    owners = [path for name, path in MODULES.items() if part_of(name) in ("formats", "quantized")]
+
+    def underscored(path, of_self):
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        found = [n.attr for n in attributes if (ast.unparse(n.value) in ("self", "cls")) == of_self]
+        return {name for name in found if name.startswith("_") and not name.startswith("__")}
+
+    members = {name for path in owners for name in underscored(path, True)} - {"_replace"}
+    others = set(MODULES.values()) - set(owners)
+    assert {name for path in others for name in underscored(path, False)} & members <= interface

@@ -101,10 +101,11 @@ def test_only_fake_quantize_has_a_gradient():
 
 
 def stateful_steps(wrap, device):
-    """Everything that breaks the graph, twice, with the state that it leaves."""
+    """Everything that changes something, three times, with the state that it leaves."""
     x = randn(32, 64, device=device)
     scaling, state = lp.DelayedScaling(history=4), lp.RandomState(3)
     out, plain = lp.quantize(x, "mxfp4"), torch.empty_like(x)
+    pair, skip = lp.quantize_both(x, "fp8"), torch.tensor(False, device=device)
 
     def step(x):
         delayed = lp.quantize(x, scaling)
@@ -112,15 +113,22 @@ def stateful_steps(wrap, device):
         noisy = lp.fake_quantize(x, "int4", rounding="stochastic", seed=state)
         lp.quantize(x + 1, "mxfp4", out=out).dequantize(out=plain)
         many = lp.quantize_many([x, x * 2], "nvfp4")
-        return delayed, noisy, plain * 2, many, lp.to_blocked(out.scale) + 1
+        noise = {"rounding": "stochastic", "seed": state}
+        again = lp.fake_quantize(x, "int4", **noise)
+        lp.quantize_many([x * 2], scaling, both=True, out=[pair], noop=skip, **noise)
+        lp.quantize_both(x, scaling, out=pair, noop=~skip, **noise)
+        return delayed, noisy, again, plain * 2, many, lp.to_blocked(out.scale) + 1
 
     step = wrap(step)
-    return step(x), step(x * 3), out, scaling.scale, scaling.amax_history
+    steps = step(x), step(x * 4), step(x / 2)
+    assert state.state_dict()["calls"] == 9
+    return steps, out, pair, scaling.scale, scaling.amax_history
 
 
 @on_each_device
-def test_stateful_calls_break_the_graph_and_stay_right(device):
-    actual = stateful_steps(lambda step: compiled(step, fullgraph=False), device)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_stateful_calls_stay_in_the_graph(device, backend):
+    actual = stateful_steps(lambda step: compiled(step, backend), device)
     assert_same(actual, stateful_steps(lambda step: step, device))
 
 
@@ -134,9 +142,8 @@ def test_the_backend_is_never_rewritten_by_the_compiler():
 
 
 def test_fullgraph_names_what_cannot_be_compiled():
-    scaling = lp.DelayedScaling()
-    with pytest.raises(Exception, match="RandomState or a DelayedScaling"):
-        compiled(lambda x: lp.quantize(x, scaling))(randn(4, 8))
+    with pytest.raises(Exception, match="PyTorch tensors only"):
+        compiled(lambda x: lp.quantize(x, "fp8").to("numpy"))(randn(4, 8))
 
 
 @pytest.mark.parametrize(

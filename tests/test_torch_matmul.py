@@ -86,7 +86,7 @@ def test_leading_and_empty_dimensions(device, formats):
 def read_as_cublas(data, scales, scalings):
     """An operand's values, from scales that must have the shape and order that PyTorch checks."""
     rows, width = data.shape
-    scale, scaling = scales[0], scalings[0]
+    scale, scaling = scales[0], ScalingType(scalings[0])
     assert data.is_contiguous()
     assert rows % 16 == width % 16 == data.data_ptr() % 16 == 0
     if data.dtype == torch.float4_e2m1fn_x2:
@@ -110,10 +110,11 @@ def read_as_cublas(data, scales, scalings):
 
 @pytest.mark.parametrize("shape", [(256, 128, 640), ((3, 7), 10, 200)], ids=str)
 @pytest.mark.parametrize("formats", FP8_PAIRS + BLACKWELL_PAIRS, ids="*".join)
-def test_operands_are_handed_over_in_pytorchs_layout(monkeypatch, formats, shape):
+def test_operands_are_handed_over_in_pytorchs_layout(kernel_patch, formats, shape):
     handed = []
 
-    def multiply(a, b, scales_a, scalings_a, scales_b, scalings_b, *swizzles, output_dtype):
+    def multiply(a, b, scales_a, scalings_a, _, scales_b, scalings_b, __, bias, output_dtype):
+        assert bias is None
         handed[:] = [a, scales_a[0], b, scales_b[0]]
         left = read_as_cublas(a, scales_a, scalings_a)
         return (left @ read_as_cublas(b.t(), scales_b, scalings_b).T).to(output_dtype)
@@ -121,8 +122,8 @@ def test_operands_are_handed_over_in_pytorchs_layout(monkeypatch, formats, shape
     if formats[0] == "fp8-128x128" and shape[0] == (3, 7):
         shape = (21, *shape[1:])
     gpu = HOPPER if formats in FP8_PAIRS else BLACKWELL
-    monkeypatch.setattr(native, "gpu_of", lambda device: gpu)
-    monkeypatch.setattr(torch.nn.functional, "scaled_mm", multiply)
+    kernel_patch.setattr(native, "gpu_of", lambda device: gpu)
+    kernel_patch.setattr(torch, "_scaled_mm_v2", multiply)
     a, b = operands(formats, shape, scale_layout="gemm")
     assert relative_error(scaled_mm(a, b, torch.float32, native=True), exact(a, b)) < 1e-6
     assert not scaled_mm(a, b)._is_view()  # Which `Linear`'s callers could not change in place.
@@ -144,10 +145,16 @@ def test_operands_are_handed_over_in_pytorchs_layout(monkeypatch, formats, shape
         ("mxfp4", torch.bfloat16, BLACKWELL, "no kernel"),
     ],
 )
-def test_native_says_what_is_missing(monkeypatch, format, dtype, gpu, reason):
-    monkeypatch.setattr(native, "gpu_of", lambda device: gpu)
+def test_native_says_what_is_missing(kernel_patch, format, dtype, gpu, reason):
+    kernel_patch.setattr(native, "gpu_of", lambda device: gpu)
     with pytest.raises(ValueError, match=reason):
         scaled_mm(*operands((format, format), (16, 16, 128)), dtype, native=True)
+
+
+def test_the_private_product_takes_what_lowprec_passes():
+    names = [each.name for each in torch.ops.aten._scaled_mm_v2.default._schema.arguments]
+    sides = [f"{part}_{side}" for side in "ab" for part in ("scale", "recipe", "swizzle")]
+    assert names[:10] == ["self", "mat2", *sides, "bias", "out_dtype"]
 
 
 def test_bad_operands_are_refused():

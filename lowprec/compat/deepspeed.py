@@ -117,4 +117,6 @@ def _group_limits(scale: np.ndarray, bits: int) -> np.ndarray:
 
 def _on_host(framework: Framework, array: Any, convert: Callable[[np.ndarray], np.ndarray]) -> Any:
     """Frameworks spell casts differently, and on a GPU some divide only approximately."""
-    return framework.from_numpy(convert(framework.to_numpy(array)), framework.describe(array)[3])
+    return framework.from_numpy(
+        convert(framework.to_numpy(array)), framework.describe(array).device
+    )

@@ -50,6 +50,13 @@ def from_transformer_engine(
             f"format is {fp8}, but storage has is_2D_scaled={storage['is_2D_scaled']}; True "
             "means 128x128 blocks and False means 1x128"
         )
+    # Up to version 2.11 it has an enum here: GEMM_READY is 0, and COMPACT is 1.
+    layout = storage.get("data_format")
+    if str(getattr(layout, "name", layout)).split(".")[-1] not in ("GEMM_READY", "0", "None"):
+        raise ValueError(
+            f"storage's data_format is {layout}, which lays out data and scales differently; "
+            "only GEMM_READY is read. Quantize it with all_gather_usage=False"
+        )
     element = re.search(r"e\dm\d", repr(storage.get("fp8_dtype")).lower())
     if element and element[0] != fp8.element:
         raise ValueError(f"format is {fp8}, but storage's fp8_dtype is {element[0]}")

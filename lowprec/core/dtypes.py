@@ -1,5 +1,6 @@
 """Array dtypes by name, which is how they pass between frameworks."""
 
+import functools
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names "bfloat16" and "float8_*")
@@ -17,6 +18,7 @@ LARGEST = {
 }
 
 
+@functools.cache
 def itemsize(name: str) -> int:
     return np.dtype(name).itemsize
 

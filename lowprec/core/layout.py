@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from lowprec.core import dtypes
@@ -11,6 +10,7 @@ from lowprec.core.scheme import Scheme
 
 FIELD_NAMES = ("data", "scale", "offset", "global_scale")
 SCALE_LAYOUTS = ("compact", "gemm")
+HOST = -1  # A device is HOST or the ordinal of a GPU.
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
@@ -34,7 +34,17 @@ def move_to_end(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
 
 
 def contiguous_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return tuple(strides[::-1])
+
+
+def reach_of(shape: Shape, strides: Shape) -> int:
+    """How many elements an array covers from its address on."""
+    steps = zip(shape, strides, strict=True)
+    return 0 if 0 in shape else 1 + sum([(size - 1) * step for size, step in steps if step > 0])
 
 
 class Field(NamedTuple):
@@ -46,6 +56,20 @@ class Field(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * dtypes.itemsize(self.dtype)
+
+
+class View(NamedTuple):
+    """An array that exists, as its framework describes it."""
+
+    dtype: str
+    shape: Shape
+    strides: Shape  # In elements.
+    device: int
+
+    @property
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
+        return 0 in self.shape or all(size == 1 or step == dense for size, step, dense in steps)
 
 
 class ScaleGrid(NamedTuple):
@@ -80,8 +104,7 @@ class ScaleGrid(NamedTuple):
         return self.padded_rows, self.padded_columns
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     scheme: Scheme
     shape: Shape  # The input's.
     axis: int  # Negative.
@@ -105,21 +128,21 @@ class Plan:
             fields["global_scale"] = Field((), "float32")
         return fields
 
-    @property
-    def tensor_wide_field(self) -> str | None:
-        if self.scheme.has_global_scale:
-            return "global_scale"
-        return "scale" if self.scheme.is_per_tensor else None
+    def stacked_fields(self, dims: int) -> dict[str, Field]:
+        """The same where results were stacked, each with its own tensor-wide scale."""
+        name = self.scheme.tensor_wide_field
+        return self.fields | ({name: Field(self.data.shape[:dims], "float32")} if name else {})
 
 
 def make_plan(scheme: Scheme, shape: Shape, axis: int, scale_layout: str) -> Plan:
     """Plan a result. `axis` is negative and in range; sizes may be symbolic."""
     *leading, length = move_to_end(shape, axis)
     rows = leading[-1] if leading else 1
-    columns = ceil_div(length, scheme.block_columns) if scheme.block_columns else 1
-    grid = ScaleGrid.compact(ceil_div(rows, scheme.block_rows), columns, scheme.block_rows)
+    height, group = scheme.block_rows, scheme.block_columns
+    columns = ceil_div(length, group) if group else 1
+    grid = ScaleGrid.compact(ceil_div(rows, height), columns, height)
     is_integer = isinstance(scheme.element, IntElement)
-    is_compact = scale_layout == "compact" or is_integer or not scheme.block_columns
+    is_compact = scale_layout == "compact" or not scheme.has_gemm_layout
     if not is_compact:
         grid = _gemm_grid(scheme, grid, rows)
 

@@ -1,198 +1,223 @@
-"""The work that a backend can be handed, described without any array.
+"""The work that a backend can be handed, described with no arrays and no sizes.
 
-An operation names its operands: `inputs` are arrays that exist (state among them is updated in
-place), `outputs` are arrays to fill, and `numbers` are unsigned 64-bit integers that change from
-call to call. A backend receives them in that order. Operations are hashable, so whatever is
-derived from one is worked out once.
+An operation names its operands from the table in `operands`: `inputs` exist, `outputs` are to be
+filled, and `numbers` come last. Sizes join it in a `Task`.
 """
 
+import dataclasses
+import functools
+import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any
 
-from lowprec.core.layout import Field, Plan, ScaleGrid, Shape, contiguous_strides, packed_bytes
-
-HOST = -1  # A device is HOST or the ordinal of a GPU.
-
-
-class View(NamedTuple):
-    """An array of values with any strides, counted in elements."""
-
-    dtype: str
-    shape: Shape
-    strides: Shape
-
-    @classmethod
-    def contiguous(cls, dtype: str, shape: Shape) -> "View":
-        return cls(dtype, shape, contiguous_strides(shape))
+from lowprec.core.elements import FloatElement, IntElement
+from lowprec.core.layout import Field, Plan, Shape, make_plan
+from lowprec.core.operands import OPERANDS, Given, field_operand
+from lowprec.core.scheme import Scheme
 
 
 class Operation:
-    @property
+    """Its text says all there is to it, and is how it crosses into a compiled program."""
+
+    given: Given = ()
+    _required: tuple[str, ...] = ()  # The inputs that come before the given ones.
+
+    @cached_property
     def inputs(self) -> tuple[str, ...]:
-        raise NotImplementedError
+        given = (name for name, _ in self.given if OPERANDS[name].kind != "number")
+        return (*self._required, *given)
 
     @property
-    def outputs(self) -> dict[str, Field]:
-        return {}
-
-    @property
-    def numbers(self) -> tuple[str, ...]:
+    def outputs(self) -> tuple[str, ...]:
         return ()
+
+    @cached_property
+    def numbers(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.given if OPERANDS[name].kind == "number")
 
     @cached_property
     def operands(self) -> tuple[str, ...]:
         return (*self.inputs, *self.outputs, *self.numbers)
 
     @cached_property
-    def allocations(self) -> tuple[Field, ...]:
-        return tuple(self.outputs.values())
+    def strided(self) -> tuple[str, ...]:
+        return tuple(name for name in self.operands if OPERANDS[name].kind == "values")
+
+    def plans(self, shape: Shape) -> tuple[Plan, ...]:
+        """Of the results that it reads or writes, for values of this shape."""
+        return ()
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        """The shape and dtype of each array. Sizes may be symbolic."""
+        return {
+            name: OPERANDS[name].field or Field((), str(dtype))
+            for name, dtype in self.given
+            if name not in self.numbers
+        }
 
     @cached_property
-    def prepared(self) -> dict:
-        """A place for a backend to keep what it derives, found again without hashing."""
-        return {}
+    def _text(self) -> str:
+        return json.dumps(self, default=_as_json, separators=(",", ":"))
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Operation) and self._text == other._text
 
 
-class Extras(NamedTuple):
-    """The optional operands of a `Quantize`."""
-
-    amax: str | None = None  # "number" (float32 bits), or the dtype of a scalar array.
-    delayed: bool = False  # The arrays `multiplier` and `history` replace the amax.
-    noop: str | None = None  # The dtype of a scalar array.
-    # Stochastic rounding. An "array" holds 16 bytes: the seed, then the count of calls.
-    seed: Literal["number", "array"] | None = None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Quantize(Operation):
-    """Quantize `x` along each plan's axis. With `restored`, write only the dequantized values."""
+    """Quantize `x` along each axis. With a `restored` dtype, write only the dequantized values."""
 
-    x: View
-    plans: tuple[Plan, ...]  # One, or rowwise and columnwise.
-    extras: Extras
-    restored: View | None = None
+    scheme: Scheme
+    dtype: str
+    axes: tuple[int, ...]  # One, or -1 and -2.
+    scale_layout: str = "compact"
+    given: Given = ()
+    restored: str | None = None
 
-    @staticmethod
-    def field_name(name: str, direction: int) -> str:
-        return f"second_{name}" if direction else name
+    _required = ("x",)
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        present = {
-            "x": True,
-            "amax": self.extras.amax not in (None, "number"),
-            "multiplier": self.extras.delayed,
-            "history": self.extras.delayed,
-            "noop": self.extras.noop is not None,
-            "random_state": self.extras.seed == "array",
-        }
-        return tuple(name for name in present if present[name])
-
-    @property
-    def outputs(self) -> dict[str, Field]:
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
         if self.restored:
-            return {"restored": Field(self.restored.shape, self.restored.dtype)}
-        return {
-            self.field_name(name, direction): field
-            for direction, plan in enumerate(self.plans)
-            for name, field in plan.fields.items()
-        }
+            return ("restored",)
+        names, directions = self.scheme.field_names, range(len(self.axes))
+        return tuple(field_operand(name, direction) for direction in directions for name in names)
 
-    @property
-    def numbers(self) -> tuple[str, ...]:
-        present = {
-            "amax_bits": self.extras.amax == "number",
-            "seed": self.extras.seed == "number",
-            "tensor_index": self.extras.seed is not None,
-        }
-        return tuple(name for name in present if present[name])
+    def plans(self, shape: Shape) -> tuple[Plan, ...]:
+        return tuple([make_plan(self.scheme, shape, axis, self.scale_layout) for axis in self.axes])
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        if self.restored:
+            outputs = [Field(shape, self.restored)]
+        else:
+            outputs = [field for plan in plans for field in plan.fields.values()]
+        named = dict(zip(self.outputs, outputs, strict=True), x=Field(shape, self.dtype))
+        return named | super().fields(shape, plans)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dequantize(Operation):
-    plan: Plan
-    restored: View
-    tensors: int = 1  # More where results were stacked, each with its own tensor-wide scale.
+    scheme: Scheme
+    axis: int
+    scale_layout: str
+    restored: str
+    stacked_dims: int = 0  # Each index of this many dimensions has its own tensor-wide scale.
+
+    outputs = ("restored",)
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return tuple(self.plan.fields)
+        return self.scheme.field_names
 
-    @property
-    def outputs(self) -> dict[str, Field]:
-        return {"restored": Field(self.restored.shape, self.restored.dtype)}
+    def plans(self, shape: Shape) -> tuple[Plan, ...]:
+        return (make_plan(self.scheme, shape, self.axis, self.scale_layout),)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        return plans[0].stacked_fields(self.stacked_dims) | {
+            "restored": Field(shape, self.restored)
+        }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Amax(Operation):
-    x: View
+    dtype: str
+    given: Given = ()
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("x",)
+    _required, outputs = ("x",), ("statistics",)
 
-    @property
-    def outputs(self) -> dict[str, Field]:
-        return {"statistics": Field((), "float32")}
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        own = {"x": Field(shape, self.dtype), "statistics": Field((), "float32")}
+        return own | super().fields(shape, plans)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RearrangeScales(Operation):
-    """Copy a batch of scale matrices from one grid to another."""
+    """Copy scales from one layout to another, or to the other of the last two axes."""
 
-    source: ScaleGrid
-    target: ScaleGrid
-    result: Field
-    transpose: bool = False
+    scheme: Scheme
+    axes: tuple[int, int]  # The source's and the target's, as for the layouts.
+    scale_layouts: tuple[str, str]
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("source",)
+    inputs, outputs = ("source",), ("target",)
 
-    @property
-    def outputs(self) -> dict[str, Field]:
-        return {"target": self.result}
+    def plans(self, shape: Shape) -> tuple[Plan, ...]:
+        ends = zip(self.axes, self.scale_layouts, strict=True)
+        return tuple(make_plan(self.scheme, shape, *end) for end in ends)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        return {"source": plans[0].scale, "target": plans[1].scale}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TransposeCodes(Operation):
     """Swap the last two axes of the packed codes of a result."""
 
-    plan: Plan
+    scheme: Scheme
+    axes: tuple[int, int]  # The source's and the target's.
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("data",)
+    inputs, outputs = ("data",), ("second_data",)
 
-    @property
-    def outputs(self) -> dict[str, Field]:
-        *batch, rows, columns = self.plan.stored_shape
-        shape = (*batch, columns, packed_bytes(rows, self.plan.scheme.element.bits))
-        return {"second_data": Field(shape, self.plan.data.dtype)}
+    def plans(self, shape: Shape) -> tuple[Plan, ...]:
+        return tuple(make_plan(self.scheme, shape, axis, "compact") for axis in self.axes)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        return {"data": plans[0].data, "second_data": plans[1].data}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class UpdateScale(Operation):
-    """Delayed scaling's step: a new multiplier from the history, which then moves on."""
+    """Delayed scaling's step: a new multiplier from the history, whose shape the task has."""
 
-    length: int
     most_recent: bool
     headroom: float  # The largest element, less the margin.
     epsilon: float
     power_of_two: bool
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("multiplier", "history")
+    given = (("multiplier", None), ("history", None))
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        return super().fields(shape, plans) | {"history": Field(shape, "float32")}
 
 
-@dataclass(frozen=True)
-class CountCall(Operation):
-    """Move a random state on by one call."""
+@dataclass(frozen=True, eq=False)
+class Draw(Operation):
+    """Copy a random state and move it on, as one step, so that no two calls find the same."""
 
-    noop: str | None
+    given: Given = ()  # The state, and any noop.
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return ("random_state", "noop") if self.noop else ("random_state",)
+    outputs = ("draw",)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        fields = super().fields(shape, plans)
+        return fields | {"draw": fields["random_state"]}
+
+
+_KINDS = {
+    kind.__name__: kind for kind in (*Operation.__subclasses__(), Scheme, FloatElement, IntElement)
+}
+
+
+def _as_json(value: Any) -> dict[str, Any]:
+    """Defaults are left out, so that a text stays good when a field is added."""
+    members = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+    changed = {field.name: member for field, member in members if member != field.default}
+    return {"is": type(value).__name__, **changed}
+
+
+def _from_json(members: dict[str, Any]) -> Any:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return _KINDS[members.pop("is")](**{key: frozen(value) for key, value in members.items()})
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_operation(text: str) -> Operation:
+    return json.loads(text, object_hook=_from_json)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lowprec.core.elements import Element
+from lowprec.core.elements import Element, IntElement
 
 Block = tuple[int, int] | Literal["row", "tensor"]
 
@@ -42,6 +42,22 @@ class Scheme:
     @property
     def needs_tensor_amax(self) -> bool:
         return self.is_per_tensor or self.has_global_scale
+
+    @property
+    def has_gemm_layout(self) -> bool:
+        """Whether `scale_layout="gemm"` differs from the compact layout."""
+        return isinstance(self.block, tuple) and not isinstance(self.element, IntElement)
+
+    @property
+    def field_names(self) -> tuple[str, ...]:
+        optional = ("offset",) * self.has_offset + ("global_scale",) * self.has_global_scale
+        return ("data", "scale", *optional)
+
+    @property
+    def tensor_wide_field(self) -> str | None:
+        if self.has_global_scale:
+            return "global_scale"
+        return "scale" if self.is_per_tensor else None
 
     @property
     def scale_storage(self) -> str:

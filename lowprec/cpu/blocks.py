@@ -9,8 +9,9 @@ import numpy as np
 from lowprec.core import dtypes
 from lowprec.core.elements import FloatElement, IntElement
 from lowprec.core.layout import Plan, round_up
-from lowprec.core.operations import Amax, Dequantize, Quantize
+from lowprec.core.operands import field_operand
 from lowprec.core.scheme import Scheme
+from lowprec.core.tasks import Task
 from lowprec.cpu import elements, rules, shifting, statistics
 from lowprec.cpu.noise import Noise
 from lowprec.cpu.pieces import (
@@ -30,21 +31,21 @@ from lowprec.cpu.rules import Scale
 spread = Blocking.spread
 
 
-def amax(operation: Amax, operands: dict[str, Any]) -> None:
+def amax(task: Task, operands: dict[str, Any]) -> None:
     operands["statistics"][()] = statistics.tensor_amax(as_matrices(operands["x"]))[0, 0]
 
 
-def quantize(operation: Quantize, operands: dict[str, Any]) -> None:
-    scheme = operation.plans[0].scheme
+def quantize(task: Task, operands: dict[str, Any]) -> None:
+    scheme = task.plans[0].scheme
     tensor_amax = tensor_scale = None
-    if operation.extras.delayed:
+    if "history" in operands:
         tensor_scale = _delayed_scale(operands)
     elif scheme.needs_tensor_amax:
         tensor_amax = _tensor_amax(operands)
         if scheme.is_per_tensor:
             tensor_scale = rules.scale_for(scheme, (tensor_amax,), None)
-    for direction, plan in enumerate(operation.plans):
-        fields = {name: operands.get(operation.field_name(name, direction)) for name in plan.fields}
+    for direction, plan in enumerate(task.plans):
+        fields = {name: operands.get(field_operand(name, direction)) for name in plan.fields}
         _Quantizer(plan, operands, fields, tensor_amax, tensor_scale).run()
 
 
@@ -65,8 +66,8 @@ def _delayed_scale(operands: dict[str, Any]) -> Scale:
 
 
 def _noise(operands: dict[str, Any], axis: int) -> Noise | None:
-    if "random_state" in operands:
-        seed, call = np.frombuffer(operands["random_state"].tobytes(), np.uint64).tolist()
+    if "draw" in operands:
+        seed, call = np.frombuffer(operands["draw"].tobytes(), np.uint64).tolist()
         return Noise(seed, call, operands["tensor_index"], axis)
     return (
         Noise(operands["seed"], 0, operands["tensor_index"], axis) if "seed" in operands else None
@@ -215,8 +216,8 @@ class _Quantizer:
         return elements.encode_floats(blocks, element, noise)
 
 
-def dequantize(operation: Dequantize, operands: dict[str, Any]) -> None:
-    plan, scheme = operation.plan, operation.plan.scheme
+def dequantize(task: Task, operands: dict[str, Any]) -> None:
+    plan, scheme = task.plans[0], task.plans[0].scheme
     restored = as_matrices(operands["restored"], plan.axis)
     data = np.atleast_2d(operands["data"]).view(np.uint8)
     shape, bits = restored.shape, scheme.element.bits
@@ -224,7 +225,7 @@ def dequantize(operation: Dequantize, operands: dict[str, Any]) -> None:
 
     def tensor_wide(name: str, piece: Piece) -> np.ndarray:
         rows = row_numbers(piece[:-1], shape[:-1])[..., :: blocking.rows, None]
-        return operands[name].reshape(-1)[rows // (math.prod(shape[:-1]) // operation.tensors)]
+        return operands[name].reshape(-1)[rows // (math.prod(shape[:-1]) // operands[name].size)]
 
     def restore(piece: Piece) -> None:
         packed = data[*piece[:-1], byte_range(piece[-1], bits)]

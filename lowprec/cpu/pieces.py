@@ -1,11 +1,12 @@
 """Cutting an array into pieces that fit the processor's cache, and pieces into blocks."""
 
+import contextlib
 import itertools
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -38,12 +39,18 @@ def extents(piece: Piece) -> Shape:
 
 
 def cut(region: Piece, unit: tuple[int, int], widest: int = PIECE_VALUES) -> Iterator[Piece]:
-    """Pieces of about PIECE_VALUES that are made of whole units, however large a unit is."""
+    """Pieces of about PIECE_VALUES that are made of whole units, however large a unit is.
+
+    They are no wider than `widest`, unless there are too few rows to fill them.
+    """
     *sizes, length = extents(region)
-    width = round_up(max(min(length, widest, PIECE_VALUES // unit[0]), 1), unit[1])
-    steps = [width]
+    widest = max(widest, PIECE_VALUES // max(math.prod(sizes), 1))
+    height = max(min(unit[0], sizes[-1]), 1)
+    steps = [round_up(max(min(length, widest, PIECE_VALUES // height), 1), unit[1])]
+    values = steps[0]
     for size, least in zip(reversed(sizes), itertools.chain(unit[:1], itertools.repeat(1))):  # noqa: B905
-        steps.append(round_up(max(min(size, PIECE_VALUES // math.prod(steps)), 1), least))
+        steps.append(round_up(max(min(size, PIECE_VALUES // values), 1), least))
+        values *= max(min(size, steps[-1]), 1)
     return itertools.product(
         *(
             [slice(at, min(at + step, part.stop)) for at in range(part.start, part.stop, step)]
@@ -57,15 +64,32 @@ def for_each(work: Callable[[Piece], T], pieces: Iterator[Piece]) -> list[T]:
     todo = list(pieces)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = min(cores or 1, _MOST_THREADS, len(todo) // _PIECES_PER_THREAD)
-    if threads < 2:
-        return [work(piece) for piece in todo]
+    results: list[Any] = [None] * len(todo)
+    failures: list[BaseException] = []
+    turns = iter(range(len(todo)))
 
-    def quietly(piece: Piece) -> T:
-        with np.errstate(all="ignore"):  # A thread does not inherit its parent's setting.
-            return work(piece)
+    def take_turns() -> None:
+        try:
+            with np.errstate(all="ignore"):  # A thread does not inherit its parent's setting.
+                for turn in turns:
+                    if not failures:
+                        results[turn] = work(todo[turn])
+        except BaseException as error:
+            failures.append(error)
 
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(quietly, todo))
+    # Once Python begins to exit, an executor refuses work, and new threads may be refused too.
+    helpers = []
+    with contextlib.suppress(RuntimeError):
+        for _ in range(threads - 1):
+            helper = threading.Thread(target=take_turns)
+            helper.start()
+            helpers.append(helper)
+    take_turns()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[0]
+    return results
 
 
 def row_numbers(piece: Piece, shape: Shape) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lowprec.core.layout import ScaleGrid, Shape, ceil_div, packed_bytes
-from lowprec.core.operations import RearrangeScales, TransposeCodes
+from lowprec.core.tasks import Task
 from lowprec.cpu import elements
 from lowprec.cpu.pieces import Piece, cut, extents, row_numbers, whole
 
@@ -48,23 +48,23 @@ def byte_range(columns: slice, bits: int) -> slice:
     return slice(columns.start * bits // 8, packed_bytes(columns.stop, bits))
 
 
-def rearrange_scales(operation: RearrangeScales, operands: dict[str, Any]) -> None:
-    old, new = operation.source, operation.target
+def rearrange_scales(task: Task, operands: dict[str, Any]) -> None:
+    old, new = (plan.grid for plan in task.plans)
     source, target = operands["source"].reshape(-1), operands["target"].reshape(-1)
     target[:] = 0
     for piece in cut(whole((target.size // max(new.size, 1), new.rows, new.columns)), (1, 1)):
         matrices, rows, columns = (np.arange(part.start, part.stop) for part in piece)
-        if operation.transpose:
+        if task.plans[0].axis != task.plans[1].axis:
             origin = _positions(old, matrices, columns, rows).swapaxes(-1, -2)
         else:
             origin = _positions(old, matrices, rows * new.height // old.height, columns)
         target[_positions(new, matrices, rows, columns)] = source[origin]
 
 
-def transpose_codes(operation: TransposeCodes, operands: dict[str, Any]) -> None:
-    bits = operation.plan.scheme.element.bits
+def transpose_codes(task: Task, operands: dict[str, Any]) -> None:
+    bits = task.plans[0].scheme.element.bits
     source, target = operands["data"].view(np.uint8), operands["second_data"].view(np.uint8)
-    for piece in cut(whole(operation.plan.stored_shape), (8, 8), widest=512):
+    for piece in cut(whole(task.plans[0].stored_shape), (8, 8), widest=512):
         *batch, rows, columns = piece
         codes = elements.unpack(
             source[*batch, rows, byte_range(columns, bits)], bits, extents(piece)[-1]

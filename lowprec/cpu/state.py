@@ -1,15 +1,25 @@
 """Moving on the state of delayed scaling and of stochastic rounding."""
 
+import os
+import threading
 from typing import Any
 
 import numpy as np
 
-from lowprec.core.operations import CountCall, UpdateScale
+from lowprec.core.operations import UpdateScale
+from lowprec.core.tasks import Task
 from lowprec.cpu.rules import MAX, SMALLEST_NORMAL, clear_mantissa
 
+_DRAWING = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit it from a thread that it lacks.
+    os.register_at_fork(
+        before=_DRAWING.acquire, after_in_parent=_DRAWING.release, after_in_child=_DRAWING.release
+    )
 
-def update_scale(operation: UpdateScale, operands: dict[str, Any]) -> None:
-    history = operands["history"]
+
+def update_scale(task: Task, operands: dict[str, Any]) -> None:
+    operation, history = task.operation, operands["history"]
+    assert isinstance(operation, UpdateScale)
     considered = history[:1] if operation.most_recent else history
     amax = considered.max(where=np.isfinite(considered), initial=0)
     if amax > 0:
@@ -22,5 +32,7 @@ def update_scale(operation: UpdateScale, operands: dict[str, Any]) -> None:
     history[0] = 0
 
 
-def count_call(operation: CountCall, operands: dict[str, Any]) -> None:
-    operands["random_state"][1:] += 1
+def draw(task: Task, operands: dict[str, Any]) -> None:
+    with _DRAWING:
+        operands["draw"][:] = operands["random_state"]
+        operands["random_state"][1:] += 1

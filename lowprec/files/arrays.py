@@ -42,7 +42,8 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
         container.writing(staged, fields, manifest.describe(records)) as write,
     ):
         for name, array in tensors.items():
-            write(name, interop.convert(array, "numpy"))
+            framework, array = interop.adopt(array)
+            write(name, framework.to_numpy(array))
 
 
 def _check_entry(name: Any, value: Any) -> None:

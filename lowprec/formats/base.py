@@ -1,4 +1,4 @@
-"""What every format shares: its name, its size and the two verbs."""
+"""What every format shares: its name, its size and its two methods."""
 
 import difflib
 import functools
@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 from lowprec.core import dtypes
 from lowprec.core.arguments import is_integer
 from lowprec.core.scheme import Scheme
-from lowprec.late import verbs
 
 _FAMILIES: dict[str, type["Format"]] = {}
 _LONGEST_NAME = 200
@@ -53,15 +52,19 @@ class Format:
 
     def quantize(self, x: Any, **options: Any) -> Any:
         """The same as `lowprec.quantize(x, self, **options)`."""
-        return verbs.quantize(x, self, **options)
+        import lowprec
+
+        return lowprec.quantize(x, self, **options)
 
     def dequantize(self, q: Any, dtype: Any = None, *, out: Any = None) -> Any:
         """The same as `lowprec.dequantize`, for a result in this format."""
+        import lowprec
+
         is_pair = hasattr(q, "get_metadata")
         format = q.get_metadata()["format"] if is_pair else getattr(q, "format", self)
         if format != self:
             raise ValueError(f"q is in {format}, not {self}; call q.dequantize() instead")
-        return verbs.dequantize(q, dtype, out=out)
+        return lowprec.dequantize(q, dtype, out=out)
 
     def __str__(self) -> str:
         return "-".join((self._family, *self._modifiers()))

@@ -2,15 +2,27 @@
 
 import importlib
 import re
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from lowprec.core.operations import HOST
+from lowprec.core.layout import HOST
 from lowprec.interop import dlpack
 from lowprec.interop.base import Framework, device_label
 
-__all__ = ["Framework", "adopt", "convert", "device_label", "framework_named"]
+__all__ = [
+    "Framework",
+    "adopt",
+    "common_framework",
+    "convert",
+    "device_label",
+    "framework_named",
+    "is_compiling",
+    "leaves_graph",
+    "untraced",
+]
 
 _NAMES = ("numpy", "cupy", "torch", "jax")
 _PACKAGES = {"cupy": "cupy", "torch": "torch", "jax": "jax", "jaxlib": "jax"}
@@ -23,11 +35,34 @@ def framework_named(name: str) -> Framework:
     return importlib.import_module(f"lowprec.interop.{name}").FRAMEWORK
 
 
+def is_compiling() -> bool:
+    """Whether `torch.compile` is following this Python. Asking must not import PyTorch."""
+    try:
+        return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    except AttributeError:  # Its import is blocked, or under way in another thread.
+        return False
+
+
+def leaves_graph(array: Any) -> bool:
+    """While compiling: whether it is no tensor, so that work on it must run eagerly."""
+    return not isinstance(array, sys.modules["torch"].Tensor)
+
+
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    import lowprec.interop.dynamo as dynamo
+
+    return dynamo.untraced(function, *arguments)
+
+
 def adopt(array: Any, argument: str = "x") -> tuple[Framework, Any]:
     """An array's framework, and the array as that framework's own. Nothing is copied."""
+    if is_compiling():
+        import lowprec.interop.torch as adapter
+
+        return untraced(adopt, array, argument) if leaves_graph(array) else (adapter.TRACED, array)
     known = _BY_TYPE.get(type(array))
     if known is not None:
-        return known, array
+        return known.current(), array
     if isinstance(array, np.ndarray | np.generic):
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(
@@ -37,30 +72,42 @@ def adopt(array: Any, argument: str = "x") -> tuple[Framework, Any]:
         return _BY_TYPE[np.ndarray], np.asarray(array)
     for kind in type(array).__mro__:
         name = _PACKAGES.get(kind.__module__.partition(".")[0])
-        if name and framework_named(name).owns(array):
-            _BY_TYPE[type(array)] = framework_named(name)
-            return _BY_TYPE[type(array)], array
+        if name and (known := framework_named(name).adapter_for(array)):
+            _BY_TYPE[type(array)] = known
+            return known.current(), array
     if hasattr(array, "__dlpack__"):
-        framework = framework_named("numpy" if dlpack.is_on_host(array) else "cupy")
-        return framework, framework.from_dlpack(array)
+        if dlpack.is_on_host(array):
+            return framework_named("numpy"), dlpack.host_array(array)
+        return framework_named("cupy"), framework_named("cupy").from_dlpack(array)
     raise TypeError(
         f"{argument} is of type {type(array).__name__}; it must be a NumPy, CuPy, PyTorch or JAX "
         "array, or have __dlpack__"
     )
 
 
+def common_framework(arrays: Sequence[Any]) -> Framework | None:
+    """The framework of them all, if a look at their types shows that none needs adopting."""
+    known = set() if is_compiling() else set(map(_BY_TYPE.get, set(map(type, arrays))))
+    framework = known.pop() if len(known) == 1 else None
+    return framework and framework.current()
+
+
 def convert(array: Any, framework: str, device: Any = None) -> Any:
     """The array in another framework or on another device; shared where the device stays."""
+    if is_compiling():
+        return untraced(convert, array, framework, device)
     source, array = adopt(array)
     target = framework_named(framework)
-    here = source.describe(array)[3]
+    here = source.describe(array).device
     there = target.default_device(here) if device is None else _read_device(device)
     target.check_device(there)
-    if there == here and target is source:
+    if there == here and target.name == source.name:
         return array
     if there == here != HOST and 0 not in array.shape:  # Importers differ on null pointers.
-        return target.from_dlpack(source.exportable(array))
-    return target.from_numpy(source.to_numpy(array), there)
+        with source.selecting(here), target.selecting(here):
+            return target.from_dlpack(source.exportable(array))
+    shares = there == here == HOST
+    return target.from_numpy(source.share(array) if shares else source.to_numpy(array), there)
 
 
 def _read_device(device: Any) -> int:

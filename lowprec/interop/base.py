@@ -1,33 +1,17 @@
-"""What lowprec asks of a framework, and how an operation runs on its arrays."""
+"""What lowprec asks of a framework."""
 
-import functools
-import importlib
-import sys
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from lowprec import cpu, kernels
-from lowprec.core.layout import Shape
-from lowprec.core.operations import HOST, Operation
-
-# An array's dtype name, shape, strides in elements, and device.
-Description = tuple[str, Shape, Shape, int]
+from lowprec.core.layout import HOST, Field, View
 
 
 def device_label(device: int) -> str:
     return "cpu" if device == HOST else f"cuda:{device}"
-
-
-class Work(NamedTuple):
-    """An operation and its operands. Outputs are allocated where they are None."""
-
-    operation: Operation
-    inputs: Sequence[Any]
-    outputs: Sequence[Any] | None = None
-    numbers: Sequence[int] = ()
 
 
 class Framework(ABC):
@@ -35,19 +19,22 @@ class Framework(ABC):
 
     name: str
     mutable = True  # Whether its arrays can be written to.
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[str]]:
-        return _adapter_in, (type(self).__module__,)
+    is_traced = False  # Whether PyTorch is recording calls, whose sizes may then be symbols.
 
     @abstractmethod
-    def owns(self, array: Any) -> bool:
-        """Whether this is one of its arrays; raises for a kind of them that cannot be used."""
+    def adapter_for(self, array: Any) -> "Framework | None":
+        """None for another framework's array; raises for a kind of its own that cannot be used."""
+
+    def current(self) -> "Framework":
+        """The adapter for this moment, which is another while calls are being recorded."""
+        return self
 
     @abstractmethod
-    def describe(self, array: Any) -> Description: ...
+    def describe(self, array: Any) -> View: ...
 
-    @abstractmethod
-    def is_contiguous(self, array: Any) -> bool: ...
+    def describe_all(self, arrays: Sequence[Any]) -> Sequence[tuple]:
+        """Tuples that equal the arrays' views."""
+        return [self.describe(array) for array in arrays]
 
     @abstractmethod
     def contiguous(self, array: Any) -> Any: ...
@@ -55,16 +42,27 @@ class Framework(ABC):
     @abstractmethod
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any: ...
 
+    def copy(self, array: Any) -> Any:
+        return self.concatenate([array.reshape(-1)], 0).reshape(array.shape)
+
     @abstractmethod
     def reinterpret(self, array: Any, dtype: str) -> Any:
         """A view of one-byte values as another one-byte dtype; TypeError if there is none such."""
 
     @abstractmethod
     def to_numpy(self, array: Any) -> np.ndarray:
-        """A view of a host array, or a copy of a GPU array."""
+        """A view of a host array, for use within this call, or a copy of a GPU array."""
+
+    def share(self, array: Any) -> np.ndarray:
+        """The same, to be kept: the framework may then not free the memory under it."""
+        return self.to_numpy(array)
 
     @abstractmethod
     def from_numpy(self, array: np.ndarray, device: int) -> Any: ...
+
+    def new_state(self, array: np.ndarray, device: int) -> Any:
+        """An array that later calls, in whatever mode, may change in place."""
+        return self.from_numpy(array, device)
 
     @abstractmethod
     def from_dlpack(self, producer: Any) -> Any: ...
@@ -73,6 +71,10 @@ class Framework(ABC):
         """The array in a form that DLPack can hand over."""
         return array
 
+    def selecting(self, device: int) -> contextlib.AbstractContextManager:
+        """Make a GPU the current one, if this framework has such a thing."""
+        return contextlib.nullcontext()
+
     def default_device(self, device: int) -> int:
         """Where an array that is now on `device` goes when it moves to this framework."""
         return device
@@ -80,67 +82,30 @@ class Framework(ABC):
     def check_device(self, device: int) -> None:  # noqa: B027
         """Raise if this framework cannot hold arrays there."""
 
+    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
+        """`function(out)`, a function of x that fills any `out`, with the identity as gradient."""
+        return function(out)
+
+    # The rest is for frameworks with mutable arrays, whose memory the backends work on directly.
+
+    address: Callable[[Any], int]
+
+    def capacities(self, arrays: Sequence[Any]) -> list[int] | None:
+        """The bytes from each array's address on, where memory can be freed under an array."""
+        return None
+
     def claim(self, arrays: Sequence[Any]) -> None:  # noqa: B027
         """Announce that the caller's arrays will be overwritten; raise if they cannot be."""
 
-    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any = None) -> Any:
-        """`function(x)`, whose result is `out` if given, with the identity as its gradient."""
-        return function(x)
-
-    # Frameworks with mutable arrays supply these four; one without them overrides `run` instead.
-
-    def empty(self, shape: Shape, dtype: str, device: int) -> Any:
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
         raise NotImplementedError
+
+    def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
+        (array,) = self.allocator([Field((nbytes,), "uint8")], device)()
+        return self.address(array), array
 
     def assign(self, array: Any, values: np.ndarray) -> None:
         raise NotImplementedError
 
-    address: Callable[[Any], int]
-
     def stream(self, device: int) -> int:
         raise NotImplementedError
-
-    def scratch(self, words: int, device: int) -> Any:
-        return self.empty((words,), "float32", device)
-
-    def run(
-        self,
-        operation: Operation,
-        device: int,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any] | None = None,
-        numbers: Sequence[int] = (),
-    ) -> Sequence[Any]:
-        """Run an operation where its arrays are, and return its outputs."""
-        if outputs is None:
-            outputs = [self.empty(shape, dtype, device) for shape, dtype in operation.allocations]
-        if device == HOST:
-            run = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else cpu.run
-            run(operation, [*map(self.to_numpy, (*inputs, *outputs)), *numbers])
-        else:
-            words = [*map(self.address, (*inputs, *outputs)), *numbers]
-            kernels.run(operation, words, device, self.stream(device), self)
-        return outputs
-
-    def run_many(self, works: Sequence[Work], device: int) -> list[Sequence[Any]]:
-        """Run independent operations; on a GPU, those that are alike share launches."""
-        if device == HOST or not self.mutable:
-            return [self.run(work[0], device, *work[1:]) for work in works]
-        results, jobs = [], []
-        for operation, inputs, outputs, numbers in works:
-            if outputs is None:
-                outputs = [self.empty(*field, device) for field in operation.allocations]
-            results.append(outputs)
-            jobs.append((operation, [*map(self.address, (*inputs, *outputs)), *numbers]))
-        kernels.run_many(jobs, device, self.stream(device), self)
-        return results
-
-
-@functools.cache
-def _hidden_from_dynamo() -> Callable[..., None]:
-    """`torch.compile` rewrites any NumPy code it meets as PyTorch, whose arithmetic differs."""
-    return sys.modules["torch"].compiler.disable(cpu.run)
-
-
-def _adapter_in(module: str) -> Framework:
-    return importlib.import_module(module).FRAMEWORK

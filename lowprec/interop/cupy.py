@@ -1,14 +1,13 @@
 """CuPy arrays, and GPU arrays of any other DLPack producer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from lowprec import kernels
-from lowprec.core.layout import Shape
-from lowprec.core.operations import HOST
-from lowprec.interop.base import Description, Framework
+from lowprec.core.layout import HOST, Field, View
+from lowprec.interop.base import Framework
 from lowprec.interop.numpy import dtype_name
 
 cupy = kernels.import_cupy()
@@ -20,16 +19,13 @@ class CuPy(Framework):
     def __init__(self) -> None:
         self._captured_scratch: list[Any] = []
 
-    def owns(self, array: Any) -> bool:
-        return isinstance(array, cupy.ndarray)
+    def adapter_for(self, array: Any) -> Framework | None:
+        return self if isinstance(array, cupy.ndarray) else None
 
-    def describe(self, array: Any) -> Description:
+    def describe(self, array: Any) -> View:
         size = array.itemsize
         strides = tuple([stride // size for stride in array.strides])
-        return dtype_name(array.dtype), array.shape, strides, array.data.device_id
-
-    def is_contiguous(self, array: Any) -> bool:
-        return array.flags.c_contiguous
+        return View(dtype_name(array.dtype), array.shape, strides, array.data.device_id)
 
     def contiguous(self, array: Any) -> Any:
         with array.device:
@@ -49,14 +45,17 @@ class CuPy(Framework):
             return array.get()
 
     def from_numpy(self, array: np.ndarray, device: int) -> Any:
-        result = self.empty(array.shape, array.dtype.name, device)
+        (result,) = self.allocator([Field(array.shape, array.dtype.name)], device)()
         self.assign(result, array)
         return result
 
     def from_dlpack(self, producer: Any) -> Any:
         # The producer orders its work before the current stream of its own device.
-        with cupy.cuda.Device(int(producer.__dlpack_device__()[1])):
+        with self.selecting(int(producer.__dlpack_device__()[1])):
             return cupy.from_dlpack(producer)
+
+    def selecting(self, device: int) -> Any:
+        return cupy.cuda.Device(device)
 
     def default_device(self, device: int) -> int:
         return cupy.cuda.runtime.getDevice() if device == HOST else device
@@ -65,11 +64,16 @@ class CuPy(Framework):
         if device == HOST:
             raise ValueError("CuPy arrays cannot be on the cpu; use numpy, torch or jax")
 
-    def empty(self, shape: Shape, dtype: str, device: int) -> Any:
-        if device == cupy.cuda.runtime.getDevice():
-            return cupy.empty(shape, np.dtype(dtype))
-        with cupy.cuda.Device(device):
-            return cupy.empty(shape, np.dtype(dtype))
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
+        wanted = [(shape, np.dtype(dtype)) for shape, dtype in fields]
+
+        def allocate() -> list[Any]:
+            if device != cupy.cuda.runtime.getDevice():
+                with self.selecting(device):
+                    return allocate()
+            return [cupy.empty(shape, dtype) for shape, dtype in wanted]
+
+        return allocate
 
     def assign(self, array: Any, values: np.ndarray) -> None:
         with array.device:
@@ -82,8 +86,8 @@ class CuPy(Framework):
     def stream(self, device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr
 
-    def scratch(self, words: int, device: int) -> Any:
-        scratch = super().scratch(words, device)
+    def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
+        scratch = super().scratch(nbytes, device)
         if kernels.is_capturing(self.stream(device)):
             # A graph keeps writing here, and CuPy's pool would hand the memory out again.
             self._captured_scratch.append(scratch)

@@ -1,10 +1,12 @@
 """Reading any DLPack producer. NumPy's own importer refuses bfloat16 and float8."""
 
 import ctypes
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+
+from lowprec.core.layout import HOST, View, contiguous_strides
+from lowprec.interop.numpy import array_at
 
 _HOST_DEVICES = (1, 3)  # Ordinary and pinned memory.
 _CUDA_DEVICES = (2, 13)  # Device and managed memory.
@@ -63,18 +65,7 @@ def _read_capsule(capsule: Any) -> np.ndarray:
     name = _BYTE_KINDS.get(tensor.kind) or f"{_SIZED_KINDS.get(tensor.kind)}{tensor.bits}"
     if name not in np.sctypeDict or tensor.lanes != 1:
         raise TypeError(f"DLPack type {tensor.kind} of {tensor.bits} bits is not supported")
-    dtype, shape = np.dtype(name), tuple(tensor.shape[: tensor.ndim])
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    strides = None
-    if tensor.strides:
-        strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
-    interface = {
-        "version": 3,
-        "data": (tensor.address, False),
-        "typestr": f"=u{dtype.itemsize}",
-        "shape": shape,
-        "strides": strides,
-    }
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous_strides(shape)
     # The capsule is never marked as consumed, so it frees the tensor when the array lets go of it.
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=capsule)).view(dtype)
+    return array_at(tensor.address, View(name, shape, strides, HOST), capsule)

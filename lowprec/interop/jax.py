@@ -1,6 +1,5 @@
 """JAX arrays and tracers. They cannot be written to, so each operation is a step of a program."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +10,10 @@ import numpy as np
 from jax.core import Tracer
 
 from lowprec import kernels
-from lowprec.core.layout import contiguous_strides
-from lowprec.core.operations import HOST, Operation, Quantize
+from lowprec.core.layout import HOST, View, contiguous_strides
 from lowprec.interop import dlpack
-from lowprec.interop.base import Description, Framework, device_label
-from lowprec.interop.jax_primitive import check_width, lowprec_operation
+from lowprec.interop.base import Framework, device_label
 from lowprec.interop.numpy import dtype_name
-from lowprec.late import verbs
 
 _GPU_ALIGNMENT = 16  # XLA runs no program on an argument that is less aligned.
 
@@ -55,37 +51,6 @@ def _concrete(array: Any) -> Any:
     return array
 
 
-def _beside(x: Any, scalar: Any) -> Any:
-    """An amax or a seed that can follow x: JAX does not move one that was put on a device."""
-    if isinstance(x, Tracer) or isinstance(scalar, Tracer) or scalar.devices() == x.devices():
-        return scalar
-    return np.asarray(scalar) if scalar.committed else scalar
-
-
-@functools.lru_cache(maxsize=4096)
-def _with_array_operands(operation: Quantize) -> Quantize:
-    amax, seed = operation.extras.amax, operation.extras.seed
-    extras = operation.extras._replace(
-        amax="float32" if amax == "number" else amax, seed=seed and "array"
-    )
-    return dataclasses.replace(operation, extras=extras)
-
-
-def _numbers_to_arrays(
-    operation: Quantize, inputs: Sequence[Any], numbers: Sequence[int]
-) -> tuple[Quantize, list[Any], list[int]]:
-    """Pass an amax or a seed as data, so that a new value compiles nothing."""
-    x, *scalars = inputs
-    values = [x, *(_beside(x, scalar) for scalar in scalars), *numbers]
-    named: dict[str, Any] = dict(zip((*operation.inputs, *operation.numbers), values, strict=True))
-    if "amax_bits" in named:
-        named["amax"] = np.array(named["amax_bits"], np.uint32).view(np.float32)
-    if "seed" in named:
-        named["random_state"] = np.array([named["seed"], 0], np.uint64).view(np.uint32)
-    operation = _with_array_operands(operation)
-    return operation, [named[n] for n in operation.inputs], [named[n] for n in operation.numbers]
-
-
 @jax.jit
 def _draw_state(key: Any) -> Any:
     return jnp.pad(jax.random.bits(key, (2,), np.uint32), (0, 2))
@@ -106,15 +71,14 @@ class Jax(Framework):
     name = "jax"
     mutable = False
 
-    def owns(self, array: Any) -> bool:
-        return isinstance(array, jax.Array | Tracer)
+    def adapter_for(self, array: Any) -> Framework | None:
+        import lowprec.jax  # noqa: F401  (from the first JAX array on, results are pytrees)
 
-    def describe(self, array: Any) -> Description:
-        strides = contiguous_strides(array.shape)
-        return dtype_name(array.dtype), array.shape, strides, _ordinal(_home(array))
+        return self if isinstance(array, jax.Array | Tracer) else None
 
-    def is_contiguous(self, array: Any) -> bool:
-        return True  # XLA hands every buffer over in row-major order.
+    def describe(self, array: Any) -> View:
+        strides = contiguous_strides(array.shape)  # As XLA hands every buffer over.
+        return View(dtype_name(array.dtype), array.shape, strides, _ordinal(_home(array)))
 
     def contiguous(self, array: Any) -> Any:
         return array
@@ -147,7 +111,7 @@ class Jax(Framework):
     def check_device(self, device: int) -> None:
         _jax_device(device)
 
-    def random_state(self, key: Any) -> Any:
+    def draw_from(self, key: Any) -> Any:
         """Four 32-bit words: a 64-bit seed drawn from the key, then a count of zero calls."""
         if isinstance(key, jax.Array):
             is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
@@ -156,8 +120,8 @@ class Jax(Framework):
         given = jax.typeof(key) if isinstance(key, jax.Array) else repr(key)
         raise TypeError(f"seed is {given}; it must be one key, such as jax.random.key(0)")
 
-    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any = None) -> Any:
-        y = function(x)
+    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
+        y = function(out)
         # A tangent must have its value's type, which includes how it is spread over devices.
         x_type, y_type = jax.typeof(x), jax.typeof(y)
         if any(x_type.sharding.spec):
@@ -168,20 +132,5 @@ class Jax(Framework):
             x = jax.lax.pcast(x, tuple(gained), to="varying")
         return _with_gradient_of(x, y)
 
-    def run(
-        self,
-        operation: Operation,
-        device: int,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any] | None = None,
-        numbers: Sequence[int] = (),
-    ) -> Sequence[Any]:
-        for array in inputs:
-            check_width(array.dtype, "the array")
-        if isinstance(operation, Quantize):
-            operation, inputs, numbers = _numbers_to_arrays(operation, inputs, numbers)
-        return lowprec_operation(operation, tuple(numbers), *inputs)
-
 
 FRAMEWORK = Jax()
-verbs.register_pytrees()

@@ -1,15 +1,14 @@
 """NumPy arrays."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from lowprec.core.layout import Shape
-from lowprec.core.operations import HOST
-from lowprec.interop import dlpack
-from lowprec.interop.base import Description, Framework, device_label
+from lowprec.core.layout import HOST, Field, View
+from lowprec.interop.base import Framework, device_label
 
 
 @functools.cache
@@ -17,18 +16,30 @@ def dtype_name(dtype: np.dtype) -> str:
     return dtype.name  # NumPy spends microseconds on this property.
 
 
+def array_at(address: int, view: View, owner: Any = None) -> np.ndarray:
+    """An array over memory that `owner` keeps."""
+    dtype = np.dtype(view.dtype)
+    if 0 in view.shape:
+        return np.empty(view.shape, dtype)
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"|V{dtype.itemsize}",
+        "shape": tuple(view.shape),
+        "strides": tuple(step * dtype.itemsize for step in view.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
+
+
 class NumPy(Framework):
     name = "numpy"
 
-    def owns(self, array: Any) -> bool:
-        return isinstance(array, np.ndarray)
+    def adapter_for(self, array: Any) -> Framework | None:
+        return self if isinstance(array, np.ndarray) else None
 
-    def describe(self, array: Any) -> Description:
-        strides = tuple(stride // (array.itemsize or 1) for stride in array.strides)
-        return dtype_name(array.dtype), array.shape, strides, HOST
-
-    def is_contiguous(self, array: Any) -> bool:
-        return array.flags.c_contiguous and array.dtype.isnative
+    def describe(self, array: Any) -> View:
+        strides = tuple([stride // (array.itemsize or 1) for stride in array.strides])
+        return View(dtype_name(array.dtype), array.shape, strides, HOST)
 
     def contiguous(self, array: Any) -> Any:
         return np.asarray(array, array.dtype.name, order="C")
@@ -48,7 +59,7 @@ class NumPy(Framework):
         return array
 
     def from_dlpack(self, producer: Any) -> Any:
-        return dlpack.host_array(producer)
+        return np.from_dlpack(producer)
 
     def default_device(self, device: int) -> int:
         return HOST
@@ -63,8 +74,12 @@ class NumPy(Framework):
         if not all(array.flags.writeable for array in arrays):
             raise ValueError("out is read-only; pass writable arrays")
 
-    def empty(self, shape: Shape, dtype: str, device: int) -> Any:
-        return np.empty(shape, dtype)
+    @staticmethod
+    def address(array: Any) -> int:
+        return array.ctypes.data
+
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
+        return lambda: [np.empty(*field) for field in fields]
 
     def assign(self, array: Any, values: np.ndarray) -> None:
         array[...] = values

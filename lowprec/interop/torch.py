@@ -3,19 +3,28 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import starmap
+from operator import attrgetter, mul, sub
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from lowprec.core.layout import Shape
-from lowprec.core.operations import HOST, Operation
-from lowprec.interop.base import Description, Framework, device_label
+from lowprec.core.layout import HOST, Field, View, contiguous_strides, reach_of
+from lowprec.interop.base import Framework, device_label
+from lowprec.interop.numpy import array_at
 
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SAME_SIZE_INTEGER = {1: "uint8", 2: "int16"}
+_SHAPE, _DTYPE, _DEVICE, _ITEMSIZE = map(attrgetter, ("shape", "dtype", "device", "itemsize"))
+_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_new_view = functools.partial(tuple.__new__, View)  # Half the time of View(...).
 
 
 def _is_foreign_to_numpy(dtype: str) -> bool:
@@ -23,66 +32,117 @@ def _is_foreign_to_numpy(dtype: str) -> bool:
     return dtype == "bfloat16" or dtype.startswith("float8")
 
 
-@functools.cache
-def _torch_device(device: int) -> Any:
-    return torch.device(device_label(device))
+def _ordinal(device: Any) -> int:
+    if device.type not in ("cpu", "cuda"):
+        raise TypeError(f"the tensor is on {device}; move it to the CPU or to CUDA")
+    return HOST if device.type == "cpu" else device.index
+
+
+def _wants_gradient(x: Any, out: Any) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    if isinstance(out, Tensor) and out.requires_grad:
+        if out.is_leaf:
+            raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
+        return True
+    return x.requires_grad
 
 
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, out: Any, x: Any, function: Callable[[Any], Any]) -> Any:
+    def forward(ctx: Any, out: Any, x: Any, function: Callable[[], Any]) -> Any:
         if out is not None:
             ctx.mark_dirty(out)
-        return function(x)
+        return function()
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, Any, None]:
         return torch.zeros_like(gradient) if ctx.needs_input_grad[0] else None, gradient, None
 
 
+# As an operator, it keeps its gradient in an exported program. Compiling leaves nothing of it.
+LIBRARY = torch.library.Library("lowprec", "FRAGMENT")
+LIBRARY.define("with_gradient_of(Tensor x, Tensor y) -> Tensor")
+LIBRARY.impl(
+    "with_gradient_of",
+    lambda x, y: _StraightThrough.apply(None, x, y.detach),
+    "CompositeImplicitAutograd",
+)
+
+
 class PyTorch(Framework):
     name = "torch"
-    address = staticmethod(torch.Tensor.data_ptr)
+    address = staticmethod(Tensor.data_ptr)
     claim = staticmethod(torch._C._increment_version)
 
-    def owns(self, array: Any) -> bool:
-        if not isinstance(array, torch.Tensor):
-            return False
-        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    def adapter_for(self, array: Any) -> Framework | None:
+        if isinstance(array, FakeTensor | FunctionalTensor):
+            return TRACED
+        if not isinstance(array, Tensor):
+            return None
+        if type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(
                 f"a {type(array).__name__} has no memory of its own; pass the plain tensor in it"
             )
-        return True
+        return self
 
-    def describe(self, array: Any) -> Description:
-        if array.is_cuda:
-            device = array.get_device()
-        elif array.is_cpu:
-            device = HOST
-        else:
-            raise TypeError(f"the tensor is on {array.device}; move it to the CPU or to CUDA")
+    def current(self) -> Framework:
+        """Whatever watches PyTorch's operators would miss what is written through a pointer."""
+        if _dispatch_modes() or (is_in_torch_dispatch_mode() and _records_before_dispatch()):
+            return TRACED
+        if _is_jit_tracing():
+            raise RuntimeError(
+                "torch.jit.trace cannot record lowprec's calls; use torch.export or torch.compile"
+            )
+        return self
+
+    def describe(self, array: Any) -> View:
+        device = array.get_device() if array.is_cuda else _ordinal(array.device)
         if array.layout is not torch.strided or array.is_neg():
             raise TypeError(
                 "the tensor is sparse or lazily negated; use to_dense() or resolve_neg()"
             )
-        return _NAMES[array.dtype], array.shape, array.stride(), device
+        return _new_view((_NAMES[array.dtype], array.shape, array.stride(), device))
 
-    def is_contiguous(self, array: Any) -> bool:
-        return array.is_contiguous()
+    def describe_all(self, arrays: Sequence[Any]) -> Sequence[tuple]:
+        """Attribute by attribute, which runs no Python for each tensor."""
+        devices = list(map(_DEVICE, arrays))
+        is_plain = set(map(attrgetter("layout"), arrays)) == {torch.strided}
+        if (
+            not is_plain
+            or devices.count(devices[0]) < len(arrays)
+            or any(map(Tensor.is_neg, arrays))
+        ):
+            return super().describe_all(arrays)
+        names, device = map(_NAMES.__getitem__, map(_DTYPE, arrays)), [_ordinal(devices[0])]
+        shapes, strides = map(_SHAPE, arrays), map(Tensor.stride, arrays)
+        return list(zip(names, shapes, strides, device * len(arrays), strict=True))
 
     def contiguous(self, array: Any) -> Any:
         return array.contiguous()
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
-        return torch.cat(list(arrays), axis).contiguous()
+        return torch.cat([self._backed(array) for array in arrays], axis).contiguous()
 
     def reinterpret(self, array: Any, dtype: str) -> Any:
         if dtype not in DTYPES:
             raise TypeError(f"PyTorch {torch.__version__} has no dtype {dtype}")
         return array.view(DTYPES[dtype])
 
+    def _backed(self, array: Any) -> Any:
+        """The tensor, once its storage is known to hold all of it."""
+        if self.capacities([array])[0] < reach_of(array.shape, array.stride()) * array.itemsize:
+            raise ValueError("the tensor's storage was freed or shrunk, so its values are gone")
+        return array
+
     def to_numpy(self, array: Any) -> np.ndarray:
-        dtype, array = _NAMES[array.dtype], array.detach()
+        """By address, because `Tensor.numpy` forbids ever resizing the storage, as FSDP does."""
+        if not array.is_cpu or array.is_conj():
+            return self.share(array)
+        return array_at(self._backed(array).data_ptr(), self.describe(array), array.detach())
+
+    def share(self, array: Any) -> np.ndarray:
+        dtype, array = _NAMES[array.dtype], self.exportable(array).resolve_conj()
         if _is_foreign_to_numpy(dtype):
             return array.view(DTYPES[_SAME_SIZE_INTEGER[array.itemsize]]).cpu().numpy().view(dtype)
         return array.cpu().numpy()
@@ -93,45 +153,90 @@ class PyTorch(Framework):
             array = array.view(_SAME_SIZE_INTEGER[array.itemsize])
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            return torch.from_numpy(array).view(DTYPES[dtype]).to(_torch_device(device))
+            return torch.from_numpy(array).view(DTYPES[dtype]).to(device_label(device))
+
+    def new_state(self, array: np.ndarray, device: int) -> Any:
+        with torch.inference_mode(False):
+            return self.from_numpy(array, device).clone()
 
     def from_dlpack(self, producer: Any) -> Any:
         return torch.from_dlpack(producer)
 
     def exportable(self, array: Any) -> Any:
-        return array.detach()
+        return self._backed(array).detach()
 
-    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any = None) -> Any:
-        if torch.is_grad_enabled() and (x.requires_grad or (out is not None and out.requires_grad)):
-            if out is not None and out.requires_grad and out.is_leaf:
-                raise ValueError(
-                    "out is a leaf that requires grad; write to it under torch.no_grad()"
-                )
-            return _StraightThrough.apply(out, x, function)
-        return function(x)
+    def selecting(self, device: int) -> Any:
+        return torch.cuda.device(device)
 
-    def empty(self, shape: Shape, dtype: str, device: int) -> Any:
-        sizes = shape or ((),)  # PyTorch parses loose sizes much faster than a tuple of them.
-        return torch.empty(*sizes, dtype=DTYPES[dtype], device=_torch_device(device))
+    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
+        if _wants_gradient(x, out):
+            return _StraightThrough.apply(out, x, functools.partial(function, out))
+        return function(out)
+
+    def capacities(self, arrays: Sequence[Any]) -> list[int]:
+        sizes = list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, arrays)))
+        if any(offsets := list(map(Tensor.storage_offset, arrays))):
+            return list(map(sub, sizes, map(mul, offsets, map(_ITEMSIZE, arrays))))
+        return sizes
+
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
+        wanted = [(shape, contiguous_strides(shape), DTYPES[dtype]) for shape, dtype in fields]
+
+        def allocate() -> list[Any]:
+            if device != HOST and torch._C._cuda_getDevice() == device:
+                # Inductor's own way, in half the time. It takes no device but the current one.
+                return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, wanted))
+            where = device_label(device)
+            return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
+
+        return allocate
 
     def assign(self, array: Any, values: np.ndarray) -> None:
-        array.copy_(self.from_numpy(values, HOST))
+        with torch.inference_mode(array.is_inference()):
+            array.copy_(self.from_numpy(values, HOST))
 
     def stream(self, device: int) -> int:
         # The public torch.cuda.current_stream() takes as long as a launch.
         return torch._C._cuda_getCurrentRawStream(device)
 
-    def run(
-        self,
-        operation: Operation,
-        device: int,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any] | None = None,
-        numbers: Sequence[int] = (),
-    ) -> Sequence[Any]:
-        # A compiled graph cannot see what is written through a pointer, so it must break here.
-        run = torch.compiler.disable(Framework.run) if is_dynamo_compiling() else Framework.run
-        return run(self, operation, device, inputs, outputs, numbers)
+
+def _records_before_dispatch() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
 
 
-FRAMEWORK = PyTorch()
+class TracedPyTorch(PyTorch):
+    """Tensors under `torch.compile`, `torch.export` or a dispatch mode. They may have no memory."""
+
+    is_traced = True
+
+    def current(self) -> Framework:
+        return self
+
+    def describe(self, array: Any) -> View:
+        """Strides are left to the operator, which sees the real ones when it runs."""
+        dtype = str(array.dtype).removeprefix("torch.")
+        return View(dtype, tuple(array.shape), (), _ordinal(array.device))
+
+    describe_all = Framework.describe_all
+
+    def _backed(self, array: Any) -> Any:
+        return array
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return self.share(array.clone())
+
+    def new_state(self, array: np.ndarray, device: int) -> Any:
+        if is_dynamo_compiling():
+            return torch.from_numpy(array).to(device_label(device), copy=True)
+        with torch.utils._python_dispatch._disable_current_modes():  # Or it would be fake for good.
+            return super().new_state(array, device)
+
+    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
+        if out is None:  # An exported program may later be given an x that wants one.
+            return torch.ops.lowprec.with_gradient_of(x, function(None))
+        if not _wants_gradient(x, out):
+            return function(out)
+        return out.copy_(torch.ops.lowprec.with_gradient_of(x, function(out.detach().clone())))
+
+
+FRAMEWORK, TRACED = PyTorch(), TracedPyTorch()

@@ -1,15 +1,14 @@
 """The CUDA backend. Importing it imports no CUDA library."""
 
-from lowprec.kernels.planning.programs import scratch_words
+from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.runtime.availability import device_name, import_cupy, why_unavailable
-from lowprec.kernels.runtime.launcher import is_capturing, run, run_many
+from lowprec.kernels.runtime.launcher import Launcher, is_capturing
 
 __all__ = [
+    "Launcher",
     "device_name",
     "import_cupy",
     "is_capturing",
-    "run",
-    "run_many",
-    "scratch_words",
+    "program_for",
     "why_unavailable",
 ]

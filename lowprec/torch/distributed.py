@@ -45,7 +45,9 @@ def all_gather(q: QuantizedArray, group: Any = None) -> QuantizedArray:
     ]
     messages = _exchange(_pack(q.with_scale_layout("compact")), plans, group)
     shards = [
-        QuantizedArray._wrap(Header.of(q.format, q.dtype, plan, "compact"), _views(message, plan))
+        QuantizedArray._wrap(
+            Header.of(q.format, q.dtype, plan.shape, q.axis, "compact"), _views(message, plan)
+        )
         for plan, message in zip(plans, messages, strict=True)
     ]
     return concatenate(shards).with_scale_layout(q.scale_layout)

@@ -2,17 +2,14 @@
 
 import dataclasses
 import fnmatch
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lowprec.api import quantize, quantize_both
 from lowprec.formats import FP8, Format, as_format
-from lowprec.quantized import QuantizedArray
-from lowprec.torch.matmul import scaled_mm
+from lowprec.torch.training import linear
 
 _DEFAULT_FORMAT = "fp8-1x128"
 
@@ -33,53 +30,6 @@ class _Formats(NamedTuple):
         if gradient_format is None:
             gradient_format = format
         return cls(str(format), str(as_format(weight_format)), str(as_format(gradient_format)))
-
-
-def _quantize(x: Tensor, format: str, plain: bool, transposed: bool) -> tuple[Any, Any]:
-    """x and x.T, each quantized along its last axis if wanted, from one read."""
-    if plain and transposed:
-        pair = quantize_both(x, format, scale_layout="gemm")
-        rows, columns = pair.rowwise, pair.columnwise
-    else:
-        rows = quantize(x, format, scale_layout="gemm") if plain else None
-        columns = quantize(x, format, axis=-2, scale_layout="gemm") if transposed else None
-    if columns is not None:  # Its arrays are already those of the transpose.
-        columns = QuantizedArray._wrap(columns._header._replace(axis=-1), columns._arrays)
-    return rows, columns
-
-
-class _Products(torch.autograd.Function):
-    """y = x·wᵀ, dx = dy·w and dw = dyᵀ·x, with blocks along the axis that each one sums over."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        w: Tensor,
-        formats: _Formats,
-        dtype: Any,
-        needs_dx: bool,
-        needs_dw: bool,
-    ) -> Tensor:
-        qx, qx_t = _quantize(x, formats.activation, True, needs_dw)
-        qw, qw_t = _quantize(w, formats.weight, True, needs_dx)
-        saved = [q for q in (qx_t, qw_t) if q is not None]
-        ctx.save_for_backward(*[array for q in saved for array in q._arrays])
-        ctx.headers = [q._header for q in saved]
-        ctx.format, ctx.needs = formats.gradient, (needs_dx, needs_dw)
-        return scaled_mm(qx, qw, dtype)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        arrays, saved = ctx.saved_tensors, []
-        for header in ctx.headers:
-            saved.append(QuantizedArray._wrap(header, arrays[: len(header.names)]))
-            arrays = arrays[len(header.names) :]
-        qdy, qdy_t = _quantize(dy, ctx.format, *ctx.needs)
-        dx = None if qdy is None else scaled_mm(qdy, saved[-1])
-        dw = None if qdy_t is None else scaled_mm(qdy_t, saved[0])
-        return dx, dw, None, None, None, None
 
 
 class Linear(nn.Linear):
@@ -111,13 +61,8 @@ class Linear(nn.Linear):
             raise ValueError(
                 f"input has shape {tuple(input.shape)}; its last size must be {weight.shape[1]}"
             )
-        leading = input.shape[:-1]
-        x = input.reshape(math.prod(leading), weight.shape[1])
-        needs = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight)]
-        y = _Products.apply(x, weight, self._formats, dtype, *needs)
-        if self.bias is not None:
-            y = y + self.bias.to(dtype)
-        return y.view(*leading, weight.shape[0])
+        y = linear(input, weight, self._formats, dtype)
+        return y if self.bias is None else y + self.bias.to(dtype)
 
     def _product_dtype(self, input: Tensor) -> Any:
         """Autocast sets only this: quantizing reads any float dtype, so nothing is cast first."""

@@ -1,5 +1,7 @@
 """The product of two quantized matrices."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -7,10 +9,16 @@ from torch import Tensor
 
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_flag
-from lowprec.interop.torch import DTYPES
-from lowprec.quantized import QuantizedArray, check_quantized
+from lowprec.core.layout import HOST, View, move_to_end
+from lowprec.dispatch.caching import constant, prepared
+from lowprec.dispatch.torch_operators import define, detached
+from lowprec.formats import Format
+from lowprec.interop import Framework, device_label
+from lowprec.interop.torch import DTYPES, FRAMEWORK
+from lowprec.quantized import Header, Placement, QuantizedArray, check_quantized, placement_of
 from lowprec.torch import native as tensor_cores
-from lowprec.tracing.torch import flatten, unflatten
+
+Product = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]  # Of two results' arrays.
 
 
 def scaled_mm(
@@ -25,14 +33,9 @@ def scaled_mm(
     check_flag("native", native)
     check_tensors(a, "a")
     check_tensors(b, "b")
-    if b.data.ndim != 2 or a.shape[-1] != b.shape[-1]:
-        raise ValueError(f"a is {a.shape} and b is {b.shape}; a @ b.T needs [..., K] and [N, K]")
-    if a.data.device != b.data.device:
-        raise ValueError(f"a is on {a.data.device} and b on {b.data.device}; they must be together")
-    dtype = DTYPES[dtypes.float_name(a.dtype if out_dtype is None else out_dtype, "out_dtype")]
-    if torch.compiler.is_dynamo_compiling():
-        return _operator(*flatten(a), *flatten(b), dtype, native)
-    return _multiply(a, b, dtype, native)
+    left, right = a._placed(), b._placed()
+    dtype = a.dtype if out_dtype is None else dtypes.float_name(out_dtype, "out_dtype")
+    return product_for(left.framework, left, right, dtype, native)(a._arrays, b._arrays)
 
 
 def check_tensors(q: QuantizedArray, argument: str) -> None:
@@ -41,37 +44,94 @@ def check_tensors(q: QuantizedArray, argument: str) -> None:
         raise TypeError(f"{argument} does not hold PyTorch tensors; pass {argument}.to('torch')")
 
 
-def _multiply(a: QuantizedArray, b: QuantizedArray, out_dtype: Any, native: bool) -> Tensor:
-    device = a.data.device
-    obstacle = tensor_cores.obstacle(a, b, out_dtype, tensor_cores.gpu_of(device))
+@prepared
+def product_for(
+    framework: Framework,
+    a: Placement,
+    b: Placement,
+    dtype: str,
+    native: bool = False,
+    as_stored: bool = False,
+) -> Product:
+    """`as_stored` takes each result with its blocked axis last, as its arrays lie."""
+    if as_stored:
+        a, b = _as_stored(a), _as_stored(b)
+    if len(b.shape) != 2 or a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"a is {a.shape} and b is {b.shape}; a @ b.T needs [..., K] and [N, K]")
+    if a.device != b.device:
+        raise ValueError(
+            f"a is on {device_label(a.device)} and b on {device_label(b.device)}; they must be "
+            "together"
+        )
+    if framework.is_traced or b.framework.is_traced:
+        label = _label(dtype, native, *a.header.settings(), *b.header.settings())
+        lengths = [a.header.length, b.header.length]
+        return lambda a, b: torch.ops.lowprec.product(label, lengths, detached([*a, *b]))
+    obstacle = tensor_cores.obstacle(a, b, DTYPES[dtype], tensor_cores.gpu_of(a.device))
     if obstacle is None:
-        return tensor_cores.multiply(a, b, out_dtype)
+        return tensor_cores.Product(a, b, DTYPES[dtype])
     if native:
         raise ValueError(f"native is True, but {obstacle}")
+    return functools.partial(_multiply_values, a, b, DTYPES[dtype])
+
+
+def _as_stored(q: Placement) -> Placement:
+    return q._replace(header=q.header._replace(axis=-1), shape=move_to_end(q.shape, q.header.axis))
+
+
+def _multiply_values(a: Placement, b: Placement, out_dtype: Any, *arrays: Any) -> Tensor:
     # float16 might not hold the operands, and few CPUs are quick at bfloat16.
-    is_quick = a.data.is_cuda and out_dtype == torch.bfloat16
+    is_quick = a.device != HOST and out_dtype == torch.bfloat16
     dtype = out_dtype if is_quick else torch.promote_types(out_dtype, torch.float32)
-    with torch.autocast(device.type, enabled=False):
-        return (a.dequantize(dtype) @ b.dequantize(dtype).t()).to(out_dtype)
+    left, right = (
+        QuantizedArray._wrap(q.header, own, q).dequantize(dtype)
+        for q, own in zip((a, b), arrays, strict=True)
+    )
+    with torch.autocast(left.device.type, enabled=False):
+        return (left @ right.t()).to(out_dtype)
 
 
-# Opaque to the compiler, so that compiled and eager calls choose and run the same kernel.
-@torch.library.custom_op("lowprec::scaled_mm", mutates_args=())
-def _operator(
-    a: list[Tensor],
-    a_label: str,
-    a_length: int,
-    b: list[Tensor],
-    b_label: str,
-    b_length: int,
-    out_dtype: torch.dtype,
-    native: bool,
-) -> Tensor:
-    left, right = unflatten(a, a_label, a_length), unflatten(b, b_label, b_length)
-    return _multiply(left, right, out_dtype, native)
+# The operator is opaque to the compiler, so that compiled and eager calls run the same kernel.
 
 
-@_operator.register_fake
-def _(*arguments: Any) -> Tensor:
-    a, b, out_dtype = unflatten(*arguments[:3]), unflatten(*arguments[3:6]), arguments[6]
-    return a.data.new_empty((*a.shape[:-1], b.shape[0]), dtype=out_dtype)
+@constant
+def _label(*parts: Any) -> str:
+    return " ".join(map(str, parts))
+
+
+def _read_label(label: str, lengths: Sequence[int]) -> tuple[str, bool, Header, Header]:
+    dtype, native, *parts = label.split()
+    headers = []
+    for (name, own_dtype, axis, layout), length in zip(
+        (parts[:4], parts[4:]), lengths, strict=True
+    ):
+        format = Format.parse(name)
+        headers.append(
+            Header(format, own_dtype, int(axis), layout, length, format._scheme.field_names)
+        )
+    return dtype, native == "True", headers[0], headers[1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _labelled_product(label: str, lengths: tuple[int, ...], *views: View) -> tuple[Product, int]:
+    dtype, native, a, b = _read_label(label, lengths)
+    count = len(a.names)
+    left, right = (
+        placement_of(header, header.shape_for(own[0].shape), FRAMEWORK, *own)
+        for header, own in ((a, views[:count]), (b, views[count:]))
+    )
+    return product_for(FRAMEWORK, left, right, dtype, native), count
+
+
+def _product(label: str, lengths: list[int], arrays: list[Tensor]) -> Tensor:
+    product, count = _labelled_product(label, tuple(lengths), *map(FRAMEWORK.describe, arrays))
+    return product(arrays[:count], arrays[count:])
+
+
+def _fake_product(label: str, lengths: list[int], arrays: list[Tensor]) -> Tensor:
+    dtype, _, a, b = _read_label(label, lengths)
+    shape = (*a.shape_for(arrays[0].shape)[:-1], b.shape_for(arrays[len(a.names)].shape)[0])
+    return arrays[0].new_empty(shape, dtype=DTYPES[dtype])
+
+
+define("product(str label, SymInt[] lengths, Tensor[] arrays) -> Tensor", _product, _fake_product)

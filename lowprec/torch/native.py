@@ -2,20 +2,21 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.nn.functional import ScalingType, SwizzleType
 
-from lowprec.core.elements import FLOAT_ELEMENTS
-from lowprec.core.layout import round_up
-from lowprec.interop.torch import DTYPES
-from lowprec.quantized import QuantizedArray
+from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
+from lowprec.core.layout import HOST, make_plan, round_up
+from lowprec.interop.torch import DTYPES, FRAMEWORK
+from lowprec.quantized import Placement, QuantizedArray
 
 _ALIGNMENT = 16  # cuBLAS wants this multiple of rows, of bytes in a row and of an address.
 _E4M3 = FLOAT_ELEMENTS["e4m3"]
+_reinterpret_tensor = torch._C._dynamo.guards._reinterpret_tensor  # Half the time of `.t()`.
 
 # By scale rule and block. 16×16 scales are repeated for each row in the GEMM layout.
 _SCALINGS = {
@@ -37,22 +38,22 @@ class Gpu(NamedTuple):
 
 
 @functools.cache
-def gpu_of(device: Any) -> Gpu | None:
-    if device.type != "cuda" or torch.version.cuda is None:
+def gpu_of(device: int) -> Gpu | None:
+    if device == HOST or torch.version.cuda is None:
         return None
     version = tuple(map(int, torch.version.cuda.split(".")[:2]))
     return Gpu(torch.cuda.get_device_capability(device), version)
 
 
-def _scaling(q: QuantizedArray) -> Any:
-    scheme = q._placed().plan.scheme
+def _scaling(q: Placement) -> Any:
+    scheme = q.header.format._scheme
     return _SCALINGS.get((scheme.rule, scheme.block))
 
 
-def obstacle(a: QuantizedArray, b: QuantizedArray, out_dtype: Any, gpu: Gpu | None) -> str | None:
-    """Why `multiply` cannot take these, or None if it can."""
-    scalings = {_scaling(a), _scaling(b)}
-    elements = {q._placed().plan.scheme.element for q in (a, b)}
+def obstacle(a: Placement, b: Placement, out_dtype: Any, gpu: Gpu | None) -> str | None:
+    """Why `Product` cannot take these, or None if it can."""
+    format, scalings = a.header.format, {_scaling(a), _scaling(b)}
+    elements = {q.plan.scheme.element for q in (a, b)}
     if scalings == {ScalingType.TensorWise}:
         has_kernel = _E4M3 in elements
     elif scalings == {ScalingType.BlockWise1x16}:
@@ -61,87 +62,114 @@ def obstacle(a: QuantizedArray, b: QuantizedArray, out_dtype: Any, gpu: Gpu | No
         alike = len(scalings) == 1 and not scalings & {None, ScalingType.BlockWise128x128}
         has_kernel = elements == {_E4M3} and (alike or scalings == _FP8_BLOCKS)
     if not has_kernel:
-        return f"PyTorch has no kernel for {a.format} times {b.format}"
-    if a.axis != -1 or b.axis != -1:
+        return f"PyTorch has no kernel for {format} times {b.header.format}"
+    if a.header.axis != -1 or b.header.axis != -1:
         return "both must be quantized along their last axis"
-    if a.data.ndim != 2 and a._placed().plan.scheme.is_square:
+    if len(a.shape) != 2 and a.plan.scheme.is_square:
         return f"a has shape {a.shape}, and with square blocks it must be a matrix"
-    if a._placed().tensors != 1 or b._placed().tensors != 1:
+    if a.tensors != 1 or b.tensors != 1:
         return "a stack of results has more than one tensor-wide scale"
     if out_dtype == torch.float64:
         return "out_dtype must be bfloat16, float16 or float32"
     if gpu is None:
         return "the tensors are not on an NVIDIA GPU"
     if scalings <= _SWIZZLED:
-        return None if gpu.capability >= (10, 0) else f"{a.format} needs a Blackwell GPU"
+        return None if gpu.capability >= (10, 0) else f"{format} needs a Blackwell GPU"
     if gpu.capability[0] == 9 and gpu.cuda >= (12, 9):
         return None
     if scalings <= _FP8_BLOCKS or (ScalingType.RowWise in scalings and out_dtype != torch.bfloat16):
-        return f"{a.format} to {out_dtype} needs a Hopper GPU and PyTorch for CUDA 12.9 or later"
+        return f"{format} to {out_dtype} needs a Hopper GPU and PyTorch for CUDA 12.9 or later"
     return None if gpu.capability >= (8, 9) else "FP8 needs an Ada GPU or a later one"
 
 
-def multiply(a: QuantizedArray, b: QuantizedArray, out_dtype: Any) -> Tensor:
-    """`a @ b.T` on the tensor cores."""
-    shape = (*a.data.shape[:-1], b.data.shape[0])
-    if 0 in shape or a.data.shape[-1] == 0:
-        return a.data.new_zeros(shape, dtype=out_dtype)
-    left, right = _operand(_as_matrix(a)), _operand(b)
-    if _scaling(b) == ScalingType.RowWise:
-        right.scales[0] = right.scales[0].view(1, -1)
-    with torch.cuda.device_of(a.data):
-        product = functional.scaled_mm(
-            left.data,
-            right.data.t(),
-            left.scales,
-            left.scalings,
-            right.scales,
-            right.scalings,
-            left.swizzles,
-            right.swizzles,
-            output_dtype=out_dtype,
+class Product:
+    """`a @ b.T` on the tensor cores, for the arrays of any two results that are placed so."""
+
+    def __init__(self, a: Placement, b: Placement, out_dtype: Any) -> None:
+        self._a, self._b, self._dtype = _Operand(a, False), _Operand(b, True), out_dtype
+        self._shape, self._device = (*a.shape[:-1], b.shape[0]), a.device
+        self._is_empty = 0 in self._shape or a.shape[-1] == 0
+        self._is_whole = self._shape == (self._a.padded[0], self._b.padded[0])
+        self._needed = [field.nbytes for q in (a, b) for field in q.plan.fields.values()]
+
+    def __call__(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+        if self._is_empty:
+            return a[0].new_zeros(self._shape, dtype=self._dtype)
+        if self._device != HOST and torch._C._cuda_getDevice() != self._device:
+            with torch.cuda.device(self._device):
+                return self(a, b)
+        arrays = [*a, *b]
+        if any(map(int.__lt__, FRAMEWORK.capacities(arrays), self._needed)):
+            raise ValueError("the storage of a or b was freed or shrunk, so its values are gone")
+        aligned = math.gcd(_ALIGNMENT, *map(Tensor.data_ptr, arrays)) == _ALIGNMENT
+        left, right = self._a, self._b
+        a_data, a_scales = left.arrange(a, aligned)
+        b_data, b_scales = right.arrange(b, aligned)
+        # What torch.nn.functional.scaled_mm calls, once it has spent longer than a launch on enums.
+        product = torch._scaled_mm_v2(
+            a_data, b_data, a_scales, *left.recipe, b_scales, *right.recipe, None, self._dtype
         )
-    if product.shape == shape:
-        return product
-    # Detached so that it is no view, which autograd would not let a caller change in place.
-    return product[: math.prod(shape[:-1]), : shape[-1]].contiguous().view(shape).detach()
+        if self._is_whole:
+            return product
+        *leading, columns = self._shape
+        # Detached so that it is no view, which autograd would not let a caller change in place.
+        return product[: math.prod(leading), :columns].contiguous().view(self._shape).detach()
 
 
-def _as_matrix(q: QuantizedArray) -> QuantizedArray:
-    if q.data.ndim == 2:
-        return q
-    q = q.with_scale_layout("compact")
-    arrays = [array.view(-1, array.shape[-1]) if array.ndim else array for array in q._arrays]
-    return QuantizedArray._wrap(q._header, arrays)
-
-
-class _Operand(NamedTuple):
-    data: Tensor
-    scales: list[Tensor]
-    scalings: list[Any]
-    swizzles: list[Any]
-
-
-def _operand(q: QuantizedArray) -> _Operand:
+class _Operand:
     """Nothing is copied where the scales are in the GEMM layout and the sizes are aligned."""
-    if q.scale_layout != "gemm":
-        q = q.with_scale_layout("gemm")
-    scaling, scheme = _scaling(q), q._placed().plan.scheme
-    rows, width = (round_up(size, _ALIGNMENT) for size in q.data.shape)
-    data = _padded(q.data, (rows, width)).view(q.typed()[0].dtype)
-    if scaling == ScalingType.RowWise:
-        scale = _padded(q.scale, (rows, 1))
-    elif scaling == ScalingType.BlockWise1x128:
-        scale = _padded(q.scale, (q.scale.shape[0], rows))
-    else:
-        scale = _padded(q.scale, q.scale.shape).view(DTYPES[scheme.scale_dtype])
-    swizzle = SwizzleType.SWIZZLE_32_4_4 if scaling in _SWIZZLED else SwizzleType.NO_SWIZZLE
-    operand = _Operand(data, [scale.t() if scaling in _FP8_BLOCKS else scale], [scaling], [swizzle])
-    if q.global_scale is not None:
-        operand.scales.append(q.global_scale)
-        operand.scalings.append(ScalingType.TensorWise)
-        operand.swizzles.append(SwizzleType.NO_SWIZZLE)
-    return operand
+
+    def __init__(self, q: Placement, is_right: bool) -> None:
+        scaling, scheme = _scaling(q), q.plan.scheme
+        assert isinstance(scheme.element, FloatElement)
+        plan = make_plan(scheme, (math.prod(q.shape[:-1]), q.shape[-1]), -1, "gemm")
+        self._placement, self._is_right = q, is_right
+        self._is_in_layout = plan == q.plan and not q.stacked_dims
+        self.padded = rows, width = tuple(round_up(size, _ALIGNMENT) for size in plan.data.shape)
+        self._is_ready = self._is_in_layout and self.padded == plan.data.shape
+        self._data_dtype = DTYPES[str(scheme.element.packed_dtype)]
+        self._scale_dtype = DTYPES[scheme.scale_dtype] if scaling in _SWIZZLED else None
+        self._scale_shape = plan.scale.shape
+        if scaling == ScalingType.RowWise:
+            self._scale_shape = (rows, 1)
+        elif scaling == ScalingType.BlockWise1x128:
+            self._scale_shape = (plan.scale.shape[0], rows)
+        # The sizes and strides of transposes, for `_reinterpret_tensor`.
+        self._turned_data, self._turned_scale = ((width, rows), (1, width), 0), None
+        if scaling in _FP8_BLOCKS:
+            self._turned_scale = (self._scale_shape[::-1], (1, self._scale_shape[1]), 0)
+        elif scaling == ScalingType.RowWise and is_right:
+            self._turned_scale = ((1, rows), (rows, 1), 0)
+        swizzle = SwizzleType.SWIZZLE_32_4_4 if scaling in _SWIZZLED else SwizzleType.NO_SWIZZLE
+        self.recipe = (
+            [scaling.value, *[ScalingType.TensorWise.value] * scheme.has_global_scale],
+            [swizzle.value, *[SwizzleType.NO_SWIZZLE.value] * scheme.has_global_scale],
+        )
+
+    def arrange(self, arrays: Sequence[Tensor], aligned: bool) -> tuple[Tensor, list[Tensor]]:
+        data, *scales = arrays if aligned and self._is_ready else self._copy_as_needed(arrays)
+        data = data.view(self._data_dtype)
+        if self._is_right:
+            data = _reinterpret_tensor(data, *self._turned_data)
+        if self._turned_scale:
+            scales[0] = _reinterpret_tensor(scales[0], *self._turned_scale)
+        elif self._scale_dtype:
+            scales[0] = scales[0].view(self._scale_dtype)
+        return data, scales
+
+    def _copy_as_needed(self, arrays: Sequence[Tensor]) -> list[Tensor]:
+        if not self._is_in_layout:
+            q = QuantizedArray._wrap(self._placement.header, arrays, self._placement)
+            if len(q.shape) != 2 or self._placement.stacked_dims:
+                q, wide = q.with_scale_layout("compact"), q.format._scheme.tensor_wide_field
+                matrices = [
+                    array.view(()) if name == wide else array.view(-1, array.shape[-1])
+                    for name, array in zip(q._header.names, q._arrays, strict=True)
+                ]
+                q = QuantizedArray._wrap(q._header, matrices)
+            arrays = q.with_scale_layout("gemm")._arrays
+        data, scale, *rest = arrays
+        return [_padded(data, self.padded), _padded(scale, self._scale_shape), *rest]
 
 
 def _padded(array: Tensor, shape: tuple[int, ...]) -> Tensor:

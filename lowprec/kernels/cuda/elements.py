@@ -1,6 +1,11 @@
 """Values to codes and back, four at a time, and codes to the packed stream and back."""
 
 ELEMENTS = r"""
+static_assert(BITS == 4 || BITS == 6 || BITS == 8, "only codes of 4, 6 and 8 bits can be packed");
+static_assert(WIDTH * BITS % 32 == 0, "a chunk's codes must fill whole words");
+static_assert(EXPONENT_BITS == 0 || BITS == 1 + EXPONENT_BITS + MANTISSA_BITS,
+              "a float is a sign, an exponent and a mantissa");
+
 constexpr u32 EACH_BYTE = 0x01010101;
 
 // Byte `place` of each of four words.
@@ -13,6 +18,7 @@ inline u32 gather_bytes(const u32* words, int place) {
 // A sign, E exponent bits and M mantissa bits. `noise`, in steps, is added to each magnitude.
 template <int E, int M> struct Minifloat {
     static constexpr int BIAS = (1 << (E - 1)) - 1, SIGN_BIT = E + M;
+    static_assert(E <= 5 && SIGN_BIT < 8, "a code must fit a byte, and decode through float16");
 
     template <bool NOISY>
     static u32 encode(const float* values, const float* noise, float largest) {

@@ -1,14 +1,14 @@
-"""What a launch is told about each of its tensors. `geometry.Job` packs the same fields."""
+"""What a launch is told about each of its tensors. `Framing.pack` writes the same fields."""
 
 OPERANDS = r"""
 // Pointers and numbers, in slots named by constants. A slot of -1 is an absent operand.
 struct Operands {
-    u64 words[OPERAND_COUNT];
+    u64 slots[OPERAND_COUNT];
 
-    u64 number(int slot) const { return words[slot]; }
+    u64 number(int slot) const { return slots[slot]; }
 
     template <typename T> T* array(int slot) const {
-        T* pointer = (T*)words[slot];
+        T* pointer = (T*)slots[slot];
         __builtin_assume(__isGlobal(pointer));
         return pointer;
     }
@@ -68,6 +68,10 @@ inline Unsigned scale_position(Order order, Unsigned padded_rows, Unsigned padde
 """
 
 JOB = r"""
+static_assert(THREADS % 32 == 0, "shuffles need whole warps");
+static_assert(WIDTH == 8 || WIDTH == 16, "a chunk holds 8 or 16 values");
+static_assert(GROUP % WIDTH == 0, "a chunk must lie within one block");
+
 // A batch of matrices whose blocks run along the rows, and the grid of its scales.
 struct Extent {
     Number rows, length, groups, padded_rows, padded_groups;
@@ -81,9 +85,10 @@ struct Job {
     Number strides[VIEWS][2 + BATCH_DIMS];  // Of x, then of restored: column, row and batch.
     Extent extents[SIDES];
 };
+static_assert(sizeof(Job) == ARGUMENT_BYTES, "Python packs another Job");
 
 // Jobs travel as kernel parameters, so a launch copies nothing and a graph can capture it.
-struct Launch {
+struct JobTable {
     Job jobs[JOBS];
     u32 first_blocks[JOBS];
 
@@ -96,6 +101,9 @@ struct Launch {
         return jobs[index];
     }
 };
+static_assert((JOBS & (JOBS - 1)) == 0, "the search for a job halves the table");
+static_assert(sizeof(JobTable) == JOBS * ARGUMENT_BYTES + (JOBS + JOBS % 2) * 4,
+              "Python packs another JobTable");
 
 // A result's blocks run along the rows that were loaded (straight) or down the columns (turned).
 template <bool TURNED> struct Side {

@@ -2,6 +2,7 @@
 
 NOISE = r"""
 constexpr bool STOCHASTIC = TENSOR_INDEX >= 0;
+static_assert(STOCHASTIC == (SEED >= 0 || DRAW >= 0), "noise needs a seed and a tensor's index");
 
 inline uint4 philox(uint4 counter, u64 seed) {
     u32 key_low = seed, key_high = seed >> 32;
@@ -19,8 +20,8 @@ struct NoiseSource {
     u64 seed, call;
 
     static NoiseSource of(const Operands& operands) {
-        if (RANDOM_STATE < 0) return {SEED < 0 ? 0 : operands.number(SEED), 0};
-        const u32* state = operands.array<u32>(RANDOM_STATE);
+        if (DRAW < 0) return {SEED < 0 ? 0 : operands.number(SEED), 0};
+        const u32* state = operands.array<u32>(DRAW);
         return {state[0] | (u64)state[1] << 32, state[2] | (u64)state[3] << 32};
     }
 

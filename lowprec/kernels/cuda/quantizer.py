@@ -2,6 +2,11 @@
 
 QUANTIZER = r"""
 constexpr bool DELAYED = HISTORY >= 0, FAKE = RESTORED >= 0;
+static_assert(!DELAYED || (PER_TENSOR && MULTIPLIER >= 0), "a delayed scale covers the tensor");
+static_assert(!(PER_TENSOR || HAS_GLOBAL_SCALE) || DELAYED || AMAX_BITS >= 0 || AMAX >= 0 ||
+                  STATISTICS >= 0,
+              "a tensor-wide scale needs an amax");
+static_assert(!LONG_BLOCKS || STATISTICS >= 0, "long blocks need an earlier pass");
 
 inline Scale scale_for(const Statistics& statistics, const GlobalScale& global) {
     constexpr u32 NAN_SCALE = SCALE_IS_E8M0             ? 0xFF

@@ -5,6 +5,9 @@ SPANS spans. A span is a whole block where one fits, so its statistics never lea
 """
 
 WALK = r"""
+static_assert((TEAM & (TEAM - 1)) == 0 && THREADS % TEAM == 0, "teams merge by halves");
+static_assert(SIDES == 1, "rows are never turned");
+
 struct Span {
     Index matrix, row, start, end;
 
@@ -70,10 +73,10 @@ struct Share {
 
 MEASURE = r"""
 extern "C" __global__ void __launch_bounds__(THREADS)
-    measure_rows(const __grid_constant__ Launch launch) {
+    measure_rows(const __grid_constant__ JobTable table) {
     // Backwards, so that the pass after this one finds the start of x still in the L2 cache.
     u32 block = gridDim.x - 1 - blockIdx.x;
-    const Job& job = launch.find(block);
+    const Job& job = table.find(block);
     if (job.operands.is_noop()) return;
     Share share(job, block);
     if (!LONG_BLOCKS)
@@ -90,10 +93,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 """
 
 QUANTIZE = r"""
+static_assert(!SQUARE, "square blocks need tiles");
+static_assert(!MEASURES_BLOCKS || GROUP <= TEAM * CHUNKS * WIDTH, "a team must hold a whole block");
+
 extern "C" __global__ void __launch_bounds__(THREADS)
-    quantize_rows(const __grid_constant__ Launch launch) {
+    quantize_rows(const __grid_constant__ JobTable table) {
     u32 block = blockIdx.x;
-    const Job& job = launch.find(block);
+    const Job& job = table.find(block);
     if (job.operands.is_noop()) return;
     Share share(job, block);
     Quantizer quantizer(job);
@@ -119,9 +125,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
 DEQUANTIZE = r"""
 extern "C" __global__ void __launch_bounds__(THREADS)
-    dequantize_rows(const __grid_constant__ Launch launch) {
+    dequantize_rows(const __grid_constant__ JobTable table) {
     u32 block = blockIdx.x;
-    const Job& job = launch.find(block);
+    const Job& job = table.find(block);
     Place places[SPANS * CHUNKS];
     StoredChunk stored[SPANS * CHUNKS];
     #pragma unroll

@@ -1,6 +1,10 @@
 """Writing and reading scales in either layout."""
 
 SCALES = r"""
+static_assert(SCALE_BYTES == (SCALE_DTYPE == BITS8 ? 1 : SCALE_DTYPE == FLOAT32 ? 4 : 2),
+              "a scale is one byte, a 16-bit float or a float32");
+static_assert(!HAS_OFFSET || !PADDED, "offsets have no padded layout");
+
 template <typename S> inline Unsigned scale_index(const Job& job, const Place& place) {
     const Extent& extent = S::extent(job);
     return scale_position(ORDER, extent.padded_rows, extent.padded_groups, place.matrix,

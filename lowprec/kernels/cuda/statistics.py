@@ -1,6 +1,6 @@
 """Block statistics, merged across a chunk, a team of threads, and the whole grid."""
 
-STATISTICS_TEXT = r"""
+STATISTICS = r"""
 // {amax}, or {max, -min} where the format has an offset. Either way, merging takes maxima.
 struct Statistics {
     static constexpr int COUNT = HAS_OFFSET ? 2 : 1;

@@ -7,6 +7,8 @@ piece of code serves both directions.
 
 WALK = r"""
 constexpr int TILE = 128, LANES = TILE / WIDTH, DEPTH = TILE * LANES / THREADS;
+static_assert(THREADS == 256 && SIDES == 2, "turning a tile takes eight warps and two extents");
+static_assert(TILE_ROWS <= TILE && TILE_COLUMNS <= TILE && TEAM <= LANES, "a tile is 128 x 128");
 
 inline int lane_across() { return threadIdx.x % LANES; }
 inline int first_row_in_tile() { return threadIdx.x / LANES * DEPTH; }
@@ -123,9 +125,9 @@ template <typename S> inline void publish_side(const Tile& tile, const Input (&c
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    measure_tiles(const __grid_constant__ Launch launch) {
+    measure_tiles(const __grid_constant__ JobTable table) {
     u32 block = gridDim.x - 1 - blockIdx.x;  // Backwards, for the L2 cache, as in measure_rows.
-    const Job& job = launch.find(block);
+    const Job& job = table.find(block);
     if (job.operands.is_noop()) return;
     Tile tile(job, block);
     Input chunks[DEPTH];
@@ -136,6 +138,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 """
 
 QUANTIZE = r"""
+static_assert(!MEASURES_BLOCKS || GROUP == TEAM * WIDTH, "a team must hold a whole block");
+static_assert(!SQUARE || (WIDTH == 16 && TILE % TEAM == 0), "squares are merged warp by warp");
+
 // The statistics of the square block that this thread's chunks lie in. A warp holds 16 rows.
 template <typename S>
 inline Statistics measure_square(const Tile& tile, const Input (&chunks)[DEPTH]) {
@@ -189,9 +194,9 @@ inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    quantize_tiles(const __grid_constant__ Launch launch) {
+    quantize_tiles(const __grid_constant__ JobTable table) {
     u32 block = blockIdx.x;
-    const Job& job = launch.find(block);
+    const Job& job = table.find(block);
     if (job.operands.is_noop()) return;
     Tile tile(job, block);
     fetch_scales<Straight>(tile), fetch_scales<Turned>(tile);
@@ -212,9 +217,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 
 DEQUANTIZE = r"""
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    dequantize_tiles(const __grid_constant__ Launch launch) {
+    dequantize_tiles(const __grid_constant__ JobTable table) {
     u32 block = blockIdx.x;
-    const Job& job = launch.find(block);
+    const Job& job = table.find(block);
     Tile tile(job, block);
     StoredChunk stored[DEPTH];
     #pragma unroll
@@ -230,9 +235,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 
 TRANSPOSE = r"""
 extern "C" __global__ void __launch_bounds__(THREADS)
-    transpose_tiles(const __grid_constant__ Launch launch) {
+    transpose_tiles(const __grid_constant__ JobTable table) {
     u32 block = blockIdx.x;
-    const Job& job = launch.find(block);
+    const Job& job = table.find(block);
     Tile tile(job, block);
     Chunk<BITS16> chunks[DEPTH];  // Each code is widened to 16 bits for the turn.
     #pragma unroll

@@ -1,4 +1,4 @@
-"""Strided arrays as batches of matrices, and how a grid of threads walks over them."""
+"""Strided arrays as batches of matrices, and the sizes that a launch is told."""
 
 import math
 import struct
@@ -6,14 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lowprec.core import dtypes
-from lowprec.core.layout import ScaleGrid, Shape, ceil_div, move_to_end
-from lowprec.core.operations import View
+from lowprec.core.layout import Plan, Shape, move_to_end, round_up
+from lowprec.core.tasks import Task
+from lowprec.kernels.planning.walks import LONGEST_ROW_BLOCK, TILE, Extent, Grid
 
-THREADS = 256
-TILE = 128
-MOST_VALUES_PER_THREAD = 64
-LONGEST_ROW_BLOCK = THREADS * MOST_VALUES_PER_THREAD  # Longer ones need a statistics pass.
-SMALLEST_FULL_TEAM = 8  # A smaller team that took several chunks each would scatter its accesses.
+SMALL_ARRAY = 1 << 19  # A smaller one is spread over more multiprocessors.
 NARROW_LIMIT = 1 << 29  # Below it, a count times the bits of a code still fits 32 bits.
 
 
@@ -25,59 +22,48 @@ class Axis(NamedTuple):
 class Frame(NamedTuple):
     """Views of one shape as `[batch..., rows, columns]`, in as few dimensions as can be."""
 
-    batch: tuple[Axis, ...]
+    batch: Sequence[Axis]
     rows: Axis
     columns: Axis
 
     @classmethod
-    def of(cls, views: Sequence[View], axis: int, keep_matrices: bool) -> "Frame":
+    def of(cls, shape: Shape, strides: Sequence[Shape], axis: int, keep_matrices: bool) -> "Frame":
         """With `axis` last. Unless `keep_matrices`, rows may run on from matrix to matrix."""
-        strides = zip(*(view.strides for view in views), strict=True)
-        axes = tuple(Axis(*pair) for pair in zip(views[0].shape, strides, strict=True))
-        *leading, columns = move_to_end(axes, axis)
-        single = Axis(1, (0,) * len(views))
+        *leading, columns = move_to_end(tuple(map(Axis, shape, zip(*strides, strict=True))), axis)
         if keep_matrices and leading:
-            return cls(tuple(_merge(leading[:-1])), leading[-1], columns)
-        *batch, rows = _merge(leading) or [single]
-        return cls(tuple(batch), rows, columns)
+            return cls(_merge(leading[:-1]), leading[-1], columns)
+        *batch, rows = _merge(leading) or [Axis(1, (0,) * len(strides))]
+        return cls(batch, rows, columns)
 
     @classmethod
-    def in_memory_order(cls, view: View) -> "Frame":
+    def in_memory_order(cls, shape: Shape, strides: Shape) -> "Frame":
         """For a reduction, which need not care for order or for repeated values."""
-        axes = [Axis(size, (step,)) for size, step in zip(view.shape, view.strides, strict=True)]
-        axes = [axis for axis in axes if axis.strides[0] or not axis.size]
+        axes = [Axis(n, (step,)) for n, step in zip(shape, strides, strict=True) if step or not n]
         axes = _merge(sorted(axes, key=lambda axis: -abs(axis.strides[0])))
         *batch, rows, columns = [Axis(1, (0,))] * (2 - len(axes)) + axes
-        return cls(tuple(batch), rows, columns)
-
-    @property
-    def matrices(self) -> int:
-        return math.prod(axis.size for axis in self.batch)
-
-    @property
-    def size(self) -> int:
-        return self.matrices * self.rows.size * self.columns.size
+        return cls(batch, rows, columns)
 
     def flattened(self) -> "Frame":
         """As one long row, if memory allows."""
         merged = _merge([self.rows, self.columns])
         if self.batch or len(merged) != 1:
             return self
-        return Frame((), self.rows._replace(size=1), merged[0])
+        return Frame((), Axis(1, self.rows.strides), merged[0])
 
-    def runs_down_columns(self, view: int) -> bool:
-        """Whether neighbours in memory are nearer to being in one column than in one row."""
-        across, down = abs(self.columns.strides[view]), abs(self.rows.strides[view])
-        return across != 1 and down < across and min(self.rows.size, self.columns.size) > 1
+    def runs_down_columns(self) -> tuple[bool, ...]:
+        """For each view, whether neighbours in memory are nearer to one column than to one row."""
+        is_matrix = self.rows.size > 1 and self.columns.size > 1
+        steps = zip(self.columns.strides, self.rows.strides, strict=True)
+        return tuple([is_matrix and 1 != abs(across) > abs(down) for across, down in steps])
 
-    def strides(self, view: int, turned: bool) -> Shape:
+    def strides(self, view: int, turned: bool) -> list[int]:
         """Column, row and batch strides. A dimension that is never stepped along gets tidy ones."""
         rows, columns = (self.columns, self.rows) if turned else (self.rows, self.columns)
-        return (
+        return [
             columns.strides[view] if columns.size > 1 else 1,
             rows.strides[view] if rows.size > 1 else 0,
-            *(axis.strides[view] for axis in self.batch),
-        )
+            *[axis.strides[view] for axis in self.batch],
+        ]
 
 
 def _merge(axes: Sequence[Axis]) -> list[Axis]:
@@ -85,109 +71,104 @@ def _merge(axes: Sequence[Axis]) -> list[Axis]:
     for axis in axes:
         if axis.size == 1:
             continue
-        if merged and merged[-1].strides == tuple(axis.size * step for step in axis.strides):
-            axis = axis._replace(size=merged.pop().size * axis.size)
+        if merged and merged[-1].strides == tuple([axis.size * step for step in axis.strides]):
+            axis = Axis(merged.pop().size * axis.size, axis.strides)
         merged.append(axis)
     return merged
 
 
-def is_aligned(strides: Shape, dtype: str) -> bool:
-    step, *others = strides
-    return step == 1 and all(stride * dtypes.itemsize(dtype) % 16 == 0 for stride in others)
+class Traits(NamedTuple):
+    """All that the choice of kernels may know of sizes. A new row count seldom changes them."""
+
+    batch_dims: int
+    is_tiled: bool
+    turned: tuple[bool, ...]  # For each view, whether it is accessed down the frame's columns.
+    loads_turned: bool  # Whether a tile is loaded that way.
+    aligned_width: int  # 16, 8 or 0: chunks up to this width are all whole, and aligned.
+    group: int  # A block's length, or 0 where it takes in a whole row.
+    length: int  # Of the blocked axes, to a multiple of 8, and only as far as it matters.
+    is_small: bool
+    is_wide: bool  # Whether positions need 64 bits.
 
 
-class Extent(NamedTuple):
-    rows: int
-    length: int
-    groups: int = 0
-    padded_rows: int = 0
-    padded_groups: int = 0
+class Framing:
+    """A task laid out for the row and tile kernels. Each view and result is straight or turned."""
 
-    @classmethod
-    def of(cls, rows: int, length: int, grid: ScaleGrid, keep_matrices: bool) -> "Extent":
-        padded_rows = grid.padded_rows if keep_matrices else rows
-        return cls(rows, length, grid.columns, padded_rows, grid.padded_columns)
+    def __init__(
+        self,
+        task: Task,
+        frame: Frame,
+        aligned: bool,
+        plans: Sequence[Plan] = (),
+        keep_matrices: bool = False,
+        is_tiled: bool = False,
+        turned: tuple[bool, ...] = (False,),
+        loads_turned: bool = False,
+    ) -> None:
+        """`aligned` says that the arrays of values and of codes start at multiples of 16 bytes."""
+        rows, columns = frame.rows.size, frame.columns.size
+        self.batch = [axis.size for axis in frame.batch]
+        self.matrices = math.prod(self.batch)
+        self.rows_per_tensor = self.matrices * rows
+        self.strides: list[int] = []
+        for view, is_turned in enumerate(turned):
+            self.strides += (strides := frame.strides(view, is_turned))
+            if view < len(task.strides):
+                itemsize = dtypes.itemsize(task.fields[task.operation.strided[view]].dtype)
+                aligned = (
+                    aligned and strides[0] == 1 and math.gcd(*strides[1:]) * itemsize % 16 == 0
+                )
 
+        size = self.matrices * rows * columns
+        group = (plans[0].scheme.block_columns or 0) if plans else 0
+        counts = [size, rows, columns, *map(abs, self.strides)]
+        self.extents = [Extent(rows, columns), Extent(columns, rows)][: 1 + is_tiled]
+        for direction, plan in enumerate(plans):
+            height, length, *_ = self.extents[direction]
+            padded_rows, grid = plan.grid.padded_rows if keep_matrices else height, plan.grid
+            self.extents[direction] = Extent(
+                height, length, grid.columns, padded_rows, grid.padded_columns
+            )
+            counts.append(
+                (self.matrices or 1) * max(height, padded_rows) * (grid.padded_columns or 1)
+            )
+        if loads_turned:
+            self.extents.reverse()
 
-class Walk(NamedTuple):
-    """A grid of thread blocks, and the divisors by which each finds its place."""
+        shortest, longest = sorted((columns, rows if len(plans) > 1 else columns))
+        if TILE < group >= longest and shortest:
+            group = 0
+        if is_tiled:  # All that matters is whether a tile holds whole rows.
+            length = TILE if shortest and longest <= TILE else 0
+        else:
+            length = round_up(min(longest, LONGEST_ROW_BLOCK + 1), 8)
+        chunked = rows if len(plans) > 1 or True in turned else columns
+        self.traits = Traits(
+            len(self.batch),
+            is_tiled,
+            turned,
+            loads_turned,
+            math.gcd(16, columns, chunked) // 8 * 8 * aligned,
+            group,
+            length,
+            size < SMALL_ARRAY,
+            max(group, *counts) >= NARROW_LIMIT - 1,
+        )
 
-    blocks: int
-    across: int
-    down: int
-    segments: int
-    constants: dict[str, int | bool]
-    threads: int = THREADS
+    @staticmethod
+    def size_count(traits: Traits) -> int:
+        """How many numbers `pack` writes."""
+        dims, sides = traits.batch_dims, 1 + traits.is_tiled
+        return 8 + dims + len(traits.turned) * (2 + dims) + sides * len(Extent._fields)
 
-
-class Share(NamedTuple):
-    """How a row walk would like to divide its work."""
-
-    values: int  # For each thread.
-    threads: int  # In each block.
-
-
-def _team_for(chunks: int, wanted: int, width: int, largest_team: int) -> tuple[int, int]:
-    """Threads and chunks per thread that cover `chunks` with the fewest idle lanes."""
-    choices = []
-    for each in range(1, MOST_VALUES_PER_THREAD // width + 1):
-        team = 1 << (ceil_div(chunks, each) - 1).bit_length()
-        if team <= largest_team:
-            is_scattered = each > 1 and team < SMALLEST_FULL_TEAM
-            choices.append((team * each, is_scattered, abs(each - wanted), team, each))
-    return min(choices)[-2:]
-
-
-def walk_rows(
-    matrices: int, extent: Extent, width: int, share: Share, group: int, whole_blocks: bool
-) -> Walk:
-    """Spans that stay within groups (whole rows if `group` is 0)."""
-    chunks, wanted = max(ceil_div(group or extent.length, width), 1), max(share.values // width, 1)
-    if whole_blocks or chunks <= 32 * wanted:
-        team, each = _team_for(chunks, wanted, width, THREADS if whole_blocks else 32)
-    else:
-        team, each = 32, wanted
-    spans, segments = max(wanted // each, 1), ceil_div(chunks, team * each)
-    across = max(ceil_div(extent.length, group) if group else 1, 1) * segments
-    down = max(extent.rows, extent.padded_rows, 1)
-    threads = max(share.threads, team)
-    blocks = ceil_div(matrices * down * across, spans * threads // team)
-    constants = {"TEAM": team, "CHUNKS": each, "SPANS": spans, "SPAN_PER_GROUP": group > 0}
-    return Walk(max(blocks, 1), across, down, segments, constants, threads)
-
-
-def walk_tiles(matrices: int, extent: Extent, team: int, rows: int, columns: int) -> Walk:
-    across, down = max(ceil_div(extent.length, columns), 1), max(ceil_div(extent.rows, rows), 1)
-    constants = {"TEAM": team, "TILE_ROWS": rows, "TILE_COLUMNS": columns}
-    return Walk(max(matrices * down * across, 1), across, down, 1, constants)
-
-
-def needs_wide_indices(
-    frame: Frame, strides: Sequence[Shape], extents: Sequence[Extent], group: int
-) -> bool:
-    counts = [frame.size, group, *(abs(step) for steps in strides for step in steps)]
-    for extent in extents:
-        rows = max(frame.matrices, 1) * max(extent.rows, extent.padded_rows)
-        counts += [extent.length, rows * max(extent.padded_groups, 1)]
-    return max(counts) >= NARROW_LIMIT - 1
+    def pack(self, grid: Grid) -> bytes:
+        """The CUDA text's `Job`, after its operands."""
+        divisors = (*divisor(grid.across), *divisor(grid.down), *divisor(grid.segments))
+        sizes = [self.rows_per_tensor, self.matrices, *self.batch, *self.strides]
+        for extent in self.extents:
+            sizes += extent
+        return struct.pack(f"6Q{len(sizes)}q", *divisors, *sizes)
 
 
 def divisor(value: int) -> tuple[int, int]:
-    return value, ((1 << 64) - 1) // value
-
-
-def pack_words(*words: int) -> bytes:
-    return struct.pack(f"{len(words)}Q", *(word % (1 << 64) for word in words))
-
-
-def pack_job(
-    frame: Frame, walk: Walk, strides: Sequence[Shape], extents: Sequence[Extent], tensors: int
-) -> bytes:
-    """The CUDA text's `Job`, after its operands."""
-    return pack_words(
-        *(word for value in (walk.across, walk.down, walk.segments) for word in divisor(value)),
-        frame.matrices * frame.rows.size // max(tensors, 1),
-        frame.matrices,
-        *(axis.size for axis in frame.batch),
-        *(word for words in (*strides, *extents) for word in words),
-    )
+    return value, 0xFFFF_FFFF_FFFF_FFFF // value

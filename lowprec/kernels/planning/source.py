@@ -1,52 +1,39 @@
 """A kernel's source: a few `constexpr` lines in front of fixed CUDA text."""
 
+import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowprec.kernels.cuda import (
-    chunks,
-    elements,
-    housekeeping,
-    instructions,
-    job,
-    noise,
-    quantizer,
-    rows,
-    rules,
-    scales,
-    statistics,
-    tiles,
-)
+from lowprec.core.layout import FIELD_NAMES
+from lowprec.core.operands import OPERANDS, Given
+from lowprec.kernels.cuda.rules import RULES
 
-_MEASURING = (job.JOB, chunks.CHUNKS, statistics.STATISTICS_TEXT)
-_DECODING = (*_MEASURING, elements.ELEMENTS, rules.RULE_TOOLS, scales.SCALES)
-_RULE = "the scheme's rule goes here"
-_ENCODING = (*_DECODING, _RULE, noise.NOISE, quantizer.QUANTIZER)
-_TEXTS = {
-    "measure_rows": (*_MEASURING, rows.WALK, rows.MEASURE),
-    "quantize_rows": (*_ENCODING, rows.WALK, rows.QUANTIZE),
-    "dequantize_rows": (*_DECODING, rows.WALK, rows.DEQUANTIZE),
-    "measure_tiles": (*_MEASURING, tiles.WALK, tiles.MEASURE),
-    "quantize_tiles": (*_ENCODING, tiles.WALK, tiles.QUANTIZE),
-    "dequantize_tiles": (*_DECODING, tiles.WALK, tiles.DEQUANTIZE),
-    "transpose_tiles": (*_MEASURING, elements.ELEMENTS, tiles.WALK, tiles.TRANSPOSE),
-    "rearrange_scales": (housekeeping.REARRANGE_SCALES,),
-    "update_scale": (housekeeping.UPDATE_SCALE,),
-    "count_call": (housekeeping.COUNT_CALL,),
+# Each piece of text by its name in `kernels.cuda`, which is also what a compiler error calls it.
+_MEASURING = ("job.JOB", "chunks.CHUNKS", "statistics.STATISTICS")
+_DECODING = (*_MEASURING, "elements.ELEMENTS", "rules.RULE_TOOLS", "scales.SCALES")
+_ENCODING = (*_DECODING, "rules.RULES", "noise.NOISE", "quantizer.QUANTIZER")
+_PIECES = {
+    "measure_rows": (*_MEASURING, "rows.WALK", "rows.MEASURE"),
+    "quantize_rows": (*_ENCODING, "rows.WALK", "rows.QUANTIZE"),
+    "dequantize_rows": (*_DECODING, "rows.WALK", "rows.DEQUANTIZE"),
+    "measure_tiles": (*_MEASURING, "tiles.WALK", "tiles.MEASURE"),
+    "quantize_tiles": (*_ENCODING, "tiles.WALK", "tiles.QUANTIZE"),
+    "dequantize_tiles": (*_DECODING, "tiles.WALK", "tiles.DEQUANTIZE"),
+    "transpose_tiles": (*_MEASURING, "elements.ELEMENTS", "tiles.WALK", "tiles.TRANSPOSE"),
+    "rearrange_scales": ("rearrange.REARRANGE_SCALES",),
+    "update_scale": ("state.UPDATE_SCALE",),
+    "draw": ("state.DRAW",),
 }
-KERNEL_NAMES = tuple(_TEXTS)
+KERNEL_NAMES = tuple(_PIECES)
 
+# A kernel knows a result's fields by the way that its blocks run, not by its place in the call.
 _SLOTS = (
-    *("x", "restored", "statistics", "amax", "amax_bits", "multiplier", "history", "noop"),
-    *("random_state", "seed", "tensor_index", "source", "target"),
-    *(
-        f"{side}_{field}"
-        for side in ("straight", "turned")
-        for field in ("data", "scale", "offset", "global_scale")
-    ),
+    *(name for name in OPERANDS if name.removeprefix("second_") not in FIELD_NAMES),
+    *(f"{side}_{name}" for side in ("straight", "turned") for name in FIELD_NAMES),
 )
+_SCALARS = [name for name, operand in OPERANDS.items() if operand.kind == "scalar"]
 
 
 def dtype_constant(name: str | None) -> str:
@@ -56,10 +43,17 @@ def dtype_constant(name: str | None) -> str:
     return f"BITS{8 * np.dtype(name).itemsize}"
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{float(np.float32(value)).hex()}f"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def _constants(values: Mapping[str, Any]) -> str:
+    def literal(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{float(np.float32(value)).hex()}f"
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    return "".join(f"constexpr auto {key} = {literal(value)};\n" for key, value in values.items())
+
+
+def _labelled(name: str, text: str) -> str:
+    return f'#line 1 "{name}"\n' + text.removeprefix("\n")
 
 
 class Kernel(NamedTuple):
@@ -74,28 +68,36 @@ class Kernel(NamedTuple):
         cls,
         name: str,
         slots: Sequence[str],
+        given: Given,
+        size_count: int,
         constants: Mapping[str, Any],
         rule: str | None = None,
         wide_indices: bool = True,
     ) -> "Kernel":
-        """`slots` names the operands, in the order that they are packed."""
-        constants = {
+        """Its arguments are the operands that `slots` names, then `size_count` sizes."""
+        dtypes = {name: dtype for name, dtype in given if name in slots}
+        from_operands = {
             "OPERAND_COUNT": len(slots),
+            "ARGUMENT_BYTES": 8 * (len(slots) + size_count),
             **{slot.upper(): slots.index(slot) if slot in slots else -1 for slot in _SLOTS},
-            "NOOP_DTYPE": "FLOAT32",
-            **constants,
+            **{f"{slot.upper()}_DTYPE": dtype_constant(dtypes.get(slot)) for slot in _SCALARS},
         }
-        lines = (f"constexpr auto {key} = {_literal(value)};\n" for key, value in constants.items())
         signed, unsigned = ("i64", "u64") if wide_indices else ("int", "u32")
         types = f"using Index = {signed};\nusing Unsigned = {unsigned};\n"
-        return cls(name, types + "".join(lines), rule)
+        return cls(name, types + _constants(from_operands | dict(constants)), rule)
 
     def source(self, architecture: str, jobs: int = 1) -> str:
         """The whole text, for an architecture such as "sm_90", and up to `jobs` jobs a launch."""
         capability = int(architecture.partition("_")[2].rstrip("af"))
         has_fp4 = capability >= 100 and not architecture[-1].isdigit()
-        target = f"constexpr int ARCH = {capability}, JOBS = {jobs};\n"
-        target += f"constexpr bool HAS_FP4 = {_literal(has_fp4)};\n"
-        texts = (rules.RULES[str(self.rule)] if t is _RULE else t for t in _TEXTS[self.name])
-        head = (instructions.TYPES, target, self.constants, instructions.INSTRUCTIONS, job.OPERANDS)
-        return "".join((*head, *texts))
+        target = _constants({"ARCH": capability, "JOBS": jobs, "HAS_FP4": has_fp4})
+        rest = ("instructions.INSTRUCTIONS", "job.OPERANDS", *_PIECES[self.name])
+        head = self._piece("instructions.TYPES") + _labelled("constants", target + self.constants)
+        return head + "".join(map(self._piece, rest))
+
+    def _piece(self, name: str) -> str:
+        module, member = name.split(".")
+        text = getattr(importlib.import_module(f"lowprec.kernels.cuda.{module}"), member)
+        if text is RULES:
+            name, text = f"{name}[{self.rule}]", text[str(self.rule)]
+        return _labelled(name, text)

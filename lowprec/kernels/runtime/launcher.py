@@ -1,181 +1,175 @@
 """Launching programs through CuPy, on the caller's stream and with no synchronization."""
 
+import ctypes
 import functools
 import itertools
 import math
 import operator
 import struct
-import weakref
+import threading
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
-from typing import Any, ClassVar, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from lowprec.core.operations import Amax, Operation
-from lowprec.kernels.planning.programs import Program, program_for
+from lowprec.core.operands import OPERANDS
+from lowprec.core.tasks import Slots, Task
+from lowprec.kernels.planning.programs import Launch, program_for
 from lowprec.kernels.planning.source import Kernel
-from lowprec.kernels.planning.task import Launch
 from lowprec.kernels.runtime import compiler
 from lowprec.kernels.runtime.availability import driver_version, import_cupy
 
-_WIDELY_ACCESSED = ("x", "restored", "data", "second_data")
 _JOBS_PER_LAUNCH = (1, 8, 32, 128)  # Each is a kernel to compile, and a size of parameters to send.
+_MOST_PARAMETER_BYTES = 32764  # From CUDA 12.1; 4096 before it.
+_PARAMETERS_AT = 16  # In a thread's buffer, which starts with a pointer to them.
 
 
-class Allocator(Protocol):
-    def scratch(self, words: int, device: int) -> Any: ...
+class Scratch(Protocol):
+    def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
+        """The address of new memory, and the object that keeps it."""
 
-    @property
-    def address(self) -> Callable[[Any], int]: ...
+
+@functools.cache
+def _cuda() -> Any:
+    return import_cupy().cuda
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(stream) and bool(_cuda().runtime.streamIsCapturing(stream))
 
 
 @functools.cache
 def _load(kernel: Kernel, jobs: int, device: int) -> Any:
     """The loaded function of a RawKernel. `device` must be the current one."""
-    cupy, architecture = import_cupy(), compiler.architecture_for(device)
+    architecture = compiler.architecture_for(device)
     path = compiler.compiled_file(kernel.source(architecture, jobs), architecture)
-    return cupy.RawModule(path=str(path)).get_function(kernel.name).kernel
-
-
-def forget_kernels() -> None:
-    """Load kernels afresh from now on, as after a change to LOWPREC_ARCH."""
-    _load.cache_clear()
-    program_for.cache_clear()
-    for prepared in list(_Prepared.everything):
-        prepared.programs.clear()
-        prepared.shortcuts.clear()
+    return import_cupy().RawModule(path=str(path)).get_function(kernel.name).kernel
 
 
 @functools.cache
-def _runtime() -> Any:
-    return import_cupy().cuda.runtime
+def _rooms(job_bytes: int) -> list[int]:
+    """The numbers of jobs of this size that a launch can be compiled for."""
+    limit = _MOST_PARAMETER_BYTES if (driver_version() or 0) >= 12010 else 4096
+    return [jobs for jobs in _JOBS_PER_LAUNCH if jobs * (job_bytes + 4) <= limit]
 
 
-@functools.lru_cache(maxsize=256)
-def _stream(handle: int) -> Any:
-    streams = import_cupy().cuda.Stream
-    foreign = SimpleNamespace(__cuda_stream__=lambda: (0, handle))
-    return streams.from_external(foreign) if handle else streams.null
+class _Thread(threading.local):
+    """Each thread packs parameters in a buffer of its own, since launching releases the GIL."""
+
+    def __init__(self) -> None:
+        self.buffer = ctypes.create_string_buffer(_PARAMETERS_AT + _MOST_PARAMETER_BYTES)
+        self.address = ctypes.addressof(self.buffer)
+        struct.pack_into("P", self.buffer, 0, self.address + _PARAMETERS_AT)
+        self.has_context = False
 
 
-def is_capturing(stream: int) -> bool:
-    return bool(stream) and bool(_runtime().streamIsCapturing(stream))
+_thread = _Thread()
 
 
-@functools.cache
-def _parameter_limit() -> int:
-    return 32764 if (driver_version() or 0) >= 12010 else 4096
+class _Step(NamedTuple):
+    """One launch, of one job or many."""
+
+    function: int
+    blocks: int
+    threads: int
+    layout: str  # Of its parameters, for `struct`.
+    pick: Callable[[list[Any]], tuple[Any, ...]]  # Finds them in the row.
 
 
-class _Prepared:
-    """What is known of an operation's launches before its pointers are."""
+class _Schedule(NamedTuple):
+    """Its steps pick from one row: the slots, then `constants`, then addresses in scratch."""
 
-    everything: ClassVar[weakref.WeakSet["_Prepared"]] = weakref.WeakSet()
-
-    def __init__(self, operation: Operation) -> None:
-        wide = [at for at, name in enumerate(operation.operands) if name in _WIDELY_ACCESSED]
-        # The pointers whose alignment decides how wide accesses can be, always as a tuple.
-        self.wide_pointers = operator.itemgetter(*wide, wide[0]) if wide else lambda words: ()
-        self.programs: dict[bool, Program] = {}  # By whether those are aligned.
-        self.shortcuts: dict[int, Callable[[Sequence[int], int], bool]] = {}  # By device.
-        self.everything.add(self)
-
-    @classmethod
-    def of(cls, operation: Operation) -> "_Prepared":
-        return operation.prepared.get("cuda") or operation.prepared.setdefault(
-            "cuda", cls(operation)
-        )
-
-    def program(self, operation: Operation, words: Sequence[int]) -> Program:
-        aligned = math.gcd(16, *self.wide_pointers(words)) == 16
-        if aligned not in self.programs:
-            self.programs[aligned] = program_for(operation, aligned)
-        return self.programs[aligned]
-
-    def add_shortcut(self, launch: Launch, device: int) -> None:
-        """Repeat a lone aligned launch with the least Python, which is most of a small call."""
-        function, grid, block = _load(launch.kernel, 1, device), (launch.blocks,), (launch.threads,)
-        rest = launch.geometry + _first_blocks([launch], 1)
-        pack = struct.Struct(f"{len(launch.operands)}Q").pack
-        dtype = np.dtype(f"V{8 * len(launch.operands) + len(rest)}")
-        wide_pointers, current_device = self.wide_pointers, _runtime().getDevice
-        is_only_device = _runtime().getDeviceCount() == 1
-        gcd, frombuffer = math.gcd, np.frombuffer
-
-        def shortcut(words: Sequence[int], stream: int) -> bool:
-            if gcd(16, *wide_pointers(words)) != 16:
-                return False
-            if not is_only_device and current_device() != device:
-                return False
-            function(grid, block, (frombuffer(pack(*words) + rest, dtype),), 0, _stream(stream))
-            return True
-
-        self.shortcuts[device] = shortcut
+    steps: list[_Step]
+    constants: list[bytes]
+    scratch_offsets: list[int]
+    scratch_bytes: int
 
 
-def run(
-    operation: Operation, words: Sequence[int], device: int, stream: int, allocator: Allocator
-) -> None:
-    """Launch an operation. `words` are its operands: pointers, then numbers."""
-    prepared = operation.prepared.get("cuda")
-    shortcut = prepared and prepared.shortcuts.get(device)
-    if not shortcut or not shortcut(words, stream):
-        run_many([(operation, words)], device, stream, allocator)
+@functools.lru_cache(maxsize=4096)
+def _special_places(slots: Slots) -> tuple[list[list[int]], Callable, list[int]]:
+    """Each task's widely accessed operands, a getter of them all, and outputs that start as 0."""
+    wide = [
+        [place for name, place in places.items() if OPERANDS[name].kind in ("values", "codes")]
+        for places in slots.places
+    ]
+    every = [place for places in wide for place in places]
+    zeroed = [places["statistics"] for places in slots.places if "statistics" in places]
+    return wide, operator.itemgetter(*every, every[0]) if every else lambda row: (), zeroed
 
 
-def run_many(
-    jobs: Sequence[tuple[Operation, Sequence[int]]], device: int, stream: int, allocator: Allocator
-) -> None:
-    """Launch independent operations, with one launch for those that need the same kernel."""
-    if _runtime().getDevice() != device:
-        with import_cupy().cuda.Device(device):
-            return run_many(jobs, device, stream, allocator)
+class Launcher:
+    """Launches independent tasks, with one launch for those that need the same kernel."""
 
-    programs = [_Prepared.of(operation).program(operation, words) for operation, words in jobs]
-    address = 0
-    if total := sum(program.scratch_words for program in programs):
-        scratch = allocator.scratch(total, device)  # Held until the launches are queued.
-        address = allocator.address(scratch)
-        _runtime().memsetAsync(address, 0, 4 * total, stream)
+    def __init__(self, tasks: Sequence[Task], slots: Slots, device: int) -> None:
+        self._tasks, self._slots, self._device = tasks, slots, device
+        self._wide, self._all_wide, self._zeroed = _special_places(slots)
+        self._runtime, self._launch = _cuda().runtime, _cuda().driver.launchKernel
+        self._schedules: dict[tuple[bool, ...], _Schedule] = {}  # By which tasks are aligned.
 
-    # Statistics passes go first: each stage is counted back from a program's last launch.
-    stages: dict[tuple[int, Kernel], list[tuple[Launch, bytes]]] = {}
-    for (operation, words), program in zip(jobs, programs, strict=True):
-        if isinstance(operation, Amax):  # Its output takes the place of scratch.
-            _runtime().memsetAsync(words[-1], 0, 4, stream)
-        words = [*words, address]
-        address += 4 * program.scratch_words
-        for stage, launch in enumerate(program.launches, -len(program.launches)):
-            packed = struct.pack(f"{len(launch.operands)}Q", *[words[at] for at in launch.operands])
-            stages.setdefault((stage, launch.kernel), []).append((launch, packed + launch.geometry))
-    for key in sorted(stages, key=operator.itemgetter(0)):
-        _launch_alike(stages[key], device, stream)
+    def run(self, row: list[Any], stream: int, memory: Scratch) -> None:
+        """`row` has the slots: addresses, then numbers. It is used up."""
+        runtime, thread = self._runtime, _thread
+        if runtime.getDevice() != self._device:
+            with _cuda().Device(self._device):
+                return self.run(row, stream, memory)
+        if not thread.has_context:  # The driver, unlike the runtime, does not give a thread one.
+            runtime.setDevice(self._device)
+            thread.has_context = True
 
-    if len(jobs) == 1 and len(programs[0].launches) == 1 and not isinstance(jobs[0][0], Amax):
-        prepared = _Prepared.of(jobs[0][0])
-        if device not in prepared.shortcuts and programs[0] is prepared.programs.get(True):
-            prepared.add_shortcut(programs[0].launches[0], device)
+        aligned: tuple[bool, ...] = ()
+        if math.gcd(16, *self._all_wide(row)) != 16:
+            aligned = tuple([all(row[at] % 16 == 0 for at in places) for places in self._wide])
+        schedule = self._schedules.get(aligned) or self._schedule(aligned)
+        steps, constants, scratch_offsets, scratch_bytes = schedule
 
+        row += constants
+        if scratch_bytes:
+            address, _kept_until_queued = memory.scratch(scratch_bytes, self._device)
+            runtime.memsetAsync(address, 0, scratch_bytes, stream)
+            row += [address + offset for offset in scratch_offsets]
+        for place in self._zeroed:
+            runtime.memsetAsync(row[place], 0, 4, stream)
+        for function, blocks, threads, layout, pick in steps:
+            struct.pack_into(layout, thread.buffer, _PARAMETERS_AT, *pick(row))
+            self._launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, thread.address, 0)
 
-def _launch_alike(alike: Sequence[tuple[Launch, bytes]], device: int, stream: int) -> None:
-    first, size = alike[0][0], len(alike[0][1])
-    fitting = [n for n in _JOBS_PER_LAUNCH if n * (size + 4) <= _parameter_limit()]
-    most = fitting[-1] if first.is_job else 1
-    for start in range(0, len(alike), most):
-        launches, packed = zip(*alike[start : start + most], strict=True)
-        room = next(count for count in fitting if count >= len(launches))
-        parameters = b"".join(packed).ljust(room * size, b"\0") + _first_blocks(launches, room)
-        # CuPy passes a NumPy array of one element as that element's bytes.
-        by_value = np.frombuffer(parameters, f"V{len(parameters)}")
-        grid, block = (sum(launch.blocks for launch in launches),), (first.threads,)
-        _load(first.kernel, room, device)(grid, block, (by_value,), 0, _stream(stream))
+    def _schedule(self, aligned: tuple[bool, ...]) -> _Schedule:
+        # Statistics passes go first: each stage is counted back from a program's last launch.
+        stages: dict[tuple[int, Kernel], list[tuple[Launch, list[int]]]] = {}
+        offsets, scratch_bytes = [], 0
+        for index, task in enumerate(self._tasks):
+            program = program_for(task, not aligned or aligned[index])
+            places, in_scratch = self._slots.places[index], index - len(self._tasks)
+            offsets.append(scratch_bytes)
+            scratch_bytes += program.scratch_bytes
+            for stage, launch in enumerate(program.launches, -len(program.launches)):
+                picked = [places.get(name, in_scratch) for name in launch.operands]
+                stages.setdefault((stage, launch.kernel), []).append((launch, picked))
 
+        schedule = _Schedule([], [], offsets, scratch_bytes)
+        for key in sorted(stages, key=operator.itemgetter(0)):
+            self._add_steps(schedule, stages[key])
+        self._schedules[aligned] = schedule
+        return schedule
 
-def _first_blocks(launches: Sequence[Launch], room: int) -> bytes:
-    """The table of each job's first block, padded as the CUDA text's `Launch` is."""
-    if not launches[0].is_job:
-        return b""
-    starts = list(itertools.accumulate((launch.blocks for launch in launches[:-1]), initial=0))
-    starts += [0xFFFFFFFF] * (room + room % 2 - len(starts))
-    return struct.pack(f"{len(starts)}I", *starts)
+    def _add_steps(self, schedule: _Schedule, alike: list[tuple[Launch, list[int]]]) -> None:
+        kernel, _, threads, operands, sizes, is_job = alike[0][0]
+        job_bytes = 8 * len(operands) + len(sizes)
+        rooms = _rooms(job_bytes) if is_job else [1]
+
+        def place_of(constant: bytes) -> int:
+            schedule.constants.append(constant)
+            return len(self._slots.all) + len(schedule.constants) - 1
+
+        for start in range(0, len(alike), rooms[-1]):
+            jobs, picks, first_blocks = alike[start : start + rooms[-1]], [], [0]
+            for launch, picked in jobs:
+                picks += [*picked, place_of(launch.sizes)]
+                first_blocks.append(first_blocks[-1] + launch.blocks)
+            room, blocks = next(n for n in rooms if n >= len(jobs)), first_blocks.pop()
+            # The rest of the CUDA text's `JobTable`: unused jobs, and each job's first block.
+            first_blocks += itertools.repeat(0xFFFFFFFF, room + room % 2 - len(jobs))
+            table = struct.pack(f"{len(first_blocks)}I", *first_blocks)
+            layout = f"{len(operands)}Q{len(sizes)}s" * len(jobs)
+            layout += f"{(room - len(jobs)) * job_bytes}x{len(table)}s"
+            pick = operator.itemgetter(*picks, place_of(table))
+            function = _load(kernel, room, self._device).ptr
+            schedule.steps.append(_Step(function, blocks, threads, layout, pick))

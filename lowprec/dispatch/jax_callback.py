@@ -12,49 +12,59 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from lowprec import cpu, kernels
+from lowprec.core.layout import Shape
 from lowprec.core.operations import Operation
+from lowprec.core.tasks import Task, slots_for
 from lowprec.interop import dlpack
 
 
-def on_host(*inputs: Any, operation: Operation, numbers: tuple[int, ...]) -> Sequence[Any]:
-    worker = _worker()
+def on_host(
+    *inputs: Any, operation: Operation, shape: Shape, numbers: tuple[int, ...]
+) -> Sequence[Any]:
+    task, worker = Task(operation, shape), _worker()
 
     def callback(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        operands: list[Any] = [*map(np.asarray, (*inputs, *outputs)), *numbers]
-        worker.call(functools.partial(cpu.run, operation, operands))
+        row = [*map(np.asarray, (*inputs, *outputs)), *numbers]
+        operands = dict(zip(operation.operands, row, strict=True))
+        worker.call(functools.partial(cpu.run, task, operands))
 
-    return buffer_callback(callback, _output_types(operation))(*inputs)
+    return buffer_callback(callback, _output_types(task))(*inputs)
 
 
-def on_gpu(*inputs: Any, operation: Operation, numbers: tuple[int, ...]) -> Sequence[Any]:
+def on_gpu(
+    *inputs: Any, operation: Operation, shape: Shape, numbers: tuple[int, ...]
+) -> Sequence[Any]:
     kernels.import_cupy()  # From inside the callback, XLA would bury the hint to install it.
 
     def callback(context: Any, results: Any, *inputs: Any) -> None:
         outputs, scratch = results
         # Unlike __cuda_array_interface__, DLPack has a pointer for every dtype.
-        words = [*map(dlpack.address, (*inputs, *outputs)), *numbers]
-        device = inputs[0].__dlpack_device__()[1]
-        kernels.run(operation, words, device, context.stream, _Reserved(scratch))
+        row = [*map(dlpack.address, (*inputs, *outputs)), *numbers]
+        launcher = _launcher(operation, shape, inputs[0].__dlpack_device__()[1])
+        launcher.run(row, context.stream, _Reserved(scratch))
 
-    scratch_words = kernels.scratch_words(operation)
-    scratch = jax.ShapeDtypeStruct((scratch_words,), np.uint32) if scratch_words else None
-    return buffer_callback(callback, (_output_types(operation), scratch))(*inputs)[0]
+    task = Task(operation, shape)
+    nbytes = kernels.program_for(task, True).scratch_bytes
+    scratch = jax.ShapeDtypeStruct((nbytes,), np.uint8) if nbytes else None
+    return buffer_callback(callback, (_output_types(task), scratch))(*inputs)[0]
 
 
-def _output_types(operation: Operation) -> list[Any]:
-    return [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in operation.allocations]
+@functools.lru_cache(maxsize=4096)
+def _launcher(operation: Operation, shape: Shape, device: int) -> kernels.Launcher:
+    return kernels.Launcher([Task(operation, shape)], slots_for((operation,)), device)
+
+
+def _output_types(task: Task) -> list[Any]:
+    return [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in task.outputs]
 
 
 class _Reserved(NamedTuple):
-    """The kernels' allocator: a callback cannot allocate, so XLA sets an extra output aside."""
+    """The kernels' scratch: a callback cannot allocate, so XLA sets an extra output aside."""
 
     buffer: Any
 
-    def scratch(self, words: int, device: int) -> Any:
-        return self.buffer
-
-    def address(self, buffer: Any) -> int:
-        return dlpack.address(buffer)
+    def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
+        return dlpack.address(self.buffer), self.buffer
 
 
 class _Worker:

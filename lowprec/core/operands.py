@@ -1,0 +1,52 @@
+"""Every operand that an operation can have, declared once.
+
+The kernels' slots, the arrays that the NumPy backend is handed, the PyTorch operators, the JAX
+primitive and the checks on memory all follow from this table.
+"""
+
+from typing import Literal, NamedTuple
+
+from lowprec.core.layout import FIELD_NAMES, Field
+
+
+class Operand(NamedTuple):
+    kind: Literal[
+        "values",  # Floats of the task's shape, with any strides.
+        "codes",  # Contiguous, like all that follow. Values and codes move 16 bytes at a time.
+        "plain",
+        "scalar",  # One number of any dtype, which the kernel is compiled for.
+        "state",  # An input that is updated in place.
+        "number",  # No array, but an unsigned 64-bit integer that changes from call to call.
+    ]
+    field: Field | None = None  # Where it is the same in every call.
+
+
+def field_operand(name: str, direction: int) -> str:
+    """The operand that holds a field of an operation's first or second result."""
+    return f"second_{name}" if direction else name
+
+
+OPERANDS = {
+    "x": Operand("values"),
+    "restored": Operand("values"),
+    **{
+        field_operand(name, direction): Operand("codes" if name == "data" else "plain")
+        for direction in (0, 1)
+        for name in FIELD_NAMES
+    },
+    "statistics": Operand("plain"),  # Starts as zeros. Scratch, unless it is an output.
+    "source": Operand("plain"),
+    "target": Operand("plain"),
+    "noop": Operand("scalar"),
+    "amax": Operand("scalar"),
+    "amax_bits": Operand("number"),  # Those of a float32.
+    "multiplier": Operand("state", Field((), "float32")),
+    "history": Operand("state", Field((1,), "float32")),  # A cast touches only the first entry.
+    "random_state": Operand("state", Field((2,), "int64")),  # A seed, then the count of calls.
+    "draw": Operand("plain", Field((2,), "int64")),  # A random state as one call found it.
+    "seed": Operand("number"),
+    "tensor_index": Operand("number"),  # Present whenever rounding is stochastic.
+}
+
+# The operands that a call chose to give: each one's name and, for a scalar, its dtype.
+Given = tuple[tuple[str, str | None], ...]

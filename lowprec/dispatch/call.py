@@ -1,0 +1,35 @@
+"""What the dispatcher takes, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lowprec.core.layout import Shape
+from lowprec.core.operations import Operation
+
+
+class Request(NamedTuple):
+    """The arguments of a `Task`. While `torch.compile` traces, the operation is only its text."""
+
+    operation: Operation
+    shape: Shape
+    strides: tuple[Shape, ...] = ()
+
+
+class Call(ABC):
+    """Independent tasks on one device, prepared to run any number of times.
+
+    Its inputs, its outputs and its numbers are each those of every task in turn.
+    """
+
+    @abstractmethod
+    def run(
+        self,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any] | None = None,
+        numbers: Sequence[int] = (),
+    ) -> Sequence[Any]:
+        """Fill the outputs, which are allocated if none are given, and return them."""
+
+    def check(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> None:  # noqa: B027
+        """Raise now whatever `run` would refuse."""

@@ -1,0 +1,152 @@
+"""An `Operation` as a JAX primitive: its types, its rule under `vmap`, and its lowerings."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir, xla
+from jax.sharding import ManualAxisType, PartitionSpec
+
+from lowprec.core.layout import Shape
+from lowprec.core.operands import OPERANDS, field_operand
+from lowprec.core.operations import Dequantize, Operation, Quantize
+from lowprec.core.tasks import Task
+from lowprec.dispatch import jax_callback
+from lowprec.dispatch.call import Call, Request
+
+_primitive = Primitive("lowprec")
+_primitive.multiple_results = True
+
+
+class JaxCall(Call):
+    """JAX arrays cannot be written to, so each task is a step of a program."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
+
+    def run(self, inputs: Sequence[Any], outputs: Any = None, numbers: Sequence[int] = ()) -> Any:
+        results, unused_inputs, unused_numbers = [], iter(inputs), iter(numbers)
+        for operation, shape, _ in self._requests:
+            arrays = [next(unused_inputs) for _ in operation.inputs]
+            for at, name in enumerate(operation.inputs):
+                _check_width(arrays[at].dtype, "the array")
+                if name == "draw" or OPERANDS[name].kind == "scalar":
+                    arrays[at] = _beside(arrays[0], arrays[at])
+            own_numbers = tuple([next(unused_numbers) for _ in operation.numbers])
+            results += _step(operation, shape, own_numbers, *arrays)
+        return results
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _step(operation: Operation, shape: Shape, numbers: tuple[int, ...], *inputs: Any) -> list[Any]:
+    """The operation's outputs, detached. `numbers` are compiled in."""
+    inputs = jax.lax.stop_gradient(inputs)
+    return _primitive.bind(*inputs, operation=operation, shape=shape, numbers=numbers)
+
+
+def _beside(x: Any, scalar: Any) -> Any:
+    """An amax or a seed that can follow x: JAX does not move one that was put on a device."""
+    if isinstance(x, Tracer) or isinstance(scalar, Tracer | np.ndarray):
+        return scalar
+    return np.asarray(scalar) if scalar.committed and scalar.devices() != x.devices() else scalar
+
+
+def _check_width(dtype: Any, what: str) -> None:
+    """Refuse a dtype that JAX would narrow, since the kernels would then overrun its buffer."""
+    if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+        raise TypeError(
+            f"{what} is {dtype}, which JAX holds only with jax_enable_x64; turn that on, or use "
+            f"{narrow}"
+        )
+
+
+def _output_types(*inputs: Any, operation: Operation, shape: Shape, numbers: Any) -> list[Any]:
+    """Outside `shard_map`, XLA gathers the inputs, so every device has all of each output."""
+    varying = {
+        name: aval.manual_axis_type.varying
+        for name, aval in zip(operation.inputs, inputs, strict=True)
+    }
+    from_amax_alone = _given_scales(operation)
+    types = []
+    for name, (sizes, dtype) in zip(operation.outputs, Task(operation, shape).outputs, strict=True):
+        _check_width(np.dtype(dtype), "the result's dtype")
+        axes = varying["amax"] if name in from_amax_alone else frozenset().union(*varying.values())
+        types.append(
+            jax.core.ShapedArray(
+                sizes,
+                np.dtype(dtype),
+                sharding=inputs[0].sharding.update(spec=PartitionSpec()),
+                manual_axis_type=ManualAxisType(varying=axes),
+            )
+        )
+    return types
+
+
+def _given_scales(operation: Operation) -> list[str]:
+    """The outputs that shards have in common when they share an amax."""
+    if not isinstance(operation, Quantize) or "amax" not in operation.inputs:
+        return []
+    name = str(operation.scheme.tensor_wide_field)
+    return [field_operand(name, direction) for direction in range(len(operation.axes))]
+
+
+def _batch(
+    inputs: Sequence[Any],
+    axes: Sequence[int | None],
+    *,
+    operation: Operation,
+    shape: Shape,
+    numbers: Any,
+) -> tuple[Sequence[Any], list[int]]:
+    mapped = {
+        index: jnp.moveaxis(_gathered(inputs[index]), axis, 0)
+        for index, axis in enumerate(axes)
+        if axis is not None
+    }
+    count = len(next(iter(mapped.values())))
+
+    def bind(operation: Operation, shape: Shape, replaced: dict[int, Any]) -> Sequence[Any]:
+        operands = [replaced.get(index, array) for index, array in enumerate(inputs)]
+        return _primitive.bind(*operands, operation=operation, shape=shape, numbers=numbers)
+
+    stacked = _stacked(operation, shape) if len(mapped) == len(inputs) else None
+    if stacked is None:
+        outputs = jax.lax.map(functools.partial(bind, operation, shape), mapped)
+    else:
+        outputs = bind(stacked, (count, *shape), mapped)
+    return outputs, [0] * len(outputs)
+
+
+def _gathered(array: Any) -> Any:
+    """A loop cannot run along an explicitly sharded axis."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+
+
+def _stacked(operation: Operation, shape: Shape) -> Operation | None:
+    """One operation that equals several of these along a new first axis, if there is one."""
+    if not isinstance(operation, Quantize | Dequantize):
+        return None
+    plan, scheme = operation.plans(shape)[0], operation.scheme
+    # Stacked vectors become a matrix, whose rows would share square blocks and GEMM tiles.
+    if len(shape) == 1 and (scheme.is_square or not plan.is_compact):
+        return None
+    if isinstance(operation, Dequantize):
+        dims = operation.stacked_dims + scheme.needs_tensor_amax
+        return dataclasses.replace(operation, stacked_dims=dims)
+    return None if scheme.needs_tensor_amax or operation.given else operation
+
+
+_primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
+_primitive.def_abstract_eval(_output_types)
+batching.primitive_batchers[_primitive] = _batch
+mlir.register_lowering(_primitive, mlir.lower_fun(jax_callback.on_host), platform="cpu")
+mlir.register_lowering(_primitive, mlir.lower_fun(jax_callback.on_gpu), platform="cuda")

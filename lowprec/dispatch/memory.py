@@ -1,0 +1,148 @@
+"""Refusing memory that is gone, and outputs that would overwrite what is still needed."""
+
+import functools
+import math
+from collections.abc import Sequence
+from operator import lt
+from typing import Any
+
+import numpy as np
+
+from lowprec.core import dtypes
+from lowprec.core.layout import HOST, View, contiguous_strides, reach_of
+from lowprec.core.tasks import Slots, Task
+from lowprec.interop import Framework
+from lowprec.interop.numpy import array_at
+
+_MOST_WORK = 10_000  # The exact question is NP-complete, though easy for views that people make.
+
+
+class MemoryCheck:
+    """Of the arrays of one call, whose shapes, strides and dtypes are known to be right."""
+
+    def __init__(
+        self, framework: Framework, tasks: Sequence[Task], slots: Slots, indices: Sequence[int]
+    ) -> None:
+        self._framework, self._tasks, self._slots, self._indices = framework, tasks, slots, indices
+        self._input_bytes = [self._reach(*slot) for slot in slots.inputs]
+        self._cleared: list[int] = []  # The addresses that were last found not to overlap.
+
+    def addresses(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> list[int]:
+        """Those of the inputs and of any outputs, which are then claimed."""
+        framework = self._framework
+        if outputs is None:
+            arrays, needed = inputs, self._input_bytes
+        else:
+            arrays, needed = [*inputs, *outputs], self._all_bytes
+        addresses, capacities = list(map(framework.address, arrays)), framework.capacities(arrays)
+        if capacities and (any(map(lt, capacities, needed)) or 0 in addresses):
+            self._refuse_freed(addresses, capacities, needed)
+        if outputs is not None:
+            if addresses != self._cleared:
+                self._refuse_overlaps(addresses)
+                self._cleared = addresses.copy()
+            framework.claim(outputs)
+        return addresses
+
+    def _view(self, index: int, name: str) -> View:
+        task = self._tasks[index]
+        (shape, dtype), strided = task.fields[name], task.operation.strided
+        strides = task.strides[strided.index(name)] if name in strided else None
+        return View(dtype, shape, strides or contiguous_strides(shape), HOST)
+
+    def _reach(self, index: int, name: str) -> int:
+        dtype, shape, strides, _ = self._view(index, name)
+        return reach_of(shape, strides) * dtypes.itemsize(dtype)
+
+    @functools.cached_property
+    def _all_bytes(self) -> list[int]:
+        for index, name in self._slots.outputs:
+            if name in self._tasks[index].operation.strided:
+                _refuse_shared_elements(self._view(index, name))
+        return self._input_bytes + [self._reach(*slot) for slot in self._slots.outputs]
+
+    @functools.cached_property
+    def _bytes_before(self) -> list[int]:
+        """How far each array goes back from its address, by negative strides."""
+        views = [self._view(*slot) for slot in (*self._slots.inputs, *self._slots.outputs)]
+        return [
+            max(reach_of(shape, tuple(-step for step in strides)) - 1, 0) * dtypes.itemsize(dtype)
+            for dtype, shape, strides, _ in views
+        ]
+
+    def _label(self, place: int) -> str:
+        index, name = self._slots.all[place]
+        which = f"[{self._indices[index]}]" if self._indices else ""
+        if place >= len(self._slots.inputs):
+            return f"out{which}"
+        return f"xs{which}" if which and name == "x" else name
+
+    def _refuse_freed(self, addresses: list[int], capacities: list[int], needed: list[int]) -> None:
+        for place, nbytes in enumerate(needed):
+            if nbytes and (capacities[place] < nbytes or not addresses[place]):
+                raise ValueError(
+                    f"the storage of {self._label(place)} was freed or shrunk: it needs {nbytes} "
+                    f"bytes, and has {max(capacities[place], 0) if addresses[place] else 0}"
+                )
+
+    def _refuse_overlaps(self, addresses: list[int]) -> None:
+        ranges = zip(addresses, self._bytes_before, self._all_bytes, strict=True)
+        spans = sorted([(at - back, at + on, n) for n, (at, back, on) in enumerate(ranges) if on])
+        open_spans: list[tuple[int, int]] = []
+        for start, end, place in spans:
+            open_spans = [span for span in open_spans if span[0] > start]
+            for _, other in open_spans:
+                if max(place, other) >= len(self._slots.inputs):
+                    self._refuse_pair(min(place, other), max(place, other), addresses)
+            open_spans.append((end, place))
+
+    def _refuse_pair(self, first: int, second: int, addresses: list[int]) -> None:
+        """`second` is an output, and the two lie in the same stretch of memory."""
+        (index, name), (out_index, out_name) = self._slots.all[first], self._slots.all[second]
+        one, out = (
+            array_at(addresses[n], self._view(*self._slots.all[n])) for n in (first, second)
+        )
+        is_same = addresses[first] == addresses[second] and _walk(one) == _walk(out)
+        # Each value is read before it is restored, and both directions agree on a tensor's scale.
+        is_in_place = (name, out_name) == ("x", "restored")
+        is_one_scale = out_name == f"second_{name}" and not out.ndim
+        if is_same and index == out_index and (is_in_place or is_one_scale):
+            return
+        if not _share_memory(one, out):
+            return
+        label, out_label = self._label(first), self._label(second)
+        if label == out_label:
+            raise ValueError(f"the fields of {label} overlap; each needs memory of its own")
+        if first >= len(self._slots.inputs):
+            relation = "has the same data as" if is_same else "overlaps"
+            raise ValueError(f"{out_label} {relation} {label}; each of xs needs its own")
+        raise ValueError(
+            f"{out_label} overlaps {label}, so values would be overwritten before they are read; "
+            f"pass {'x itself or ' * is_in_place}separate memory"
+        )
+
+
+# The arrays below have real addresses, perhaps a GPU's. They are reasoned about and never read.
+
+
+def _walk(array: np.ndarray) -> tuple[Any, ...]:
+    steps = zip(array.shape, array.strides, strict=True)
+    return array.dtype, [step for size, step in steps if size > 1]
+
+
+def _share_memory(one: np.ndarray, other: np.ndarray) -> bool:
+    try:
+        return np.shares_memory(one, other, _MOST_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _refuse_shared_elements(view: View) -> None:
+    """If any two elements meet, so do two that first differ in being at 0 along some axis."""
+    array = array_at(1 << 40, view)
+    for _ in range(array.ndim if math.prod(view.shape) else 0):
+        if _share_memory(array[:1], array[1:]):
+            raise ValueError(
+                "out is a broadcast or windowed view, whose elements share memory; pass a copy"
+            )
+        array = array[0, ...]

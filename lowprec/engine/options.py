@@ -1,0 +1,157 @@
+"""Checking a format, `amax`, `rounding`, `seed` and `noop`, and turning them into operands."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowprec import interop
+from lowprec.core import dtypes
+from lowprec.core.arguments import check_choice, is_integer
+from lowprec.core.layout import HOST, SCALE_LAYOUTS
+from lowprec.core.operands import OPERANDS, Given
+from lowprec.dispatch.caching import constant
+from lowprec.formats import Format, as_format
+from lowprec.interop import Framework, device_label
+from lowprec.state import DelayedScaling, RandomState, check_seed
+
+_INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
+_SCALAR_DTYPES = (*dtypes.FLOATS, "bool", *_INTEGERS)
+
+
+class Options(NamedTuple):
+    """The keywords that the quantizing functions share, as the caller gave them."""
+
+    scale_layout: str = "compact"
+    amax: Any = None
+    rounding: str = "nearest"
+    seed: Any = None
+    noop: Any = None
+
+    def check(self) -> bool:
+        """Check the choices, and say whether any other option is given."""
+        layout, amax, rounding, seed, noop = self
+        if type(layout) is not str or layout not in SCALE_LAYOUTS:
+            check_choice("scale_layout", layout, SCALE_LAYOUTS)
+        if type(rounding) is not str or rounding != ("nearest" if seed is None else "stochastic"):
+            check_choice("rounding", rounding, ("nearest", "stochastic"))
+            if rounding == "nearest" and seed is not None:
+                raise ValueError(
+                    "seed is given, but rounding is 'nearest'; add rounding='stochastic'"
+                )
+            if rounding == "stochastic" and seed is None:
+                raise ValueError(
+                    "rounding='stochastic' needs a seed: an int, a RandomState or a JAX key"
+                )
+        return not (amax is None and seed is None and noop is None)
+
+
+class Operands(NamedTuple):
+    """What the options add to one tensor's operation."""
+
+    given: Given = ()
+    arrays: Sequence[Any] = ()
+    numbers: Sequence[int] = ()
+    noop: Any = False  # A bool, or the array that the kernel reads.
+
+
+NO_OPERANDS = Operands()
+
+
+def plain_format(format: Any) -> Format | str:
+    """A format or a name, of which only a name is yet to be checked."""
+    if isinstance(format, str):
+        return format
+    return format.format if isinstance(format, DelayedScaling) else as_format(format)
+
+
+def read_operands(
+    options: Options, format: Any, framework: Framework, device: int, index: int, fresh: list[Any]
+) -> Operands:
+    """State that this gives its first home is noted in `fresh`, so that a refusal can undo it."""
+    named: dict[str, Any] = {}
+    noop: Any = False
+    if options.amax is not None:
+        named.update(_read_amax(options.amax, format, framework, device))
+    if isinstance(format, DelayedScaling):
+        named["multiplier"], named["history"] = format._bind(framework, device, fresh)
+    if options.noop is not None:
+        noop = _read_scalar(options.noop, "noop", framework, device)
+        if isinstance(noop, float):
+            noop = noop != 0
+        else:
+            named["noop"] = noop
+    if options.seed is not None:
+        named.update(_read_seed(options.seed, framework, device, fresh), tensor_index=index)
+
+    given = []
+    arrays: list[Any] = []
+    integers: list[int] = []
+    for name, value in named.items():
+        kind = OPERANDS[name].kind
+        given.append((name, str(value.dtype).removeprefix("torch.") if kind == "scalar" else None))
+        (integers if kind == "number" else arrays).append(value)
+    return Operands(tuple(given), arrays, integers, noop)
+
+
+def _read_amax(amax: Any, format: Any, framework: Framework, device: int) -> dict[str, Any]:
+    if isinstance(format, DelayedScaling):
+        raise ValueError("amax is given with a DelayedScaling, which has its own scale; drop one")
+    if isinstance(amax, bool) or (isinstance(amax, numbers.Real) and amax < 0):
+        raise ValueError(f"amax is {amax}; it must be a magnitude, 0 or more")
+    amax = _read_scalar(amax, "amax", framework, device)
+    if not isinstance(amax, float):
+        return {"amax": amax}
+    if framework.mutable:
+        return {"amax_bits": _float32_bits(amax)}
+    # JAX compiles numbers in, so it is given data, and a new value compiles nothing.
+    return {"amax": np.array(_float32_bits(amax), np.uint32).view(np.float32)}
+
+
+@constant
+def _float32_bits(amax: float) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float32(abs(amax)).view(np.uint32))
+
+
+def _read_scalar(value: Any, argument: str, framework: Framework, device: int) -> Any:
+    """A float, or a one-element array of this framework on this device."""
+    if isinstance(value, numbers.Real):
+        return math.inf if isinstance(value, int) and abs(value) >> 1000 else float(value)
+    try:
+        owner, array = interop.adopt(value, argument)
+    except TypeError:
+        raise TypeError(f"{argument} is {value!r}; it must be a number or a scalar array") from None
+    dtype, shape, _, where = owner.describe(array)
+    if math.prod(shape) != 1 or dtype not in _SCALAR_DTYPES:
+        raise ValueError(f"{argument} is {dtype} {tuple(shape)}; it must be one real number")
+    if owner.name == framework.name and (where == device or not framework.mutable):
+        return array
+    if owner.is_traced and framework.is_traced and HOST in (where, device):
+        return array.to(device_label(device))  # Its value is not known yet.
+    if HOST in (where, device):
+        return float(owner.to_numpy(array).reshape(()))
+    if where != device:
+        raise ValueError(
+            f"{argument} is on {device_label(where)}; it must be on {device_label(device)} with x"
+        )
+    return interop.convert(array, framework.name)
+
+
+def _read_seed(seed: Any, framework: Framework, device: int, fresh: list[Any]) -> dict[str, Any]:
+    if isinstance(seed, RandomState):  # It stands in for its draw until the call is accepted.
+        return {"draw": seed._bind(framework, device, fresh)[0]}
+    if is_integer(seed):
+        seed = check_seed(seed)
+        if framework.mutable:
+            return {"seed": seed}
+        return {"draw": np.array([seed, 0], np.uint64).view(np.uint32)}
+    if not type(seed).__module__.startswith("jax"):
+        raise TypeError(f"seed is {seed!r}; it must be an int, a RandomState or a JAX key")
+    jax: Any = interop.framework_named("jax")
+    draw = jax.draw_from(seed)
+    if framework is jax:
+        return {"draw": draw}
+    return {"seed": int(jax.to_numpy(draw).view(np.uint64)[0])}

@@ -1,0 +1,167 @@
+"""Quantizing one tensor."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lowprec import dispatch, interop
+from lowprec.core import dtypes
+from lowprec.core.layout import View
+from lowprec.core.operands import Given
+from lowprec.core.operations import Quantize
+from lowprec.dispatch import Call, Request
+from lowprec.dispatch.caching import constant, format_of, prepared
+from lowprec.engine import outputs
+from lowprec.engine.options import NO_OPERANDS, Operands, Options, plain_format, read_operands
+from lowprec.formats import Format, as_format
+from lowprec.interop import Framework, is_compiling, leaves_graph, untraced
+from lowprec.quantized import Header, Placement, QuantizedArray, check_axis, negative_axis
+from lowprec.state import DelayedScaling, RandomState, unbind
+
+BOTH = (-1, -2)
+
+
+class Cast(NamedTuple):
+    """One tensor's part in a call."""
+
+    request: Request
+    placements: tuple[Placement, ...]  # One for each axis; none where values are restored.
+
+
+def plan_cast(
+    framework: Framework,
+    x: View,
+    format: Format | str,
+    axes: tuple[int, ...],
+    scale_layout: str,
+    given: Given,
+    restored: View | None = None,
+) -> Cast:
+    dtype, shape = dtypes.float_name(x.dtype, "the dtype of x"), tuple(x.shape)
+    if len(shape) < len(axes):
+        needed = "both directions need two" if len(axes) > 1 else "it needs one"
+        raise ValueError(f"x has shape {shape}; {needed} or more dimensions")
+    axes = tuple([negative_axis(axis, shape) for axis in axes])
+    operation = _operation(format, dtype, axes, scale_layout, given, restored and restored.dtype)
+    if restored:
+        return Cast(Request(operation, shape, (x.strides, restored.strides)), ())
+    format = format_of(format)
+    placements = [
+        Placement(Header.of(format, dtype, shape, axis, scale_layout), shape, framework, x.device)
+        for axis in axes
+    ]
+    return Cast(Request(operation, shape, (x.strides,)), tuple(placements))
+
+
+@constant
+def _operation(
+    format: Format | str,
+    dtype: str,
+    axes: tuple[int, ...],
+    scale_layout: str,
+    given: Given,
+    restored: str | None,
+) -> Quantize:
+    format = as_format(format)
+    check_axis(axes[0], format)
+    if not format._scheme.needs_tensor_amax and {"amax", "amax_bits"} & dict(given).keys():
+        raise ValueError(f"amax is given for {format}; only per-tensor FP8 and NVFP4 take one")
+    restored = restored and dtypes.float_name(restored, "the dtype of out")
+    return Quantize(format._scheme, dtype, axes, scale_layout, given, restored)
+
+
+@prepared
+def _prepare(framework: Framework, x: View, *settings: Any) -> tuple[Call, tuple[Placement, ...]]:
+    request, placements = plan_cast(framework, x, *settings)
+    return dispatch.prepare(framework, x.device, [request]), placements
+
+
+def wrap(placements: Sequence[Placement], arrays: Sequence[Any]) -> list[QuantizedArray]:
+    """A result for each placement, out of the arrays of them all."""
+    results, end = [], 0
+    for placement in placements:
+        header, start = placement.header, end
+        end += len(header.names)
+        known = None if placement.framework.is_traced else placement
+        results.append(QuantizedArray._wrap(header, arrays[start:end], known))
+    return results
+
+
+def with_draw(
+    inputs: Sequence[Any], seed: RandomState, framework: Framework, device: int, noop: Any
+) -> list[Any]:
+    """Move the random state on, and put what it was in its place among the inputs."""
+    (state,), draw = seed._arrays, seed._draw(framework, device, noop)
+    return [draw if array is state else array for array in inputs]
+
+
+def check_noop(options: Options, framework: Framework, out: Any) -> None:
+    if options.noop is not None and out is None:
+        outputs.check_mutable(framework)
+        raise ValueError("noop needs out=, the result to leave as it is")
+
+
+def _cast(
+    framework: Framework,
+    x: Any,
+    view: View,
+    format: Any,
+    axes: tuple[int, ...],
+    options: Options,
+    out: Sequence[Any] | None,
+    restored: View | None = None,
+) -> tuple[Sequence[Any], tuple[Placement, ...]]:
+    """`out` has a result for each axis, or the one array that `restored` describes."""
+    operands: Operands = NO_OPERANDS
+    fresh: list[Any] = []
+    try:
+        if options.check() or isinstance(format, DelayedScaling):
+            check_noop(options, framework, out)
+            operands = read_operands(options, format, framework, view.device, 0, fresh)
+        given, arrays, numbers, noop = operands
+        layout = "compact" if restored else options.scale_layout
+        call, placements = _prepare(
+            framework, view, plain_format(format), axes, layout, given, restored
+        )
+        if out is not None and not restored:
+            results, out = out, []
+            for result, placement in zip(results, placements, strict=True):
+                out += outputs.result_arrays(result, placement)
+        if noop is True:
+            return (), placements
+        inputs = [x, *arrays]
+        if isinstance(options.seed, RandomState):
+            call.check(inputs, out)
+            inputs = with_draw(inputs, options.seed, framework, view.device, noop)
+        return call.run(inputs, out, numbers), placements
+    except Exception:
+        unbind(fresh)
+        raise
+
+
+def quantize(
+    x: Any, format: Any, axes: tuple[int, ...], options: Options, out: Sequence[Any] | None = None
+) -> Sequence[QuantizedArray]:
+    """A result for each axis, from one read of x."""
+    if is_compiling() and leaves_graph(x):
+        return untraced(quantize, x, format, axes, options, out)
+    framework, x = interop.adopt(x)
+    arrays, placements = _cast(framework, x, framework.describe(x), format, axes, options, out)
+    return wrap(placements, arrays) if out is None else out
+
+
+def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) -> Any:
+    if is_compiling() and leaves_graph(x):
+        return untraced(fake_quantize, x, format, axis, options, out)
+    framework, x = interop.adopt(x)
+    view = framework.describe(x)
+    array, restored = None, View(view.dtype, view.shape, (), view.device)
+    if out is not None:
+        array, restored = outputs.plain_array(out, view.shape, framework, view.device)
+
+    def round_trip(array: Any) -> Any:
+        target = None if array is None else [array]
+        arrays, _ = _cast(framework, x, view, format, (axis,), options, target, restored)
+        return arrays[0] if array is None else array
+
+    result = framework.straight_through(round_trip, x, array)
+    return result if out is None else out

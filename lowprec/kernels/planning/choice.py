@@ -1,0 +1,229 @@
+"""Choosing row and tile kernels, from an operation and its traits but never from its sizes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lowprec.core import dtypes
+from lowprec.core import operations as ops
+from lowprec.core.elements import FloatElement
+from lowprec.core.layout import FIELD_NAMES, Plan, ceil_div
+from lowprec.core.operands import field_operand
+from lowprec.core.scheme import Scheme
+from lowprec.core.tasks import Task
+from lowprec.kernels.planning.geometry import Framing, Traits
+from lowprec.kernels.planning.source import Kernel, dtype_constant
+from lowprec.kernels.planning.walks import (
+    LONGEST_ROW_BLOCK,
+    THREADS,
+    TILE,
+    RowWalk,
+    TileWalk,
+    team_for,
+)
+
+# 16-bit values for each thread, and threads in each block, as measured on an H100.
+_WORKLOADS = {"measure": (64, THREADS), "convert": (16, THREADS), "small": (16, 128)}
+
+_remembered = functools.lru_cache(maxsize=4096)
+
+
+class Pass(NamedTuple):
+    """One kernel's trip over a tensor."""
+
+    kernel: Kernel
+    operands: tuple[str, ...]
+    walk: RowWalk | TileWalk
+
+
+class _Chooser:
+    """What the passes of one operation have in common."""
+
+    def __init__(self, operation: ops.Operation, traits: Traits) -> None:
+        self.operation, self.traits = operation, traits
+        sample = Task(operation, (0, 0))  # No size changes a dtype or a layout.
+        self.plans = sample.plans
+        self.dtypes = {name: sample.fields[name].dtype for name in operation.strided}
+        self.itemsize = max(map(dtypes.itemsize, self.dtypes.values()), default=2)
+        self.axes = {"straight": 0, "turned": 0}
+        self.slots: dict[str, str] = {}
+        for direction, plan in enumerate(self.plans):
+            side = "turned" if traits.loads_turned != bool(direction) else "straight"
+            self.axes[side] = -plan.axis
+            self.slots |= {field_operand(name, direction): f"{side}_{name}" for name in FIELD_NAMES}
+
+    def chunk_width(self, scheme: Scheme) -> int:
+        """A chunk lies within one block, and its codes fill whole words."""
+        block, traits = scheme.block_columns or 0, self.traits
+        if block % 16:
+            return 8
+        if 8 * scheme.element.bits % 32 or (traits.is_tiled and scheme.is_square):
+            return 16
+        if traits.is_small and block >= 128 and not traits.is_tiled:
+            return 8  # Latency is all that counts, and two narrow chunks of a block load sooner.
+        # Wide chunks of restored values fill whole sectors only if they are aligned.
+        fills_sectors = self.itemsize == 2 and traits.aligned_width == 16
+        return 16 if "restored" not in self.dtypes or fills_sectors else 8
+
+    def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> RowWalk:
+        usual = "measure" if stage == "measure" else "convert"
+        values, threads = _WORKLOADS["small" if self.traits.is_small else usual]
+        wanted = max(values * 2 // self.itemsize // width, 1)
+        chunks = max(ceil_div(group or self.traits.length, width), 1)
+        team, each = team_for(chunks, wanted, width, whole_blocks)
+        spans = max(wanted // each, 1)
+        return RowWalk(max(threads, team), team, each, spans, width, group, stage == "quantize")
+
+    def walk_tiles(self, team: int, span: int = TILE) -> TileWalk:
+        """`span` is how much of a tile is used along a side's blocks."""
+        rows, columns = (span if self.axes[side] else TILE for side in ("turned", "straight"))
+        return TileWalk(team, rows, columns)
+
+    def define(
+        self,
+        stage: str,
+        walk: RowWalk | TileWalk,
+        width: int,
+        operands: Sequence[str],
+        constants: dict[str, Any],
+        rule: str | None = None,
+    ) -> Pass:
+        traits = self.traits
+        aligned = traits.aligned_width >= width
+        constants = {
+            "THREADS": walk.threads,
+            # As many tiles on a multiprocessor as leave each enough registers.
+            "RESIDENT_BLOCKS": 2 if self.itemsize > 2 else 4 if aligned else 3,
+            "WIDTH": width,
+            "ALIGNED": aligned,
+            "INPUT": dtype_constant(self.dtypes.get("x")),
+            "OUTPUT": dtype_constant(self.dtypes.get("restored")),
+            "BATCH_DIMS": traits.batch_dims,
+            "VIEWS": len(traits.turned),
+            "SIDES": 1 + traits.is_tiled,
+            "STRAIGHT_AXIS": self.axes["straight"],
+            "TURNED_AXIS": self.axes["turned"],
+            "HAS_OFFSET": any(plan.scheme.has_offset for plan in self.plans),
+            "STACKED": False,
+            "GROUP": 0,
+            "LONG_BLOCKS": False,
+            **walk.constants,
+            **constants,
+        }
+        kernel = Kernel.define(
+            f"{stage}_{'tiles' if traits.is_tiled else 'rows'}",
+            [self.slots.get(name, name) for name in operands],
+            self.operation.given,
+            Framing.size_count(traits),
+            constants,
+            rule,
+            traits.is_wide,
+        )
+        return Pass(kernel, tuple(operands), walk)
+
+
+def _format_constants(plan: Plan) -> dict[str, Any]:
+    scheme, element, grid = plan.scheme, plan.scheme.element, plan.grid
+    return {
+        "BITS": element.bits,
+        "EXPONENT_BITS": element.exponent_bits if isinstance(element, FloatElement) else 0,
+        "MANTISSA_BITS": element.mantissa_bits if isinstance(element, FloatElement) else 0,
+        "LARGEST": float(element.largest),
+        "PER_TENSOR": scheme.is_per_tensor,
+        "HAS_GLOBAL_SCALE": scheme.has_global_scale,
+        "SCALE_DTYPE": dtype_constant(scheme.scale_storage),
+        "SCALE_BYTES": dtypes.itemsize(scheme.scale_storage),
+        "SCALE_IS_E8M0": scheme.scale_dtype == "float8_e8m0fnu",
+        "ORDER": grid.order.upper(),
+        "PADDED": not plan.is_compact,
+        "SCALE_HEIGHT": grid.height,
+    }
+
+
+def _rule_constants(scheme: Scheme) -> dict[str, Any]:
+    return {
+        "EMAX": math.frexp(scheme.element.largest)[1] - 1,
+        "EXPONENT_CARRY": scheme.exponent_carry,
+        "EPSILON": scheme.epsilon,
+        "POWER_OF_TWO": scheme.power_of_two,
+        "SQUARE": scheme.is_square,
+    }
+
+
+def _measuring_operands(operation: ops.Operation) -> list[str]:
+    return ["x", "statistics", *["noop"] * ("noop" in operation.inputs)]
+
+
+@_remembered
+def tensor_amax(operation: ops.Amax | ops.Quantize, traits: Traits) -> Pass:
+    """It is the same kernel whatever the format."""
+    noop = tuple(given for given in operation.given if given[0] == "noop")
+    chooser = _Chooser(ops.Amax(operation.dtype, noop), traits)
+    walk = chooser.walk_rows("measure", 8, 0)
+    return chooser.define("measure", walk, 8, _measuring_operands(operation), {})
+
+
+def measures_tensor(operation: ops.Quantize) -> bool:
+    has_scale = not {"amax", "amax_bits", "multiplier"}.isdisjoint(operation.operands)
+    return operation.scheme.needs_tensor_amax and not has_scale
+
+
+def _group_for(scheme: Scheme, traits: Traits) -> tuple[int, bool]:
+    """The block length to compile for (0 for a whole row), and whether it needs its own pass."""
+    if scheme.is_per_tensor:
+        return 0, False
+    group = traits.group
+    if not traits.is_tiled:
+        return group, (group or traits.length) > LONGEST_ROW_BLOCK
+    group = group or traits.length
+    return group, not 0 < group <= TILE
+
+
+@_remembered
+def quantize(operation: ops.Quantize, traits: Traits) -> tuple[Pass, ...]:
+    """A pass that measures blocks, if they are too long for a team or a tile, and the cast."""
+    chooser, scheme = _Chooser(operation, traits), operation.scheme
+    group, is_long = _group_for(scheme, traits)
+    width = chooser.chunk_width(scheme)
+
+    def walk(stage: str) -> RowWalk | TileWalk:
+        if not traits.is_tiled:
+            return chooser.walk_rows(stage, width, group, not is_long and not scheme.is_per_tensor)
+        if is_long or not group:
+            return chooser.walk_tiles(math.gcd(group, TILE) // width)
+        return chooser.walk_tiles(group // width, TILE // group * group)
+
+    blocks = {"GROUP": group, "LONG_BLOCKS": is_long}
+    constants = {
+        **_format_constants(chooser.plans[0]),
+        **_rule_constants(scheme),
+        **blocks,
+        "TURNS_RESTORED": any(traits.turned[1:]),
+    }
+    operands = [*operation.operands, *["statistics"] * (is_long or measures_tensor(operation))]
+    cast = chooser.define("quantize", walk("quantize"), width, operands, constants, scheme.rule)
+    if not is_long:
+        return (cast,)
+    measured = _measuring_operands(operation)
+    return chooser.define("measure", walk("measure"), width, measured, blocks), cast
+
+
+@_remembered
+def dequantize(operation: ops.Dequantize, traits: Traits) -> Pass:
+    chooser = _Chooser(operation, traits)
+    width = chooser.chunk_width(operation.scheme)
+    walk = TileWalk() if traits.is_tiled else chooser.walk_rows("dequantize", width, 0)
+    constants = {
+        **_format_constants(chooser.plans[0]),
+        "GROUP": traits.group,
+        "STACKED": operation.stacked_dims > 0,
+    }
+    return chooser.define("dequantize", walk, width, operation.operands, constants)
+
+
+@_remembered
+def transpose_codes(operation: ops.TransposeCodes, traits: Traits) -> Pass:
+    chooser = _Chooser(operation, traits)
+    constants = _format_constants(chooser.plans[0])
+    return chooser.define("transpose", TileWalk(), 16, operation.operands, constants)

@@ -1,0 +1,84 @@
+"""How threads walk over a batch of matrices. A walk is chosen once; its grid follows the sizes."""
+
+from typing import NamedTuple
+
+from lowprec.core.layout import ceil_div
+
+THREADS = 256
+TILE = 128
+MOST_VALUES_PER_THREAD = 64
+LONGEST_ROW_BLOCK = THREADS * MOST_VALUES_PER_THREAD  # Longer ones need a statistics pass.
+SMALLEST_FULL_TEAM = 8  # A smaller team that took several chunks each would scatter its accesses.
+
+
+class Extent(NamedTuple):
+    """A matrix whose blocks run along its rows, and the grid of its scales."""
+
+    rows: int
+    length: int
+    groups: int = 0
+    padded_rows: int = 0
+    padded_groups: int = 0
+
+
+class Grid(NamedTuple):
+    """A count of thread blocks, and the divisors by which each finds its place."""
+
+    blocks: int
+    across: int
+    down: int
+    segments: int = 1
+
+
+class RowWalk(NamedTuple):
+    """Spans that stay within groups (whole rows if `group` is 0)."""
+
+    threads: int
+    team: int
+    chunks: int
+    spans: int
+    width: int
+    group: int
+    covers_padding: bool  # Only a walk that writes scales has work there.
+
+    @property
+    def constants(self) -> dict[str, int]:
+        sizes = {"TEAM": self.team, "CHUNKS": self.chunks, "SPANS": self.spans}
+        return sizes | {"SPAN_PER_GROUP": self.group > 0}
+
+    def grid(self, matrices: int, extent: Extent) -> Grid:
+        threads, team, chunks, spans, width, group, covers_padding = self
+        segments = ceil_div(group or extent.length, team * chunks * width) or 1
+        across = (ceil_div(extent.length, group) or 1 if group else 1) * segments
+        down = max(extent.rows, extent.padded_rows * covers_padding, 1)
+        blocks = ceil_div(matrices * down * across, spans * threads // team)
+        return Grid(blocks or 1, across, down, segments)
+
+
+class TileWalk(NamedTuple):
+    team: int = 1
+    rows: int = TILE  # How much of a tile is used: a whole number of blocks.
+    columns: int = TILE
+    threads: int = THREADS
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"TEAM": self.team, "TILE_ROWS": self.rows, "TILE_COLUMNS": self.columns}
+
+    def grid(self, matrices: int, extent: Extent) -> Grid:
+        across = ceil_div(extent.length, self.columns) or 1
+        down = ceil_div(extent.rows, self.rows) or 1
+        return Grid(matrices * down * across or 1, across, down)
+
+
+def team_for(chunks: int, wanted: int, width: int, whole_blocks: bool) -> tuple[int, int]:
+    """Threads, and chunks for each near to `wanted`, that leave the fewest lanes idle."""
+    if not whole_blocks and chunks > 32 * wanted:
+        return 32, wanted
+    choices = []
+    for each in range(1, MOST_VALUES_PER_THREAD // width + 1):
+        team = 1 << (ceil_div(chunks, each) - 1).bit_length()
+        if team <= (THREADS if whole_blocks else 32):
+            is_scattered = each > 1 and team < SMALLEST_FULL_TEAM
+            choices.append((team * each, is_scattered, abs(each - wanted), team, each))
+    return min(choices)[-2:]

@@ -1,1 +1,0 @@
-"""The verbs as a compiler sees them: one module for each framework that traces Python."""

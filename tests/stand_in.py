@@ -1,0 +1,120 @@
+"""A stand-in for CuPy, with two GPUs in host memory. It runs no kernel, but records each launch."""
+
+import contextlib
+import ctypes
+import re
+import struct
+import sys
+import threading
+from types import ModuleType, SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+import lowprec as lp
+from lowprec.core.operands import OPERANDS
+from lowprec.kernels.runtime import compiler, launcher
+
+
+class Memset(NamedTuple):
+    address: int
+    nbytes: int
+    stream: int
+
+
+class Launched(NamedTuple):
+    """`jobs` has each one's operands, by the names of their slots, read as the kernel would."""
+
+    name: str
+    constants: dict
+    blocks: int
+    jobs: list
+    first_blocks: list
+    stream: int
+    device: int
+
+
+class Array:
+    __module__ = "cupy"
+
+    def __init__(self, host, device=0):
+        self.host, self.data = host, SimpleNamespace(ptr=host.ctypes.data, device_id=device)
+        for name in ("shape", "strides", "dtype", "itemsize", "ndim"):
+            setattr(self, name, getattr(host, name))
+        self.device = contextlib.nullcontext()
+
+    def set(self, values):
+        self.host[...] = values
+
+
+class StandIn(ModuleType):
+    ndarray = Array
+
+    def __init__(self):
+        super().__init__("cupy")
+        self.events, self.sources, self.stream, self._thread = [], [], 5, threading.local()
+        runtime = SimpleNamespace(
+            getDevice=lambda: getattr(self._thread, "device", 0),
+            setDevice=lambda device: setattr(self._thread, "device", device),
+            memsetAsync=lambda at, _, nbytes, stream: self.events.append(
+                Memset(at, nbytes, stream)
+            ),
+            streamIsCapturing=lambda stream: False,
+        )
+        self.cuda = SimpleNamespace(
+            runtime=runtime,
+            driver=SimpleNamespace(launchKernel=self._launch),
+            Device=self._selecting,
+            get_current_stream=lambda device: SimpleNamespace(ptr=self.stream + device),
+        )
+
+    @classmethod
+    def install(cls, patch):
+        self = cls()
+        patch.setitem(sys.modules, "cupy", self)
+        patch.delitem(sys.modules, "lowprec.interop.cupy", raising=False)
+        patch.setattr(lp.interop, "_BY_TYPE", {})
+        patch.setenv("LOWPREC_ARCH", "sm_90")
+        patch.setattr(compiler, "compiled_file", lambda source, architecture: source)
+        patch.setattr(launcher, "_thread", launcher._Thread())
+        patch.setattr(launcher, "driver_version", lambda: 13000)
+        return self
+
+    def empty(self, shape, dtype):
+        return Array(np.empty(shape, dtype), self.cuda.runtime.getDevice())
+
+    def RawModule(self, path):
+        self.sources.append((path, self.cuda.runtime.getDevice()))
+        function = SimpleNamespace(kernel=SimpleNamespace(ptr=len(self.sources) - 1))
+        return SimpleNamespace(get_function=lambda name: function)
+
+    @contextlib.contextmanager
+    def _selecting(self, device):
+        before = self.cuda.runtime.getDevice()
+        self.cuda.runtime.setDevice(device)
+        yield
+        self.cuda.runtime.setDevice(before)
+
+    def _launch(self, function, blocks, _y, _z, threads, _ty, _tz, _shared, stream, pointers, _):
+        source, device = self.sources[function]
+        assert device == self._thread.device, "the thread has no context on the kernel's GPU"
+        constants = dict(re.findall(r"^constexpr auto (\w+) = (.*);", source, re.MULTILINE))
+        assert threads == int(constants["THREADS"])
+        room, size = int(constants["JOBS"]), int(constants["ARGUMENT_BYTES"])
+        parameters = ctypes.string_at(
+            ctypes.c_void_p.from_address(pointers).value, room * (size + 4)
+        )
+        starts = [
+            n for n in struct.unpack_from(f"{room}I", parameters, room * size) if n + 1 < 2**32
+        ]
+        slots = {
+            name: int(slot)
+            for name, slot in constants.items()
+            if re.sub("straight_|turned_", "", name.lower()) in OPERANDS and slot != "-1"
+        }
+        jobs = [
+            {name: struct.unpack_from("Q", parameters, at + 8 * n)[0] for name, n in slots.items()}
+            for at in range(0, len(starts) * size, size)
+        ]
+        name = re.search(r"(\w+)\(const __grid_constant__", source)[1]
+        self.events.append(Launched(name, constants, blocks, jobs, starts, stream, device))
