@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,15 +36,17 @@ def framework_named(name: str) -> Framework:
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is following this Python. Asking must not import PyTorch."""
-    try:
-        return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-    except AttributeError:  # Its import is blocked, or under way in another thread.
-        return False
+    return False
+
+
+is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]  # Followed instead.
 
 
 def leaves_graph(array: Any) -> bool:
     """While compiling: whether it is no tensor, so that work on it must run eagerly."""
-    return not isinstance(array, sys.modules["torch"].Tensor)
+    import torch
+
+    return not isinstance(array, torch.Tensor)
 
 
 def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
