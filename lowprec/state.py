@@ -10,7 +10,7 @@ import numpy as np
 from lowprec import dispatch, interop, kernels
 from lowprec.core.arguments import check_choice, is_integer
 from lowprec.core.layout import HOST
-from lowprec.core.operations import Draw, UpdateScale
+from lowprec.core.operations import UpdateScale
 from lowprec.dispatch.caching import constant
 from lowprec.formats import FP8, Format, as_format
 from lowprec.interop import Framework, device_label, is_compiling
@@ -106,7 +106,7 @@ def unbind(fresh: list[Any]) -> None:
         state._home, state._arrays = None, arrays
 
 
-_drawing, _updating = constant(Draw), constant(UpdateScale)
+_updating = constant(UpdateScale)
 
 
 class RandomState(_State):
@@ -120,14 +120,6 @@ class RandomState(_State):
     @staticmethod
     def _pack(seed: int, calls: int) -> np.ndarray:
         return np.array([check_seed(seed), check_seed(calls, "calls")], np.uint64).view(np.int64)
-
-    def _draw(self, framework: Framework, device: int, noop: Any) -> Any:
-        """A copy of the state, which then moves on unless `noop` is an array that says not to."""
-        given, inputs = [("random_state", "")], list(self._arrays)
-        if noop is not False:
-            given.append(("noop", framework.describe(noop).dtype))
-            inputs.append(noop)
-        return dispatch.run(framework, device, _drawing(tuple(given)), (), *inputs)[0]
 
     def state_dict(self) -> dict[str, int]:
         """The seed and the count of calls so far. Reading them waits for the device."""

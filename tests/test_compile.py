@@ -50,18 +50,17 @@ TASKS = [
     quantize("mxfp6", layout="gemm"),
     quantize("mxfp6-e3m2", fake=True),
     quantize("mxfp4", axes=(-2,), fake=True, seed=None, tensor_index=None),
-    quantize("nvfp4"),
+    quantize("nvfp4", noop="int32", random_state=None, tensor_index=None),
     dequantize("fp8-1x128", "float16"),
     dequantize("nvfp4", "float32", axis=-2),
     Task(ops.TransposeCodes(scheme("nvfp4-16x16"), (-1, -2)), SHAPE),
     Task(ops.RearrangeScales(scheme("mxfp4"), (-1, -1), ("compact", "gemm")), SHAPE),
     Task(ops.UpdateScale(False, 448.0, 0.0, False), (1024,)),
-    Task(ops.Draw((("random_state", None), ("noop", "int32"))), ()),
 ]
 
 
 def kernels_of(task):
-    return [launch.kernel for launch in programs.program_for(task, True).launches]
+    return [launch.step.kernel for launch in programs.program_for(task, True).launches]
 
 
 KERNELS = [kernel for task in TASKS for kernel in kernels_of(task)]
@@ -115,7 +114,7 @@ def test_an_element_that_cannot_be_packed_is_refused_by_the_piece_that_packs():
 
 def test_python_packs_the_bytes_that_each_kernel_asserts():
     for task in TASKS:
-        for kernel, _, _, operands, sizes, _ in programs.program_for(task, True).launches:
+        for (kernel, operands, _), _, sizes in programs.program_for(task, True).launches:
             assert f"ARGUMENT_BYTES = {8 * len(operands) + len(sizes)};" in kernel.constants
     wrong = KERNELS[0].source("sm_90").replace("ARGUMENT_BYTES = ", "ARGUMENT_BYTES = 8 + ")
     with pytest.raises(RuntimeError, match=r"job\.JOB\(\d+\).*Python packs another Job"):

@@ -94,6 +94,18 @@ def test_activation_checkpointing_gives_the_same_gradient():
     assert_same(*(torch.autograd.grad(y.sum(), layer.weight) for y in (recomputed, layer(x))))
 
 
+@on_each_device
+def test_saved_codes_may_be_moved_but_not_rearranged(device):
+    layer, x = Linear(256, 128, device=device), randn(128, 256, device=device)
+    with torch.autograd.graph.save_on_cpu(pin_memory=device == "cuda"):
+        moved = layer(x)
+    assert_same(*(torch.autograd.grad(y.sum(), layer.weight) for y in (moved, layer(x))))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous(), lambda t: t.mT):
+        y = layer(x)
+    with pytest.raises(ValueError, match="not C-contiguous"):
+        y.sum().backward()
+
+
 def test_bad_input_is_refused():
     with pytest.raises(ValueError, match="last size must be 32"):
         Linear(32, 16)(randn(4, 16))

@@ -6,7 +6,7 @@ from torch.nn.functional import ScalingType
 from torch_helpers import on_each_device, randn, relative_error
 
 import lowprec as lp
-from lowprec.torch import native, scaled_mm
+from lowprec.torch import Linear, native, scaled_mm, stages
 
 HOPPER, ADA, BLACKWELL = (native.Gpu(sm, (13, 0)) for sm in [(9, 0), (8, 9), (10, 0)])
 FP8_PAIRS = [
@@ -130,6 +130,40 @@ def test_operands_are_handed_over_in_pytorchs_layout(kernel_patch, formats, shap
     if shape[0] == 256:
         own = [a.data, a.scale, b.data, b.scale]
         assert [array.data_ptr() for array in handed] == [array.data_ptr() for array in own]
+
+
+@pytest.mark.parametrize("tokens", [256, 21])
+@pytest.mark.parametrize("format", ["fp8", "fp8-row", "fp8-1x128", "mxfp8", "nvfp4"])
+def test_a_layer_casts_straight_into_pytorchs_layout(kernel_patch, format, tokens):
+    class WritingBytes(stages.DirectCall):
+        """As the kernels do, it takes no notice of the dtypes and strides of its outputs."""
+
+        def __init__(self, *arguments, allocate):
+            super().__init__(*arguments)
+            self.allocate = allocate
+
+        def run(self, inputs):
+            outputs = self.allocate()
+            for output, plain in zip(outputs, super().run(inputs), strict=True):
+                output.untyped_storage().copy_(plain.untyped_storage())
+            return outputs
+
+    def multiply(a, b, scales_a, scalings_a, _, scales_b, scalings_b, __, bias, output_dtype):
+        products.append(read_as_cublas(a, scales_a, scalings_a))
+        return (products[-1] @ read_as_cublas(b.t(), scales_b, scalings_b).T).to(output_dtype)
+
+    def step():
+        y = layer(x)
+        return y, *torch.autograd.grad(y, [x, layer.weight], randn(tokens, 128, seed=1))
+
+    layer, x = Linear(640, 128, False, format=format), randn(tokens, 640).requires_grad_()
+    expected, products = step(), []
+    stages._prepare.cache_clear()
+    kernel_patch.setattr(native, "gpu_of", lambda _: HOPPER if format[0] == "f" else BLACKWELL)
+    kernel_patch.setattr(torch, "_scaled_mm_v2", multiply)
+    kernel_patch.setattr(stages, "DirectCall", WritingBytes)
+    assert max(map(relative_error, step(), expected)) < 1e-5
+    assert len(products) == 3
 
 
 @pytest.mark.parametrize(

@@ -97,9 +97,10 @@ def test_a_dispatch_mode_changes_no_result(device):
         layer(x).sum().backward()
         return everything(x.detach()), x.grad, layer.weight.grad
 
-    with FlopCounterMode(display=False):
+    with FlopCounterMode(display=False) as counter:
         watched = step()
     assert_same(watched, step())
+    assert counter.get_flop_counts()["Global"][torch.ops.lowprec.stage] == 3 * 2 * 40 * 64 * 32
 
 
 def test_the_operator_checks_arrays_that_nothing_else_has():
@@ -158,13 +159,29 @@ def test_projections_quantize_and_save_their_input_once_and_save_no_weight(forma
     model, x = Projections(format), randn(2, 96, 128).requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = torch.compile(model, backend=backend, fullgraph=True)(x)
-    casts = [node for node in graphs[0].graph.nodes if node.target is torch.ops.lowprec.run.default]
-    assert sum('"Quantize"' in node.args[0] for node in casts) == 1
+    calls = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.lowprec.stage.default)
+    assert [node.args[0].partition("=")[0] for node in calls] == ["x", *["x.rows"] * 3]
     assert [t.shape for t in saved if t.dtype == torch.uint8] == [(128, 192)]
     wanted = [x, *(layer.weight for layer in model.layers)]
     actual, expected = (torch.autograd.grad(each.square().sum(), wanted) for each in (y, model(x)))
     assert_same(actual[1:], expected[1:])
     torch.testing.assert_close(actual[0], expected[0])
+
+
+@on_each_device
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("odd", [None, 0.0, float("inf"), float("nan")])
+def test_an_amax_that_the_graph_finds_is_the_kernels(device, format, odd):
+    layer = lpt.Linear(64, 32, False, device, torch.bfloat16, format=format)
+    x = randn(48, 64, device=device, dtype=torch.bfloat16)
+    if odd is not None:
+        x[slice(None) if odd == 0 else 3] = -odd
+    outcomes = []
+    for each in (torch.compile(layer, backend="aot_eager", fullgraph=True), layer):
+        for rows in (x.requires_grad_(), x[:0]):
+            y = each(rows)
+            outcomes.append([y, *torch.autograd.grad(y, [rows, layer.weight], y.detach())])
+    torch.testing.assert_close(outcomes[:2], outcomes[2:], rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu

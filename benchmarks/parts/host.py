@@ -119,8 +119,7 @@ def _calls(x: Any) -> Iterator[tuple[str, Callable[[], float], Any]]:
 def _training_step(kind: Any, bias: bool) -> Callable[[], float]:
     layer = kind(512, 512, bias, device="cuda", dtype=torch.bfloat16)
     x, gradient = _randn(512, 512).requires_grad_(), _randn(512, 512)
-    wanted = [x, *layer.parameters()]
-    return lambda: _eager(lambda: torch.autograd.grad(layer(x), wanted, gradient), 300)
+    return lambda: _eager(lambda: layer(x).backward(gradient), 300)
 
 
 def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:

@@ -29,6 +29,8 @@ def packed_bytes(count: int, bits: int) -> int:
 
 
 def move_to_end(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
+    if axis == -1:
+        return items
     axis %= len(items)
     return (*items[:axis], *items[axis + 1 :], items[axis])
 
@@ -43,8 +45,10 @@ def contiguous_strides(shape: Shape) -> Shape:
 
 def reach_of(shape: Shape, strides: Shape) -> int:
     """How many elements an array covers from its address on."""
-    steps = zip(shape, strides, strict=True)
-    return 0 if 0 in shape else 1 + sum([(size - 1) * step for size, step in steps if step > 0])
+    reach = 1
+    for size, step in zip(shape, strides, strict=True):
+        reach += (size - 1) * step if step > 0 else 0
+    return 0 if 0 in shape else reach
 
 
 class Field(NamedTuple):

@@ -42,7 +42,8 @@ OPERANDS = {
     "amax_bits": Operand("number"),  # Those of a float32.
     "multiplier": Operand("state", Field((), "float32")),
     "history": Operand("state", Field((1,), "float32")),  # A cast touches only the first entry.
-    "random_state": Operand("state", Field((2,), "int64")),  # A seed, then the count of calls.
+    # A seed, then the count of calls. A call's first task takes a draw from it for all its tasks.
+    "random_state": Operand("state", Field((2,), "int64")),
     "draw": Operand("plain", Field((2,), "int64")),  # A random state as one call found it.
     "seed": Operand("number"),
     "tensor_index": Operand("number"),  # Present whenever rounding is stochastic.

@@ -50,6 +50,10 @@ class Operation:
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
         """The shape and dtype of each array. Sizes may be symbolic."""
+        return self._given_fields
+
+    @cached_property
+    def _given_fields(self) -> dict[str, Field]:
         return {
             name: OPERANDS[name].field or Field((), str(dtype))
             for name, dtype in self.given
@@ -94,12 +98,11 @@ class Quantize(Operation):
         return tuple([make_plan(self.scheme, shape, axis, self.scale_layout) for axis in self.axes])
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
-        if self.restored:
-            outputs = [Field(shape, self.restored)]
-        else:
-            outputs = [field for plan in plans for field in plan.fields.values()]
+        outputs = [Field(shape, self.restored)] if self.restored else []
+        for plan in () if self.restored else plans:
+            outputs += plan.fields.values()
         named = dict(zip(self.outputs, outputs, strict=True), x=Field(shape, self.dtype))
-        return named | super().fields(shape, plans)
+        return named | self._given_fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +137,7 @@ class Amax(Operation):
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
         own = {"x": Field(shape, self.dtype), "statistics": Field((), "float32")}
-        return own | super().fields(shape, plans)
+        return own | self._given_fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,20 +186,7 @@ class UpdateScale(Operation):
     given = (("multiplier", None), ("history", None))
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
-        return super().fields(shape, plans) | {"history": Field(shape, "float32")}
-
-
-@dataclass(frozen=True, eq=False)
-class Draw(Operation):
-    """Copy a random state and move it on, as one step, so that no two calls find the same."""
-
-    given: Given = ()  # The state, and any noop.
-
-    outputs = ("draw",)
-
-    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
-        fields = super().fields(shape, plans)
-        return fields | {"draw": fields["random_state"]}
+        return self._given_fields | {"history": Field(shape, "float32")}
 
 
 _KINDS = {

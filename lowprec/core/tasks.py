@@ -1,6 +1,7 @@
 """Operations joined with sizes, and the order in which their operands are handed over."""
 
 import functools
+from itertools import zip_longest
 from typing import Any
 
 from lowprec.core.layout import Field, Plan, Shape, contiguous_strides
@@ -17,8 +18,9 @@ class Task:
 
     def __init__(self, operation: Operation, shape: Shape, strides: tuple[Shape, ...] = ()) -> None:
         self.operation, self.shape = operation, tuple(shape)
-        strides += ((),) * (len(operation.strided) - len(strides))
-        self.strides = [given or contiguous_strides(self.shape) for given in strides]
+        self.strides: dict[str, Shape] = {}
+        for name, given in zip_longest(operation.strided, strides):
+            self.strides[name] = given or contiguous_strides(self.shape)
         self.plans: tuple[Plan, ...] = operation.plans(self.shape)
         self.fields: dict[str, Field] = operation.fields(self.shape, self.plans)
 
@@ -41,9 +43,9 @@ class Slots:
         for place, (index, name) in enumerate(self.all):
             self.places[index][name] = place
 
-    def named(self, index: int, row: list[Any]) -> dict[str, Any]:
-        """One task's operands, out of a whole row."""
-        return {name: row[place] for name, place in self.places[index].items()}
+    def named(self, row: list[Any]) -> list[dict[str, Any]]:
+        """Each task's operands, out of a whole row."""
+        return [{name: row[place] for name, place in own.items()} for own in self.places]
 
 
 slots_for = functools.lru_cache(maxsize=4096)(Slots)

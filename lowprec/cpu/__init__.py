@@ -1,6 +1,6 @@
 """The NumPy backend: the readable definition of the bytes. It fills the arrays it is handed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,15 @@ _STEPS: dict[type, Callable[[Task, dict[str, Any]], None]] = {
     ops.RearrangeScales: rearrange.rearrange_scales,
     ops.TransposeCodes: rearrange.transpose_codes,
     ops.UpdateScale: state.update_scale,
-    ops.Draw: state.draw,
 }
 
 
-def run(task: Task, operands: dict[str, Any]) -> None:
-    if operands.get("noop"):
-        return
-    with np.errstate(all="ignore"):  # Overflow and NaN have defined results.
-        _STEPS[type(task.operation)](task, operands)
+def run(tasks: Sequence[Task], operands_of_each: Sequence[dict[str, Any]]) -> None:
+    shared: dict[str, Any] = {}
+    for task, operands in zip(tasks, operands_of_each, strict=True):
+        if operands.get("noop"):
+            continue
+        if "random_state" in operands:
+            shared["draw"] = state.draw(operands["random_state"])
+        with np.errstate(all="ignore"):  # Overflow and NaN have defined results.
+            _STEPS[type(task.operation)](task, operands | shared)

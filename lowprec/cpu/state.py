@@ -32,7 +32,9 @@ def update_scale(task: Task, operands: dict[str, Any]) -> None:
     history[0] = 0
 
 
-def draw(task: Task, operands: dict[str, Any]) -> None:
+def draw(random_state: np.ndarray) -> np.ndarray:
+    """Copy the state and move it on, as one step, so that no two calls find the same."""
     with _DRAWING:
-        operands["draw"][:] = operands["random_state"]
-        operands["random_state"][1:] += 1
+        found = random_state.copy()
+        random_state[1:] += 1
+    return found

@@ -7,7 +7,7 @@ from lowprec.core.layout import Shape
 from lowprec.core.operations import Operation
 from lowprec.dispatch.caching import prepared
 from lowprec.dispatch.call import Call, Request
-from lowprec.dispatch.direct import direct_call
+from lowprec.dispatch.direct import DirectCall
 from lowprec.interop import Framework
 
 __all__ = ["Call", "Request", "prepare", "run"]
@@ -25,7 +25,7 @@ def prepare(
         from lowprec.dispatch.jax_primitive import JaxCall
 
         return JaxCall(requests)
-    return direct_call(framework, device, requests, indices)
+    return DirectCall(framework, device, requests, indices)
 
 
 @prepared

@@ -15,12 +15,12 @@ from lowprec.formats import Format
 from lowprec.interop import Framework, is_compiling
 
 T = TypeVar("T")
-_SIGNATURES = 4096  # Beyond these, the least recently used is prepared again when it comes back.
+SIGNATURES = 1024  # Beyond these, the least recently used is prepared again when it comes back.
 
 
 def prepared(function: Callable[..., T]) -> Callable[..., T]:
     """Cache a function of a framework and sizes, unless tracing may have made those symbolic."""
-    remembered = functools.lru_cache(_SIGNATURES)(function)
+    remembered = functools.lru_cache(SIGNATURES)(function)
 
     def call(framework: Framework, *arguments: Any) -> T:
         return (function if framework.is_traced else remembered)(framework, *arguments)
@@ -31,7 +31,7 @@ def prepared(function: Callable[..., T]) -> Callable[..., T]:
 
 def constant(function: Callable[..., T]) -> Callable[..., T]:
     """Cache a function of formats and plain values, which `torch.compile` then does not follow."""
-    remembered = functools.lru_cache(_SIGNATURES)(function)
+    remembered = functools.lru_cache(SIGNATURES)(function)
 
     def while_tracing(*arguments: Any) -> Any:
         result = remembered(*arguments)

@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 from lowprec import cpu, kernels
@@ -15,15 +15,24 @@ from lowprec.interop import Framework, is_compiling, untraced
 
 
 class DirectCall(Call):
+    """`allocate` gives the outputs, where the caller wants them in other dtypes or strides."""
+
     def __init__(
-        self, framework: Framework, device: int, requests: Sequence[Request], indices: Sequence[int]
+        self,
+        framework: Framework,
+        device: int,
+        requests: Sequence[Request],
+        indices: Sequence[int] = (),
+        allocate: Callable[[], list[Any]] | None = None,
     ) -> None:
         self._framework, self._device = framework, device
-        self.tasks = [Task(*request) for request in requests]
-        self.slots = slots_for(tuple([task.operation for task in self.tasks]))
-        self._memory = MemoryCheck(framework, self.tasks, self.slots, indices)
-        fields = [field for task in self.tasks for field in task.outputs]
-        self._allocate = framework.allocator(fields, device)
+        self._tasks = tasks = list(starmap(Task, requests))
+        self._slots = slots = slots_for(tuple([task.operation for task in tasks]))
+        self._memory = MemoryCheck(framework, tasks, slots, indices)
+        self._allocate = allocate or framework.allocator(
+            [tasks[index].fields[name] for index, name in slots.outputs], device
+        )
+        self._launcher = None if device == HOST else kernels.Launcher(tasks, slots, device)
 
     def check(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> None:
         self._memory.addresses(inputs, outputs)
@@ -36,42 +45,21 @@ class DirectCall(Call):
     ) -> Sequence[Any]:
         if is_compiling():  # After a graph break. A graph cannot see writes through a pointer.
             return untraced(self.run, inputs, outputs, numbers)
-        addresses = self._memory.addresses(inputs, outputs)
+        framework, addresses = self._framework, self._memory.addresses(inputs, outputs)
         if outputs is None:
             outputs = self._allocate()
-            addresses += map(self._framework.address, outputs)
-        self._fill(inputs, outputs, addresses, numbers)
+            addresses += map(framework.address, outputs)
+        if self._launcher:
+            addresses += numbers
+            self._launcher.run(addresses, framework.stream(self._device), framework)
+        else:
+            row = [*map(framework.to_numpy, (*inputs, *outputs)), *numbers]
+            run = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else cpu.run
+            run(self._tasks, self._slots.named(row))
         return outputs
-
-    @abstractmethod
-    def _fill(self, inputs: Any, outputs: Any, addresses: list[int], numbers: Any) -> None: ...
-
-
-class _HostCall(DirectCall):
-    def _fill(self, inputs: Any, outputs: Any, addresses: list[int], numbers: Any) -> None:
-        row = [*map(self._framework.to_numpy, (*inputs, *outputs)), *numbers]
-        run = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else cpu.run
-        for index, task in enumerate(self.tasks):
-            run(task, self.slots.named(index, row))
 
 
 @functools.cache
 def _hidden_from_dynamo() -> Callable[..., None]:
     """`torch.compile` rewrites any NumPy code it meets as PyTorch, whose arithmetic differs."""
     return sys.modules["torch"].compiler.disable(lambda *arguments: cpu.run(*arguments))
-
-
-class _GpuCall(DirectCall):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._launcher = kernels.Launcher(self.tasks, self.slots, self._device)
-
-    def _fill(self, inputs: Any, outputs: Any, addresses: list[int], numbers: Any) -> None:
-        addresses += numbers
-        self._launcher.run(addresses, self._framework.stream(self._device), self._framework)
-
-
-def direct_call(
-    framework: Framework, device: int, requests: Sequence[Request], indices: Sequence[int] = ()
-) -> DirectCall:
-    return (_HostCall if device == HOST else _GpuCall)(framework, device, requests, indices)

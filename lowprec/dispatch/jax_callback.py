@@ -26,7 +26,7 @@ def on_host(
     def callback(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         row = [*map(np.asarray, (*inputs, *outputs)), *numbers]
         operands = dict(zip(operation.operands, row, strict=True))
-        worker.call(functools.partial(cpu.run, task, operands))
+        worker.call(functools.partial(cpu.run, [task], [operands]))
 
     return buffer_callback(callback, _output_types(task))(*inputs)
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from itertools import starmap
 from operator import lt
 from typing import Any
 
@@ -24,8 +25,8 @@ class MemoryCheck:
         self, framework: Framework, tasks: Sequence[Task], slots: Slots, indices: Sequence[int]
     ) -> None:
         self._framework, self._tasks, self._slots, self._indices = framework, tasks, slots, indices
-        self._input_bytes = [self._reach(*slot) for slot in slots.inputs]
-        self._cleared: list[int] = []  # The addresses that were last found not to overlap.
+        self._input_bytes = list(starmap(self._reach, slots.inputs))
+        self._cleared: list[int] = []  # The inputs' and outputs' addresses that last passed.
 
     def addresses(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> list[int]:
         """Those of the inputs and of any outputs, which are then claimed."""
@@ -34,32 +35,35 @@ class MemoryCheck:
             arrays, needed = inputs, self._input_bytes
         else:
             arrays, needed = [*inputs, *outputs], self._all_bytes
-        addresses, capacities = list(map(framework.address, arrays)), framework.capacities(arrays)
-        if capacities and (any(map(lt, capacities, needed)) or 0 in addresses):
-            self._refuse_freed(addresses, capacities, needed)
-        if outputs is not None:
-            if addresses != self._cleared:
-                self._refuse_overlaps(addresses)
-                self._cleared = addresses.copy()
-            framework.claim(outputs)
+        addresses = list(map(framework.address, arrays))
+        if addresses != self._cleared or outputs is None:  # A storage that shrinks also moves.
+            capacities = framework.capacities(arrays)
+            if capacities and (any(map(lt, capacities, needed)) or 0 in addresses):
+                self._refuse_freed(addresses, capacities, needed)
+            if outputs is None:
+                return addresses
+            self._refuse_overlaps(addresses)
+            self._cleared = addresses.copy()
+        framework.claim(outputs)
         return addresses
 
     def _view(self, index: int, name: str) -> View:
         task = self._tasks[index]
-        (shape, dtype), strided = task.fields[name], task.operation.strided
-        strides = task.strides[strided.index(name)] if name in strided else None
-        return View(dtype, shape, strides or contiguous_strides(shape), HOST)
+        shape, dtype = task.fields[name]
+        return View(dtype, shape, task.strides.get(name) or contiguous_strides(shape), HOST)
 
     def _reach(self, index: int, name: str) -> int:
-        dtype, shape, strides, _ = self._view(index, name)
-        return reach_of(shape, strides) * dtypes.itemsize(dtype)
+        task = self._tasks[index]
+        shape, dtype = task.fields[name]
+        count = reach_of(shape, task.strides[name]) if name in task.strides else math.prod(shape)
+        return count * dtypes.itemsize(dtype)
 
     @functools.cached_property
     def _all_bytes(self) -> list[int]:
         for index, name in self._slots.outputs:
             if name in self._tasks[index].operation.strided:
                 _refuse_shared_elements(self._view(index, name))
-        return self._input_bytes + [self._reach(*slot) for slot in self._slots.outputs]
+        return self._input_bytes + list(starmap(self._reach, self._slots.outputs))
 
     @functools.cached_property
     def _bytes_before(self) -> list[int]:

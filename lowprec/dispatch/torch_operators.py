@@ -17,9 +17,9 @@ from lowprec.core.layout import View
 from lowprec.core.operands import OPERANDS
 from lowprec.core.operations import parse_operation
 from lowprec.core.tasks import Slots, Task, slots_for
-from lowprec.dispatch.caching import constant
+from lowprec.dispatch.caching import SIGNATURES, constant
 from lowprec.dispatch.call import Call, Request
-from lowprec.dispatch.direct import DirectCall, direct_call
+from lowprec.dispatch.direct import DirectCall
 from lowprec.interop import device_label
 from lowprec.interop.torch import DTYPES, FRAMEWORK, LIBRARY
 
@@ -64,7 +64,7 @@ def _requests(texts: str, sizes: Sequence[int]) -> Iterator[Request]:
         yield Request(parse_operation(text), tuple(itertools.islice(unused, next(unused))))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(SIGNATURES)
 def _call_for(texts: str, sizes: tuple[int, ...], *views: View) -> DirectCall:
     """The views are of the inputs and any outputs. Nothing has checked them against the plan."""
     requests, slots = list(_requests(texts, sizes)), _slots_of(texts)
@@ -85,7 +85,7 @@ def _call_for(texts: str, sizes: tuple[int, ...], *views: View) -> DirectCall:
                 f"{device_label(view.device)}; it must be {dtype} {shape} on "
                 f"{device_label(device)}{'' if kind == 'values' else ', and contiguous'}"
             )
-    return direct_call(FRAMEWORK, device, requests, range(len(tasks)) if len(tasks) > 1 else ())
+    return DirectCall(FRAMEWORK, device, requests, range(len(tasks)) if len(tasks) > 1 else ())
 
 
 def _run(

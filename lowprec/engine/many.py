@@ -9,11 +9,11 @@ from lowprec.dispatch import Call
 from lowprec.dispatch.caching import prepared
 from lowprec.engine import outputs
 from lowprec.engine.options import NO_OPERANDS, Options, plain_format, read_operands
-from lowprec.engine.quantizing import BOTH, check_noop, plan_cast, with_draw, wrap
+from lowprec.engine.quantizing import BOTH, check_noop, plan_cast, wrap
 from lowprec.interop import Framework, is_compiling, leaves_graph, untraced
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import Placement
-from lowprec.state import DelayedScaling, RandomState, unbind
+from lowprec.state import DelayedScaling, unbind
 
 
 class _Group(NamedTuple):
@@ -155,15 +155,12 @@ def _quantize_many(
             numbers = [number for n in indices for number in operands[n].numbers]
             noop = operands[indices[0]].noop
         if noop is not True:
-            runs.append((group, inputs, targets, numbers, noop))
-    if len(runs) > 1 or isinstance(options.seed, RandomState):
-        for group, inputs, targets, _, _ in runs:
-            group.call.check(inputs, targets)
+            runs.append((group, inputs, targets, numbers))
+    for group, inputs, targets, _ in runs[1:]:
+        group.call.check(inputs, targets)
 
     made: list[Any] = out or [None] * count
-    for group, inputs, targets, numbers, noop in runs:
-        if isinstance(options.seed, RandomState):
-            inputs = with_draw(inputs, options.seed, group.framework, group.device, noop)
+    for group, inputs, targets, numbers in runs:
         arrays = group.call.run(inputs, targets, numbers)
         if out is None:
             new: list[Any] = wrap(group.placements, arrays)

@@ -84,7 +84,7 @@ def read_operands(
         else:
             named["noop"] = noop
     if options.seed is not None:
-        named.update(_read_seed(options.seed, framework, device, fresh), tensor_index=index)
+        named.update(_read_seed(options.seed, framework, device, index, fresh), tensor_index=index)
 
     given = []
     arrays: list[Any] = []
@@ -140,9 +140,12 @@ def _read_scalar(value: Any, argument: str, framework: Framework, device: int) -
     return interop.convert(array, framework.name)
 
 
-def _read_seed(seed: Any, framework: Framework, device: int, fresh: list[Any]) -> dict[str, Any]:
-    if isinstance(seed, RandomState):  # It stands in for its draw until the call is accepted.
-        return {"draw": seed._bind(framework, device, fresh)[0]}
+def _read_seed(
+    seed: Any, framework: Framework, device: int, index: int, fresh: list[Any]
+) -> dict[str, Any]:
+    if isinstance(seed, RandomState):
+        (state,) = seed._bind(framework, device, fresh)
+        return {} if index else {"random_state": state}
     if is_integer(seed):
         seed = check_seed(seed)
         if framework.mutable:

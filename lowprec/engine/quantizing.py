@@ -15,7 +15,7 @@ from lowprec.engine.options import NO_OPERANDS, Operands, Options, plain_format,
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, is_compiling, leaves_graph, untraced
 from lowprec.quantized import Header, Placement, QuantizedArray, check_axis, negative_axis
-from lowprec.state import DelayedScaling, RandomState, unbind
+from lowprec.state import DelayedScaling, unbind
 
 BOTH = (-1, -2)
 
@@ -86,14 +86,6 @@ def wrap(placements: Sequence[Placement], arrays: Sequence[Any]) -> list[Quantiz
     return results
 
 
-def with_draw(
-    inputs: Sequence[Any], seed: RandomState, framework: Framework, device: int, noop: Any
-) -> list[Any]:
-    """Move the random state on, and put what it was in its place among the inputs."""
-    (state,), draw = seed._arrays, seed._draw(framework, device, noop)
-    return [draw if array is state else array for array in inputs]
-
-
 def check_noop(options: Options, framework: Framework, out: Any) -> None:
     if options.noop is not None and out is None:
         outputs.check_mutable(framework)
@@ -128,11 +120,7 @@ def _cast(
                 out += outputs.result_arrays(result, placement)
         if noop is True:
             return (), placements
-        inputs = [x, *arrays]
-        if isinstance(options.seed, RandomState):
-            call.check(inputs, out)
-            inputs = with_draw(inputs, options.seed, framework, view.device, noop)
-        return call.run(inputs, out, numbers), placements
+        return call.run([x, *arrays], out, numbers), placements
     except Exception:
         unbind(fresh)
         raise

@@ -1,6 +1,7 @@
 """What lowprec asks of a framework."""
 
 import contextlib
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -101,7 +102,7 @@ class Framework(ABC):
         raise NotImplementedError
 
     def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
-        (array,) = self.allocator([Field((nbytes,), "uint8")], device)()
+        (array,) = _scratch_allocator(self, nbytes, device)()
         return self.address(array), array
 
     def assign(self, array: Any, values: np.ndarray) -> None:
@@ -109,3 +110,8 @@ class Framework(ABC):
 
     def stream(self, device: int) -> int:
         raise NotImplementedError
+
+
+@functools.lru_cache
+def _scratch_allocator(framework: Framework, nbytes: int, device: int) -> Callable[[], list[Any]]:
+    return framework.allocator([Field((nbytes,), "uint8")], device)

@@ -15,7 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from lowprec.core.layout import HOST, Field, View, contiguous_strides, reach_of
+from lowprec.core.layout import HOST, Field, Shape, View, contiguous_strides, reach_of
 from lowprec.interop.base import Framework, device_label
 from lowprec.interop.numpy import array_at
 
@@ -25,6 +25,14 @@ _SAME_SIZE_INTEGER = {1: "uint8", 2: "int16"}
 _SHAPE, _DTYPE, _DEVICE, _ITEMSIZE = map(attrgetter, ("shape", "dtype", "device", "itemsize"))
 _dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _new_view = functools.partial(tuple.__new__, View)  # Half the time of View(...).
+_guards = torch._C._dynamo.guards
+
+Form = tuple[Shape, Shape, torch.dtype]  # The shape, strides and dtype of a tensor to allocate.
+
+
+def contiguous_form(field: Field) -> Form:
+    shape, dtype = field
+    return shape, contiguous_strides(shape), DTYPES[dtype]
 
 
 def _is_foreign_to_numpy(dtype: str) -> bool:
@@ -180,14 +188,15 @@ class PyTorch(Framework):
         return sizes
 
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
-        wanted = [(shape, contiguous_strides(shape), DTYPES[dtype]) for shape, dtype in fields]
+        return self.strided_allocator(list(map(contiguous_form, fields)), device)
 
+    def strided_allocator(self, wanted: Sequence[Form], device: int) -> Callable[[], list[Any]]:
         def allocate() -> list[Any]:
             if device != HOST and torch._C._cuda_getDevice() == device:
                 # Inductor's own way, in half the time. It takes no device but the current one.
-                return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, wanted))
+                return list(starmap(_guards._empty_strided_cuda, wanted))
             where = device_label(device)
-            return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
+            return [torch.empty_strided(*form[:2], dtype=form[2], device=where) for form in wanted]
 
         return allocate
 

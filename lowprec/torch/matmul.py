@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_flag
-from lowprec.core.layout import HOST, View, move_to_end
-from lowprec.dispatch.caching import constant, prepared
+from lowprec.core.layout import HOST, View
+from lowprec.dispatch.caching import SIGNATURES, constant, prepared
 from lowprec.dispatch.torch_operators import define, detached
 from lowprec.formats import Format
 from lowprec.interop import Framework, device_label
@@ -18,7 +18,7 @@ from lowprec.interop.torch import DTYPES, FRAMEWORK
 from lowprec.quantized import Header, Placement, QuantizedArray, check_quantized, placement_of
 from lowprec.torch import native as tensor_cores
 
-Product = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]  # Of two results' arrays.
+Multiply = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]  # Of two results' arrays.
 
 
 def scaled_mm(
@@ -35,7 +35,7 @@ def scaled_mm(
     check_tensors(b, "b")
     left, right = a._placed(), b._placed()
     dtype = a.dtype if out_dtype is None else dtypes.float_name(out_dtype, "out_dtype")
-    return product_for(left.framework, left, right, dtype, native)(a._arrays, b._arrays)
+    return _prepare(left.framework, left, right, dtype, native)(a._arrays, b._arrays)
 
 
 def check_tensors(q: QuantizedArray, argument: str) -> None:
@@ -45,17 +45,9 @@ def check_tensors(q: QuantizedArray, argument: str) -> None:
 
 
 @prepared
-def product_for(
-    framework: Framework,
-    a: Placement,
-    b: Placement,
-    dtype: str,
-    native: bool = False,
-    as_stored: bool = False,
-) -> Product:
-    """`as_stored` takes each result with its blocked axis last, as its arrays lie."""
-    if as_stored:
-        a, b = _as_stored(a), _as_stored(b)
+def _prepare(
+    framework: Framework, a: Placement, b: Placement, dtype: str, native: bool
+) -> Multiply:
     if len(b.shape) != 2 or a.shape[-1] != b.shape[-1]:
         raise ValueError(f"a is {a.shape} and b is {b.shape}; a @ b.T needs [..., K] and [N, K]")
     if a.device != b.device:
@@ -67,28 +59,42 @@ def product_for(
         label = _label(dtype, native, *a.header.settings(), *b.header.settings())
         lengths = [a.header.length, b.header.length]
         return lambda a, b: torch.ops.lowprec.product(label, lengths, detached([*a, *b]))
+    product = product_of(a, b, dtype, native)
+    multiply, (left, right) = product.multiply, product.operands
+    return lambda a, b: multiply(left.arrange(a), right.arrange(b))
+
+
+def product_of(a: Placement, b: Placement, dtype: str, native: bool = False) -> Any:
+    """The best way to multiply these. It can `multiply` what its two `operands` arrange."""
     obstacle = tensor_cores.obstacle(a, b, DTYPES[dtype], tensor_cores.gpu_of(a.device))
     if obstacle is None:
         return tensor_cores.Product(a, b, DTYPES[dtype])
     if native:
         raise ValueError(f"native is True, but {obstacle}")
-    return functools.partial(_multiply_values, a, b, DTYPES[dtype])
+    return _ProductOfValues(_Values(a), _Values(b), DTYPES[dtype])
 
 
-def _as_stored(q: Placement) -> Placement:
-    return q._replace(header=q.header._replace(axis=-1), shape=move_to_end(q.shape, q.header.axis))
+class _Values(NamedTuple):
+    """An operand that is dequantized first."""
+
+    placement: Placement
+    is_ready: bool = False
+
+    def arrange(self, arrays: Sequence[Tensor]) -> QuantizedArray:
+        return QuantizedArray._wrap(self.placement.header, arrays, self.placement)
 
 
-def _multiply_values(a: Placement, b: Placement, out_dtype: Any, *arrays: Any) -> Tensor:
-    # float16 might not hold the operands, and few CPUs are quick at bfloat16.
-    is_quick = a.device != HOST and out_dtype == torch.bfloat16
-    dtype = out_dtype if is_quick else torch.promote_types(out_dtype, torch.float32)
-    left, right = (
-        QuantizedArray._wrap(q.header, own, q).dequantize(dtype)
-        for q, own in zip((a, b), arrays, strict=True)
-    )
-    with torch.autocast(left.device.type, enabled=False):
-        return (left @ right.t()).to(out_dtype)
+class _ProductOfValues:
+    def __init__(self, a: _Values, b: _Values, out_dtype: Any) -> None:
+        self.operands, self._out_dtype = (a, b), out_dtype
+        # float16 might not hold the operands, and few CPUs are quick at bfloat16.
+        is_quick = a.placement.device != HOST and out_dtype == torch.bfloat16
+        self._dtype = out_dtype if is_quick else torch.promote_types(out_dtype, torch.float32)
+
+    def multiply(self, a: QuantizedArray, b: QuantizedArray) -> Tensor:
+        left, right = a.dequantize(self._dtype), b.dequantize(self._dtype)
+        with torch.autocast(left.device.type, enabled=False):
+            return (left @ right.t()).to(self._out_dtype)
 
 
 # The operator is opaque to the compiler, so that compiled and eager calls run the same kernel.
@@ -112,15 +118,15 @@ def _read_label(label: str, lengths: Sequence[int]) -> tuple[str, bool, Header, 
     return dtype, native == "True", headers[0], headers[1]
 
 
-@functools.lru_cache(maxsize=4096)
-def _labelled_product(label: str, lengths: tuple[int, ...], *views: View) -> tuple[Product, int]:
+@functools.lru_cache(SIGNATURES)
+def _labelled_product(label: str, lengths: tuple[int, ...], *views: View) -> tuple[Multiply, int]:
     dtype, native, a, b = _read_label(label, lengths)
     count = len(a.names)
     left, right = (
         placement_of(header, header.shape_for(own[0].shape), FRAMEWORK, *own)
         for header, own in ((a, views[:count]), (b, views[count:]))
     )
-    return product_for(FRAMEWORK, left, right, dtype, native), count
+    return _prepare(FRAMEWORK, left, right, dtype, native), count
 
 
 def _product(label: str, lengths: list[int], arrays: list[Tensor]) -> Tensor:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from operator import lt
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
-from lowprec.core.layout import HOST, make_plan, round_up
-from lowprec.interop.torch import DTYPES, FRAMEWORK
+from lowprec.core.layout import HOST, Field, plan_for, round_up
+from lowprec.interop.torch import FRAMEWORK, Form, contiguous_form
 from lowprec.quantized import Placement, QuantizedArray
 
 _ALIGNMENT = 16  # cuBLAS wants this multiple of rows, of bytes in a row and of an address.
@@ -86,28 +87,23 @@ class Product:
     """`a @ b.T` on the tensor cores, for the arrays of any two results that are placed so."""
 
     def __init__(self, a: Placement, b: Placement, out_dtype: Any) -> None:
-        self._a, self._b, self._dtype = _Operand(a, False), _Operand(b, True), out_dtype
+        self.operands = left, right = _Operand(a, False), _Operand(b, True)
+        self._recipes, self._dtype = (*left.recipe, *right.recipe), out_dtype
         self._shape, self._device = (*a.shape[:-1], b.shape[0]), a.device
         self._is_empty = 0 in self._shape or a.shape[-1] == 0
-        self._is_whole = self._shape == (self._a.padded[0], self._b.padded[0])
-        self._needed = [field.nbytes for q in (a, b) for field in q.plan.fields.values()]
+        self._is_whole = self._shape == (left.padded[0], right.padded[0])
 
-    def __call__(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+    def multiply(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+        """Of arrays that the operands have arranged."""
         if self._is_empty:
             return a[0].new_zeros(self._shape, dtype=self._dtype)
         if self._device != HOST and torch._C._cuda_getDevice() != self._device:
             with torch.cuda.device(self._device):
-                return self(a, b)
-        arrays = [*a, *b]
-        if any(map(int.__lt__, FRAMEWORK.capacities(arrays), self._needed)):
-            raise ValueError("the storage of a or b was freed or shrunk, so its values are gone")
-        aligned = math.gcd(_ALIGNMENT, *map(Tensor.data_ptr, arrays)) == _ALIGNMENT
-        left, right = self._a, self._b
-        a_data, a_scales = left.arrange(a, aligned)
-        b_data, b_scales = right.arrange(b, aligned)
+                return self.multiply(a, b)
+        a_scaling, a_swizzle, b_scaling, b_swizzle = self._recipes
         # What torch.nn.functional.scaled_mm calls, once it has spent longer than a launch on enums.
         product = torch._scaled_mm_v2(
-            a_data, b_data, a_scales, *left.recipe, b_scales, *right.recipe, None, self._dtype
+            a[0], b[0], a[1:], a_scaling, a_swizzle, b[1:], b_scaling, b_swizzle, None, self._dtype
         )
         if self._is_whole:
             return product
@@ -117,45 +113,58 @@ class Product:
 
 
 class _Operand:
-    """Nothing is copied where the scales are in the GEMM layout and the sizes are aligned."""
+    """One side of a product. `forms` are those in which PyTorch takes its arrays.
+
+    It `is_ready` if the scales are in the GEMM layout and the sizes are aligned. Its forms are then
+    only another way to look at the same bytes, and nothing is copied.
+    """
 
     def __init__(self, q: Placement, is_right: bool) -> None:
         scaling, scheme = _scaling(q), q.plan.scheme
         assert isinstance(scheme.element, FloatElement)
-        plan = make_plan(scheme, (math.prod(q.shape[:-1]), q.shape[-1]), -1, "gemm")
-        self._placement, self._is_right = q, is_right
+        plan = plan_for(scheme, (math.prod(q.shape[:-1]), q.shape[-1]), -1, "gemm")
+        self._placement, self._needed = q, [field.nbytes for field in q.plan.fields.values()]
         self._is_in_layout = plan == q.plan and not q.stacked_dims
-        self.padded = rows, width = tuple(round_up(size, _ALIGNMENT) for size in plan.data.shape)
-        self._is_ready = self._is_in_layout and self.padded == plan.data.shape
-        self._data_dtype = DTYPES[str(scheme.element.packed_dtype)]
-        self._scale_dtype = DTYPES[scheme.scale_dtype] if scaling in _SWIZZLED else None
+        self.padded = rows, _ = tuple(round_up(size, _ALIGNMENT) for size in plan.data.shape)
+        self.is_ready = self._is_in_layout and self.padded == plan.data.shape
         self._scale_shape = plan.scale.shape
         if scaling == ScalingType.RowWise:
             self._scale_shape = (rows, 1)
         elif scaling == ScalingType.BlockWise1x128:
             self._scale_shape = (plan.scale.shape[0], rows)
-        # The sizes and strides of transposes, for `_reinterpret_tensor`.
-        self._turned_data, self._turned_scale = ((width, rows), (1, width), 0), None
-        if scaling in _FP8_BLOCKS:
-            self._turned_scale = (self._scale_shape[::-1], (1, self._scale_shape[1]), 0)
-        elif scaling == ScalingType.RowWise and is_right:
-            self._turned_scale = ((1, rows), (rows, 1), 0)
+
+        data = contiguous_form(Field(self.padded, str(scheme.element.packed_dtype)))
+        scale = contiguous_form(Field(self._scale_shape, scheme.scale_dtype))
+        if scaling == ScalingType.RowWise and is_right:
+            scale = contiguous_form(Field((1, rows), scheme.scale_dtype))
+        self.forms = [
+            _turned(data) if is_right else data,
+            _turned(scale) if scaling in _FP8_BLOCKS else scale,
+            *[contiguous_form(Field((), "float32"))] * scheme.has_global_scale,
+        ]
+        self._is_right, self._has_byte_scales = is_right, scaling in _SWIZZLED
+        self._turns_scale = self.forms[1][0] != self._scale_shape or scaling in _FP8_BLOCKS
         swizzle = SwizzleType.SWIZZLE_32_4_4 if scaling in _SWIZZLED else SwizzleType.NO_SWIZZLE
         self.recipe = (
             [scaling.value, *[ScalingType.TensorWise.value] * scheme.has_global_scale],
             [swizzle.value, *[SwizzleType.NO_SWIZZLE.value] * scheme.has_global_scale],
         )
 
-    def arrange(self, arrays: Sequence[Tensor], aligned: bool) -> tuple[Tensor, list[Tensor]]:
-        data, *scales = arrays if aligned and self._is_ready else self._copy_as_needed(arrays)
-        data = data.view(self._data_dtype)
+    def arrange(self, arrays: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A result's own arrays, in the forms."""
+        if any(map(lt, FRAMEWORK.capacities(arrays), self._needed)):
+            raise ValueError("the storage of a or b was freed or shrunk, so its values are gone")
+        if not self.is_ready or math.gcd(_ALIGNMENT, *map(Tensor.data_ptr, arrays)) != _ALIGNMENT:
+            arrays = self._copy_as_needed(arrays)
+        (data, scale, *rest), (data_form, scale_form, *_) = arrays, self.forms
+        data = data.view(data_form[2])
         if self._is_right:
-            data = _reinterpret_tensor(data, *self._turned_data)
-        if self._turned_scale:
-            scales[0] = _reinterpret_tensor(scales[0], *self._turned_scale)
-        elif self._scale_dtype:
-            scales[0] = scales[0].view(self._scale_dtype)
-        return data, scales
+            data = _reinterpret_tensor(data, data_form[0], data_form[1], 0)
+        if self._turns_scale:
+            scale = _reinterpret_tensor(scale, scale_form[0], scale_form[1], 0)
+        elif self._has_byte_scales:
+            scale = scale.view(scale_form[2])
+        return data, scale, *rest
 
     def _copy_as_needed(self, arrays: Sequence[Tensor]) -> list[Tensor]:
         if not self._is_in_layout:
@@ -170,6 +179,11 @@ class _Operand:
             arrays = q.with_scale_layout("gemm")._arrays
         data, scale, *rest = arrays
         return [_padded(data, self.padded), _padded(scale, self._scale_shape), *rest]
+
+
+def _turned(form: Form) -> Form:
+    shape, strides, dtype = form
+    return shape[::-1], strides[::-1], dtype
 
 
 def _padded(array: Tensor, shape: tuple[int, ...]) -> Tensor:

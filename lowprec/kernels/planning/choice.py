@@ -1,4 +1,4 @@
-"""Choosing row and tile kernels, from an operation and its traits but never from its sizes."""
+"""Choosing kernels, from an operation and its traits but never from its sizes."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from lowprec.core import dtypes
 from lowprec.core import operations as ops
 from lowprec.core.elements import FloatElement
 from lowprec.core.layout import FIELD_NAMES, Plan, ceil_div
-from lowprec.core.operands import field_operand
+from lowprec.core.operands import Given, field_operand
 from lowprec.core.scheme import Scheme
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning.geometry import Framing, Traits
@@ -34,7 +34,11 @@ class Pass(NamedTuple):
 
     kernel: Kernel
     operands: tuple[str, ...]
-    walk: RowWalk | TileWalk
+    walk: RowWalk | TileWalk | None = None  # With one, alike tensors can share a launch.
+
+    @property
+    def threads(self) -> int:
+        return self.walk.threads if self.walk else THREADS
 
 
 class _Chooser:
@@ -164,7 +168,7 @@ def tensor_amax(operation: ops.Amax | ops.Quantize, traits: Traits) -> Pass:
     return chooser.define("measure", walk, 8, _measuring_operands(operation), {})
 
 
-def measures_tensor(operation: ops.Quantize) -> bool:
+def _measures_tensor(operation: ops.Quantize) -> bool:
     has_scale = not {"amax", "amax_bits", "multiplier"}.isdisjoint(operation.operands)
     return operation.scheme.needs_tensor_amax and not has_scale
 
@@ -201,7 +205,9 @@ def quantize(operation: ops.Quantize, traits: Traits) -> tuple[Pass, ...]:
         **blocks,
         "TURNS_RESTORED": any(traits.turned[1:]),
     }
-    operands = [*operation.operands, *["statistics"] * (is_long or measures_tensor(operation))]
+    operands = [name for name in operation.operands if name != "random_state"]
+    operands += ["draw"] * ("tensor_index" in operands and not {"seed", "draw"} & {*operands})
+    operands += ["statistics"] * (is_long or _measures_tensor(operation))
     cast = chooser.define("quantize", walk("quantize"), width, operands, constants, scheme.rule)
     if not is_long:
         return (cast,)
@@ -227,3 +233,16 @@ def transpose_codes(operation: ops.TransposeCodes, traits: Traits) -> Pass:
     chooser = _Chooser(operation, traits)
     constants = _format_constants(chooser.plans[0])
     return chooser.define("transpose", TileWalk(), 16, operation.operands, constants)
+
+
+def small_kernel(
+    name: str, operands: tuple[str, ...], given: Given, size_count: int, constants: dict[str, Any]
+) -> Pass:
+    constants = {"THREADS": THREADS, **constants}
+    return Pass(Kernel.define(name, operands, given, size_count, constants), operands)
+
+
+@_remembered
+def draw(operation: ops.Quantize) -> Pass:
+    operands = ("random_state", "draw", *["noop"] * ("noop" in operation.inputs))
+    return small_kernel("draw", operands, operation.given, 0, {})

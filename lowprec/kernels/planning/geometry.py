@@ -2,11 +2,11 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lowprec.core import dtypes
-from lowprec.core.layout import Plan, Shape, move_to_end, round_up
+from lowprec.core.layout import Plan, Shape, round_up
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning.walks import LONGEST_ROW_BLOCK, TILE, Extent, Grid
 
@@ -14,9 +14,7 @@ SMALL_ARRAY = 1 << 19  # A smaller one is spread over more multiprocessors.
 NARROW_LIMIT = 1 << 29  # Below it, a count times the bits of a code still fits 32 bits.
 
 
-class Axis(NamedTuple):
-    size: int
-    strides: Shape  # One for each view.
+Axis = tuple[int, Shape]  # A size, and a stride for each view.
 
 
 class Frame(NamedTuple):
@@ -27,20 +25,21 @@ class Frame(NamedTuple):
     columns: Axis
 
     @classmethod
-    def of(cls, shape: Shape, strides: Sequence[Shape], axis: int, keep_matrices: bool) -> "Frame":
+    def of(cls, shape: Shape, strides: Iterable[Shape], axis: int, keep_matrices: bool) -> "Frame":
         """With `axis` last. Unless `keep_matrices`, rows may run on from matrix to matrix."""
-        *leading, columns = move_to_end(tuple(map(Axis, shape, zip(*strides, strict=True))), axis)
-        if keep_matrices and leading:
-            return cls(_merge(leading[:-1]), leading[-1], columns)
-        *batch, rows = _merge(leading) or [Axis(1, (0,) * len(strides))]
+        axes = list(zip(shape, zip(*strides, strict=True), strict=True))
+        columns = axes.pop(axis)
+        if keep_matrices and axes:
+            return cls(_merge(axes[:-1]), axes[-1], columns)
+        *batch, rows = _merge(axes) or [(1, (0,) * len(columns[1]))]
         return cls(batch, rows, columns)
 
     @classmethod
     def in_memory_order(cls, shape: Shape, strides: Shape) -> "Frame":
         """For a reduction, which need not care for order or for repeated values."""
-        axes = [Axis(n, (step,)) for n, step in zip(shape, strides, strict=True) if step or not n]
-        axes = _merge(sorted(axes, key=lambda axis: -abs(axis.strides[0])))
-        *batch, rows, columns = [Axis(1, (0,))] * (2 - len(axes)) + axes
+        steps = sorted(zip(shape, strides, strict=True), key=lambda axis: -abs(axis[1]))
+        axes = _merge([(size, (step,)) for size, step in steps if step or not size])
+        *batch, rows, columns = [(1, (0,))] * (2 - len(axes)) + axes
         return cls(batch, rows, columns)
 
     def flattened(self) -> "Frame":
@@ -48,32 +47,31 @@ class Frame(NamedTuple):
         merged = _merge([self.rows, self.columns])
         if self.batch or len(merged) != 1:
             return self
-        return Frame((), Axis(1, self.rows.strides), merged[0])
+        return Frame((), (1, self.rows[1]), merged[0])
 
     def runs_down_columns(self) -> tuple[bool, ...]:
         """For each view, whether neighbours in memory are nearer to one column than to one row."""
-        is_matrix = self.rows.size > 1 and self.columns.size > 1
-        steps = zip(self.columns.strides, self.rows.strides, strict=True)
+        _, (rows, downs), (columns, acrosses) = self
+        is_matrix, steps = rows > 1 and columns > 1, zip(acrosses, downs, strict=True)
         return tuple([is_matrix and 1 != abs(across) > abs(down) for across, down in steps])
 
     def strides(self, view: int, turned: bool) -> list[int]:
         """Column, row and batch strides. A dimension that is never stepped along gets tidy ones."""
-        rows, columns = (self.columns, self.rows) if turned else (self.rows, self.columns)
-        return [
-            columns.strides[view] if columns.size > 1 else 1,
-            rows.strides[view] if rows.size > 1 else 0,
-            *[axis.strides[view] for axis in self.batch],
-        ]
+        (rows, downs), (columns, acrosses) = (self.columns, self.rows) if turned else self[1:]
+        strides = [acrosses[view] if columns > 1 else 1, downs[view] if rows > 1 else 0]
+        for _, steps in self.batch:
+            strides.append(steps[view])
+        return strides
 
 
 def _merge(axes: Sequence[Axis]) -> list[Axis]:
     merged: list[Axis] = []
-    for axis in axes:
-        if axis.size == 1:
+    for size, strides in axes:
+        if size == 1:
             continue
-        if merged and merged[-1].strides == tuple([axis.size * step for step in axis.strides]):
-            axis = Axis(merged.pop().size * axis.size, axis.strides)
-        merged.append(axis)
+        if merged and merged[-1][1] == tuple([size * step for step in strides]):
+            size *= merged.pop()[0]
+        merged.append((size, strides))
     return merged
 
 
@@ -106,32 +104,30 @@ class Framing:
         loads_turned: bool = False,
     ) -> None:
         """`aligned` says that the arrays of values and of codes start at multiples of 16 bytes."""
-        rows, columns = frame.rows.size, frame.columns.size
-        self.batch = [axis.size for axis in frame.batch]
-        self.matrices = math.prod(self.batch)
-        self.rows_per_tensor = self.matrices * rows
+        batch, (rows, _), (columns, _) = frame
+        self.batch = [size for size, _ in batch]
+        self.matrices = matrices = math.prod(self.batch)
+        self.rows_per_tensor = matrices * rows
         self.strides: list[int] = []
         for view, is_turned in enumerate(turned):
             self.strides += (strides := frame.strides(view, is_turned))
-            if view < len(task.strides):
-                itemsize = dtypes.itemsize(task.fields[task.operation.strided[view]].dtype)
-                aligned = (
-                    aligned and strides[0] == 1 and math.gcd(*strides[1:]) * itemsize % 16 == 0
-                )
+            if task.strides:
+                dtype = task.fields[task.operation.strided[view]].dtype
+                steps = math.gcd(*strides[1:]) * dtypes.itemsize(dtype)
+                aligned = aligned and strides[0] == 1 and steps % 16 == 0
 
-        size = self.matrices * rows * columns
+        size = matrices * rows * columns
         group = (plans[0].scheme.block_columns or 0) if plans else 0
-        counts = [size, rows, columns, *map(abs, self.strides)]
-        self.extents = [Extent(rows, columns), Extent(columns, rows)][: 1 + is_tiled]
+        largest = max(size, rows, columns, group, *map(abs, self.strides))
+        self.extents: list[Extent] = [(rows, columns, 0, 0, 0), (columns, rows, 0, 0, 0)]
+        del self.extents[1 + is_tiled :]
         for direction, plan in enumerate(plans):
             height, length, *_ = self.extents[direction]
-            padded_rows, grid = plan.grid.padded_rows if keep_matrices else height, plan.grid
-            self.extents[direction] = Extent(
-                height, length, grid.columns, padded_rows, grid.padded_columns
-            )
-            counts.append(
-                (self.matrices or 1) * max(height, padded_rows) * (grid.padded_columns or 1)
-            )
+            _, _, groups, padded_rows, padded_groups, _ = plan.grid
+            padded_rows = padded_rows if keep_matrices else height
+            self.extents[direction] = height, length, groups, padded_rows, padded_groups
+            scales = (matrices or 1) * max(height, padded_rows) * (padded_groups or 1)
+            largest = max(largest, scales)
         if loads_turned:
             self.extents.reverse()
 
@@ -152,18 +148,19 @@ class Framing:
             group,
             length,
             size < SMALL_ARRAY,
-            max(group, *counts) >= NARROW_LIMIT - 1,
+            largest >= NARROW_LIMIT - 1,
         )
 
     @staticmethod
     def size_count(traits: Traits) -> int:
         """How many numbers `pack` writes."""
         dims, sides = traits.batch_dims, 1 + traits.is_tiled
-        return 8 + dims + len(traits.turned) * (2 + dims) + sides * len(Extent._fields)
+        return 8 + dims + len(traits.turned) * (2 + dims) + sides * 5
 
     def pack(self, grid: Grid) -> bytes:
         """The CUDA text's `Job`, after its operands."""
-        divisors = (*divisor(grid.across), *divisor(grid.down), *divisor(grid.segments))
+        _, across, down, segments = grid
+        divisors = (*divisor(across), *divisor(down), *divisor(segments))
         sizes = [self.rows_per_tensor, self.matrices, *self.batch, *self.strides]
         for extent in self.extents:
             sizes += extent

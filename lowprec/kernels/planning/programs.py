@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lowprec.core import dtypes
@@ -9,22 +10,19 @@ from lowprec.core import operations as ops
 from lowprec.core.layout import ceil_div, contiguous_strides
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning import choice
+from lowprec.kernels.planning.choice import Pass
 from lowprec.kernels.planning.geometry import Frame, Framing, divisor
-from lowprec.kernels.planning.source import Kernel
 from lowprec.kernels.planning.walks import THREADS
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    step: Pass
     blocks: int
-    threads: int
-    operands: tuple[str, ...]
     sizes: bytes  # The arguments after the operands.
-    is_job: bool = True  # Whether it can share a launch with others of the same kernel.
 
 
 class Program(NamedTuple):
-    launches: tuple[Launch, ...]
+    launches: Sequence[Launch]
     scratch_bytes: int = 0  # For the operand "statistics", where that is no output.
 
 
@@ -33,64 +31,65 @@ def program_for(task: Task, aligned: bool) -> Program:
     return _BUILDERS[type(task.operation)](task.operation, task, aligned)
 
 
-def _launch(chosen: choice.Pass, framing: Framing) -> Launch:
-    kernel, operands, walk = chosen
-    grid = walk.grid(framing.matrices, framing.extents[0])
-    return Launch(kernel, grid.blocks, walk.threads, operands, framing.pack(grid))
+def _launch(chosen: Pass, framing: Framing) -> Launch:
+    assert chosen.walk
+    grid = chosen.walk.grid(framing.matrices, framing.extents[0])
+    return Launch(chosen, grid[0], framing.pack(grid))
 
 
 def _amax(operation: ops.Amax | ops.Quantize, task: Task, aligned: bool) -> Program:
-    framing = Framing(task, Frame.in_memory_order(task.shape, task.strides[0]), aligned)
-    return Program((_launch(choice.tensor_amax(operation, framing.traits), framing),))
+    framing = Framing(task, Frame.in_memory_order(task.shape, task.strides["x"]), aligned)
+    return Program([_launch(choice.tensor_amax(operation, framing.traits), framing)])
 
 
 def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     scheme, plans = operation.scheme, task.plans
     needs_tiles = len(plans) > 1 or scheme.is_square
     keep_matrices = needs_tiles or not plans[0].is_compact
-    frame = Frame.of(task.shape, task.strides, plans[0].axis, keep_matrices)
-    # Noise is drawn for 16 values at a time, counted from the start of each row.
-    noise_allows = "tensor_index" not in operation.numbers or frame.columns.size % 16 == 0
-    if scheme.is_per_tensor and not needs_tiles and noise_allows:
-        frame = frame.flattened()
+    frame = Frame.of(task.shape, task.strides.values(), plans[0].axis, keep_matrices)
+    if scheme.is_per_tensor and not needs_tiles:
+        # Noise is drawn for 16 values at a time, counted from the start of each row.
+        noise_allows = "tensor_index" not in operation.numbers or frame.columns[0] % 16 == 0
+        frame = frame.flattened() if noise_allows else frame
     turned = frame.runs_down_columns()
     is_tiled = needs_tiles or True in turned
     framing = Framing(task, frame, aligned, plans, keep_matrices, is_tiled, turned, turned[0])
-    passes = choice.quantize(operation, framing.traits)
-    launches = tuple([_launch(each, framing) for each in passes])
+    launches = [_launch(each, framing) for each in choice.quantize(operation, framing.traits)]
+    statistics = 0
     if len(launches) > 1:
-        blocks = framing.matrices * sum(extent.rows * extent.groups for extent in framing.extents)
-        return Program(launches, 4 * max(blocks * (1 + scheme.has_offset), 1))
-    if choice.measures_tensor(operation):
-        return Program(_amax(operation, task, aligned).launches + launches, 4)
-    return Program(launches)
+        blocks = sum(rows * groups for rows, _, groups, _, _ in framing.extents)
+        statistics = max(framing.matrices * blocks * (1 + scheme.has_offset), 1)
+    elif "statistics" in launches[0].step.operands:
+        launches, statistics = [*_amax(operation, task, aligned).launches, *launches], 1
+    if "random_state" in operation.inputs:
+        launches.insert(0, Launch(choice.draw(operation), 1, b""))
+    return Program(launches, 4 * statistics)
 
 
 def _dequantize(operation: ops.Dequantize, task: Task, aligned: bool) -> Program:
     (plan,) = task.plans
     keep_matrices = plan.scheme.is_square or not plan.is_compact
-    frame = Frame.of(task.shape, task.strides, plan.axis, keep_matrices)
+    frame = Frame.of(task.shape, task.strides.values(), plan.axis, keep_matrices)
     if plan.scheme.is_per_tensor and not operation.stacked_dims:
         frame = frame.flattened()
     turned = frame.runs_down_columns()
     framing = Framing(task, frame, aligned, task.plans, keep_matrices, turned[0], turned)
     framing.rows_per_tensor //= math.prod(plan.data.shape[: operation.stacked_dims]) or 1
-    return Program((_launch(choice.dequantize(operation, framing.traits), framing),))
+    return Program([_launch(choice.dequantize(operation, framing.traits), framing)])
 
 
 def _transpose_codes(operation: ops.TransposeCodes, task: Task, aligned: bool) -> Program:
     frame = Frame.of(task.shape, [contiguous_strides(task.shape)], operation.axes[0], True)
     framing = Framing(task, frame, aligned, task.plans, keep_matrices=True, is_tiled=True)
-    return Program((_launch(choice.transpose_codes(operation, framing.traits), framing),))
+    return Program([_launch(choice.transpose_codes(operation, framing.traits), framing)])
 
 
 def _small_kernel(
     name: str, operation: ops.Operation, constants: dict[str, Any], *sizes: int, threads: int = 1
 ) -> Program:
-    operands, constants = operation.operands, {"THREADS": THREADS, **constants}
-    kernel = Kernel.define(name, operands, operation.given, len(sizes), constants)
-    packed, blocks = struct.pack(f"{len(sizes)}Q", *sizes), ceil_div(threads, THREADS)
-    return Program((Launch(kernel, blocks, THREADS, operands, packed, is_job=False),))
+    chosen = choice.small_kernel(name, operation.operands, operation.given, len(sizes), constants)
+    packed = struct.pack(f"{len(sizes)}Q", *sizes)
+    return Program([Launch(chosen, ceil_div(threads, THREADS), packed)])
 
 
 def _rearrange_scales(operation: ops.RearrangeScales, task: Task, aligned: bool) -> Program:
@@ -123,10 +122,6 @@ def _update_scale(operation: ops.UpdateScale, task: Task, aligned: bool) -> Prog
     return _small_kernel("update_scale", operation, constants, *task.shape)
 
 
-def _draw(operation: ops.Draw, task: Task, aligned: bool) -> Program:
-    return _small_kernel("draw", operation, {})
-
-
 _BUILDERS: dict[type, Any] = {
     ops.Quantize: _quantize,
     ops.Dequantize: _dequantize,
@@ -134,5 +129,4 @@ _BUILDERS: dict[type, Any] = {
     ops.TransposeCodes: _transpose_codes,
     ops.RearrangeScales: _rearrange_scales,
     ops.UpdateScale: _update_scale,
-    ops.Draw: _draw,
 }

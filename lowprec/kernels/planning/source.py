@@ -62,6 +62,7 @@ class Kernel(NamedTuple):
     name: str
     constants: str
     rule: str | None
+    argument_bytes: int  # Of one job.
 
     @classmethod
     def define(
@@ -76,15 +77,16 @@ class Kernel(NamedTuple):
     ) -> "Kernel":
         """Its arguments are the operands that `slots` names, then `size_count` sizes."""
         dtypes = {name: dtype for name, dtype in given if name in slots}
+        argument_bytes = 8 * (len(slots) + size_count)
         from_operands = {
             "OPERAND_COUNT": len(slots),
-            "ARGUMENT_BYTES": 8 * (len(slots) + size_count),
+            "ARGUMENT_BYTES": argument_bytes,
             **{slot.upper(): slots.index(slot) if slot in slots else -1 for slot in _SLOTS},
             **{f"{slot.upper()}_DTYPE": dtype_constant(dtypes.get(slot)) for slot in _SCALARS},
         }
         signed, unsigned = ("i64", "u64") if wide_indices else ("int", "u32")
         types = f"using Index = {signed};\nusing Unsigned = {unsigned};\n"
-        return cls(name, types + _constants(from_operands | dict(constants)), rule)
+        return cls(name, types + _constants(from_operands | dict(constants)), rule, argument_bytes)
 
     def source(self, architecture: str, jobs: int = 1) -> str:
         """The whole text, for an architecture such as "sm_90", and up to `jobs` jobs a launch."""

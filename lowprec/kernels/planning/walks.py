@@ -11,23 +11,11 @@ LONGEST_ROW_BLOCK = THREADS * MOST_VALUES_PER_THREAD  # Longer ones need a stati
 SMALLEST_FULL_TEAM = 8  # A smaller team that took several chunks each would scatter its accesses.
 
 
-class Extent(NamedTuple):
-    """A matrix whose blocks run along its rows, and the grid of its scales."""
-
-    rows: int
-    length: int
-    groups: int = 0
-    padded_rows: int = 0
-    padded_groups: int = 0
-
-
-class Grid(NamedTuple):
-    """A count of thread blocks, and the divisors by which each finds its place."""
-
-    blocks: int
-    across: int
-    down: int
-    segments: int = 1
+# These are made for each new size, and a plain tuple takes a tenth of the time of a named one.
+# A matrix whose blocks run along its rows: rows, length, groups, padded rows and padded groups.
+Extent = tuple[int, int, int, int, int]
+# A count of thread blocks, then the divisors by which each finds its place: across, down, segments.
+Grid = tuple[int, int, int, int]
 
 
 class RowWalk(NamedTuple):
@@ -48,11 +36,12 @@ class RowWalk(NamedTuple):
 
     def grid(self, matrices: int, extent: Extent) -> Grid:
         threads, team, chunks, spans, width, group, covers_padding = self
-        segments = ceil_div(group or extent.length, team * chunks * width) or 1
-        across = (ceil_div(extent.length, group) or 1 if group else 1) * segments
-        down = max(extent.rows, extent.padded_rows * covers_padding, 1)
+        rows, length, _, padded_rows, _ = extent
+        segments = ceil_div(group or length, team * chunks * width) or 1
+        across = (ceil_div(length, group) or 1 if group else 1) * segments
+        down = max(rows, padded_rows * covers_padding, 1)
         blocks = ceil_div(matrices * down * across, spans * threads // team)
-        return Grid(blocks or 1, across, down, segments)
+        return blocks or 1, across, down, segments
 
 
 class TileWalk(NamedTuple):
@@ -66,9 +55,9 @@ class TileWalk(NamedTuple):
         return {"TEAM": self.team, "TILE_ROWS": self.rows, "TILE_COLUMNS": self.columns}
 
     def grid(self, matrices: int, extent: Extent) -> Grid:
-        across = ceil_div(extent.length, self.columns) or 1
-        down = ceil_div(extent.rows, self.rows) or 1
-        return Grid(matrices * down * across or 1, across, down)
+        rows, length, *_ = extent
+        across, down = ceil_div(length, self.columns) or 1, ceil_div(rows, self.rows) or 1
+        return matrices * down * across or 1, across, down, 1
 
 
 def team_for(chunks: int, wanted: int, width: int, whole_blocks: bool) -> tuple[int, int]:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Protocol
 
 from lowprec.core.operands import OPERANDS
 from lowprec.core.tasks import Slots, Task
-from lowprec.kernels.planning.programs import Launch, program_for
+from lowprec.kernels.planning.choice import Pass
+from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.planning.source import Kernel
 from lowprec.kernels.runtime import compiler
 from lowprec.kernels.runtime.availability import driver_version, import_cupy
@@ -20,6 +21,7 @@ from lowprec.kernels.runtime.availability import driver_version, import_cupy
 _JOBS_PER_LAUNCH = (1, 8, 32, 128)  # Each is a kernel to compile, and a size of parameters to send.
 _MOST_PARAMETER_BYTES = 32764  # From CUDA 12.1; 4096 before it.
 _PARAMETERS_AT = 16  # In a thread's buffer, which starts with a pointer to them.
+_NO_JOBS = b"\xff" * 4 * _JOBS_PER_LAUNCH[-1]  # As first blocks, these are beyond every block.
 
 
 class Scratch(Protocol):
@@ -55,44 +57,86 @@ class _Thread(threading.local):
     """Each thread packs parameters in a buffer of its own, since launching releases the GIL."""
 
     def __init__(self) -> None:
-        self.buffer = ctypes.create_string_buffer(_PARAMETERS_AT + _MOST_PARAMETER_BYTES)
-        self.address = ctypes.addressof(self.buffer)
-        struct.pack_into("P", self.buffer, 0, self.address + _PARAMETERS_AT)
-        self.has_context = False
+        buffer = ctypes.create_string_buffer(_PARAMETERS_AT + _MOST_PARAMETER_BYTES)
+        address = ctypes.addressof(buffer)
+        struct.pack_into("P", buffer, 0, address + _PARAMETERS_AT)
+        self.parts = buffer, address, False  # The last says whether the thread has a context.
 
 
 _thread = _Thread()
 
 
 class _Step(NamedTuple):
-    """One launch, of one job or many."""
+    """One launch, of one job or many. No size has a say in it."""
 
     function: int
-    blocks: int
     threads: int
-    layout: str  # Of its parameters, for `struct`.
+    members: list[int]  # Which of all the programs' launches it stands for.
+    pack: Callable[..., None]  # Writes its parameters.
     pick: Callable[[list[Any]], tuple[Any, ...]]  # Finds them in the row.
 
 
+@functools.lru_cache(maxsize=1024)
+def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]) -> list[_Step]:
+    """They pick from one row. After the slots it has `_NO_JOBS`, each launch's sizes and each
+    step's first blocks; at its end, the address of the draw and then of each task's statistics.
+    """
+    sizes_at = len(slots.all) + 1
+    # Statistics passes go first: each stage is counted back from a program's last launch.
+    stages: dict[tuple[int, Kernel], list[tuple[Pass, int, list[int]]]] = {}
+    members = itertools.count()
+    for index, passes in enumerate(programs):
+        places = {"draw": -1 - len(programs), "statistics": index - len(programs)}
+        places |= slots.places[index]
+        for stage, each in enumerate(passes, -len(passes)):
+            job = each, next(members), [places[name] for name in each.operands]
+            stages.setdefault((stage, each.kernel), []).append(job)
+
+    steps: list[_Step] = []
+    tables_at = sizes_at + next(members)
+    for key in sorted(stages, key=operator.itemgetter(0)):
+        alike, (first, *_) = stages[key], stages[key][0]
+        job_bytes, operands = first.kernel.argument_bytes, len(first.operands)
+        rooms = _rooms(job_bytes) if first.walk else [1]
+        for start in range(0, len(alike), rooms[-1]):
+            jobs = alike[start : start + rooms[-1]]
+            room = next(n for n in rooms if n >= len(jobs))
+            # The CUDA text's `JobTable`: its jobs, used or not, and then each one's first block.
+            layout = f"{operands}Q{job_bytes - 8 * operands}s" * len(jobs)
+            layout += f"{(room - len(jobs)) * job_bytes}x{4 * len(jobs)}s"
+            layout += f"{4 * (room + room % 2 - len(jobs))}s"
+            picks = [place for _, n, places in jobs for place in (*places, sizes_at + n)]
+            steps.append(
+                _Step(
+                    _load(first.kernel, room, device).ptr,
+                    first.threads,
+                    [n for _, n, _ in jobs],
+                    struct.Struct(layout).pack_into,
+                    operator.itemgetter(*picks, tables_at + len(steps), sizes_at - 1),
+                )
+            )
+    return steps
+
+
 class _Schedule(NamedTuple):
-    """Its steps pick from one row: the slots, then `constants`, then addresses in scratch."""
-
-    steps: list[_Step]
+    steps: list[tuple[_Step, int]]  # Each with its count of blocks.
     constants: list[bytes]
-    scratch_offsets: list[int]
-    scratch_bytes: int
+    scratch_offsets: list[int]  # Of the draw, of each task's statistics, and of the end.
 
 
-@functools.lru_cache(maxsize=4096)
-def _special_places(slots: Slots) -> tuple[list[list[int]], Callable, list[int]]:
-    """Each task's widely accessed operands, a getter of them all, and outputs that start as 0."""
+@functools.lru_cache(maxsize=1024)
+def _special_places(slots: Slots) -> tuple[list[list[int]], Callable, list[int], int]:
+    """Each task's widely accessed operands, a getter of them all, outputs that start as 0, and the
+    bytes of any draw.
+    """
     wide = [
         [place for name, place in places.items() if OPERANDS[name].kind in ("values", "codes")]
         for places in slots.places
     ]
     every = [place for places in wide for place in places]
+    all_wide = operator.itemgetter(*every, every[0]) if every else lambda row: ()
     zeroed = [places["statistics"] for places in slots.places if "statistics" in places]
-    return wide, operator.itemgetter(*every, every[0]) if every else lambda row: (), zeroed
+    return wide, all_wide, zeroed, 16 * ("random_state" in slots.places[0])
 
 
 class Launcher:
@@ -100,76 +144,51 @@ class Launcher:
 
     def __init__(self, tasks: Sequence[Task], slots: Slots, device: int) -> None:
         self._tasks, self._slots, self._device = tasks, slots, device
-        self._wide, self._all_wide, self._zeroed = _special_places(slots)
+        self._wide, self._all_wide, self._zeroed, self._draw_bytes = _special_places(slots)
         self._runtime, self._launch = _cuda().runtime, _cuda().driver.launchKernel
         self._schedules: dict[tuple[bool, ...], _Schedule] = {}  # By which tasks are aligned.
 
     def run(self, row: list[Any], stream: int, memory: Scratch) -> None:
         """`row` has the slots: addresses, then numbers. It is used up."""
-        runtime, thread = self._runtime, _thread
+        runtime, (buffer, pointers, with_context) = self._runtime, _thread.parts
         if runtime.getDevice() != self._device:
             with _cuda().Device(self._device):
                 return self.run(row, stream, memory)
-        if not thread.has_context:  # The driver, unlike the runtime, does not give a thread one.
+        if not with_context:  # The driver, unlike the runtime, does not give a thread one.
             runtime.setDevice(self._device)
-            thread.has_context = True
+            _thread.parts = buffer, pointers, True
 
         aligned: tuple[bool, ...] = ()
         if math.gcd(16, *self._all_wide(row)) != 16:
             aligned = tuple([all(row[at] % 16 == 0 for at in places) for places in self._wide])
-        schedule = self._schedules.get(aligned) or self._schedule(aligned)
-        steps, constants, scratch_offsets, scratch_bytes = schedule
+        steps, constants, offsets = self._schedules.get(aligned) or self._schedule(aligned)
 
         row += constants
-        if scratch_bytes:
-            address, _kept_until_queued = memory.scratch(scratch_bytes, self._device)
-            runtime.memsetAsync(address, 0, scratch_bytes, stream)
-            row += [address + offset for offset in scratch_offsets]
+        if offsets[-1]:
+            address, _kept_until_queued = memory.scratch(offsets[-1], self._device)
+            if offsets[-1] > self._draw_bytes:
+                runtime.memsetAsync(address, 0, offsets[-1], stream)
+            row += map(address.__add__, offsets[:-1])
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
-        for function, blocks, threads, layout, pick in steps:
-            struct.pack_into(layout, thread.buffer, _PARAMETERS_AT, *pick(row))
-            self._launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, thread.address, 0)
+        for (function, threads, _, pack, pick), blocks in steps:
+            pack(buffer, _PARAMETERS_AT, *pick(row))
+            self._launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0)
 
     def _schedule(self, aligned: tuple[bool, ...]) -> _Schedule:
-        # Statistics passes go first: each stage is counted back from a program's last launch.
-        stages: dict[tuple[int, Kernel], list[tuple[Launch, list[int]]]] = {}
-        offsets, scratch_bytes = [], 0
+        programs, steps = [], []
+        blocks: list[int] = []
+        constants, offsets = [_NO_JOBS], [0, self._draw_bytes]
         for index, task in enumerate(self._tasks):
-            program = program_for(task, not aligned or aligned[index])
-            places, in_scratch = self._slots.places[index], index - len(self._tasks)
-            offsets.append(scratch_bytes)
-            scratch_bytes += program.scratch_bytes
-            for stage, launch in enumerate(program.launches, -len(program.launches)):
-                picked = [places.get(name, in_scratch) for name in launch.operands]
-                stages.setdefault((stage, launch.kernel), []).append((launch, picked))
-
-        schedule = _Schedule([], [], offsets, scratch_bytes)
-        for key in sorted(stages, key=operator.itemgetter(0)):
-            self._add_steps(schedule, stages[key])
-        self._schedules[aligned] = schedule
+            launches, scratch_bytes = program_for(task, not aligned or aligned[index])
+            passes, own_blocks, sizes = zip(*launches, strict=True) if launches else ((), (), ())
+            programs.append(passes)
+            blocks += own_blocks
+            constants += sizes
+            offsets.append(offsets[-1] + scratch_bytes)
+        for step in _steps_for(self._slots, self._device, tuple(programs)):
+            *firsts, count = itertools.accumulate(map(blocks.__getitem__, step.members), initial=0)
+            constants.append(struct.pack(f"{len(firsts)}I", *firsts))
+            steps.append((step, count))
+        schedule = self._schedules[aligned] = _Schedule(steps, constants, offsets)
         return schedule
-
-    def _add_steps(self, schedule: _Schedule, alike: list[tuple[Launch, list[int]]]) -> None:
-        kernel, _, threads, operands, sizes, is_job = alike[0][0]
-        job_bytes = 8 * len(operands) + len(sizes)
-        rooms = _rooms(job_bytes) if is_job else [1]
-
-        def place_of(constant: bytes) -> int:
-            schedule.constants.append(constant)
-            return len(self._slots.all) + len(schedule.constants) - 1
-
-        for start in range(0, len(alike), rooms[-1]):
-            jobs, picks, first_blocks = alike[start : start + rooms[-1]], [], [0]
-            for launch, picked in jobs:
-                picks += [*picked, place_of(launch.sizes)]
-                first_blocks.append(first_blocks[-1] + launch.blocks)
-            room, blocks = next(n for n in rooms if n >= len(jobs)), first_blocks.pop()
-            # The rest of the CUDA text's `JobTable`: unused jobs, and each job's first block.
-            first_blocks += itertools.repeat(0xFFFFFFFF, room + room % 2 - len(jobs))
-            table = struct.pack(f"{len(first_blocks)}I", *first_blocks)
-            layout = f"{len(operands)}Q{len(sizes)}s" * len(jobs)
-            layout += f"{(room - len(jobs)) * job_bytes}x{len(table)}s"
-            pick = operator.itemgetter(*picks, place_of(table))
-            function = _load(kernel, room, self._device).ptr
-            schedule.steps.append(_Step(function, blocks, threads, layout, pick))
