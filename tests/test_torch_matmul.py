@@ -1,12 +1,20 @@
 """`scaled_mm` against the product of the dequantized operands."""
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import ScalingType
 from torch_helpers import on_each_device, randn, relative_error
 
 import lowprec as lp
-from lowprec.torch import Linear, native, scaled_mm, stages
+from lowprec import cpu
+from lowprec.dispatch.direct import DirectCall
+from lowprec.interop.numpy import array_at
+from lowprec.torch import Linear, cublas, native, scaled_mm, stages
 
 HOPPER, ADA, BLACKWELL = (native.Gpu(sm, (13, 0)) for sm in [(9, 0), (8, 9), (10, 0)])
 FP8_PAIRS = [
@@ -36,7 +44,12 @@ def exact(a, b):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("formats", FP8_PAIRS + BLACKWELL_PAIRS, ids="*".join)
-def test_native_products(formats, shape):
+@pytest.mark.parametrize("through", ["cublas", "pytorch"])
+def test_native_products(kernel_patch, formats, shape, through):
+    if through == "pytorch":
+        kernel_patch.setattr(cublas, "gemm_for", lambda *arguments: None)
+    elif formats in FP8_PAIRS:
+        kernel_patch.setattr(torch, "_scaled_mm_v2", None)
     if (major := torch.cuda.get_device_capability()[0]) != 9 and formats in FP8_PAIRS:
         pytest.skip("needs a Hopper GPU")
     if major < 10 and formats in BLACKWELL_PAIRS:
@@ -123,6 +136,7 @@ def test_operands_are_handed_over_in_pytorchs_layout(kernel_patch, formats, shap
         shape = (21, *shape[1:])
     gpu = HOPPER if formats in FP8_PAIRS else BLACKWELL
     kernel_patch.setattr(native, "gpu_of", lambda device: gpu)
+    kernel_patch.setattr(cublas, "gemm_for", lambda *arguments: None)
     kernel_patch.setattr(torch, "_scaled_mm_v2", multiply)
     a, b = operands(formats, shape, scale_layout="gemm")
     assert relative_error(scaled_mm(a, b, torch.float32, native=True), exact(a, b)) < 1e-6
@@ -132,38 +146,60 @@ def test_operands_are_handed_over_in_pytorchs_layout(kernel_patch, formats, shap
         assert [array.data_ptr() for array in handed] == [array.data_ptr() for array in own]
 
 
+def read_factor(factor, length, data, scales):
+    """The values at the addresses that cuBLAS is given."""
+    format = lp.FP8("e5m2" if "e5m2" in factor.dtype else "e4m3", factor.block)
+    like = lp.quantize(np.ones((factor.rows, length), "float32"), format, scale_layout="gemm")
+    for array, address in ((like.data, data), (like.scale, scales)):
+        assert address % 16 == 0
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+    return like.dequantize("float64")
+
+
 @pytest.mark.parametrize("tokens", [256, 21])
-@pytest.mark.parametrize("format", ["fp8", "fp8-row", "fp8-1x128", "mxfp8", "nvfp4"])
-def test_a_layer_casts_straight_into_pytorchs_layout(kernel_patch, format, tokens):
-    class WritingBytes(stages.DirectCall):
-        """As the kernels do, it takes no notice of the dtypes and strides of its outputs."""
+@pytest.mark.parametrize("format", ["fp8", "fp8-row", "fp8-1x128"])
+def test_a_layer_hands_the_right_addresses_on(kernel_patch, format, tokens):
+    by_address, products = [], []
 
-        def __init__(self, *arguments, allocate):
-            super().__init__(*arguments)
-            self.allocate = allocate
+    def gemm_for(a, b, length, dtype, device):
+        def run(a_data, a_scales, b_data, b_scales, out, workspace, stream):
+            ctypes.memset(workspace, 255, 1000)
+            left = read_factor(a, length, a_data, a_scales)
+            products.append((left @ read_factor(b, length, b_data, b_scales).T).astype(dtype))
+            ctypes.memmove(out, products[-1].ctypes.data, products[-1].nbytes)
 
-        def run(self, inputs):
-            outputs = self.allocate()
-            for output, plain in zip(outputs, super().run(inputs), strict=True):
-                output.untyped_storage().copy_(plain.untyped_storage())
-            return outputs
+        return SimpleNamespace(run=run, workspace_bytes=1000)
 
-    def multiply(a, b, scales_a, scalings_a, _, scales_b, scalings_b, __, bias, output_dtype):
-        products.append(read_as_cublas(a, scales_a, scalings_a))
-        return (products[-1] @ read_as_cublas(b.t(), scales_b, scalings_b).T).to(output_dtype)
+    def host_call(*arguments):
+        def launch(row, stream, memory):
+            views = [call._memory._view(*slot) for slot in call._slots.all]
+            by_address.append(cpu.run(call._tasks, call._slots.named([*map(array_at, row, views)])))
+
+        call = DirectCall(*arguments)
+        return SimpleNamespace(run=call.run, launcher=SimpleNamespace(run=launch))
 
     def step():
         y = layer(x)
         return y, *torch.autograd.grad(y, [x, layer.weight], randn(tokens, 128, seed=1))
 
     layer, x = Linear(640, 128, False, format=format), randn(tokens, 640).requires_grad_()
-    expected, products = step(), []
+    expected = step()
     stages._prepare.cache_clear()
-    kernel_patch.setattr(native, "gpu_of", lambda _: HOPPER if format[0] == "f" else BLACKWELL)
-    kernel_patch.setattr(torch, "_scaled_mm_v2", multiply)
-    kernel_patch.setattr(stages, "DirectCall", WritingBytes)
+    kernel_patch.setattr(native, "gpu_of", lambda device: HOPPER)
+    kernel_patch.setattr(cublas, "gemm_for", gemm_for)
+    kernel_patch.setattr(stages, "DirectCall", host_call)
+    kernel_patch.setattr(type(stages.FRAMEWORK), "stream", lambda self, device: 0)
     assert max(map(relative_error, step(), expected)) < 1e-5
-    assert len(products) == 3
+    assert (len(products), len(by_address)) == (3, 2 * (tokens == 256))
+
+
+@pytest.mark.gpu
+def test_threads_keep_their_scales_apart():
+    a, b = operands(("fp8", "fp8"), (64, 64, 128), "cuda")
+    scaled = [lp.quantize(a.dequantize() * 2.0 ** (n % 8), "fp8") for n in range(400)]
+    with ThreadPoolExecutor(4) as pool:
+        products = list(pool.map(lambda each: scaled_mm(each, b), scaled))
+    assert all(map(torch.equal, products, [scaled_mm(each, b) for each in scaled]))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -153,7 +154,7 @@ class Projections(torch.nn.Module):
 def test_projections_quantize_and_save_their_input_once_and_save_no_weight(format):
     graphs, saved = [], []
     backend = aot_autograd(
-        fw_compiler=lambda graph, _: graphs.append(graph) or graph,
+        fw_compiler=lambda graph, _: graphs.append(graph) or make_boxed_func(graph),
         partition_fn=min_cut_rematerialization_partition,
     )
     model, x = Projections(format), randn(2, 96, 128).requires_grad_()

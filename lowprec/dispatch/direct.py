@@ -15,24 +15,21 @@ from lowprec.interop import Framework, is_compiling, untraced
 
 
 class DirectCall(Call):
-    """`allocate` gives the outputs, where the caller wants them in other dtypes or strides."""
-
     def __init__(
         self,
         framework: Framework,
         device: int,
         requests: Sequence[Request],
         indices: Sequence[int] = (),
-        allocate: Callable[[], list[Any]] | None = None,
     ) -> None:
         self._framework, self._device = framework, device
         self._tasks = tasks = list(starmap(Task, requests))
         self._slots = slots = slots_for(tuple([task.operation for task in tasks]))
         self._memory = MemoryCheck(framework, tasks, slots, indices)
-        self._allocate = allocate or framework.allocator(
+        self._allocate = framework.allocator(
             [tasks[index].fields[name] for index, name in slots.outputs], device
         )
-        self._launcher = None if device == HOST else kernels.Launcher(tasks, slots, device)
+        self.launcher = None if device == HOST else kernels.Launcher(tasks, slots, device)
 
     def check(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> None:
         self._memory.addresses(inputs, outputs)
@@ -49,9 +46,9 @@ class DirectCall(Call):
         if outputs is None:
             outputs = self._allocate()
             addresses += map(framework.address, outputs)
-        if self._launcher:
+        if self.launcher:
             addresses += numbers
-            self._launcher.run(addresses, framework.stream(self._device), framework)
+            self.launcher.run(addresses, framework.stream(self._device), framework)
         else:
             row = [*map(framework.to_numpy, (*inputs, *outputs)), *numbers]
             run = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else cpu.run

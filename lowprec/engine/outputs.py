@@ -25,11 +25,13 @@ def kept_halves(out: Any) -> list[QuantizedArray]:
 
 
 def result_arrays(out: Any, wanted: Placement) -> Sequence[Any]:
-    check_mutable(wanted.framework)
+    framework = wanted.framework
+    if framework.mutable and not framework.is_traced and getattr(out, "_placement", 0) == wanted:
+        return out._arrays
+    check_mutable(framework)
     if not isinstance(out, QuantizedArray):
         raise TypeError(f"out is of type {type(out).__name__}; it must be a QuantizedArray")
-    is_known = not wanted.framework.is_traced and out._placement == wanted
-    if not is_known and _plainly(out._placed()) != _plainly(wanted):
+    if _plainly(out._placed()) != _plainly(wanted):
         raise ValueError(f"out is {out._placed()}; it must be {wanted}")
     return out._arrays
 

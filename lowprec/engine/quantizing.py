@@ -1,6 +1,7 @@
 """Quantizing one tensor."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from lowprec import dispatch, interop
@@ -115,9 +116,7 @@ def _cast(
             framework, view, plain_format(format), axes, layout, given, restored
         )
         if out is not None and not restored:
-            results, out = out, []
-            for result, placement in zip(results, placements, strict=True):
-                out += outputs.result_arrays(result, placement)
+            out = [*chain(*map(outputs.result_arrays, out, placements))]
         if noop is True:
             return (), placements
         return call.run([x, *arrays], out, numbers), placements

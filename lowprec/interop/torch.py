@@ -15,7 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from lowprec.core.layout import HOST, Field, Shape, View, contiguous_strides, reach_of
+from lowprec.core.layout import HOST, Field, View, contiguous_strides, reach_of
 from lowprec.interop.base import Framework, device_label
 from lowprec.interop.numpy import array_at
 
@@ -25,14 +25,10 @@ _SAME_SIZE_INTEGER = {1: "uint8", 2: "int16"}
 _SHAPE, _DTYPE, _DEVICE, _ITEMSIZE = map(attrgetter, ("shape", "dtype", "device", "itemsize"))
 _dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _new_view = functools.partial(tuple.__new__, View)  # Half the time of View(...).
-_guards = torch._C._dynamo.guards
-
-Form = tuple[Shape, Shape, torch.dtype]  # The shape, strides and dtype of a tensor to allocate.
 
 
-def contiguous_form(field: Field) -> Form:
-    shape, dtype = field
-    return shape, contiguous_strides(shape), DTYPES[dtype]
+def is_current(device: int) -> bool:
+    return device == HOST or torch._C._cuda_getDevice() == device
 
 
 def _is_foreign_to_numpy(dtype: str) -> bool:
@@ -165,7 +161,10 @@ class PyTorch(Framework):
 
     def new_state(self, array: np.ndarray, device: int) -> Any:
         with torch.inference_mode(False):
-            return self.from_numpy(array, device).clone()
+            state = self.from_numpy(array, device).clone()
+        # What torch._dynamo.mark_static_address does. CUDA graphs change no other input in place.
+        state._dynamo_static_input_type = "unguarded"
+        return state
 
     def from_dlpack(self, producer: Any) -> Any:
         return torch.from_dlpack(producer)
@@ -188,15 +187,14 @@ class PyTorch(Framework):
         return sizes
 
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
-        return self.strided_allocator(list(map(contiguous_form, fields)), device)
+        wanted = [(shape, contiguous_strides(shape), DTYPES[dtype]) for shape, dtype in fields]
 
-    def strided_allocator(self, wanted: Sequence[Form], device: int) -> Callable[[], list[Any]]:
         def allocate() -> list[Any]:
             if device != HOST and torch._C._cuda_getDevice() == device:
                 # Inductor's own way, in half the time. It takes no device but the current one.
-                return list(starmap(_guards._empty_strided_cuda, wanted))
+                return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, wanted))
             where = device_label(device)
-            return [torch.empty_strided(*form[:2], dtype=form[2], device=where) for form in wanted]
+            return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
 
         return allocate
 

@@ -32,6 +32,19 @@ class _Formats(NamedTuple):
         return cls(str(format), str(as_format(weight_format)), str(as_format(gradient_format)))
 
 
+def _product_dtype(input: Tensor, weight: Tensor) -> Any:
+    """Autocast sets only this: quantizing reads any float dtype, so nothing is cast first."""
+    device, dtype = "cuda" if input.is_cuda else input.device.type, input.dtype
+    if torch.is_autocast_enabled(device) and dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    if dtype != weight.dtype:
+        raise TypeError(
+            f"input is {dtype}, but the weight is {weight.dtype}; cast one of them or use "
+            "torch.autocast"
+        )
+    return dtype
+
+
 class Linear(nn.Linear):
     """`nn.Linear`, with the same parameters, whose forward and backward products are quantized.
 
@@ -56,25 +69,14 @@ class Linear(nn.Linear):
         self._formats = _Formats.choose(format, weight_format, gradient_format)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, dtype = self.weight, self._product_dtype(input)
+        weight, bias = self.weight, self.bias
+        dtype = _product_dtype(input, weight)
         if input.ndim == 0 or input.shape[-1] != weight.shape[1]:
             raise ValueError(
                 f"input has shape {tuple(input.shape)}; its last size must be {weight.shape[1]}"
             )
         y = linear(input, weight, self._formats, dtype)
-        return y if self.bias is None else y + self.bias.to(dtype)
-
-    def _product_dtype(self, input: Tensor) -> Any:
-        """Autocast sets only this: quantizing reads any float dtype, so nothing is cast first."""
-        device = input.device.type
-        if torch.is_autocast_enabled(device) and input.dtype != torch.float64:
-            return torch.get_autocast_dtype(device)
-        if input.dtype != self.weight.dtype:
-            raise TypeError(
-                f"input is {input.dtype}, but the weight is {self.weight.dtype}; cast one of them "
-                "or use torch.autocast"
-            )
-        return input.dtype
+        return y if bias is None else y + (bias if bias.dtype == dtype else bias.to(dtype))
 
     def extra_repr(self) -> str:
         formats = "format={}, weight_format={}, gradient_format={}".format(*self._formats)

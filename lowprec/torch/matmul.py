@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def scaled_mm(
 ) -> Tensor:
     """`a @ b.T`, for `a` of shape `[..., K]` and `b` of shape `[N, K]`. It has no gradient.
 
-    PyTorch's scaled matrix multiply does the work where the formats and the GPU allow. Otherwise
+    The tensor cores do the work where the formats and the GPU allow. Otherwise
     both are dequantized first, unless `native` is true, which raises a ValueError that says why.
     `out_dtype` is by default `a.dtype`.
     """
@@ -59,42 +59,29 @@ def _prepare(
         label = _label(dtype, native, *a.header.settings(), *b.header.settings())
         lengths = [a.header.length, b.header.length]
         return lambda a, b: torch.ops.lowprec.product(label, lengths, detached([*a, *b]))
-    product = product_of(a, b, dtype, native)
-    multiply, (left, right) = product.multiply, product.operands
-    return lambda a, b: multiply(left.arrange(a), right.arrange(b))
+    return product_of(a, b, dtype, native)
 
 
-def product_of(a: Placement, b: Placement, dtype: str, native: bool = False) -> Any:
-    """The best way to multiply these. It can `multiply` what its two `operands` arrange."""
-    obstacle = tensor_cores.obstacle(a, b, DTYPES[dtype], tensor_cores.gpu_of(a.device))
-    if obstacle is None:
-        return tensor_cores.Product(a, b, DTYPES[dtype])
+def product_of(a: Placement, b: Placement, dtype: str, native: bool = False) -> Multiply:
+    gpu = tensor_cores.gpu_of(a.device)
+    obstacle = tensor_cores.obstacle(a, b, DTYPES[dtype], gpu)
+    if obstacle is None and gpu:
+        return tensor_cores.Product(a, b, dtype, gpu)
     if native:
         raise ValueError(f"native is True, but {obstacle}")
-    return _ProductOfValues(_Values(a), _Values(b), DTYPES[dtype])
+    return functools.partial(_multiply_values, a, b, DTYPES[dtype])
 
 
-class _Values(NamedTuple):
-    """An operand that is dequantized first."""
-
-    placement: Placement
-    is_ready: bool = False
-
-    def arrange(self, arrays: Sequence[Tensor]) -> QuantizedArray:
-        return QuantizedArray._wrap(self.placement.header, arrays, self.placement)
-
-
-class _ProductOfValues:
-    def __init__(self, a: _Values, b: _Values, out_dtype: Any) -> None:
-        self.operands, self._out_dtype = (a, b), out_dtype
-        # float16 might not hold the operands, and few CPUs are quick at bfloat16.
-        is_quick = a.placement.device != HOST and out_dtype == torch.bfloat16
-        self._dtype = out_dtype if is_quick else torch.promote_types(out_dtype, torch.float32)
-
-    def multiply(self, a: QuantizedArray, b: QuantizedArray) -> Tensor:
-        left, right = a.dequantize(self._dtype), b.dequantize(self._dtype)
-        with torch.autocast(left.device.type, enabled=False):
-            return (left @ right.t()).to(self._out_dtype)
+def _multiply_values(a: Placement, b: Placement, out_dtype: Any, *arrays: Any) -> Tensor:
+    # float16 might not hold the operands, and few CPUs are quick at bfloat16.
+    is_quick = a.device != HOST and out_dtype == torch.bfloat16
+    dtype = out_dtype if is_quick else torch.promote_types(out_dtype, torch.float32)
+    left, right = (
+        QuantizedArray._wrap(q.header, own, q).dequantize(dtype)
+        for q, own in zip((a, b), arrays, strict=True)
+    )
+    with torch.autocast(left.device.type, enabled=False):
+        return (left @ right.t()).to(out_dtype)
 
 
 # The operator is opaque to the compiler, so that compiled and eager calls run the same kernel.

@@ -1,4 +1,4 @@
-"""Which products PyTorch's scaled matrix multiply can run, and their operands in its layout."""
+"""Which products the tensor cores can run, and their operands in the layout that those take."""
 
 import functools
 import math
@@ -12,12 +12,12 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
 from lowprec.core.layout import HOST, Field, plan_for, round_up
-from lowprec.interop.torch import FRAMEWORK, Form, contiguous_form
+from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current
 from lowprec.quantized import Placement, QuantizedArray
+from lowprec.torch import cublas
+from lowprec.torch.cublas import ALIGNMENT
 
-_ALIGNMENT = 16  # cuBLAS wants this multiple of rows, of bytes in a row and of an address.
 _E4M3 = FLOAT_ELEMENTS["e4m3"]
-_reinterpret_tensor = torch._C._dynamo.guards._reinterpret_tensor  # Half the time of `.t()`.
 
 # By scale rule and block. 16×16 scales are repeated for each row in the GEMM layout.
 _SCALINGS = {
@@ -44,6 +44,10 @@ def gpu_of(device: int) -> Gpu | None:
         return None
     version = tuple(map(int, torch.version.cuda.split(".")[:2]))
     return Gpu(torch.cuda.get_device_capability(device), version)
+
+
+def _has_every_fp8_kernel(gpu: Gpu) -> bool:
+    return gpu.capability[0] == 9 and gpu.cuda >= (12, 9)
 
 
 def _scaling(q: Placement) -> Any:
@@ -76,7 +80,7 @@ def obstacle(a: Placement, b: Placement, out_dtype: Any, gpu: Gpu | None) -> str
         return "the tensors are not on an NVIDIA GPU"
     if scalings <= _SWIZZLED:
         return None if gpu.capability >= (10, 0) else f"{format} needs a Blackwell GPU"
-    if gpu.capability[0] == 9 and gpu.cuda >= (12, 9):
+    if _has_every_fp8_kernel(gpu):
         return None
     if scalings <= _FP8_BLOCKS or (ScalingType.RowWise in scalings and out_dtype != torch.bfloat16):
         return f"{format} to {out_dtype} needs a Hopper GPU and PyTorch for CUDA 12.9 or later"
@@ -86,87 +90,92 @@ def obstacle(a: Placement, b: Placement, out_dtype: Any, gpu: Gpu | None) -> str
 class Product:
     """`a @ b.T` on the tensor cores, for the arrays of any two results that are placed so."""
 
-    def __init__(self, a: Placement, b: Placement, out_dtype: Any) -> None:
-        self.operands = left, right = _Operand(a, False), _Operand(b, True)
-        self._recipes, self._dtype = (*left.recipe, *right.recipe), out_dtype
+    def __init__(self, a: Placement, b: Placement, dtype: str, gpu: Gpu) -> None:
+        self._a, self._b, self._dtype = _Operand(a), _Operand(b), DTYPES[dtype]
         self._shape, self._device = (*a.shape[:-1], b.shape[0]), a.device
-        self._is_empty = 0 in self._shape or a.shape[-1] == 0
-        self._is_whole = self._shape == (left.padded[0], right.padded[0])
+        self._needed = [field.nbytes for q in (a, b) for field in q.plan.fields.values()]
+        (rows, length), (columns, _) = self._a.padded, self._b.padded
+        self._is_empty, self._is_whole = (
+            0 in (rows, length, columns),
+            self._shape == (rows, columns),
+        )
+        self._is_ready = self._a.is_ready and self._b.is_ready
+        self._gemm = None
+        if _has_every_fp8_kernel(gpu) and not self._is_empty:
+            self._gemm = cublas.gemm_for(self._a.factor, self._b.factor, length, dtype, a.device)
+        self._allocate = FRAMEWORK.allocator([Field((rows, columns), dtype)], a.device)
+        # Where there is one, it is the whole product, given arrays at aligned addresses.
+        self.direct = self._gemm if self._is_ready else None
 
-    def multiply(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
-        """Of arrays that the operands have arranged."""
+    def __call__(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
         if self._is_empty:
             return a[0].new_zeros(self._shape, dtype=self._dtype)
-        if self._device != HOST and torch._C._cuda_getDevice() != self._device:
+        if not is_current(self._device):
             with torch.cuda.device(self._device):
-                return self.multiply(a, b)
-        a_scaling, a_swizzle, b_scaling, b_swizzle = self._recipes
-        # What torch.nn.functional.scaled_mm calls, once it has spent longer than a launch on enums.
-        product = torch._scaled_mm_v2(
-            a[0], b[0], a[1:], a_scaling, a_swizzle, b[1:], b_scaling, b_swizzle, None, self._dtype
-        )
+                return self(a, b)
+        arrays = [*a, *b]
+        if any(map(lt, FRAMEWORK.capacities(arrays), self._needed)):
+            raise ValueError("the storage of a or b was freed or shrunk, so its values are gone")
+        addresses = list(map(Tensor.data_ptr, arrays))
+        if not self._is_ready or math.gcd(ALIGNMENT, *addresses) != ALIGNMENT:
+            a, b = self._a.copy_as_needed(a), self._b.copy_as_needed(b)
+            addresses = list(map(Tensor.data_ptr, a + b))
+        product = self._by_cublas(self._gemm, addresses) if self._gemm else self._by_pytorch(a, b)
         if self._is_whole:
             return product
         *leading, columns = self._shape
         # Detached so that it is no view, which autograd would not let a caller change in place.
         return product[: math.prod(leading), :columns].contiguous().view(self._shape).detach()
 
+    def _by_cublas(self, gemm: cublas.Gemm, addresses: list[int]) -> Tensor:
+        (product,), nbytes, device = self._allocate(), gemm.workspace_bytes, self._device
+        workspace, _kept_until_queued = FRAMEWORK.scratch(nbytes, device) if nbytes else (0, None)
+        addresses += product.data_ptr(), workspace, FRAMEWORK.stream(device)
+        gemm.run(*addresses)
+        return product
+
+    def _by_pytorch(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+        (a_data, *left), (b_data, *right) = self._a.typed(a, False), self._b.typed(b, True)
+        # What torch.nn.functional.scaled_mm calls, once it has spent longer than a launch on enums.
+        return torch._scaled_mm_v2(
+            a_data, b_data, left, *self._a.recipe, right, *self._b.recipe, None, self._dtype
+        )
+
 
 class _Operand:
-    """One side of a product. `forms` are those in which PyTorch takes its arrays.
+    """It `is_ready`, and needs no copy, with scales in the GEMM layout and aligned sizes."""
 
-    It `is_ready` if the scales are in the GEMM layout and the sizes are aligned. Its forms are then
-    only another way to look at the same bytes, and nothing is copied.
-    """
-
-    def __init__(self, q: Placement, is_right: bool) -> None:
-        scaling, scheme = _scaling(q), q.plan.scheme
+    def __init__(self, q: Placement) -> None:
+        self._placement, self._scaling, scheme = q, _scaling(q), q.plan.scheme
         assert isinstance(scheme.element, FloatElement)
         plan = plan_for(scheme, (math.prod(q.shape[:-1]), q.shape[-1]), -1, "gemm")
-        self._placement, self._needed = q, [field.nbytes for field in q.plan.fields.values()]
         self._is_in_layout = plan == q.plan and not q.stacked_dims
-        self.padded = rows, _ = tuple(round_up(size, _ALIGNMENT) for size in plan.data.shape)
+        self.padded = rows, _ = tuple(round_up(size, ALIGNMENT) for size in plan.data.shape)
         self.is_ready = self._is_in_layout and self.padded == plan.data.shape
-        self._scale_shape = plan.scale.shape
-        if scaling == ScalingType.RowWise:
+        self.factor = cublas.Factor(rows, str(scheme.element.packed_dtype), scheme.block)
+        self._scale_shape, self._scale_dtype = plan.scale.shape, DTYPES[scheme.scale_dtype]
+        if self._scaling == ScalingType.RowWise:
             self._scale_shape = (rows, 1)
-        elif scaling == ScalingType.BlockWise1x128:
+        elif self._scaling == ScalingType.BlockWise1x128:
             self._scale_shape = (plan.scale.shape[0], rows)
-
-        data = contiguous_form(Field(self.padded, str(scheme.element.packed_dtype)))
-        scale = contiguous_form(Field(self._scale_shape, scheme.scale_dtype))
-        if scaling == ScalingType.RowWise and is_right:
-            scale = contiguous_form(Field((1, rows), scheme.scale_dtype))
-        self.forms = [
-            _turned(data) if is_right else data,
-            _turned(scale) if scaling in _FP8_BLOCKS else scale,
-            *[contiguous_form(Field((), "float32"))] * scheme.has_global_scale,
-        ]
-        self._is_right, self._has_byte_scales = is_right, scaling in _SWIZZLED
-        self._turns_scale = self.forms[1][0] != self._scale_shape or scaling in _FP8_BLOCKS
-        swizzle = SwizzleType.SWIZZLE_32_4_4 if scaling in _SWIZZLED else SwizzleType.NO_SWIZZLE
+        is_swizzled = self._scaling in _SWIZZLED
+        swizzle = SwizzleType.SWIZZLE_32_4_4 if is_swizzled else SwizzleType.NO_SWIZZLE
         self.recipe = (
-            [scaling.value, *[ScalingType.TensorWise.value] * scheme.has_global_scale],
+            [self._scaling.value, *[ScalingType.TensorWise.value] * scheme.has_global_scale],
             [swizzle.value, *[SwizzleType.NO_SWIZZLE.value] * scheme.has_global_scale],
         )
 
-    def arrange(self, arrays: Sequence[Tensor]) -> Sequence[Tensor]:
-        """A result's own arrays, in the forms."""
-        if any(map(lt, FRAMEWORK.capacities(arrays), self._needed)):
-            raise ValueError("the storage of a or b was freed or shrunk, so its values are gone")
-        if not self.is_ready or math.gcd(_ALIGNMENT, *map(Tensor.data_ptr, arrays)) != _ALIGNMENT:
-            arrays = self._copy_as_needed(arrays)
-        (data, scale, *rest), (data_form, scale_form, *_) = arrays, self.forms
-        data = data.view(data_form[2])
-        if self._is_right:
-            data = _reinterpret_tensor(data, data_form[0], data_form[1], 0)
-        if self._turns_scale:
-            scale = _reinterpret_tensor(scale, scale_form[0], scale_form[1], 0)
-        elif self._has_byte_scales:
-            scale = scale.view(scale_form[2])
-        return data, scale, *rest
+    def typed(self, arrays: Sequence[Tensor], is_right: bool) -> list[Tensor]:
+        """The same bytes, in the dtypes and order that PyTorch takes."""
+        data, scale, *rest = arrays
+        data = data.view(DTYPES[self.factor.dtype])
+        if self._scaling in _SWIZZLED:
+            scale = scale.view(self._scale_dtype)
+        elif self._scaling in _FP8_BLOCKS or (is_right and self._scaling == ScalingType.RowWise):
+            scale = scale.t()
+        return [data.t() if is_right else data, scale, *rest]
 
-    def _copy_as_needed(self, arrays: Sequence[Tensor]) -> list[Tensor]:
+    def copy_as_needed(self, arrays: Sequence[Tensor]) -> list[Tensor]:
         if not self._is_in_layout:
             q = QuantizedArray._wrap(self._placement.header, arrays, self._placement)
             if len(q.shape) != 2 or self._placement.stacked_dims:
@@ -181,14 +190,9 @@ class _Operand:
         return [_padded(data, self.padded), _padded(scale, self._scale_shape), *rest]
 
 
-def _turned(form: Form) -> Form:
-    shape, strides, dtype = form
-    return shape[::-1], strides[::-1], dtype
-
-
 def _padded(array: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The array at an aligned address, filled out with zeros, which add nothing to a product."""
-    if array.shape == shape and array.data_ptr() % _ALIGNMENT == 0:
+    if array.shape == shape and array.data_ptr() % ALIGNMENT == 0:
         return array
     padded = array.new_zeros(shape)
     padded[tuple(map(slice, array.shape))] = array

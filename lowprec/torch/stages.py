@@ -10,7 +10,9 @@ rows or columns. An output is a product, or the arrays of a cast that the caller
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
+from operator import itemgetter, lt
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +20,16 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from lowprec import interop
-from lowprec.core.layout import View, make_plan
+from lowprec.core.dtypes import itemsize
+from lowprec.core.layout import Field, View, make_plan, reach_of, round_up
 from lowprec.dispatch.caching import SIGNATURES
 from lowprec.dispatch.direct import DirectCall
 from lowprec.dispatch.torch_operators import define, detached
 from lowprec.engine.quantizing import plan_cast
 from lowprec.formats import Format
-from lowprec.interop.torch import DTYPES, FRAMEWORK, contiguous_form
+from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current
 from lowprec.quantized import Header, Placement, placement_of
+from lowprec.torch.cublas import ALIGNMENT
 from lowprec.torch.matmul import product_of
 
 # y = x·wᵀ, dx = dy·w and dw = dyᵀ·x, with blocks along the axis that each one sums over.
@@ -55,7 +59,7 @@ def run(text: str, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _run(text: str, tensors: list[Tensor]) -> list[Tensor]:
-    return _prepare(text, *map(FRAMEWORK.describe, tensors))(tensors)
+    return _prepare(text, *map(FRAMEWORK.describe, tensors)).run(tensors)
 
 
 class _Outline(NamedTuple):
@@ -66,6 +70,9 @@ class _Outline(NamedTuple):
     casts: dict[str, list[str]]  # For each dense matrix, its sides that are needed.
     products: dict[str, str]  # The dtype of each.
     kept: list[str]
+
+    def format_of(self, operand: str) -> Format:
+        return self.formats[operand.partition(".")[0]]
 
 
 @functools.cache
@@ -104,65 +111,103 @@ def _stored_shapes(outline: _Outline, shapes: Sequence[Any]) -> dict[str, tuple[
     return stored
 
 
-@functools.lru_cache(SIGNATURES)
-def _prepare(text: str, *views: View) -> Callable[[list[Tensor]], list[Tensor]]:
-    outline, device = _outline(text), views[0].device
-    if others := {view.device for view in views} - {device}:
-        raise ValueError(
-            f"Linear's operands are on {interop.device_label(device)} and on "
-            f"{interop.device_label(others.pop())}; they must be together"
-        )
+class _Stage:
+    """Prepared for the views of its inputs. Its arrays lie in one row: those, then the casts."""
 
-    # Arrays lie in one row: the inputs, then what the casts give.
-    placements: dict[str, Placement] = {}
-    spans, end = dict(outline.inputs), len(views)
-    for name, shape in _stored_shapes(outline, [view.shape for view in views]).items():
-        header = Header.of(outline.formats[name.partition(".")[0]], "float32", shape, -1, "gemm")
-        if name in spans:
-            placements[name] = placement_of(header, shape, FRAMEWORK, *views[spans[name]])
+    def __init__(self, text: str, *views: View) -> None:
+        outline, self._device = _outline(text), views[0].device
+        if others := {view.device for view in views} - {self._device}:
+            raise ValueError(
+                f"Linear's operands are on {interop.device_label(self._device)} and on "
+                f"{interop.device_label(others.pop())}; they must be together"
+            )
+        shapes = _stored_shapes(outline, [view.shape for view in views])
+        placements, spans, fields = {}, dict(outline.inputs), list[Field]()
+        for name, shape in shapes.items():
+            header = Header.of(outline.format_of(name), "float32", shape, -1, "gemm")
+            if name in spans:
+                placements[name] = placement_of(header, shape, FRAMEWORK, *views[spans[name]])
+            else:
+                placements[name] = Placement(header, shape, FRAMEWORK, self._device)
+                start = len(views) + len(fields)
+                fields += placements[name].plan.fields.values()
+                spans[name] = slice(start, len(views) + len(fields))
+
+        requests, self._read = [], list[int]()
+        for matrix, sides in outline.casts.items():
+            x, *amax = [spans[name].start for name in (matrix, f"{matrix}.amax") if name in spans]
+            given = tuple([("amax", views[place].dtype) for place in amax])
+            axes, format = tuple([_AXES[side] for side in sides]), outline.formats[matrix]
+            requests.append(plan_cast(FRAMEWORK, views[x], format, axes, "gemm", given).request)
+            self._read += x, *amax
+        self._cast = DirectCall(FRAMEWORK, self._device, requests)
+
+        self._products, results = [], []
+        for name, dtype in outline.products.items():
+            a, b = _FACTORS[name]
+            if shapes[a][1] != shapes[b][1]:
+                raise ValueError(f"{a} is {shapes[a]} and {b} is {shapes[b]}, which do not fit")
+            product = product_of(placements[a], placements[b], dtype)
+            self._products.append((product, spans[a], spans[b]))
+            results.append(Field((shapes[a][0], shapes[b][0]), dtype))
+        self._kept = [n for name in outline.kept for n in _places(spans[name])]
+
+        self._gemms: Any = [getattr(each, "direct", None) for each, _, _ in self._products]
+        if self._cast.launcher and all(self._gemms):
+            self._lay_out(views, fields, results)
         else:
-            placements[name] = Placement(header, shape, FRAMEWORK, device)
-            spans[name] = slice(end, end := end + len(header.names))
+            self._gemms = None
 
-    requests, read = [], []
-    for matrix, sides in outline.casts.items():
-        own = [spans[name].start for name in (matrix, f"{matrix}.amax") if name in spans]
-        given = tuple([("amax", views[place].dtype) for place in own[1:]])
-        axes, format = tuple([_AXES[side] for side in sides]), outline.formats[matrix]
-        requests.append(plan_cast(FRAMEWORK, views[own[0]], format, axes, "gemm", given).request)
-        read += own
+    def _by_tensor(self, tensors: list[Tensor]) -> list[Tensor]:
+        row = [*tensors, *self._cast.run([tensors[place] for place in self._read])]
+        products = [multiply(row[a], row[b]) for multiply, a, b in self._products]
+        return products + [row[place] for place in self._kept]
 
-    # A cast that only feeds a product is allocated in the form that the product takes.
-    forms, steps = {}, []
-    for name, dtype in outline.products.items():
-        a, b = (placements[factor] for factor in _FACTORS[name])
-        if a.shape[1] != b.shape[1]:
-            raise ValueError(f"the factors of {name} are {a.shape} and {b.shape}, which do not fit")
-        product = product_of(a, b, dtype)
-        steps.append([product.multiply])
-        for factor, operand in zip(_FACTORS[name], product.operands, strict=True):
-            if is_formed := factor not in outline.inputs and operand.is_ready:
-                forms[factor] = operand.forms
-            steps[-1] += [tuple if is_formed else operand.arrange, spans[factor]]
-    wanted = [
-        form
-        for name, placement in placements.items()
-        if name not in outline.inputs
-        for form in forms.get(name) or map(contiguous_form, placement.plan.fields.values())
-    ]
-    allocate = FRAMEWORK.strided_allocator(wanted, device)
-    cast = DirectCall(FRAMEWORK, device, requests, allocate=allocate).run
-    kept = [spans[name] for name in outline.kept]
+    def _lay_out(self, views: Sequence[View], fields: list[Field], results: list[Field]) -> None:
+        """Casts that are not kept need no tensors, and share one allocation with any workspace.
 
-    def stage(tensors: list[Tensor]) -> list[Tensor]:
-        row, outputs = [*tensors, *cast([tensors[place] for place in read])], []
-        for multiply, arrange_a, a, arrange_b, b in steps:
-            outputs.append(multiply(arrange_a(row[a]), arrange_b(row[b])))
-        for span in kept:
-            outputs += row[span]
-        return outputs
+        The row of addresses has the inputs, the outputs, that allocation and then its parts.
+        """
+        count = len(views)
+        passing = [n for n in range(count, count + len(fields)) if n not in self._kept]
+        sizes = [max([gemm.workspace_bytes for gemm in self._gemms], default=0)]
+        sizes += [fields[n - count].nbytes for n in passing]
+        *self._offsets, total = itertools.accumulate([round_up(n, 512) for n in sizes])
+        outputs = [*results, *[fields[n - count] for n in self._kept], Field((total,), "uint8")]
+        self._allocate = FRAMEWORK.allocator(outputs, self._device)
+        self._needed = [reach_of(view.shape, view.strides) * itemsize(view.dtype) for view in views]
 
-    return stage
+        order = [*range(count), *[None] * len(results), *self._kept, None, *passing]
+        scratch = count + len(outputs) - 1
+        self._cast_row = list(map(order.index, [*self._read, *range(count, count + len(fields))]))
+        self._gemm_rows = [
+            itemgetter(*map(order.index, [*_places(a), *_places(b)]), count + n, scratch)
+            for n, (_, a, b) in enumerate(self._products)
+        ]
+
+    def run(self, tensors: list[Tensor]) -> list[Tensor]:
+        """By address, where the products need nothing padded or dequantized."""
+        if self._gemms is None:
+            return self._by_tensor(tensors)
+        row = list(map(Tensor.data_ptr, tensors))
+        is_plain = math.gcd(ALIGNMENT, *row) == ALIGNMENT and is_current(self._device)
+        if not is_plain or any(map(lt, FRAMEWORK.capacities(tensors), self._needed)):
+            return self._by_tensor(tensors)
+        outputs, stream = self._allocate(), FRAMEWORK.stream(self._device)
+        row += map(Tensor.data_ptr, outputs)
+        row += map(row[-1].__add__, self._offsets)
+        assert self._cast.launcher
+        self._cast.launcher.run(list(map(row.__getitem__, self._cast_row)), stream, FRAMEWORK)
+        for gemm, pick in zip(self._gemms, self._gemm_rows, strict=True):
+            gemm.run(*pick(row), stream)
+        return outputs[:-1]
+
+
+def _places(span: slice) -> range:
+    return range(span.start, span.stop)
+
+
+_prepare = functools.lru_cache(SIGNATURES)(_Stage)
 
 
 def _fake(text: str, tensors: list[Tensor]) -> list[Tensor]:
@@ -173,7 +218,7 @@ def _fake(text: str, tensors: list[Tensor]) -> list[Tensor]:
         for name, dtype in outline.products.items()
     ]
     for name in outline.kept:
-        scheme = outline.formats[name.partition(".")[0]]._scheme
+        scheme = outline.format_of(name)._scheme
         fields += make_plan(scheme, stored[name], -1, "gemm").fields.values()
     return [tensors[0].new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in fields]
 
@@ -183,7 +228,6 @@ define("stage(str text, Tensor[] tensors) -> Tensor[]", _run, _fake)
 
 @register_flop_formula(torch.ops.lowprec.stage)
 def _count_operations(text: str, shapes: list[Any], **_: Any) -> int:
-    """Under a memory budget, the compiler would otherwise take a product for cheap to repeat."""
     outline = _outline(text)
     stored = _stored_shapes(outline, shapes)
     pairs = [[stored[factor] for factor in _FACTORS[name]] for name in outline.products]

@@ -1,0 +1,134 @@
+"""FP8 products on Hopper, handed straight to the cuBLASLt that PyTorch has loaded.
+
+PyTorch calls the same kernels, but needs a typed view of each array and chooses the kernel anew at
+every call. That is a third of a small layer's time. The numbers below are from cublasLt.h.
+"""
+
+import ctypes
+import functools
+import sys
+import threading
+import weakref
+from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+
+from lowprec.core.scheme import Block
+
+ALIGNMENT = 16  # cuBLAS wants this multiple of rows, of bytes in a row and of an address.
+
+_DTYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "float8_e4m3fn": 28, "float8_e5m2": 29}
+_SCALE_MODES: dict[Block, int] = {"tensor": 0, "row": 3, (1, 128): 4, (128, 128): 5}
+_COMPUTE_FLOAT32, _NOT_SUPPORTED = 68, 15
+_TRANSPOSE_A, _A_SCALES, _B_SCALES, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 31, 32
+_MOST_WORKSPACE, _A_ALIGNMENT, _B_ALIGNMENT = 1, 5, 6
+_ONE, _ZERO = c_float(1), c_float(0)
+
+
+class Factor(NamedTuple):
+    """A matrix of codes whose rows are summed along, with scales in the GEMM layout."""
+
+    rows: int
+    dtype: str
+    block: Block
+
+
+class _Choice(ctypes.Structure):
+    _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int * 6))
+
+
+@functools.cache
+def _library() -> Any:
+    major = str(torch.version.cuda).partition(".")[0]
+    name = f"cublasLt64_{major}.dll" if sys.platform == "win32" else f"libcublasLt.so.{major}"
+    try:
+        library = ctypes.CDLL(name)
+    except OSError:
+        return None
+    library.cublasLtMatmul.argtypes = [*[c_void_p] * 14, c_size_t, c_void_p]
+    library.cublasLtMatmulDescSetAttribute.argtypes = [c_void_p, c_int, c_void_p, c_size_t]
+    return library if library.cublasLtGetVersion() >= 120900 else None
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError(f"cuBLASLt failed with status {status}")
+
+
+@functools.cache
+def _handle(device: int) -> c_void_p:
+    handle = c_void_p()
+    _check(_library().cublasLtCreate(byref(handle)))
+    return handle
+
+
+class Gemm:
+    """`a @ b.T` for any arrays of one signature. Its GPU must be the current one."""
+
+    def __init__(self, a: Factor, b: Factor, length: int, dtype: str, device: int) -> None:
+        self._library, self._lock, self._scales = _library(), threading.Lock(), (c_void_p * 2)()
+        # Its matrices are column-major, so cuBLAS is asked for b @ a.T, and b is its A.
+        self._plan = self._create("MatmulDesc", _COMPUTE_FLOAT32, _DTYPES["float32"])
+        modes = {_A_SCALE_MODE: _SCALE_MODES[b.block], _B_SCALE_MODE: _SCALE_MODES[a.block]}
+        for attribute, value in {_TRANSPOSE_A: 1, **modes}.items():
+            self._set("MatmulDesc", self._plan, attribute, c_int(value))
+        for attribute in (_A_SCALES, _B_SCALES):  # Choosing looks only at their alignment.
+            self._set("MatmulDesc", self._plan, attribute, c_void_p(ALIGNMENT))
+        shapes = [(b.dtype, length, b.rows), (a.dtype, length, a.rows), (dtype, b.rows, a.rows)]
+        self._layouts = [
+            self._create("MatrixLayout", _DTYPES[name], c_uint64(m), c_uint64(n), c_int64(m))
+            for name, m, n in shapes
+        ]
+        wishes = self._create("MatmulPreference")
+        self._set("MatmulPreference", wishes, _MOST_WORKSPACE, c_uint64(32 << 20))
+        for attribute in (_A_ALIGNMENT, _B_ALIGNMENT):
+            self._set("MatmulPreference", wishes, attribute, c_uint32(ALIGNMENT))
+
+        self._handle, self._choice, count = _handle(device), _Choice(), c_int()
+        problem = (self._handle, self._plan, *self._layouts, self._layouts[2], wishes)
+        status = self._library.cublasLtMatmulAlgoGetHeuristic(
+            *problem, 1, byref(self._choice), byref(count)
+        )
+        _check(0 if status == _NOT_SUPPORTED else status)
+        self.has_kernel, self.workspace_bytes = count.value > 0, self._choice.workspace
+        self._addresses = list(map(ctypes.addressof, (self._scales, self._choice, _ONE, _ZERO)))
+
+    def _create(self, kind: str, *arguments: Any) -> c_void_p:
+        made = c_void_p()
+        _check(getattr(self._library, f"cublasLt{kind}Create")(byref(made), *arguments))
+        weakref.finalize(
+            self, getattr(self._library, f"cublasLt{kind}Destroy"), made
+        ).atexit = False
+        return made
+
+    def _set(self, kind: str, target: c_void_p, attribute: int, value: Any) -> None:
+        function = getattr(self._library, f"cublasLt{kind}SetAttribute")
+        _check(function(target, attribute, byref(value), c_size_t(ctypes.sizeof(value))))
+
+    def run(
+        self, a: int, a_scales: int, b: int, b_scales: int, out: int, workspace: int, stream: int
+    ) -> None:
+        library, plan, (b_layout, a_layout, out_layout) = self._library, self._plan, self._layouts
+        scales, choice, one, zero = self._addresses
+        with self._lock:  # The plan holds the scales' addresses until the launch is queued.
+            self._scales[0], self._scales[1] = b_scales, a_scales
+            _check(
+                library.cublasLtMatmulDescSetAttribute(plan, _A_SCALES, scales, 8)
+                or library.cublasLtMatmulDescSetAttribute(plan, _B_SCALES, scales + 8, 8)
+                or library.cublasLtMatmul(
+                    *(self._handle, plan, one, b, b_layout, a, a_layout, zero),
+                    *(out, out_layout, out, out_layout, choice),
+                    *(workspace, self.workspace_bytes, stream),
+                )
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def gemm_for(a: Factor, b: Factor, length: int, dtype: str, device: int) -> Gemm | None:
+    """None where PyTorch has no such library beside it, or the library no such kernel."""
+    if _library() is None:
+        return None
+    with torch.cuda.device(device):
+        gemm = Gemm(a, b, length, dtype, device)
+    return gemm if gemm.has_kernel else None
