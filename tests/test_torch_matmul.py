@@ -162,7 +162,8 @@ def test_a_layer_hands_the_right_addresses_on(kernel_patch, format, tokens):
     by_address, products = [], []
 
     def gemm_for(a, b, length, dtype, device):
-        def run(a_data, a_scales, b_data, b_scales, out, workspace, stream):
+        def run(addresses):
+            a_data, a_scales, b_data, b_scales, out, workspace, _ = addresses
             ctypes.memset(workspace, 255, 1000)
             left = read_factor(a, length, a_data, a_scales)
             products.append((left @ read_factor(b, length, b_data, b_scales).T).astype(dtype))
@@ -184,7 +185,7 @@ def test_a_layer_hands_the_right_addresses_on(kernel_patch, format, tokens):
 
     layer, x = Linear(640, 128, False, format=format), randn(tokens, 640).requires_grad_()
     expected = step()
-    stages._prepare.cache_clear()
+    stages._prepare.cache_clear(), stages._recent.cache_clear()
     kernel_patch.setattr(native, "gpu_of", lambda device: HOPPER)
     kernel_patch.setattr(cublas, "gemm_for", gemm_for)
     kernel_patch.setattr(stages, "DirectCall", host_call)

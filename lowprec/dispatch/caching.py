@@ -15,7 +15,7 @@ from lowprec.formats import Format
 from lowprec.interop import Framework, is_compiling
 
 T = TypeVar("T")
-SIGNATURES = 1024  # Beyond these, the least recently used is prepared again when it comes back.
+SIGNATURES = 4096  # Beyond these, the least recently used is prepared again when it comes back.
 
 
 def prepared(function: Callable[..., T]) -> Callable[..., T]:

@@ -123,7 +123,8 @@ def _quantize_many(
     check_noop(options, frameworks[0], out)
 
     def read(index: int) -> Any:
-        own = options if amaxes is None else options._replace(amax=amaxes[index])
+        amax = None if amaxes is None else amaxes[index]
+        own = Options(options.scale_layout, amax, options.rounding, options.seed, options.noop)
         format, device = formats[index % len(formats)], View(*views[index]).device
         return read_operands(own, format, frameworks[index], device, index, fresh)
 

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,8 @@ _INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16
 _SCALAR_DTYPES = (*dtypes.FLOATS, "bool", *_INTEGERS)
 
 
-class Options(NamedTuple):
+@dataclass(slots=True)
+class Options:
     """The keywords that the quantizing functions share, as the caller gave them."""
 
     scale_layout: str = "compact"
@@ -32,7 +34,7 @@ class Options(NamedTuple):
 
     def check(self) -> bool:
         """Check the choices, and say whether any other option is given."""
-        layout, amax, rounding, seed, noop = self
+        layout, rounding, seed = self.scale_layout, self.rounding, self.seed
         if type(layout) is not str or layout not in SCALE_LAYOUTS:
             check_choice("scale_layout", layout, SCALE_LAYOUTS)
         if type(rounding) is not str or rounding != ("nearest" if seed is None else "stochastic"):
@@ -45,7 +47,7 @@ class Options(NamedTuple):
                 raise ValueError(
                     "rounding='stochastic' needs a seed: an int, a RandomState or a JAX key"
                 )
-        return not (amax is None and seed is None and noop is None)
+        return not (self.amax is None and seed is None and self.noop is None)
 
 
 class Operands(NamedTuple):

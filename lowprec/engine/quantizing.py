@@ -1,7 +1,6 @@
 """Quantizing one tensor."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 from lowprec import dispatch, interop
@@ -112,11 +111,12 @@ def _cast(
             operands = read_operands(options, format, framework, view.device, 0, fresh)
         given, arrays, numbers, noop = operands
         layout = "compact" if restored else options.scale_layout
-        call, placements = _prepare(
-            framework, view, plain_format(format), axes, layout, given, restored
-        )
+        plain = format if type(format) is str else plain_format(format)
+        call, placements = _prepare(framework, view, plain, axes, layout, given, restored)
         if out is not None and not restored:
-            out = [*chain(*map(outputs.result_arrays, out, placements))]
+            results, out = out, []
+            for own in map(outputs.result_arrays, results, placements):
+                out += own
         if noop is True:
             return (), placements
         return call.run([x, *arrays], out, numbers), placements

@@ -31,6 +31,12 @@ def is_current(device: int) -> bool:
     return device == HOST or torch._C._cuda_getDevice() == device
 
 
+def signature_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's own test that tensors are like these in all but values, under the same tracers."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def _is_foreign_to_numpy(dtype: str) -> bool:
     """Whether NumPy has it only through ml_dtypes, so that it must cross as integers."""
     return dtype == "bfloat16" or dtype.startswith("float8")

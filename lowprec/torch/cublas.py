@@ -6,9 +6,11 @@ every call. That is a third of a small layer's time. The numbers below are from 
 
 import ctypes
 import functools
+import struct
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ _COMPUTE_FLOAT32, _NOT_SUPPORTED = 68, 15
 _TRANSPOSE_A, _A_SCALES, _B_SCALES, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 31, 32
 _MOST_WORKSPACE, _A_ALIGNMENT, _B_ALIGNMENT = 1, 5, 6
 _ONE, _ZERO = c_float(1), c_float(0)
+_pack_addresses = struct.Struct("7P").pack_into
 
 
 class Factor(NamedTuple):
@@ -38,6 +41,13 @@ class _Choice(ctypes.Structure):
     _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int * 6))
 
 
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
 @functools.cache
 def _library() -> Any:
     major = str(torch.version.cuda).partition(".")[0]
@@ -46,8 +56,6 @@ def _library() -> Any:
         library = ctypes.CDLL(name)
     except OSError:
         return None
-    library.cublasLtMatmul.argtypes = [*[c_void_p] * 14, c_size_t, c_void_p]
-    library.cublasLtMatmulDescSetAttribute.argtypes = [c_void_p, c_int, c_void_p, c_size_t]
     return library if library.cublasLtGetVersion() >= 120900 else None
 
 
@@ -67,7 +75,8 @@ class Gemm:
     """`a @ b.T` for any arrays of one signature. Its GPU must be the current one."""
 
     def __init__(self, a: Factor, b: Factor, length: int, dtype: str, device: int) -> None:
-        self._library, self._lock, self._scales = _library(), threading.Lock(), (c_void_p * 2)()
+        self._library, self._device = _library(), device
+        self._addresses, self._lock = (c_void_p * 7)(), threading.Lock()
         # Its matrices are column-major, so cuBLAS is asked for b @ a.T, and b is its A.
         self._plan = self._create("MatmulDesc", _COMPUTE_FLOAT32, _DTYPES["float32"])
         modes = {_A_SCALE_MODE: _SCALE_MODES[b.block], _B_SCALE_MODE: _SCALE_MODES[a.block]}
@@ -92,7 +101,19 @@ class Gemm:
         )
         _check(0 if status == _NOT_SUPPORTED else status)
         self.has_kernel, self.workspace_bytes = count.value > 0, self._choice.workspace
-        self._addresses = list(map(ctypes.addressof, (self._scales, self._choice, _ONE, _ZERO)))
+
+        # Arguments are converted once. Those that change are cells of `_addresses`.
+        b_layout, a_layout, out_layout = self._layouts
+        a_data, a_scales, b_data, b_scales, out, workspace, stream = (
+            c_void_p.from_buffer(self._addresses, 8 * cell) for cell in range(7)
+        )
+        self._set_a = self._plan, c_int(_A_SCALES), byref(b_scales), c_size_t(8)
+        self._set_b = self._plan, c_int(_B_SCALES), byref(a_scales), c_size_t(8)
+        self._multiply = (
+            *(self._handle, self._plan, byref(_ONE), b_data, b_layout, a_data, a_layout),
+            *(byref(_ZERO), out, out_layout, out, out_layout, byref(self._choice)),
+            *(workspace, c_size_t(self.workspace_bytes), stream),
+        )
 
     def _create(self, kind: str, *arguments: Any) -> c_void_p:
         made = c_void_p()
@@ -106,22 +127,21 @@ class Gemm:
         function = getattr(self._library, f"cublasLt{kind}SetAttribute")
         _check(function(target, attribute, byref(value), c_size_t(ctypes.sizeof(value))))
 
-    def run(
-        self, a: int, a_scales: int, b: int, b_scales: int, out: int, workspace: int, stream: int
-    ) -> None:
-        library, plan, (b_layout, a_layout, out_layout) = self._library, self._plan, self._layouts
-        scales, choice, one, zero = self._addresses
-        with self._lock:  # The plan holds the scales' addresses until the launch is queued.
-            self._scales[0], self._scales[1] = b_scales, a_scales
-            _check(
-                library.cublasLtMatmulDescSetAttribute(plan, _A_SCALES, scales, 8)
-                or library.cublasLtMatmulDescSetAttribute(plan, _B_SCALES, scales + 8, 8)
-                or library.cublasLtMatmul(
-                    *(self._handle, plan, one, b, b_layout, a, a_layout, zero),
-                    *(out, out_layout, out, out_layout, choice),
-                    *(workspace, self.workspace_bytes, stream),
-                )
+    def run(self, addresses: Sequence[int]) -> None:
+        """Those of a, its scales, b, its scales, the product, the workspace and the stream."""
+        library = self._library
+        if not _thread.has_context:  # cuBLAS gives a thread none.
+            torch.cuda.set_device(self._device)
+            _thread.has_context = True
+        with self._lock:
+            _pack_addresses(self._addresses, 0, *addresses)
+            status = (
+                library.cublasLtMatmulDescSetAttribute(*self._set_a)
+                or library.cublasLtMatmulDescSetAttribute(*self._set_b)
+                or library.cublasLtMatmul(*self._multiply)
             )
+        if status:
+            _check(status)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -131,7 +131,7 @@ class Product:
         (product,), nbytes, device = self._allocate(), gemm.workspace_bytes, self._device
         workspace, _kept_until_queued = FRAMEWORK.scratch(nbytes, device) if nbytes else (0, None)
         addresses += product.data_ptr(), workspace, FRAMEWORK.stream(device)
-        gemm.run(*addresses)
+        gemm.run(addresses)
         return product
 
     def _by_pytorch(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ rows or columns. An output is a product, or the arrays of a cast that the caller
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter, lt
 from typing import Any, NamedTuple
 
@@ -27,7 +27,8 @@ from lowprec.dispatch.direct import DirectCall
 from lowprec.dispatch.torch_operators import define, detached
 from lowprec.engine.quantizing import plan_cast
 from lowprec.formats import Format
-from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current
+from lowprec.interop import is_compiling
+from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current, signature_check
 from lowprec.quantized import Header, Placement, placement_of
 from lowprec.torch.cublas import ALIGNMENT
 from lowprec.torch.matmul import product_of
@@ -39,6 +40,7 @@ _FACTORS = {
     "dw": ("dy.columns", "x.columns"),
 }
 _AXES = {"rows": -1, "columns": -2}
+_RECENT_STAGES = 12  # More than the shapes of layer in most models.
 
 
 def text_of(
@@ -49,17 +51,25 @@ def text_of(
     return " ".join([*taken, "->", *[f"{n}={dtype}" if n in _FACTORS else n for n in outputs]])
 
 
-def run(text: str, tensors: list[Tensor]) -> list[Tensor]:
-    frameworks = [interop.common_framework(tensors)]
-    if frameworks[0] is not FRAMEWORK:
-        frameworks = [interop.adopt(tensor, "an operand of Linear")[0] for tensor in tensors]
-        if frameworks != [FRAMEWORK] * len(tensors):
-            return torch.ops.lowprec.stage(text, detached(tensors))
-    return _run(text, tensors)
+def run(text: str, tensors: list[Tensor], is_operator: bool = False) -> list[Tensor]:
+    recent = [] if is_compiling() else _recent(text)
+    for is_same, stage in recent:
+        if is_same(*tensors):
+            return stage.run(tensors)
+    frameworks = (
+        [] if is_operator else [interop.adopt(t, "an operand of Linear")[0] for t in tensors]
+    )
+    if any([framework is not FRAMEWORK for framework in frameworks]):  # noqa: C419
+        return torch.ops.lowprec.stage(text, detached(tensors))
+    stage = _prepare(text, *map(FRAMEWORK.describe, tensors))
+    recent[:] = (signature_check(tensors), stage), *recent[: _RECENT_STAGES - 1]
+    return stage.run(tensors)
 
 
-def _run(text: str, tensors: list[Tensor]) -> list[Tensor]:
-    return _prepare(text, *map(FRAMEWORK.describe, tensors)).run(tensors)
+@functools.cache
+def _recent(text: str) -> list[tuple[Callable[..., bool], "_Stage"]]:
+    """The stages last run. Checking tensors against one takes a tenth of describing them."""
+    return []
 
 
 class _Outline(NamedTuple):
@@ -166,7 +176,7 @@ class _Stage:
     def _lay_out(self, views: Sequence[View], fields: list[Field], results: list[Field]) -> None:
         """Casts that are not kept need no tensors, and share one allocation with any workspace.
 
-        The row of addresses has the inputs, the outputs, that allocation and then its parts.
+        The row of addresses has the inputs, the outputs, that allocation, its parts and the stream.
         """
         count = len(views)
         passing = [n for n in range(count, count + len(fields)) if n not in self._kept]
@@ -181,7 +191,7 @@ class _Stage:
         scratch = count + len(outputs) - 1
         self._cast_row = list(map(order.index, [*self._read, *range(count, count + len(fields))]))
         self._gemm_rows = [
-            itemgetter(*map(order.index, [*_places(a), *_places(b)]), count + n, scratch)
+            itemgetter(*map(order.index, [*_places(a), *_places(b)]), count + n, scratch, -1)
             for n, (_, a, b) in enumerate(self._products)
         ]
 
@@ -195,11 +205,11 @@ class _Stage:
             return self._by_tensor(tensors)
         outputs, stream = self._allocate(), FRAMEWORK.stream(self._device)
         row += map(Tensor.data_ptr, outputs)
-        row += map(row[-1].__add__, self._offsets)
+        row += *map(row[-1].__add__, self._offsets), stream
         assert self._cast.launcher
         self._cast.launcher.run(list(map(row.__getitem__, self._cast_row)), stream, FRAMEWORK)
         for gemm, pick in zip(self._gemms, self._gemm_rows, strict=True):
-            gemm.run(*pick(row), stream)
+            gemm.run(pick(row))
         return outputs[:-1]
 
 
@@ -223,7 +233,9 @@ def _fake(text: str, tensors: list[Tensor]) -> list[Tensor]:
     return [tensors[0].new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in fields]
 
 
-define("stage(str text, Tensor[] tensors) -> Tensor[]", _run, _fake)
+define(
+    "stage(str text, Tensor[] tensors) -> Tensor[]", functools.partial(run, is_operator=True), _fake
+)
 
 
 @register_flop_formula(torch.ops.lowprec.stage)

@@ -27,7 +27,8 @@ def linear(x: Tensor, weight: Tensor, formats: tuple[str, ...], dtype: Any) -> T
 def _apply(x: Tensor, w: Tensor, formats: tuple[str, ...], dtype: Any, in_graph: bool) -> Tensor:
     has_gradient = torch.is_grad_enabled()
     needs_dx, needs_dw = has_gradient and x.requires_grad, has_gradient and w.requires_grad
-    return _Products.apply(x, w, _layer(formats, dtype, needs_dx, needs_dw, in_graph))
+    apply = _Products.apply if torch._C._are_functorch_transforms_active() else _apply_products
+    return apply(x, w, _layer(formats, dtype, needs_dx, needs_dw, in_graph))
 
 
 class _Layer(NamedTuple):
@@ -108,6 +109,8 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     return dx, dw, None
 
 
+# What `apply` calls, after its dealings with torch.func.
+_apply_products = super(torch.autograd.Function, _Products).apply
 _differentiable_once = torch.autograd.function.once_differentiable(_gradients)
 
 # One step for Dynamo and for an exported program, which thus keeps the gradient. The compiler's

@@ -79,14 +79,14 @@ class _Step(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]) -> list[_Step]:
     """They pick from one row. After the slots it has `_NO_JOBS`, each launch's sizes and each
-    step's first blocks; at its end, the address of the draw and then of each task's statistics.
+    step's first blocks; at its end, the address of each of a schedule's scratch offsets.
     """
     sizes_at = len(slots.all) + 1
     # Statistics passes go first: each stage is counted back from a program's last launch.
     stages: dict[tuple[int, Kernel], list[tuple[Pass, int, list[int]]]] = {}
     members = itertools.count()
     for index, passes in enumerate(programs):
-        places = {"draw": -1 - len(programs), "statistics": index - len(programs)}
+        places = {"draw": -2 - len(programs), "statistics": index - len(programs) - 1}
         places |= slots.places[index]
         for stage, each in enumerate(passes, -len(passes)):
             job = each, next(members), [places[name] for name in each.operands]
@@ -168,7 +168,7 @@ class Launcher:
             address, _kept_until_queued = memory.scratch(offsets[-1], self._device)
             if offsets[-1] > self._draw_bytes:
                 runtime.memsetAsync(address, 0, offsets[-1], stream)
-            row += map(address.__add__, offsets[:-1])
+            row += map(address.__add__, offsets)
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
         for (function, threads, _, pack, pick), blocks in steps:
