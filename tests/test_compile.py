@@ -68,7 +68,7 @@ SMALL_SOURCE = KERNELS[-1].source("sm_90")
 
 
 def test_the_sample_has_every_kernel_rule_and_element():
-    assert {kernel.name for kernel in KERNELS} == set(source.KERNEL_NAMES)
+    assert {kernel.name for kernel in KERNELS} == set(source._PIECES)
     assert {kernel.rule for kernel in KERNELS} == {None, *RULES}
     elements = {plan.scheme.element for task in TASKS for plan in task.plans}
     assert elements >= set(FLOAT_ELEMENTS.values())

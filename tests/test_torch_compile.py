@@ -132,6 +132,27 @@ def test_stateful_calls_stay_in_the_graph(device, backend):
     assert_same(actual, stateful_steps(lambda step: step, device))
 
 
+def test_rearranging_stays_in_the_graph():
+    def function(q):
+        blocked = lp.to_blocked(q.scale)
+        typed = [array.view(torch.uint8) for array in q.typed()]
+        return *typed, q.with_scale_layout("gemm"), blocked, lp.from_blocked(blocked, 8, 2)
+
+    q = lp.quantize(randn(8, 64), "mxfp8")
+    assert_same(compiled(function)(q), function(q))
+
+
+def test_a_derived_direction_is_right_after_the_graph_breaks():
+    def function(x):
+        pair = lp.quantize_both(x, "fp8-32x32")
+        pair.update_usage(columnwise=False)
+        pair.update_usage(columnwise=True)
+        return pair.columnwise
+
+    x = randn(40, 64)
+    assert_same(compiled(function, fullgraph=False)(x), function(x))
+
+
 def test_the_backend_is_never_rewritten_by_the_compiler():
     def function(x):
         q = lp.quantize(x, "mxfp4").with_scale_layout("gemm")

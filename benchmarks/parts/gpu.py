@@ -74,7 +74,7 @@ def expect_equal(job: object, got: np.ndarray, expected: np.ndarray) -> None:
 
 
 class Job(NamedTuple):
-    verb: str  # "quantize", "both", "dequantize" or "fake".
+    function: str  # "quantize", "both", "dequantize" or "fake".
     format: str
     target: float | None
     options: tuple[str, ...] = ()  # Any of: columnwise, gemm, amax, delayed, stochastic, cold.
@@ -84,17 +84,19 @@ class Job(NamedTuple):
     def __str__(self) -> str:
         shape = "x".join(map(str, self.shape)) if self.shape != (16384, 8192) else ""
         dtype = self.dtype if self.dtype != "bfloat16" else ""
-        return " ".join(filter(None, (self.verb, self.format, *self.options, shape, dtype)))
+        return " ".join(filter(None, (self.function, self.format, *self.options, shape, dtype)))
 
     @property
     def axes(self) -> tuple[int, ...]:
-        return (-1, -2) if self.verb == "both" else (-2 if "columnwise" in self.options else -1,)
+        return (
+            (-1, -2) if self.function == "both" else (-2 if "columnwise" in self.options else -1,)
+        )
 
     @property
     def reads(self) -> int:
         """Two where a statistics pass must come first."""
         scheme = lp.Format.parse(self.format)._scheme
-        if self.verb == "dequantize" or {"amax", "delayed"} & set(self.options):
+        if self.function == "dequantize" or {"amax", "delayed"} & set(self.options):
             return 1
         axis = self.axes[-1]
         block = min(scheme.block_columns or math.inf, self.shape[axis])
@@ -106,7 +108,7 @@ class Job(NamedTuple):
             xs = xs * 16
         options: dict[str, Any] = {"scale_layout": "gemm" if "gemm" in self.options else "compact"}
         format: Any = self.format
-        if self.verb != "both":
+        if self.function != "both":
             options["axis"] = self.axes[0]
         if "stochastic" in self.options:
             options |= {"rounding": "stochastic", "seed": 1}
@@ -117,16 +119,18 @@ class Job(NamedTuple):
             lp.quantize(xs[0], format)
             format.update()
 
-        verb = {"both": lp.quantize_both, "fake": lp.fake_quantize}.get(self.verb, lp.quantize)
-        results = [verb(x, format, **options) for x in xs]
-        halves = list(results[0]) if self.verb == "both" else results[:1]
+        function = {"both": lp.quantize_both, "fake": lp.fake_quantize}.get(
+            self.function, lp.quantize
+        )
+        results = [function(x, format, **options) for x in xs]
+        halves = list(results[0]) if self.function == "both" else results[:1]
         for axis, half in zip(self.axes, halves, strict=True):
-            self._check(half if self.verb == "fake" else half.dequantize(), host, axis)
+            self._check(half if self.function == "fake" else half.dequantize(), host, axis)
         pairs = zip(xs, results, strict=True)
-        if self.verb == "dequantize":
+        if self.function == "dequantize":
             calls = [functools.partial(q.dequantize, out=cupy.empty_like(x)) for x, q in pairs]
         else:
-            calls = [functools.partial(verb, x, format, out=out, **options) for x, out in pairs]
+            calls = [functools.partial(function, x, format, out=out, **options) for x, out in pairs]
         moved = self.reads * host.nbytes + sum(half.nbytes for half in halves)
         speed = copy_speed(self.shape, self.dtype)
         return figures(str(self), microseconds(calls), moved, speed, self.target)

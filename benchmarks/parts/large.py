@@ -33,8 +33,8 @@ JOBS = [
     Job("quantize", "fp8", 0.98, ("delayed",)),
     Job("quantize", "nvfp4", 0.98, ("amax",)),
     *(
-        Job(verb, name, 0.9)
-        for verb in ("quantize", "dequantize")
+        Job(function, name, 0.9)
+        for function in ("quantize", "dequantize")
         for name in ("mxfp6", "mxfp6-e3m2")
     ),
     *(Job("dequantize", name, 0.95) for name in _DECODED),
@@ -56,15 +56,15 @@ JOBS = [
     *(Job("quantize", name, 0.7, ("stochastic",)) for name in _SAMPLE),
     Job("quantize", "nvfp4", 0.7, ("amax", "stochastic")),
     *(
-        Job(verb, name, target, shape=(16384, length))
+        Job(function, name, target, shape=(16384, length))
         for length, target in ((8200, 0.9), (8191, 0.5))
-        for verb in ("quantize", "dequantize")
+        for function in ("quantize", "dequantize")
         for name in _SAMPLE
     ),
     *(
-        Job(verb, "fp8-1x128", None, options, shape)
+        Job(function, "fp8-1x128", None, options, shape)
         for shape in ((16384, 8191), (16383, 8192))
-        for verb, options in (
+        for function, options in (
             ("both", ()),
             ("quantize", ("columnwise",)),
             ("dequantize", ("columnwise",)),

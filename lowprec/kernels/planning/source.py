@@ -26,7 +26,6 @@ _PIECES = {
     "update_scale": ("state.UPDATE_SCALE",),
     "draw": ("state.DRAW",),
 }
-KERNEL_NAMES = tuple(_PIECES)
 
 # A kernel knows a result's fields by the way that its blocks run, not by its place in the call.
 _SLOTS = (
