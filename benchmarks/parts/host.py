@@ -122,6 +122,17 @@ def _training_step(kind: Any, bias: bool) -> Callable[[], float]:
     return lambda: _eager(lambda: layer(x).backward(gradient), 300)
 
 
+def _new_token_counts(kind: Any) -> Callable[[], float]:
+    layer = kind(512, 512, False, device="cuda", dtype=torch.bfloat16)
+    x, counts = _randn(8192, 512), itertools.count(1024, 16)
+
+    def step() -> None:
+        rows = x[: next(counts)]
+        layer(rows.detach().requires_grad_()).backward(rows)
+
+    return lambda: _eager(step, 40)
+
+
 def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
     x = _randn(16, 7168)
 
@@ -135,6 +146,8 @@ def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
         if wanted(job):
             steps = (_training_step(kind, bias) for kind in (lpt.Linear, torch.nn.Linear))
             yield _against(job, *steps, 2.0)
+    if wanted(job := "Linear on a new row count"):
+        yield _against(job, *map(_new_token_counts, (lpt.Linear, torch.nn.Linear)), None)
     if wanted("in a graph"):
         quantize = functools.partial(lp.quantize, x, FORMAT)
         quantize()

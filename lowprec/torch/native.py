@@ -12,6 +12,7 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
 from lowprec.core.layout import HOST, Field, plan_for, round_up
+from lowprec.core.scheme import Scheme
 from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current
 from lowprec.quantized import Placement, QuantizedArray
 from lowprec.torch import cublas
@@ -50,15 +51,15 @@ def _has_every_fp8_kernel(gpu: Gpu) -> bool:
     return gpu.capability[0] == 9 and gpu.cuda >= (12, 9)
 
 
-def _scaling(q: Placement) -> Any:
-    scheme = q.header.format._scheme
+def _scaling(scheme: Scheme) -> Any:
     return _SCALINGS.get((scheme.rule, scheme.block))
 
 
 def obstacle(a: Placement, b: Placement, out_dtype: Any, gpu: Gpu | None) -> str | None:
     """Why `Product` cannot take these, or None if it can."""
-    format, scalings = a.header.format, {_scaling(a), _scaling(b)}
-    elements = {q.plan.scheme.element for q in (a, b)}
+    format = a.header.format
+    schemes = format._scheme, b.header.format._scheme
+    scalings, elements = set(map(_scaling, schemes)), {scheme.element for scheme in schemes}
     if scalings == {ScalingType.TensorWise}:
         has_kernel = _E4M3 in elements
     elif scalings == {ScalingType.BlockWise1x16}:
@@ -70,7 +71,7 @@ def obstacle(a: Placement, b: Placement, out_dtype: Any, gpu: Gpu | None) -> str
         return f"PyTorch has no kernel for {format} times {b.header.format}"
     if a.header.axis != -1 or b.header.axis != -1:
         return "both must be quantized along their last axis"
-    if len(a.shape) != 2 and a.plan.scheme.is_square:
+    if len(a.shape) != 2 and schemes[0].is_square:
         return f"a has shape {a.shape}, and with square blocks it must be a matrix"
     if a.tensors != 1 or b.tensors != 1:
         return "a stack of results has more than one tensor-wide scale"
@@ -93,7 +94,7 @@ class Product:
     def __init__(self, a: Placement, b: Placement, dtype: str, gpu: Gpu) -> None:
         self._a, self._b, self._dtype = _Operand(a), _Operand(b), DTYPES[dtype]
         self._shape, self._device = (*a.shape[:-1], b.shape[0]), a.device
-        self._needed = [field.nbytes for q in (a, b) for field in q.plan.fields.values()]
+        self._needed = self._a.nbytes + self._b.nbytes
         (rows, length), (columns, _) = self._a.padded, self._b.padded
         self._is_empty, self._is_whole = (
             0 in (rows, length, columns),
@@ -146,10 +147,12 @@ class _Operand:
     """It `is_ready`, and needs no copy, with scales in the GEMM layout and aligned sizes."""
 
     def __init__(self, q: Placement) -> None:
-        self._placement, self._scaling, scheme = q, _scaling(q), q.plan.scheme
+        own = q.plan
+        self._placement, self._scaling, scheme = q, _scaling(own.scheme), own.scheme
         assert isinstance(scheme.element, FloatElement)
+        self.nbytes = [field.nbytes for field in own.fields.values()]
         plan = plan_for(scheme, (math.prod(q.shape[:-1]), q.shape[-1]), -1, "gemm")
-        self._is_in_layout = plan == q.plan and not q.stacked_dims
+        self._is_in_layout = plan == own and not q.stacked_dims
         self.padded = rows, _ = tuple(round_up(size, ALIGNMENT) for size in plan.data.shape)
         self.is_ready = self._is_in_layout and self.padded == plan.data.shape
         self.factor = cublas.Factor(rows, str(scheme.element.packed_dtype), scheme.block)
