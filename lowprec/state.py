@@ -119,7 +119,8 @@ class RandomState(_State):
 
     @staticmethod
     def _pack(seed: int, calls: int) -> np.ndarray:
-        return np.array([check_seed(seed), check_seed(calls, "calls")], np.uint64).view(np.int64)
+        words = check_seed(seed), check_seed(calls, "calls")
+        return np.array([word - (word >> 63 << 64) for word in words], np.int64)  # The same bits.
 
     def state_dict(self) -> dict[str, int]:
         """The seed and the count of calls so far. Reading them waits for the device."""

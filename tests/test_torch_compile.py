@@ -132,6 +132,52 @@ def test_stateful_calls_stay_in_the_graph(device, backend):
     assert_same(actual, stateful_steps(lambda step: step, device))
 
 
+@pytest.mark.parametrize("kind", [int, float])
+def test_numbers_that_change_between_calls_are_obeyed(kind):
+    def function(x, out, amax, noop):
+        return lp.quantize(x, "fp8", amax=amax, out=out, noop=noop).dequantize()
+
+    outcomes = []
+    for each in (compiled(function), function):
+        out = lp.quantize(randn(4, 32), "fp8")
+        calls = [(randn(4, 32, seed=n), out, kind(3 + n), kind(n % 2)) for n in range(4)]
+        outcomes.append([each(*call) for call in calls])
+    assert_same(*outcomes)
+
+
+@pytest.mark.parametrize("how", ["budget", "checkpoint"])
+def test_a_recomputing_graph_leaves_state_to_eager_calls(how):
+    def gradient(wrap):
+        x, w, random = randn(8, 64).requires_grad_(), randn(8, 64, seed=1), lp.RandomState(1)
+
+        def noisy(x):
+            return (lp.fake_quantize(w, "mxfp4", rounding="stochastic", seed=random) * x).sin()
+
+        def checkpointed(x):
+            return torch.utils.checkpoint.checkpoint(noisy, x, use_reentrant=False)
+
+        function = wrap(noisy if how == "budget" else checkpointed)
+        return torch.autograd.grad(function(function(x)).sum(), x), random._arrays
+
+    with torch._functorch.config.patch(activation_memory_budget=float(how != "budget")):
+        assert_same(gradient(lambda f: compiled(f, fullgraph=False)), gradient(lambda f: f))
+
+
+def test_state_can_first_be_used_by_a_compiled_call_in_inference_mode():
+    x, scaling = randn(8, 64), lp.DelayedScaling(history=1)
+    with torch.inference_mode():
+        compiled(lambda x: lp.fake_quantize(x, scaling), fullgraph=False)(x)
+    assert scaling.amax_history == x.abs().max()
+
+
+def test_compiled_out_may_lie_in_one_buffer():
+    x, buffer = randn(8, 32), torch.zeros(260, dtype=torch.uint8)
+    data, scale = buffer[:256].view(8, 32), buffer[256:].view(torch.float32).view(())
+    out = lp.QuantizedArray(data=data, scale=scale, format="fp8", shape=x.shape, dtype=x.dtype)
+    compiled(lambda x: lp.quantize(x, "fp8", out=out), fullgraph=False)(x)
+    assert_same(out, lp.quantize(x, "fp8"))
+
+
 def test_rearranging_stays_in_the_graph():
     def function(q):
         blocked = lp.to_blocked(q.scale)

@@ -28,6 +28,7 @@ FP8_PAIRS = [
 BLACKWELL_PAIRS = [("mxfp8", "mxfp8"), ("nvfp4", "nvfp4-16x16")]
 # M, N, K. At K = 640 the 128×128 scales need padding, and the last two need it everywhere.
 SHAPES = [(256, 384, 512), (256, 384, 640), (128, 128, 128), (48, 208, 336), (1, 10, 200)]
+SHAPES += [(16, 32, 16384)]  # A sum that cuBLAS may split, in its workspace.
 
 
 def operands(formats, shape, device="cpu", **options):

@@ -1,5 +1,6 @@
 """`torch.export`, `make_fx` and dispatch modes see every call, and what the compiler shares."""
 
+import functools
 import io
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 from torch_helpers import assert_same, fields, on_each_device, randn
 
@@ -55,6 +57,22 @@ def test_jit_trace_is_refused():
         torch.jit.trace(lambda x: lp.fake_quantize(x, "mxfp4"), randn(4, 32))
 
 
+@pytest.mark.filterwarnings("ignore")
+@on_each_device
+@pytest.mark.parametrize("trace", [lambda layer, x: make_fx(layer)(x), torch.jit.trace])
+def test_a_layer_that_has_run_can_still_be_traced(device, trace):
+    layer, x = lpt.Linear(64, 32, device=device), randn(3, 16, 64, device=device)
+    expected = layer(2 * x)
+    assert_same(trace(layer, x)(2 * x), expected)
+
+
+def test_selective_checkpointing_beside_a_plain_layer():
+    first, second, x = lpt.Linear(64, 64), lpt.Linear(64, 64), randn(16, 64).requires_grad_()
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    hidden = checkpoint(first, x, use_reentrant=False, context_fn=contexts), first(x)
+    assert_same(*(torch.autograd.grad(second(each).sum(), x) for each in hidden))
+
+
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -98,6 +116,7 @@ def test_a_dispatch_mode_changes_no_result(device):
         layer(x).sum().backward()
         return everything(x.detach()), x.grad, layer.weight.grad
 
+    step()
     with FlopCounterMode(display=False) as counter:
         watched = step()
     assert_same(watched, step())

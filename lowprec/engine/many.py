@@ -8,9 +8,10 @@ from lowprec.core.layout import View
 from lowprec.dispatch import Call
 from lowprec.dispatch.caching import prepared
 from lowprec.engine import outputs
+from lowprec.engine.graphs import must_leave
 from lowprec.engine.options import NO_OPERANDS, Options, plain_format, read_operands
 from lowprec.engine.quantizing import BOTH, check_noop, plan_cast, wrap
-from lowprec.interop import Framework, is_compiling, leaves_graph, untraced
+from lowprec.interop import Framework, is_compiling, untraced
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import Placement
 from lowprec.state import DelayedScaling, unbind
@@ -97,7 +98,7 @@ def quantize_many(
     out: list[Any] | None,
 ) -> list[Any]:
     """`formats` has one entry, or one for each of xs. Results are pairs if `axes` are BOTH."""
-    if is_compiling() and any([leaves_graph(x) for x in xs]):  # noqa: C419
+    if is_compiling() and must_leave(xs, formats, options, out):
         return untraced(quantize_many, xs, formats, axes, options, amaxes, out)
     fresh: list[Any] = []
     try:

@@ -118,10 +118,18 @@ def _float32_bits(amax: float) -> int:
         return int(np.float32(abs(amax)).view(np.uint32))
 
 
+def _as_float(number: Any) -> float:
+    if interop.is_compiling():
+        import lowprec.interop.dynamo as dynamo
+
+        number = dynamo.fixed(number)
+    return math.inf if isinstance(number, int) and abs(number) >> 1000 else float(number)
+
+
 def _read_scalar(value: Any, argument: str, framework: Framework, device: int) -> Any:
     """A float, or a one-element array of this framework on this device."""
     if isinstance(value, numbers.Real):
-        return math.inf if isinstance(value, int) and abs(value) >> 1000 else float(value)
+        return _as_float(value)
     try:
         owner, array = interop.adopt(value, argument)
     except TypeError:

@@ -11,9 +11,10 @@ from lowprec.core.operations import Quantize
 from lowprec.dispatch import Call, Request
 from lowprec.dispatch.caching import constant, format_of, prepared
 from lowprec.engine import outputs
+from lowprec.engine.graphs import must_leave
 from lowprec.engine.options import NO_OPERANDS, Operands, Options, plain_format, read_operands
 from lowprec.formats import Format, as_format
-from lowprec.interop import Framework, is_compiling, leaves_graph, untraced
+from lowprec.interop import Framework, is_compiling, untraced
 from lowprec.quantized import Header, Placement, QuantizedArray, check_axis, negative_axis
 from lowprec.state import DelayedScaling, unbind
 
@@ -129,7 +130,7 @@ def quantize(
     x: Any, format: Any, axes: tuple[int, ...], options: Options, out: Sequence[Any] | None = None
 ) -> Sequence[QuantizedArray]:
     """A result for each axis, from one read of x."""
-    if is_compiling() and leaves_graph(x):
+    if is_compiling() and must_leave([x], [format], options, out):
         return untraced(quantize, x, format, axes, options, out)
     framework, x = interop.adopt(x)
     arrays, placements = _cast(framework, x, framework.describe(x), format, axes, options, out)
@@ -137,7 +138,7 @@ def quantize(
 
 
 def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) -> Any:
-    if is_compiling() and leaves_graph(x):
+    if is_compiling() and must_leave([x], [format], options, None):
         return untraced(fake_quantize, x, format, axis, options, out)
     framework, x = interop.adopt(x)
     view = framework.describe(x)

@@ -4,16 +4,31 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch import config as autograd_config
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 
 @torch.compiler.disable(
-    reason="lowprec compiles calls on PyTorch tensors only, and no conversion to or from other "
-    "arrays. Drop fullgraph=True, or move this call out of the compiled function"
+    reason="lowprec compiles calls on PyTorch tensors only. It leaves out conversions, state that "
+    "may be recomputed or is first used with no gradients, and an out= whose fields share a "
+    "buffer. Drop fullgraph=True, or move this call out of the compiled function"
 )
 def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
     """Break the graph and run a function eagerly."""
     return function(*arguments)
+
+
+@torch.compiler.assume_constant_result
+def may_recompute() -> bool:
+    """Within a checkpoint or another nested graph, or under a budget for saved activations."""
+    is_nested = InstructionTranslator.current_tx().output.current_tracer.parent is not None
+    return torch.is_grad_enabled() and (is_nested or autograd_config.activation_memory_budget < 1)
+
+
+def may_be_in_inference_mode() -> bool:
+    """Dynamo does not tell it from `no_grad`."""
+    return not torch.is_grad_enabled()
 
 
 def fixed(value: Any) -> Any:

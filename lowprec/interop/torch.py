@@ -32,7 +32,7 @@ def is_current(device: int) -> bool:
 
 
 def signature_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Dynamo's own test that tensors are like these in all but values, under the same tracers."""
+    """Dynamo's own test that tensors are like these in all but their values and addresses."""
     guards: Any = torch._C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 

@@ -24,7 +24,8 @@ _DTYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "float8_e4m3fn": 28, "flo
 _SCALE_MODES: dict[Block, int] = {"tensor": 0, "row": 3, (1, 128): 4, (128, 128): 5}
 _COMPUTE_FLOAT32, _NOT_SUPPORTED = 68, 15
 _TRANSPOSE_A, _A_SCALES, _B_SCALES, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 31, 32
-_MOST_WORKSPACE, _A_ALIGNMENT, _B_ALIGNMENT = 1, 5, 6
+_MOST_WORKSPACE, _REDUCTIONS, _A_ALIGNMENT, _B_ALIGNMENT = 1, 3, 5, 6
+_IN_FLOAT32 = 2  # Of the ways to add up a split sum, the one that neither rounds nor races.
 _ONE, _ZERO = c_float(1), c_float(0)
 _pack_addresses = struct.Struct("7P").pack_into
 
@@ -91,6 +92,7 @@ class Gemm:
         ]
         wishes = self._create("MatmulPreference")
         self._set("MatmulPreference", wishes, _MOST_WORKSPACE, c_uint64(32 << 20))
+        self._set("MatmulPreference", wishes, _REDUCTIONS, c_uint32(_IN_FLOAT32))
         for attribute in (_A_ALIGNMENT, _B_ALIGNMENT):
             self._set("MatmulPreference", wishes, attribute, c_uint32(ALIGNMENT))
 

@@ -52,15 +52,13 @@ def text_of(
 
 
 def run(text: str, tensors: list[Tensor], is_operator: bool = False) -> list[Tensor]:
-    recent = [] if is_compiling() else _recent(text)
-    for is_same, stage in recent:
+    is_watched = not is_operator and (is_compiling() or FRAMEWORK.current().is_traced)
+    for is_same, stage in () if is_watched else _recent(text):
         if is_same(*tensors):
             return stage.run(tensors)
-    frameworks = (
-        [] if is_operator else [interop.adopt(t, "an operand of Linear")[0] for t in tensors]
-    )
-    if any([framework is not FRAMEWORK for framework in frameworks]):  # noqa: C419
+    if not is_operator and True in [interop.adopt(t, "input")[0].is_traced for t in tensors]:
         return torch.ops.lowprec.stage(text, detached(tensors))
+    recent = _recent(text)
     stage = _prepare(text, *map(FRAMEWORK.describe, tensors))
     recent[:] = (signature_check(tensors), stage), *recent[: _RECENT_STAGES - 1]
     return stage.run(tensors)

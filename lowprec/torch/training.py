@@ -1,8 +1,9 @@
 """A linear layer's three quantized products, as one function with a gradient."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ def linear(x: Tensor, weight: Tensor, formats: tuple[str, ...], dtype: Any) -> T
 
 
 def _apply(x: Tensor, w: Tensor, formats: tuple[str, ...], dtype: Any, in_graph: bool) -> Tensor:
-    has_gradient = torch.is_grad_enabled()
+    has_gradient = torch.is_grad_enabled() or torch._C._is_tracing()
     needs_dx, needs_dw = has_gradient and x.requires_grad, has_gradient and w.requires_grad
     apply = _Products.apply if torch._C._are_functorch_transforms_active() else _apply_products
     return apply(x, w, _layer(formats, dtype, needs_dx, needs_dw, in_graph))
@@ -79,9 +80,23 @@ def _dense(tensor: Tensor, name: str, layer: _Layer) -> list[Tensor]:
     return [tensor, tensor.abs().amax() if has_values else engine.amax(tensor)]
 
 
+@contextlib.contextmanager
+def _without_jit_trace() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)
+
+
 class _Products(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, layer: _Layer) -> Tensor:
+        if torch._C._is_tracing():  # `torch.jit.trace` records this function whole, to call again.
+            with _without_jit_trace():
+                y = _Products.forward(ctx, x, w, layer)
+            return y.detach()  # The trace must see some operator give it.
         inputs = _dense(x, "x", layer)
         if layer.shared is None:
             y, *saved = stages.run(layer.forward, [*inputs, w])
