@@ -1,6 +1,6 @@
 """Any call as a PyTorch operator, for `torch.compile`, `torch.export` and dispatch modes.
 
-The operators take the texts of operations, one to a line; each one's rank and then its shape; its
+The operators take the texts of operations, joined; each one's rank and then its shape; its
 arrays; and its numbers. They are defined on a `Library`, since `custom_op` adds 50 µs to a call.
 """
 
@@ -23,12 +23,13 @@ from lowprec.dispatch.direct import DirectCall
 from lowprec.interop import device_label
 from lowprec.interop.torch import DTYPES, FRAMEWORK, LIBRARY
 
+_BETWEEN = ";"  # Not a line break: Inductor copies arguments into comments.
 _HALF = 1 << 32  # An operator's integers are signed, so each number crosses as two halves.
 
 
 class TracedCall(Call):
     def __init__(self, requests: Sequence[Request]) -> None:
-        self._texts = "\n".join([str(request.operation) for request in requests])
+        self._texts = _BETWEEN.join([str(request.operation) for request in requests])
         self._sizes = [n for request in requests for n in (len(request.shape), *request.shape)]
 
     def run(self, inputs: Sequence[Any], outputs: Any = None, numbers: Sequence[int] = ()) -> Any:
@@ -50,7 +51,7 @@ def detached(arrays: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _slots_of(texts: str) -> Slots:
-    return slots_for(tuple(map(parse_operation, texts.split("\n"))))
+    return slots_for(tuple(map(parse_operation, texts.split(_BETWEEN))))
 
 
 @constant
@@ -60,7 +61,7 @@ def _state_flags(texts: str) -> tuple[bool, ...]:
 
 def _requests(texts: str, sizes: Sequence[int]) -> Iterator[Request]:
     unused = iter(sizes)
-    for text in texts.split("\n"):
+    for text in texts.split(_BETWEEN):
         yield Request(parse_operation(text), tuple(itertools.islice(unused, next(unused))))
 
 
