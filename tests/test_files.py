@@ -238,3 +238,47 @@ def test_fuzzed_headers_work_or_are_refused_clearly(path):
         path.write_bytes(damaged)
         outcomes.add(opens(path))
     assert outcomes == {True, False}
+
+
+def test_saving_to_a_link_replaces_what_it_leads_to(path, tmp_path):
+    (tmp_path / "store").mkdir()
+    path.symlink_to("store/real.safetensors")
+    for name in ("first", "second"):
+        lp.save(path, {name: np.ones(1)})
+        assert path.is_symlink() and list(lp.load(tmp_path / "store/real.safetensors")) == [name]
+
+
+def test_only_a_regular_file_is_replaced(path, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    path.symlink_to("pipe")
+    with pytest.raises(OSError, match="Not a regular file"):
+        lp.save(path, {})
+    assert path.is_fifo()
+
+
+def test_packed_and_fnuz_floats_have_the_values_that_torch_gives_them(path):
+    torch = pytest.importorskip("torch")
+    from safetensors.torch import load_file, save_file
+
+    pairs = torch.tensor([[0x21, 0xF7]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    save_file({"f4": pairs, "fnuz": torch.tensor([1.5, -240]).to(torch.float8_e4m3fnuz)}, path)
+    loaded = lp.load(path)
+    assert loaded["f4"].astype(np.float32).tolist() == [[0.5, 1, 6, -6]]
+    assert loaded["fnuz"].astype(np.float32).tolist() == [1.5, -240]
+    lp.save(path, loaded)
+    assert load_file(path)["f4"].view(torch.uint8).tolist() == [[0x21, 0xF7]]
+    with pytest.raises(ValueError, match="does not fill whole bytes"):
+        lp.save(path, {"odd": loaded["f4"][:, :3]})
+
+
+def test_no_header_opens_that_the_safetensors_library_refuses(path):
+    whole = safetensors.numpy.save({"a": np.ones((2, 3), "f4"), "b": np.ones(4, "i1")}, {"k": "v"})
+    end = 8 + int.from_bytes(whole[:8], "little")
+    draws, outcomes = random.Random(0), set()
+    for _ in range(700):
+        header = json.dumps(mutated(json.loads(whole[8:end]), draws)).encode()
+        path.write_bytes(len(header).to_bytes(8, "little") + header + whole[end:])
+        if opens(path):
+            safetensors.deserialize(path.read_bytes())
+        outcomes.add(opens(path))
+    assert outcomes == {True, False}

@@ -1,5 +1,6 @@
 """Outputs that appear whole or not at all."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -31,12 +32,15 @@ def staging(folder: Path, destination: Path) -> Iterator[Path]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write a file at. It takes the place of `path` only if the block succeeds."""
-    with staging(path.parent, path) as staged:
+    real = Path(os.path.realpath(path))  # A link stays, and what it leads to is replaced.
+    if os.path.lexists(real) and not (real.is_file() or real.is_dir()):
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    with staging(real.parent, path) as staged:
         yield staged
         flush_to_disk(staged)
-        if path.is_file():
-            shutil.copymode(path, staged)
-        os.replace(staged, path)
+        if real.is_file():
+            shutil.copymode(real, staged)
+        os.replace(staged, real)
 
 
 def flush_to_disk(path: Path) -> None:

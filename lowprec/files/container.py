@@ -1,21 +1,22 @@
 """The safetensors container, one tensor at a time.
 
-The safetensors library checks each file. The bytes move here, because its NumPy interface has no
-float8, cannot read into a given buffer, and writes a file only once every tensor is in memory.
+The safetensors library does not serve here: it maps a whole file to check its header, has no float8
+for NumPy, cannot read into a given buffer, and writes only once every tensor is in memory.
 """
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
 
 from lowprec.core import dtypes
-from lowprec.core.layout import Field, Shape
-from lowprec.files.documents import blaming, parse_object, regular_size
+from lowprec.core.layout import Field, Shape, packed_bytes
+from lowprec.cpu import elements
+from lowprec.files.documents import blaming, entry, parse_object, regular_size
 
 HEADER_LIMIT = 100_000_000  # Bytes: the safetensors library opens nothing larger.
 METADATA = "__metadata__"
@@ -29,7 +30,14 @@ TAGS = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
     "float8_e8m0fnu": "F8_E8M0",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float6_e2m3fn": "F6_E2M3",
+    "float6_e3m2fn": "F6_E3M2",
+    "float4_e2m1fn": "F4",
 }
+# A file packs these, the first value in the lowest bits. NumPy gives each value a byte.
+_PACKED_BITS = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, "float4_e2m1fn": 4}
 _DTYPES = {tag: dtype for dtype, tag in TAGS.items()}
 _LENGTH_BYTES = 8
 
@@ -38,6 +46,14 @@ Allocator = Callable[[Shape, str], np.ndarray]
 
 def _bytes_of(array: np.ndarray) -> Any:
     return array.reshape(-1).view(np.uint8)
+
+
+def _bits(shape: Shape, dtype: str) -> int:
+    return math.prod(shape) * _PACKED_BITS.get(dtype, 8 * dtypes.itemsize(dtype))
+
+
+def stored_bytes(shape: Shape, dtype: str) -> int:
+    return packed_bytes(_bits(shape, dtype), 1)
 
 
 class Stored(NamedTuple):
@@ -51,14 +67,24 @@ class Stored(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return Field(self.shape, self.dtype).nbytes
+        return stored_bytes(self.shape, self.dtype)
+
+    def slab(self, index: int) -> "Stored":
+        """What `[index : index + 1]` would give."""
+        shape = (1, *self.shape[1:])
+        return self._replace(
+            start=self.start + index * stored_bytes(shape, self.dtype), shape=shape
+        )
 
     def read(self, empty: Allocator = np.empty) -> np.ndarray:
         array = empty(self.shape, self.dtype)
+        data = _bytes_of(array)[: self.nbytes]
         with self.path.open("rb") as file:
             file.seek(self.start)
-            if file.readinto(_bytes_of(array)) != array.nbytes:
+            if file.readinto(data) != data.size:
                 raise ValueError(f"{self.path}: it is truncated, inside {self.name}")
+        if data.size and self.dtype in _PACKED_BITS:
+            _bytes_of(array)[:] = elements.unpack(data, _PACKED_BITS[self.dtype], array.size)
         return array
 
 
@@ -68,22 +94,41 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         size = regular_size(path)
         with path.open("rb") as file:
             length = _header_length(file.read(_LENGTH_BYTES), size)
-            try:
-                safetensors.safe_open(path, "numpy")
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"it is truncated or damaged ({error})") from None
-            header = parse_object(file.read(length))
-        metadata = header.pop(METADATA, None) or {}
-        tensors = {}
-        for name, item in header.items():
-            with blaming(name):
-                if not isinstance(item, dict) or item["dtype"] not in _DTYPES:
-                    raise ValueError(f"{item} has no dtype that lowprec reads")
-                start = _LENGTH_BYTES + length + item["data_offsets"][0]
-                shape, dtype = tuple(item["shape"]), _DTYPES[item["dtype"]]
-                np.broadcast_to(np.empty((), dtype), shape)  # Refuses shapes beyond NumPy.
-                tensors[name] = Stored(path, name, start, shape, dtype)
+            text = file.read(length)
+        with blaming("it is truncated or damaged"):
+            header = parse_object(text.decode())
+            metadata = entry(header, METADATA, dict, {})
+            for key in metadata:
+                (key + entry(metadata, key, str)).encode()  # As for the names of tensors.
+            header.pop(METADATA, None)
+            start = _LENGTH_BYTES + length
+            tensors = {name: _stored(path, name, item, start) for name, item in header.items()}
+            _check_coverage(tensors, start, size)
         return tensors, metadata
+
+
+def _stored(path: Path, name: str, item: Any, start: int) -> Stored:
+    with blaming(name):
+        name.encode()  # JSON can spell half of a surrogate pair, which no file can hold.
+        if (tag := entry(item, "dtype", str)) not in _DTYPES:
+            raise ValueError(f"{tag!r} is no dtype that lowprec reads")
+        shape, span = tuple(entry(item, "shape", list)), entry(item, "data_offsets", list)
+        if len(span) != 2 or not all(type(n) is int and n >= 0 for n in (*shape, *span)):
+            raise ValueError("its shape must hold sizes, and its data_offsets two places")
+        np.broadcast_to(np.empty((), _DTYPES[tag]), shape)  # Refuses shapes beyond NumPy.
+        if 8 * (span[1] - span[0]) != _bits(shape, _DTYPES[tag]):
+            raise ValueError(f"{tag} {list(shape)} does not fill the data_offsets {span}")
+        return Stored(path, name, start + span[0], shape, _DTYPES[tag])
+
+
+def _check_coverage(tensors: dict[str, Stored], start: int, size: int) -> None:
+    """The tensors must follow one another to the end of the file."""
+    for stored in sorted(tensors.values(), key=lambda each: (each.start, each.nbytes)):
+        if stored.start != start:
+            raise ValueError(f"{stored.name} starts at byte {stored.start:,}, not {start:,}")
+        start += stored.nbytes
+    if start != size:
+        raise ValueError(f"it has {size:,} bytes, and its header describes {start:,}")
 
 
 def _header_length(prefix: bytes, size: int) -> int:
@@ -112,7 +157,9 @@ def writing(
     end = 0
     # With the widest dtypes first, every tensor is aligned.
     for name, field in sorted(fields.items(), key=lambda item: -dtypes.itemsize(item[1].dtype)):
-        span = [end, end := end + field.nbytes]
+        if _bits(*field) % 8:
+            raise ValueError(f"{name}, of {field.dtype} {field.shape}, does not fill whole bytes")
+        span = [end, end := end + stored_bytes(*field)]
         header[name] = {"dtype": TAGS[field.dtype], "shape": field.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
@@ -126,10 +173,13 @@ def writing(
 
         def write(name: str, array: np.ndarray) -> None:
             first, last = header[name]["data_offsets"]
-            if array.nbytes != last - first:
-                raise RuntimeError(f"{name} has {array.nbytes} bytes, not {last - first}")
+            data = _bytes_of(np.ascontiguousarray(array, array.dtype.name))
+            if data.size and array.dtype.name in _PACKED_BITS:
+                data = elements.pack(data, _PACKED_BITS[array.dtype.name])
+            if data.size != last - first:
+                raise RuntimeError(f"{name} has {data.size} bytes, not {last - first}")
             file.seek(_LENGTH_BYTES + len(text) + first)
-            file.write(_bytes_of(np.ascontiguousarray(array, array.dtype.name)))
+            file.write(data)
             unwritten.remove(name)
 
         yield write

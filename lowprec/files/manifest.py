@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from lowprec.core.layout import FIELD_NAMES, Shape
+from lowprec.core import dtypes
+from lowprec.core.arguments import check_choice
+from lowprec.core.layout import FIELD_NAMES, SCALE_LAYOUTS, Field, Plan, Shape, plan_for
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry, parse_object
 from lowprec.formats import Format
-from lowprec.quantized import QuantizedArray
+from lowprec.quantized import QuantizedArray, negative_axis
 
 KEY = "lowprec"
 VERSION = 1
@@ -24,6 +24,20 @@ class Record(NamedTuple):
     dtype: str
     axis: int = -1
     scale_layout: str = "compact"
+
+    @property
+    def plan(self) -> Plan:
+        axis = negative_axis(self.axis, self.shape, self.format)
+        return plan_for(self.format._scheme, self.shape, axis, self.scale_layout)
+
+    def fields(self, batch_dims: int = 0) -> dict[str, Field]:
+        """With a tensor-wide scale for each index of the first `batch_dims` dimensions."""
+        plan = self.plan
+        fields = dict(plan.fields)
+        if name := plan.tensor_wide_field:
+            leading = plan.data.shape[: -2 if plan.scheme.is_square else -1]
+            fields[name] = fields[name]._replace(shape=leading[:batch_dims])
+        return fields
 
     def assemble(self, **arrays: Any) -> QuantizedArray:
         return QuantizedArray(**self._asdict(), **arrays)
@@ -75,10 +89,28 @@ def _claim_one(
     )
     names = {field: field_name(name, field) for field in FIELD_NAMES}
     parts = {field: tensors.pop(key) for field, key in names.items() if key in tensors}
-    # The constructor does the checking. Memory that is never touched costs nothing.
-    blanks = {field: np.empty(part.shape, part.dtype) for field, part in parts.items()}
     try:
-        record.assemble(**dict.fromkeys(FIELD_NAMES) | blanks)
+        _check(record, parts)
     except (TypeError, SyntaxError) as error:  # NumPy raises either for a garbled dtype.
         raise ValueError(str(error)) from None
     return record, parts
+
+
+def _check(record: Record, parts: dict[str, Stored]) -> None:
+    """From the header alone: the constructor would need memory for every array."""
+    check_choice("scale_layout", record.scale_layout, SCALE_LAYOUTS)
+    dtypes.float_name(record.dtype)
+    if not all(type(size) is int and size >= 0 for size in record.shape):
+        raise ValueError(f"shape is {list(record.shape)}; it must be a list of sizes")
+    # Each index of some leading dimensions may have a tensor-wide scale of its own.
+    wide = parts.get(record.plan.tensor_wide_field or "")
+    fields = record.fields(batch_dims=len(wide.shape) if wide else 0)
+    for name in FIELD_NAMES:
+        if (name in parts) != (name in fields):
+            raise ValueError(f"{record.format} {'has no' if name in parts else 'needs'} {name}")
+    for name, field in fields.items():
+        if (parts[name].shape, parts[name].dtype) != field:
+            raise ValueError(
+                f"{name} is {parts[name].dtype} {parts[name].shape}, but {record.format} of shape "
+                f"{record.shape} needs {field.dtype} {field.shape}"
+            )
