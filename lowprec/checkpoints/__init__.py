@@ -1,1 +1,5 @@
-"""Reading, comparing and converting model checkpoints. The command line is its public face."""
+"""Reading and converting model checkpoints, with no need of PyTorch."""
+
+from lowprec.checkpoints.api import convert, load
+
+__all__ = ["convert", "load"]

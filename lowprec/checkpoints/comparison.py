@@ -2,17 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from lowprec import api
-from lowprec.checkpoints.devices import Device
+from lowprec.checkpoints import bands, experts, selection
+from lowprec.checkpoints.devices import Device, finite_amax
+from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.model import Model
-from lowprec.checkpoints.selection import left_alone
-from lowprec.checkpoints.weight import Weight
+from lowprec.checkpoints.weight import Value, Weight
 from lowprec.cpu import elements
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
@@ -47,14 +48,22 @@ class Tally:
         return 10 * math.log10(self.signal / self.noise) if self.noise else math.inf
 
 
-def weights_to_compare(model: Model) -> list[Weight]:
-    """Those that `convert` would quantize or, failing that, any matrices or any floats."""
-    reasons = left_alone(model, modules=bool(model.config))
+def weights_to_compare(model: Model) -> dict[str, list[Weight]]:
+    """Those that `convert` would quantize or, failing that, any matrices or any floats.
+
+    Each comes as the arrays that `convert` would round one by one: itself, or its experts.
+    """
+    family = family_of(model.config)
+    dense = selection.defaults(model.weights, family, modules=bool(model.config))
     floats = [
         weight for weight in model.weights if weight.is_float and weight.shape and weight.size
     ]
-    usual = [each for each in floats if reasons.get(each.name) in (None, "fused experts")]
-    return usual or [weight for weight in floats if len(weight.shape) > 1] or floats
+    usual = [weight for weight in floats if weight.name not in dense]
+    stacks = experts.stacks(model.weights, family.experts)
+    return {
+        weight.name: list(stacks[weight.name].matrices()) if weight.name in stacks else [weight]
+        for weight in usual or [weight for weight in floats if len(weight.shape) > 1] or floats
+    }
 
 
 def generated_weights(device: Device) -> Iterator[tuple[str, np.ndarray]]:
@@ -70,16 +79,39 @@ def generated_weights(device: Device) -> Iterator[tuple[str, np.ndarray]]:
         yield name, np.tile((0.02 * values).astype("bfloat16"), (32 if device.is_gpu else 1, 1))
 
 
-def measure(x: Any, reference: Any, format: Format, device: Device) -> Tally:
+def measure(
+    name: str, value: Value, formats: Iterable[Format], device: Device
+) -> Iterator[tuple[Format, Tally]]:
+    """A band at a time, so that the float32 copies stay small."""
+    spans = list(bands.spans(value, device.band_values))
+
+    def pieces() -> Iterator[np.ndarray]:
+        for span in spans:
+            band = bands.cut(value, *span)
+            yield band if isinstance(band, np.ndarray) else band.dequantize()
+
+    amax = max(finite_amax(name, device.upload(piece)) for piece in pieces())
+    tallies = dict.fromkeys(formats, Tally())
+    for piece in pieces():
+        x, reference = device.upload(piece), device.upload(piece.astype(np.float32, copy=False))
+        for format in tallies:
+            is_shared = len(spans) > 1 and format._scheme.needs_tensor_amax
+            tallies[format] += _measure(x, reference, format, amax if is_shared else None, device)
+    for format, tally in tallies.items():
+        fields = Record(format, value.shape, "float32").fields().values()
+        yield format, replace(tally, stored_bytes=sum(field.nbytes for field in fields))
+
+
+def _measure(x: Any, reference: Any, format: Format, amax: float | None, device: Device) -> Tally:
     """`x` is on the device, and `reference` is the same in float32."""
     started = time.perf_counter()
-    q = api.quantize(x, format)
+    q = api.quantize(x, format, amax=amax)
     quantized = time.perf_counter()
     restored = q.dequantize()
     seconds = quantized - started, time.perf_counter() - quantized
     if device.is_gpu:  # Those first calls compiled the kernels, and did not wait for them.
         seconds = (
-            _gpu_seconds(lambda: api.quantize(x, format, out=q), device),
+            _gpu_seconds(lambda: api.quantize(x, format, amax=amax, out=q), device),
             _gpu_seconds(lambda: q.dequantize(out=restored), device),
         )
     tally = Tally(x.size, x.nbytes, q.nbytes, *seconds)

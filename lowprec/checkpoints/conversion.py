@@ -1,128 +1,186 @@
 """Planning a conversion from headers alone, so that whatever is refused is refused at once."""
 
-from collections.abc import Sequence
+from collections import defaultdict
 from typing import Any, NamedTuple
 
-from lowprec.checkpoints import selection
-from lowprec.checkpoints.dialects import TARGETS
-from lowprec.checkpoints.dialects.target import Target
-from lowprec.checkpoints.loaders import loader_warnings
+from lowprec.checkpoints import configs, experts, loaders, selection, steps
+from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
+from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
+from lowprec.checkpoints.dialects.target import FUSED_EXPERTS, Contents, Target
+from lowprec.checkpoints.families import family_of
+from lowprec.checkpoints.loaders.finding import Finding
 from lowprec.checkpoints.locate import CONFIG
-from lowprec.checkpoints.model import DTYPE_KEYS, Model
+from lowprec.checkpoints.model import Model
+from lowprec.checkpoints.request import Request, Storage
+from lowprec.checkpoints.selection import Default, Selection
+from lowprec.checkpoints.steps import Step
 from lowprec.checkpoints.weight import Weight
-from lowprec.core.layout import Field
-from lowprec.formats import Format
-
-
-class Step(NamedTuple):
-    """What becomes of one weight."""
-
-    weight: Weight
-    fields: dict[str, Field]
-    quantize: bool = False
-    skipped: str | None = None  # Why it is left alone.
-    fused: Sequence[Weight] = ()  # The projections, itself included, that share its amax.
-
-    @classmethod
-    def dense(cls, weight: Weight, dtype: str, skipped: str | None) -> "Step":
-        return cls(weight, {weight.name: Field(weight.shape, dtype)}, skipped=skipped)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(field.nbytes for field in self.fields.values())
+from lowprec.formats import MXFP4, Format
 
 
 class Conversion(NamedTuple):
     model: Model
-    target: Target | None  # None where the output is dense.
+    target_name: str | None  # None where the output is dense.
+    format: Storage  # What the format that was asked for became.
     steps: list[Step]
     config: dict[str, Any]
+    notes: list[str]
     warnings: list[str]
+    findings: list[Finding]
+
+    @property
+    def dialect(self) -> type[Target] | None:
+        return TARGETS[self.target_name] if self.target_name else None
 
     @property
     def nbytes(self) -> int:
         return sum(step.nbytes for step in self.steps)
 
 
-def plan_quantizing(
-    model: Model, format: Format, target_name: str, activations: str | None, skip: Sequence[str]
-) -> Conversion:
-    target = TARGETS[target_name](format, activations, model.dtype)
-    reasons = selection.left_alone(model, skip, modules=target.needs_config or bool(model.config))
-    chosen = [weight for weight in model.weights if weight.name not in reasons]
-    dense = [weight for weight in model.weights if weight.name in reasons]
-    if not chosen and not model.config and target.needs_config:
-        raise ValueError(
-            f"{target_name} holds Linear layers, and no matrix here is named like one "
-            "(MODULE.weight); use --target lowprec"
-        )
-    if misfits := [weight for weight in chosen if not target.fits(weight.shape)]:
-        raise ValueError(
-            f"{target_name} cannot hold {misfits[0].name}, of shape {list(misfits[0].shape)}, in "
-            f"{format}: its blocks must be whole. "
-            f"{target.alternative([weight.shape for weight in chosen])} fits every weight"
-        )
+class Misfit(ValueError):
+    """The shapes of some weights do not suit their format."""
 
-    sets = selection.fused_sets(chosen) if target.shares_amax else []
-    fused = {weight.name: members for members in sets for weight in members}
-    steps = [
-        Step.dense(weight, weight.dtype, reasons[weight.name])
-        if weight.name in reasons
-        else Step(weight, target.fields(weight), quantize=True, fused=fused.get(weight.name, ()))
-        for weight in model.weights
-    ]
-    _check_names(steps)
+    def __init__(self, target_name: str | None, misfits: list[Step]) -> None:
+        first = misfits[0]
+        super().__init__(
+            f"{target_name} cannot hold {first.weight.name}, of shape {list(first.weight.shape)}, "
+            f"in {first.record.format}: its blocks must be whole"
+        )
+        self.steps = misfits
 
-    warnings = _warnings(model, skip)
-    config = _dense_config(model, target.dtype if chosen else model.dtype)
-    if not chosen:
-        warnings.append("no weight can be quantized, so the output is a dense copy")
-    elif model.config or target.needs_config:
-        config["quantization_config"] = target.settings(_ignored_modules(dense))
-        warnings += loader_warnings(target, model.dtype, chosen, dense)
-        if not model.config:
-            warnings.append(
-                f"there is no {CONFIG} to extend; add the model's settings to the new one"
+
+def plan(model: Model, request: Request) -> Conversion:
+    return _Planner(model, request).plan()
+
+
+class _Planner:
+    def __init__(self, model: Model, request: Request) -> None:
+        self.model, self.request = model, request
+        self.family = family_of(model.config)
+        self.stacks = experts.stacks(model.weights, self.family.experts)
+        asked = [request.format, *(format for _, format in request.overrides)]
+        self.formats = [format for format in asked if isinstance(format, Format)]
+        self.dtype = request.format if isinstance(request.format, str) else model.dtype
+        self.targets: dict[tuple[Format, bool], Target] = {}
+        self.notes: list[str] = []
+        self.target_name = self._choose_target()
+        self.dialect = TARGETS[self.target_name] if self.target_name else None
+        self.needs_config = bool(self.dialect and self.dialect.needs_config)
+
+    def _choose_target(self) -> str | None:
+        if not self.formats:
+            return None
+        own = self.family.own_target if self.stacks and self.request.activations is None else None
+        if own and not self.request.target and all(isinstance(f, MXFP4) for f in self.formats):
+            self.notes.append(
+                f"writing the {own} target, the only one whose experts load quantized"
             )
-    return Conversion(model, target, steps, config, warnings)
+            return own
+        return self.request.target or DEFAULT_TARGET
 
+    def plan(self) -> Conversion:
+        model, request = self.model, self.request
+        for format in self.formats:  # Even one that no weight gets must be one that it holds.
+            self._target(format, for_experts=False)
+        modules = bool(model.config) or self.needs_config
+        chosen = selection.select(
+            model.weights,
+            self.family,
+            request,
+            modules=modules,
+            dtype=model.dtype,
+            declines=self._declines,
+        )
+        planned = self._steps(chosen)
+        if misfits := [step for step in planned if not step.fits]:
+            raise Misfit(self.target_name, misfits)
+        steps.check_names(planned)
 
-def plan_dequantizing(model: Model, dtype: str, skip: Sequence[str]) -> Conversion:
-    """Tensors that the model keeps in a dtype other than its own stay in it."""
-    steps = []
-    for weight in model.weights:
-        skipped = selection.asked_to_skip(weight, skip)
-        if not skipped and weight.format is None and weight.dtype not in (model.dtype, dtype):
-            skipped = "not in the model's dtype"
-        steps.append(Step.dense(weight, weight.dtype if skipped else dtype, skipped))
-    return Conversion(model, None, steps, _dense_config(model, dtype), _warnings(model, skip))
+        warnings = [*model.warnings, *chosen.warnings, *self._dense_experts(planned)]
+        config, findings = configs.dense(model.config, model.dtype, self.dtype), []
+        contents = self._contents(planned, chosen)
+        if self.dialect and not contents.quantized:
+            if self.needs_config and not model.config:
+                raise ValueError(
+                    f"{self.target_name} holds Linear layers, and no matrix here is named like one "
+                    "(MODULE.weight); use --target lowprec"
+                )
+            warnings.append("no weight can be quantized, so the output is a dense copy")
+        elif self.dialect and modules:
+            config = configs.dense(model.config, model.dtype, contents.first.dtype)
+            config[configs.QUANTIZATION] = self.dialect.settings(contents)
+            config[configs.QUANTIZATION] |= loaders.loading_options(contents)
+            findings = loaders.findings(contents, self.dtype) if self.needs_config else []
+            if not model.config:
+                warnings.append(
+                    f"there is no {CONFIG} to extend; add the model's settings to the new one"
+                )
+        target_notes = (note for target in contents.quantized for note in target.notes)
+        notes = list(dict.fromkeys([*self.notes, *target_notes, *chosen.notes]))
+        asked = request.format
+        became = asked if isinstance(asked, str) else self._target(asked, False).format
+        return Conversion(
+            model, self.target_name, became, planned, config, notes, warnings, findings
+        )
 
+    def _target(self, format: Format, for_experts: bool) -> Target:
+        assert self.dialect is not None
+        if (format, for_experts) not in self.targets:
+            activations, takes = self.request.activations, self.dialect.takes_activations
+            if activations == "dynamic" and not takes(format) and any(map(takes, self.formats)):
+                activations = None
+                self.notes.append(f"the layers in {format} quantize no activations")
+            dtype = self.dialect.model_dtype(self.formats, self.dtype)
+            target = self.dialect(format, activations, dtype, for_experts)
+            # Two names may come to one format, as int4 and int4-bf16 do.
+            target = self.targets.setdefault((target.format, for_experts), target)
+            self.targets[format, for_experts] = target
+        return self.targets[format, for_experts]
 
-def _warnings(model: Model, skip: Sequence[str]) -> list[str]:
-    return model.warnings + [
-        f"--skip {pattern} matches no tensor"
-        for pattern in skip
-        if not any(selection.matches(pattern, weight.name) for weight in model.weights)
-    ]
+    def _declines(self, weight: Weight, default: Default | None) -> str | None:
+        if self.dialect is None:
+            return None
+        if self.needs_config and default and default.reason == selection.EMBEDDING:
+            return default.reason
+        return self.dialect.declines(weight, weight.name in self.stacks, self.family)
 
+    def _steps(self, chosen: Selection) -> list[Step]:
+        form = self.family.experts
+        is_quantized = any(isinstance(format, Format) for format in chosen.formats.values())
+        # There, transformers wants a matrix for each expert even if it is dense.
+        apart = (
+            form and form.split == "apart" and self.dialect is CompressedTensors and is_quantized
+        )
+        planned: list[Step] = []
+        for weight in self.model.weights:
+            format, stack = chosen.formats.get(weight.name), self.stacks.get(weight.name)
+            if isinstance(format, Format):
+                target = self._target(format, experts.module_of(weight) is not None)
+                planned += steps.quantized(weight, target, stack)
+            else:
+                dtype, reason = format or weight.dtype, chosen.reasons.get(weight.name)
+                weights = stack.split() if stack and apart else [weight]
+                planned += [steps.dense(each, dtype, reason) for each in weights]
+        if form and form.split in ("apart", "ignores") and not apart:
+            planned = steps.with_dense_experts_fused(planned, form)
+        return steps.with_shared_amaxes(planned)
 
-def _dense_config(model: Model, dtype: str) -> dict[str, Any]:
-    config = {key: value for key, value in model.config.items() if key != "quantization_config"}
-    if config and dtype != model.dtype:
-        config |= dict.fromkeys([key for key in DTYPE_KEYS if key in config] or ["dtype"], dtype)
-    return config
+    def _contents(self, planned: list[Step], chosen: Selection) -> Contents:
+        by_target = defaultdict(list)
+        for step in planned:
+            by_target[step.target].append(step.weight)
+        targets = sorted(filter(None, by_target), key=lambda t: (t.for_experts, -len(by_target[t])))
+        quantized = {target: by_target[target] for target in targets}
+        ties_head = configs.ties_head(self.model.config)
+        return Contents(self.family, quantized, by_target[None], chosen.asked, ties_head)
 
-
-def _ignored_modules(dense: Sequence[Weight]) -> list[str]:
-    matrices = [each for each in dense if each.name.endswith(".weight") and len(each.shape) == 2]
-    experts = [each.name.rpartition(".")[0] for each in dense if selection.is_fused_experts(each)]
-    # A tied head has no tensor, but a loader would still take it to be quantized.
-    return list(dict.fromkeys([*(each.module for each in matrices), *experts, "lm_head"]))
-
-
-def _check_names(steps: Sequence[Step]) -> None:
-    owners: dict[str, str] = {}
-    for step in steps:
-        for name in step.fields:
-            if (owner := owners.setdefault(name, step.weight.name)) != step.weight.name:
-                raise ValueError(f"{owner} and {step.weight.name} would both be written to {name}")
+    def _dense_experts(self, planned: list[Step]) -> list[str]:
+        if not (size := sum(step.nbytes for step in planned if step.skipped == FUSED_EXPERTS)):
+            return []
+        own = self.family.own_target if self.stacks else None
+        return [
+            f"{size / 1e6:,.1f} MB of fused experts are written dense, since no loader is known to "
+            f"read those of {self.family.name} quantized under {self.target_name}; "
+            + (f"--format mxfp4 --target {own}" if own else "--target lowprec")
+            + " quantizes them"
+        ]

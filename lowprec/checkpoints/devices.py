@@ -17,6 +17,7 @@ from lowprec.quantized import QuantizedArray
 class Cpu:
     is_gpu = False
     label = "cpu"
+    band_values = 1 << 22  # How many values to take at a time, where they need float32 copies.
 
     def empty(self, shape: Shape, dtype: str) -> np.ndarray:
         """Host memory that suits transfers to and from this device."""
@@ -34,6 +35,7 @@ class Cpu:
 
 class Gpu:
     is_gpu = True
+    band_values = 1 << 26
 
     def __init__(self, ordinal: int) -> None:
         self._cupy = kernels.import_cupy()
@@ -70,15 +72,21 @@ class Gpu:
 Device = Cpu | Gpu
 
 
-def choose_device(name: str) -> Device:
-    """`name` is "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back to the CPU."""
+def gpu_ordinal(name: str) -> int:
+    """`name` is "auto", "cpu", "cuda" or "cuda:N"."""
     match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,6}))?", name)
     if match is None:
         raise ValueError(f"--device is {name!r}; it must be auto, cpu, cuda or cuda:N")
+    return int(match[1] or 0)
+
+
+def choose_device(name: str) -> Device:
+    """Only "auto" falls back to the CPU."""
+    ordinal = gpu_ordinal(name)
     if name == "cpu":
         return Cpu()
     if (reason := kernels.why_unavailable()) is None:
-        return Gpu(int(match[1] or 0))
+        return Gpu(ordinal)
     if name == "auto":
         return Cpu()
     raise RuntimeError(f"--device {name} cannot be used: {reason}")

@@ -1,4 +1,4 @@
-"""From what a user typed to the files of a model."""
+"""From what a user typed to the files that hold a model's weights."""
 
 import re
 from pathlib import Path, PureWindowsPath
@@ -8,34 +8,29 @@ from lowprec.files.container import HEADER_LIMIT
 from lowprec.files.documents import blaming, entry, read_object
 
 CONFIG = "config.json"
+CONFIG_LIMIT = 16_000_000  # Bytes.
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 SINGLE_SHARD = "model.safetensors"
+NUMBERED_SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors", re.IGNORECASE)
 
-# The tokenizer, generation settings, chat template, custom code and licence.
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py", "LICENSE*")
-# These say how the weights are stored, so they are true of one checkpoint only.
-_DESCRIPTIONS = (CONFIG, MODELOPT_CONFIG, "*.index.json", "quantiz*_config.json")
+# Weights in the forms that lowprec does not read.
+OTHER_WEIGHTS = (
+    *("*.ckpt", "*.gguf", "*.h5", "*.mlmodel", "*.msgpack", "*.nemo", "*.onnx", "*.onnx?data"),
+    *("*.ot", "*.pth", "*.tflite", "*model*.bin", "*model*.pt", "*weight*.bin", "optimizer*.pt"),
+)
 
 
 class Location(NamedTuple):
     shards: list[Path]
     folder: Path | None  # Where the config and tokenizer are, if the shards have any.
     shard_of: dict[str, Path]  # The shard of each tensor; empty without an index file.
-
-    @property
-    def companions(self) -> list[Path]:
-        """The files that a converted model needs unchanged."""
-        files = sorted(self.folder.iterdir()) if self.folder else []
-        return [
-            path
-            for path in files
-            if any(map(path.match, _COMPANIONS)) and not is_description(path) and path.is_file()
-        ]
+    warnings: tuple[str, ...] = ()
+    incomplete: str | None = None  # Why these are only some of a model's weights.
 
 
-def is_description(path: Path) -> bool:
-    return any(map(path.match, _DESCRIPTIONS))
+def has_suffix(path: Path | str, *suffixes: str) -> bool:
+    return str(path).lower().endswith(suffixes)
 
 
 def locate(model: str) -> Location:
@@ -47,12 +42,17 @@ def locate(model: str) -> Location:
         return _in_folder(path)
     path.stat()
     # A config beside a file of any other name need not be about that file.
-    has_config = path.match("model*.safetensors") and (path.parent / CONFIG).exists()
-    return Location([path], path.parent if has_config else None, {})
+    is_model = path.name.startswith("model") and has_suffix(path, ".safetensors")
+    folder = path.parent if is_model and (path.parent / CONFIG).exists() else None
+    location = Location([path], folder, {})
+    if (numbered := NUMBERED_SHARD.fullmatch(path.name)) and int(numbered[3]) > 1:
+        incomplete = f"{path} is only one of {int(numbered[3])} shards; give the folder of them all"
+        return location._replace(incomplete=incomplete)
+    return location
 
 
 def _is_model_id(text: str) -> bool:
-    is_path = text.endswith((".safetensors", ".npy")) or Path(text).parent.exists()
+    is_path = has_suffix(text, ".safetensors", ".npy") or Path(text).parent.exists()
     return not is_path and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) is not None
 
 
@@ -64,14 +64,9 @@ def _download(model_id: str) -> Path:
             f"{model_id} is not a file or folder. To fetch it from Hugging Face, run: "
             "pip install huggingface_hub"
         ) from None
+    second_copies = [*OTHER_WEIGHTS, "consolidated*", "[!0-9]*/*.safetensors", "metal/*", "onnx/*"]
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                model_id,
-                allow_patterns=["*.safetensors", *_COMPANIONS],
-                ignore_patterns=["*/*", "consolidated*"],  # Second copies of the weights.
-            )
-        )
+        return Path(huggingface_hub.snapshot_download(model_id, ignore_patterns=second_copies))
     except Exception as error:  # Its errors share no base class, and change with its HTTP client.
         reason = " ".join(str(error).split())
         raise OSError(
@@ -80,34 +75,75 @@ def _download(model_id: str) -> Path:
 
 
 def _in_folder(folder: Path) -> Location:
-    if (folder / INDEX).exists():
-        index = _read_index(folder / INDEX)
-        return Location(sorted(set(index.values())), folder, index)
-    if (folder / SINGLE_SHARD).exists():
-        return Location([folder / SINGLE_SHARD], folder, {})
-    shards = sorted(folder.glob("[!.]*.safetensors"))
+    """The files that transformers would choose."""
+    config = read_object(folder / CONFIG, CONFIG_LIMIT) if (folder / CONFIG).exists() else {}
+    with blaming(folder / CONFIG):
+        if chosen := entry(config, "transformers_weights", str, None):
+            _check_shard(folder, chosen)
+    chosen = chosen or next((n for n in (SINGLE_SHARD, INDEX) if (folder / n).exists()), None)
+    if chosen is None:
+        return _without_index(folder)
+    if chosen.endswith(".index.json"):
+        index = read_index(folder / chosen)
+        with blaming(folder / chosen):
+            for shard in sorted(set(index.values())):
+                _check_shard(folder, shard)
+        paths = {shard: folder / shard for shard in set(index.values())}
+        return Location(sorted(paths.values()), folder, {n: paths[s] for n, s in index.items()})
+    location = Location([folder / chosen], folder, {})
+    if (folder / INDEX).exists() and indexed_shards(folder) != {chosen}:
+        warning = (
+            f"{folder} has both {chosen} and an index of other files. lowprec reads {chosen}, as "
+            "transformers does; move it away if it is the stale one"
+        )
+        return location._replace(warnings=(warning,))
+    return location
+
+
+def _without_index(folder: Path) -> Location:
+    files = (path for path in folder.iterdir() if not path.name.startswith("."))
+    shards = sorted(path for path in files if has_suffix(path, ".safetensors"))
     if not shards:
         raise ValueError(f"{folder} holds no .safetensors file; pickled weights are not read")
-    for shard in shards:
-        numbered = re.search(r"-of-([0-9]+)$", shard.stem)
-        if numbered and int(numbered[1]) > len(shards):
-            raise ValueError(f"{folder} holds only {len(shards)} of {int(numbered[1])} shards")
-    return Location(shards, folder, {})
+    if len(shards) == 1 and not NUMBERED_SHARD.fullmatch(shards[0].name):
+        return Location(shards, folder, {})
+    numbered = [match for shard in shards if (match := NUMBERED_SHARD.fullmatch(shard.name))]
+    sets = {(match[1], int(match[3])) for match in numbered}
+    for stem, count in sets:
+        numbers = {int(m[2]) for m in numbered if (m[1], int(m[3])) == (stem, count)}
+        if len(numbers) < count:
+            raise ValueError(f"{folder} holds only {len(numbers)} of {count} shards")
+    kinds = {shard.name.startswith("consolidated") for shard in shards}
+    if len(sets) > 1 or 0 < len(numbered) < len(shards) or len(kinds) > 1:
+        raise ValueError(
+            f"{folder} has no index, and {shards[0].name} to {shards[-1].name} are not the shards "
+            "of one model; move away those that are not wanted"
+        )
+    warning = f"{folder} has no index, so its {len(shards)} files are taken for one model"
+    return Location(shards, folder, {}, () if numbered else (warning,))
 
 
-def _read_index(path: Path) -> dict[str, Path]:
+def read_index(path: Path) -> dict[str, str]:
     document = read_object(path, HEADER_LIMIT)
     with blaming(path):
         weight_map = entry(document, "weight_map", dict)
         if not weight_map:
             raise ValueError("'weight_map' is empty")
-        shards = {entry(weight_map, name, str) for name in weight_map}
-        for shard in shards:
-            # Only the name is judged: in the hub's cache, every file is a link out of its folder.
-            name = PureWindowsPath(shard)
-            if name.anchor or ".." in name.parts:
-                raise ValueError(f"the shard name {shard!r} leads out of the folder")
-            if not (path.parent / shard).is_file():
-                raise ValueError(f"the shard {shard!r} is missing")
-        paths = {shard: path.parent / shard for shard in shards}
-        return {name: paths[shard] for name, shard in weight_map.items()}
+        return {name: entry(weight_map, name, str) for name in weight_map}
+
+
+def indexed_shards(folder: Path) -> set[str]:
+    """Those that its index names, if it has one that can be read."""
+    try:
+        return set(read_index(folder / INDEX).values())
+    except (OSError, ValueError):
+        return set()
+
+
+def _check_shard(folder: Path, shard: str) -> None:
+    # Only the name is judged: in the hub's cache, every file is a link out of its folder.
+    name = PureWindowsPath(shard)
+    if name.anchor or ".." in name.parts:
+        raise ValueError(f"the shard name {shard!r} leads out of the folder")
+    if not (folder / shard).is_file():
+        raise ValueError(f"the shard {shard!r} is missing")

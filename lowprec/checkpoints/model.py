@@ -3,27 +3,33 @@
 import re
 import tokenize
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowprec.checkpoints import dialects
-from lowprec.checkpoints.locate import CONFIG, INDEX, MODELOPT_CONFIG, Location, locate
-from lowprec.checkpoints.weight import Weight
-from lowprec.core import dtypes
+from lowprec.checkpoints import configs, dialects
+from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS
+from lowprec.checkpoints.locate import (
+    CONFIG,
+    CONFIG_LIMIT,
+    INDEX,
+    MODELOPT_CONFIG,
+    Location,
+    has_suffix,
+    locate,
+)
+from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.files import container, manifest
 from lowprec.files.container import Stored
-from lowprec.files.documents import blaming, entry, read_object, regular_size
-
-CONFIG_LIMIT = 16_000_000  # Bytes.
-DTYPE_KEYS = ("dtype", "torch_dtype")
+from lowprec.files.documents import blaming, read_object, regular_size
 
 # Calibration that only means something under the quantization config that it came with.
-_CALIBRATION = re.compile(
-    r"\.((input|output|activation|[qkv])_(global_scale|scale|zero_point)"
-    r"|weight_(scale|zero_point|global_scale))$"
-)
+_CALIBRATION = re.compile(r"\.(input|output|activation|[qkv])_(global_scale|scale|zero_point)$")
+_WEIGHT_PARAMETERS = re.compile(r"\.weight_(scale(_inv|_2)?|zero_point|global_scale)$")
+# In these states of compressed-tensors, weights have their scales but are still dense.
+_UNCOMPRESSED = ("initialized", "calibration", "frozen")
 _NEEDS_CONFIG = (".weight_packed", ".qweight", ".weight_scale_2", "_proj_blocks")
 
 
@@ -38,25 +44,22 @@ class Model(NamedTuple):
 def open_model(model: str) -> Model:
     location = locate(model)
     config = _read_config(location, CONFIG)
-    stated = [config[key] for key in DTYPE_KEYS if config.get(key) in dtypes.FLOATS]
-    if location.shards[0].suffix == ".npy":
+    stated = configs.stated_dtype(config)
+    if has_suffix(location.shards[0], ".npy"):
         weight = _npy_weight(location.shards[0])
         return Model(location, config, [weight], _commonest_dtype([weight]), [])
 
-    tensors, weights, is_native = _read_shards(location)
-    dtype = stated[0] if stated else _commonest_dtype([*map(Weight.plain, tensors.values())])
-    warnings = []
+    warnings = [*location.warnings]
+    tensors, weights, is_native = _read_shards(location, warnings)
+    dtype = stated or _commonest_dtype([*map(Weight.plain, tensors.values())])
     modelopt = _read_config(location, MODELOPT_CONFIG)
     with blaming(model):
-        settings = entry(config, "quantization_config", dict, {})
+        settings = configs.quantization(config)
         if modelopt and not settings:
             settings = {"quant_method": "modelopt", **modelopt}
         if settings and settings.get("quant_method") != "lowprec":
             weights += dialects.read(settings, tensors, dtype)
-            if stale := [tensors.pop(name) for name in [*filter(_CALIBRATION.search, tensors)]]:
-                warnings.append(
-                    f"{len(stale)} calibration tensors, such as {stale[0].name}, are left out"
-                )
+            warnings += _drop_calibration(tensors, settings)
         if settings or not is_native:  # `lowprec.save` takes plain arrays of any dtype.
             _refuse_unread_codes(tensors)
         weights += map(Weight.plain, tensors.values())
@@ -76,24 +79,41 @@ def _read_config(location: Location, name: str) -> dict[str, Any]:
     return read_object(location.folder / name, CONFIG_LIMIT)
 
 
-def _read_shards(location: Location) -> tuple[dict[str, Stored], list[Weight], bool]:
+def _drop_calibration(tensors: dict[str, Stored], settings: dict[str, Any]) -> list[str]:
+    """A weight's own scale or zero point that nothing used means that the config was misread."""
+    unused = [*filter(_WEIGHT_PARAMETERS.search, tensors)]
+    for name in unused:
+        is_dense = f"{name.rpartition('.')[0]}.weight" in tensors
+        if not (is_dense and settings.get("quantization_status") in _UNCOMPRESSED):
+            raise ValueError(f"{name} is left over: the quantization_config has no use for it")
+    stale = [tensors.pop(name) for name in [*unused, *filter(_CALIBRATION.search, tensors)]]
+    if not stale:
+        return []
+    return [f"{len(stale)} calibration tensors, such as {stale[0].name}, are left out"]
+
+
+def _read_shards(
+    location: Location, warnings: list[str]
+) -> tuple[dict[str, Stored], list[Weight], bool]:
     """The loose tensors, the arrays that lowprec quantized, and whether lowprec wrote the files."""
     tensors: dict[str, Stored] = {}
     weights, is_native, unseen = [], False, dict(location.shard_of)
     for shard in location.shards:
         found, metadata = container.read_header(shard)
-        found = {
-            name: at for name, at in found.items() if location.shard_of.get(name, shard) == shard
-        }
+        if twice := found.keys() & tensors.keys():
+            clash = f"{min(twice)} is in both {tensors[min(twice)].path} and {shard}"
+            if not location.shard_of:
+                raise ValueError(clash)
+            warnings.append(f"{clash}; lowprec reads the second, as transformers does")
         for name in found:
-            if name in tensors:
-                raise ValueError(f"{name} is in both {tensors[name].path} and {shard}")
-            unseen.pop(name, None)
+            if unseen.get(name) == shard:
+                del unseen[name]
         is_native |= manifest.KEY in metadata
         with blaming(shard):
             for name, (record, parts) in manifest.claim(metadata, found).items():
+                assemble = partial(assembled, record)
                 weights.append(
-                    Weight(name, record.shape, record.dtype, record.format, parts, record.assemble)
+                    Weight(name, record.shape, record.dtype, record.format, parts, assemble)
                 )
         tensors |= found
     if unseen:
@@ -105,7 +125,7 @@ def _read_shards(location: Location) -> tuple[dict[str, Stored], list[Weight], b
 def _refuse_unread_codes(tensors: dict[str, Stored]) -> None:
     """Codes that were copied or cast without their scales would be garbage."""
     for name, stored in tensors.items():
-        is_codes = stored.dtype.startswith("float8") or stored.dtype in ("int8", "uint8")
+        is_codes = stored.dtype in ("int8", "uint8", *FP8_ELEMENTS)
         if name.endswith(_NEEDS_CONFIG) or (is_codes and name.endswith((".weight", "_proj"))):
             raise ValueError(
                 f"{name} is quantized ({stored.dtype}), but has no scale that a "

@@ -1,92 +1,133 @@
 """Writing a converted model, which appears only when it is whole."""
 
 import errno
+import filecmp
 import json
-import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lowprec.checkpoints.conversion import Conversion, Step
+from lowprec.checkpoints import companions
+from lowprec.checkpoints.companions import DESCRIPTIONS, is_named, listing
+from lowprec.checkpoints.conversion import Conversion
 from lowprec.checkpoints.devices import Device
-from lowprec.checkpoints.locate import CONFIG, INDEX, SINGLE_SHARD, is_description
+from lowprec.checkpoints.locate import (
+    CONFIG,
+    INDEX,
+    NUMBERED_SHARD,
+    SINGLE_SHARD,
+    has_suffix,
+    indexed_shards,
+)
 from lowprec.checkpoints.pipeline import Pipeline
+from lowprec.checkpoints.steps import Step
 from lowprec.files import atomic, container
 
 
-def _is_single_file(out: Path) -> bool:
-    return out.suffix == ".safetensors" and not out.is_dir()
+class Output:
+    """The constructor makes every check, and changes nothing."""
 
+    def __init__(self, conversion: Conversion, out: Path, force: bool) -> None:
+        # ".." could lead to an existing folder by way of one that is yet to be made.
+        self._out = out = out.resolve() if ".." in out.parts or out.is_symlink() else out
+        self._conversion = conversion
+        self._is_file = has_suffix(out, ".safetensors") and not out.is_dir()
+        if out.exists():
+            self._check_existing(force)
+        if self._is_file and conversion.dialect and conversion.dialect.needs_config:
+            raise ValueError(
+                f"this target needs a {CONFIG}: give a folder, or use --target lowprec"
+            )
+        self._copies, self.notes, self.warnings = companions.find(conversion.model.location, out)
+        if self._is_file:
+            self._copies = {}
+        self._check_copies()
+        self._check_space()
+        folders = dict.fromkeys([out, out.parent])
+        if left := [path for each in folders for path in each.glob(f".*{atomic.PARTIAL_SUFFIX}")]:
+            self.warnings.append(
+                f"a run that was killed, or is still going, left {listing(left)}; once it has "
+                "ended, that can be deleted"
+            )
 
-def _settled(out: Path) -> Path:
-    """Without "..", which could lead to an existing folder by way of one that is yet to be made."""
-    return out.resolve() if ".." in out.parts else out
-
-
-def check_output(conversion: Conversion, out: Path, force: bool) -> None:
-    out = _settled(out)
-    location, target = conversion.model.location, conversion.target
-    if out.exists():
+    def _check_existing(self, force: bool) -> None:
+        out, location = self._out, self._conversion.model.location
         # Links are followed both ways: the input may be a folder of links into the output.
         shards = [*location.shards, *(shard.resolve() for shard in location.shards)]
         if any(out.samefile(path) for shard in shards for path in (shard, shard.parent)):
             raise ValueError(f"{out} is or holds the input, which is never overwritten")
         if location.folder and out.samefile(location.folder):
             raise ValueError(f"{out} is the input, which is never overwritten")
-        if not out.is_dir() and not _is_single_file(out):
+        if not out.is_dir() and not self._is_file:
             raise ValueError(f"{out} is a file; OUT must be a folder, or end in .safetensors")
         is_empty = out.is_dir() and all(p.suffix == atomic.PARTIAL_SUFFIX for p in out.iterdir())
         if not is_empty and not force:
             raise ValueError(f"{out} exists; pass --force to replace it")
-    if _is_single_file(out) and target and target.needs_config:
-        raise ValueError(f"this target needs a {CONFIG}: give a folder, or use --target lowprec")
-    free = shutil.disk_usage(next(filter(Path.exists, [out, *out.absolute().parents]))).free
-    if conversion.nbytes > free:
-        reason = f"No space for {conversion.nbytes:,} bytes ({free:,} are free)"
-        raise OSError(errno.ENOSPC, reason, str(out))
 
+    def _check_copies(self) -> None:
+        """What a copy would land on."""
+        inputs = {path.resolve() for path in self._copies.values()}
+        replaced: list[Path] = []
+        kept: list[Path] = []
+        for place, source in self._copies.items():
+            path = self._out / place
+            if path.is_dir() or any((self._out / above).is_file() for above in place.parents):
+                raise ValueError(f"{path} cannot be written: a file or folder is in its way")
+            if path.is_file() and not filecmp.cmp(source, path, shallow=False):
+                if path.parent.resolve() / path.name in inputs:
+                    raise ValueError(f"{path} is part of the input, which is never overwritten")
+                # No loader reads these, and they are the likeliest to be the user's own writing.
+                is_prose = is_named(path, ("*.md", "readme*", ".git*"))
+                (kept if is_prose else replaced).append(place)
+        self._copies = {place: path for place, path in self._copies.items() if place not in kept}
+        for verb, places in (("replace", replaced), ("differ, but do not replace", kept)):
+            if places:
+                self.warnings.append(f"the model's files {verb} these in OUT: {listing(places)}")
 
-def write_output(
-    conversion: Conversion,
-    out: Path,
-    device: Device,
-    shard_bytes: int,
-    advance: Callable[[int], Any],
-) -> None:
-    """`advance` is told of each number of input bytes that has been dealt with."""
-    pipeline, target = Pipeline(conversion.target, device), conversion.target
+    def _check_space(self) -> None:
+        out = self._out
+        needed = self._conversion.nbytes + sum(p.stat().st_size for p in self._copies.values())
+        free = shutil.disk_usage(next(filter(Path.exists, [out, *out.absolute().parents]))).free
+        if needed > free:
+            reason = f"No space for {needed:,} bytes ({free:,} are free)"
+            raise OSError(errno.ENOSPC, reason, str(out))
 
-    def write_shard(path: Path, steps: Sequence[Step]) -> None:
-        fields = {name: field for step in steps for name, field in step.fields.items()}
-        metadata = {"format": "pt"}  # transformers asks for it.
-        if target:
-            metadata |= target.metadata([step.weight for step in steps if step.quantize])
-        with container.writing(path, fields, metadata) as write:
-            pipeline.run(steps, write, advance)
+    def write(self, device: Device, shard_bytes: int, advance: Callable[[int], Any]) -> None:
+        """`advance` is told of each number of bytes that has been dealt with."""
+        conversion, out, pipeline = self._conversion, self._out, Pipeline(device)
 
-    out = _settled(out)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if _is_single_file(out):
-        with atomic.replacing(out) as staged:
-            write_shard(staged, conversion.steps)
-        return
+        def write_shard(path: Path, steps: Sequence[Step]) -> None:
+            fields = {name: field for step in steps for name, field in step.fields.items()}
+            metadata = {"format": "pt"}  # transformers asks for it.
+            if conversion.dialect:
+                records = {step.weight.name: step.record for step in steps if step.target}
+                metadata |= conversion.dialect.metadata(records)
+            with container.writing(path, fields, metadata) as write:
+                pipeline.run(steps, write, advance)
 
-    # An existing folder may be a mount point, so its files are staged inside it.
-    with atomic.staging(out if out.is_dir() else out.parent, out) as staged:
-        staged.mkdir()
-        shards = _split(conversion.steps, shard_bytes)
-        for name, steps in shards.items():
-            write_shard(staged / name, steps)
-        for path in conversion.model.location.companions:
-            shutil.copyfile(path, staged / path.name)
-        index = {key: name for name in shards for step in shards[name] for key in step.fields}
-        _write_json(
-            staged / INDEX, {"metadata": {"total_size": conversion.nbytes}, "weight_map": index}
-        )
-        if conversion.config:
-            _write_json(staged / CONFIG, conversion.config)
-        _publish(staged, out)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if self._is_file:
+            with atomic.replacing(out) as staged:
+                write_shard(staged, conversion.steps)
+            return
+
+        # An existing folder may be a mount point, so its files are staged inside it.
+        with atomic.staging(out if out.is_dir() else out.parent, out) as staged:
+            staged.mkdir()
+            shards = _split(conversion.steps, shard_bytes)
+            for name, steps in shards.items():
+                write_shard(staged / name, steps)
+            for place, path in self._copies.items():
+                (staged / place).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, staged / place)
+            index = {key: name for name in shards for step in shards[name] for key in step.fields}
+            _write_json(
+                staged / INDEX, {"metadata": {"total_size": conversion.nbytes}, "weight_map": index}
+            )
+            if conversion.config:
+                _write_json(staged / CONFIG, conversion.config)
+            _publish(staged, out)
 
 
 def _split(steps: Sequence[Step], limit: int) -> dict[str, list[Step]]:
@@ -112,14 +153,29 @@ def _write_json(path: Path, document: dict[str, Any]) -> None:
 
 def _publish(staged: Path, out: Path) -> None:
     """In an existing folder, the old checkpoint goes and all else stays."""
-    new = sorted(staged.iterdir(), key=lambda path: (path.name == CONFIG, path.name == INDEX))
-    for path in new:
-        atomic.flush_to_disk(path)
+    new = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
+    for place in new:
+        atomic.flush_to_disk(staged / place)
     if not out.is_dir():
         staged.rename(out)
         return
     # The config goes first and comes last, so that no loader opens a mixture.
-    for path in [*filter(is_description, out.iterdir()), *out.glob("model*.safetensors")]:
+    for path in _old_checkpoint(out):
         path.unlink()
-    for path in new:
-        os.replace(path, out / path.name)
+    for place in sorted(new, key=lambda place: (place == Path(CONFIG), place == Path(INDEX))):
+        (out / place).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(staged / place, out / place)
+
+
+def _old_checkpoint(out: Path) -> list[Path]:
+    """Its config, then its index and shards."""
+    named = {INDEX, SINGLE_SHARD} | {
+        n for n in indexed_shards(out) if has_suffix(n, ".safetensors")
+    }
+
+    def is_own(name: str) -> bool:
+        numbered = NUMBERED_SHARD.fullmatch(name)
+        return name in named or bool(numbered and numbered[1] == "model")
+
+    files = [path for path in out.iterdir() if not path.is_dir()]
+    return [p for p in files if is_named(p, DESCRIPTIONS)] + [p for p in files if is_own(p.name)]

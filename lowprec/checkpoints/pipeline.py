@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from lowprec import api
-from lowprec.checkpoints.conversion import Step
+from lowprec.checkpoints import bands
 from lowprec.checkpoints.devices import Device, finite_amax, map_arrays
-from lowprec.checkpoints.dialects.target import Target
-from lowprec.checkpoints.weight import Value, Weight
+from lowprec.checkpoints.steps import Step
+from lowprec.checkpoints.weight import Value
 from lowprec.core import dtypes
 from lowprec.quantized import QuantizedArray
 
 
 class Pipeline:
-    def __init__(self, target: Target | None, device: Device) -> None:
-        self._target, self._device = target, device
+    def __init__(self, device: Device) -> None:
+        self._device = device
         self._amaxes: dict[str, float | None] = {}
 
     def run(
@@ -26,8 +26,8 @@ class Pipeline:
         write: Callable[[str, np.ndarray], None],
         advance: Callable[[int], Any],
     ) -> None:
-        def store(step: Step, result: Value) -> None:
-            arrays = [result] if isinstance(result, np.ndarray) else self._pack(result)
+        def store(step: Step, result: Any) -> None:
+            arrays = step.target.pack(result) if step.target else [result]
             for name, array in zip(step.fields, arrays, strict=True):
                 write(name, array)
 
@@ -35,25 +35,23 @@ class Pipeline:
             reads = _one_ahead(reader.submit(self._read, step) for step in steps)
             stored: Future[None] | None = None
             for step, read in zip(steps, reads, strict=True):
-                convert = self._quantize if step.quantize else self._make_dense
+                convert = self._quantize if step.target else self._make_dense
                 result = convert(step, read.result())
                 if stored:
                     stored.result()  # Or a slow disk would let results pile up in memory.
                 stored = writer.submit(store, step, result)
-                advance(step.weight.nbytes)
+                advance(step.nbytes)
             if stored:
                 stored.result()
 
-    def _pack(self, q: QuantizedArray) -> list[np.ndarray]:
-        assert self._target is not None
-        return self._target.pack(q)
-
     def _read(self, step: Step) -> Value:
-        stays_on_host = not step.quantize and step.weight.format is None
+        stays_on_host = not step.target and step.weight.format is None
         return step.weight.read(np.empty if stays_on_host else self._device.empty)
 
     def _make_dense(self, step: Step, value: Value) -> np.ndarray:
         weight, dtype = step.weight, step.fields[step.weight.name].dtype
+        if not weight.size:  # Its other dimensions may still be too long to walk.
+            return np.empty(0, dtype)
         if isinstance(value, QuantizedArray):
             values = self._device.upload(value).dequantize(dtype)
             finite_amax(weight.name, values)
@@ -64,41 +62,64 @@ class Pipeline:
         return value.astype(dtype, copy=False)
 
     def _quantize(self, step: Step, value: Value) -> QuantizedArray:
-        assert self._target is not None
+        amax = self._shared_amax(step) if step.joined else None
+        if amax is None and (kept := _already_quantized(step, value)):
+            self._amax(step.weight.name, value)
+            return kept
+        if step.batch_dims:
+            spans = [(index, index + 1) for index in range(value.shape[0])]
+        else:
+            spans = self._spans(value)
+            if amax is None and len(spans) > 1 and step.record.plan.tensor_wide_field:
+                amax = self._amax(step.weight.name, value)
+        results = (self._round(step, bands.cut(value, *span), amax) for span in spans)
+        if len(spans) == 1 and not step.batch_dims:
+            return next(results)
+        return bands.join(results, step.record, step.batch_dims)
+
+    def _round(self, step: Step, value: Value, amax: float | None) -> QuantizedArray:
         values = self._on_device(value)
         finite_amax(step.weight.name, values)
-        amax = self._shared_amax(step.fused) if step.fused else None
-        if amax is None and (kept := self._already_quantized(value)):
-            return kept
-        q = api.quantize(values, self._target.format, amax=amax)
+        q = api.quantize(values, step.record.format, axis=step.axis, amax=amax)
         return map_arrays(self._device.download, q)
+
+    def _spans(self, value: Value) -> list[tuple[int, int]]:
+        """Only a quantized value gets a float32 copy, so only that is taken a band at a time."""
+        if isinstance(value, np.ndarray):
+            return [(0, len(value))]
+        return list(bands.spans(value, self._device.band_values))
 
     def _on_device(self, value: Value) -> Any:
         uploaded = self._device.upload(value)
         return uploaded.dequantize("float32") if isinstance(value, QuantizedArray) else uploaded
 
-    def _already_quantized(self, value: Value) -> QuantizedArray | None:
-        """Codes that are in the right format are kept, since rounding again could only lose."""
-        assert self._target is not None
-        if isinstance(value, QuantizedArray) and (value.format, value.axis) == (
-            self._target.format,
-            -1,
-        ):
-            return value.with_scale_layout("compact")
-        return None
+    def _amax(self, name: str, value: Value) -> float:
+        pieces = (bands.cut(value, *span) for span in self._spans(value))
+        return max(finite_amax(name, self._on_device(piece)) for piece in pieces)
 
-    def _shared_amax(self, members: Sequence[Weight]) -> float | None:
-        """The largest amax of a fused set, or None if its members already share a scale."""
-        key = members[0].name
+    def _shared_amax(self, step: Step) -> float | None:
+        """The largest amax of a joined set, or None if its members already share a scale."""
+        key = step.joined[0].name
         if key not in self._amaxes:
             amaxes, scales = [], set()
-            for member in members:
+            for member in step.joined:
                 value = member.read(self._device.empty)
-                amaxes.append(finite_amax(member.name, self._on_device(value)))
-                kept = self._already_quantized(value)
-                scales.add(kept and kept._arrays[-1].tobytes())  # The tensor-wide scale is last.
+                amaxes.append(self._amax(member.name, value))
+                kept = _already_quantized(step._replace(weight=member), value)
+                scales.add(kept and getattr(kept, step.record.plan.tensor_wide_field or "").item())
             self._amaxes[key] = None if len(scales) == 1 and None not in scales else max(amaxes)
         return self._amaxes[key]
+
+
+def _already_quantized(step: Step, value: Value) -> QuantizedArray | None:
+    """Codes that are in the right format are kept, since rounding again could only lose."""
+    record = step.record
+    if isinstance(value, np.ndarray) or (value.format, value.axis) != (record.format, record.axis):
+        return None
+    wide = record.plan.tensor_wide_field
+    if wide and getattr(value, wide).ndim != step.batch_dims:
+        return None
+    return value.with_scale_layout("compact")
 
 
 def _one_ahead(futures: Iterable[Future[Value]]) -> Iterator[Future[Value]]:

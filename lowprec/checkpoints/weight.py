@@ -2,17 +2,25 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape
 from lowprec.files.container import Allocator, Stored
+from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
 
 Value = np.ndarray | QuantizedArray
+
+
+def assembled(record: Record, **fields: Any) -> QuantizedArray:
+    """Of a 3-D weight, the fields may hold only some of the matrices."""
+    if len(record.shape) == 3 and record.axis != -3:
+        record = record._replace(shape=(len(fields["data"]), *record.shape[1:]))
+    return record.assemble(**fields)
 
 
 class Weight(NamedTuple):

@@ -2,20 +2,25 @@
 
 import argparse
 import io
-import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from lowprec.cli import compare, convert, info, inspect, terminal
+from lowprec.cli import compare, convert, info, inspect, terminal, verify
 from lowprec.version import __version__
 
 __all__ = ["main"]
 
-_COMMANDS = {"compare": compare, "convert": convert, "inspect": inspect, "info": info}
+_COMMANDS = {
+    "compare": compare,
+    "convert": convert,
+    "verify": verify,
+    "inspect": inspect,
+    "info": info,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    terminal.open_closed_streams()
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Tensor names may be in any script.
@@ -53,18 +59,27 @@ def main(argv: Sequence[str] | None = None) -> int:
             report = arguments.command.run(arguments)
         for warning in report.get("warnings", ()):
             terminal.remark("warning", warning)
-        (terminal.show_json if arguments.json else arguments.command.show)(report)
-        sys.stdout.flush()
+        _show(report, terminal.show_json if arguments.json else arguments.command.show)
     except KeyboardInterrupt:
         terminal.remark("error", "interrupted")
         return 130
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `| head`.
         return 141
     except (ValueError, OSError, ImportError, MemoryError, RuntimeError) as error:
         terminal.remark("error", _explain(error))
         return 1
-    return 0
+    if failures := report.get("failures"):
+        terminal.remark("error", "; ".join(failures))
+    return 1 if failures else 0
+
+
+def _show(report: terminal.Report, show: Callable[[terminal.Report], None]) -> None:
+    try:
+        show(report)
+        sys.stdout.flush()
+    except OSError:
+        terminal.discard(sys.stdout)
+        raise
 
 
 def _explain(error: Exception) -> str:
@@ -75,12 +90,18 @@ def _explain(error: Exception) -> str:
 
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """So that a job that its scheduler ends removes its partial output too."""
+    """So that a job that is ended, or loses its terminal, removes its partial output too."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    previous = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in numbers
+        if signal.getsignal(number) is not signal.SIG_IGN  # As under nohup.
+    }
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -2,16 +2,14 @@
 
 import argparse
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-
-import numpy as np
 
 from lowprec import kernels
 from lowprec.checkpoints.comparison import Tally, generated_weights, measure, weights_to_compare
-from lowprec.checkpoints.devices import Device, choose_device, finite_amax
+from lowprec.checkpoints.devices import Device, choose_device
 from lowprec.checkpoints.model import open_model
-from lowprec.checkpoints.weight import Weight
+from lowprec.checkpoints.weight import Value
 from lowprec.cli import plot
 from lowprec.cli.terminal import MODEL_HELP, Report, progress, say, show_table
 from lowprec.formats import Format
@@ -55,34 +53,30 @@ def run(arguments: argparse.Namespace) -> Report:
     device = choose_device(arguments.device)
     if arguments.plot:
         plot.check(arguments.plot)
-    arrays: Iterable[tuple[str, np.ndarray]]
+    readers: dict[str, list[Callable[[], Value]]]
     if arguments.model is None:
-        arrays = list(generated_weights(device))
-        count, warnings = len(arrays), []
+        readers, warnings = {name: [x.view] for name, x in generated_weights(device)}, []
     else:
         model = open_model(arguments.model)
         if not (weights := weights_to_compare(model)):
             raise ValueError(f"{arguments.model} holds no floating-point array to compare on")
-        arrays, count, warnings = _read(weights), len(weights), list(model.warnings)
-        if any(weight.format for weight in weights):
+        readers = {name: [part.read for part in parts] for name, parts in weights.items()}
+        warnings = [*model.warnings, *filter(None, [model.location.incomplete])]
+        if any(parts[0].format for parts in weights.values()):
             warnings.append("the model is quantized, so errors are against its dequantized values")
 
-    values = 0
-    with progress("comparing", count * len(tallies), "tensor") as bar:
-        for name, array in arrays:
-            x = device.upload(array)
-            finite_amax(name, x)
-            reference = device.upload(array.astype(np.float32, copy=False))
-            values += array.size
-            for format, by_tensor in tallies.items():
-                by_tensor[name] = measure(x, reference, format, device)
-                bar.update()
+    with progress("comparing", sum(map(len, readers.values())), "tensor") as advance:
+        for name, reads in readers.items():
+            for read in reads:
+                for format, tally in measure(name, read(), tallies, device):
+                    tallies[format][name] = tallies[format].get(name, Tally()) + tally
+                advance(1)
     report = {
         "model": arguments.model or "generated weights",
         "device": device.label,
         "why_no_gpu": _why_no_gpu(arguments.device, device),
-        "tensors": count,
-        "values": values,
+        "tensors": len(readers),
+        "values": sum(tally.values for tally in next(iter(tallies.values())).values()),
         "formats": [_summary(format, by_tensor) for format, by_tensor in tallies.items()],
         "warnings": warnings,
     }
@@ -93,12 +87,6 @@ def run(arguments: argparse.Namespace) -> Report:
 
 def _why_no_gpu(asked: str, device: Device) -> str | None:
     return kernels.why_unavailable() if asked == "auto" and not device.is_gpu else None
-
-
-def _read(weights: list[Weight]) -> Iterator[tuple[str, np.ndarray]]:
-    for weight in weights:
-        value = weight.read()
-        yield weight.name, value if isinstance(value, np.ndarray) else value.dequantize()
 
 
 def _summary(format: Format, by_tensor: dict[str, Tally]) -> Report:

@@ -1,19 +1,13 @@
 """Write a model in another format, as a checkpoint that its loader opens unedited."""
 
 import argparse
-import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
-from lowprec.checkpoints.conversion import Conversion, plan_dequantizing, plan_quantizing
-from lowprec.checkpoints.devices import choose_device
+from lowprec.checkpoints import api
 from lowprec.checkpoints.dialects import TARGETS
-from lowprec.checkpoints.model import open_model
-from lowprec.checkpoints.output import check_output, write_output
+from lowprec.checkpoints.request import parse_request
 from lowprec.cli.terminal import MODEL_HELP, Report, progress, say, show_table, size_text
-from lowprec.formats import Format
-
-_DENSE_FORMATS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,14 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--target",
         choices=TARGETS,
-        default="compressed-tensors",
         help="compressed-tensors (the default) and hf-fp8 are for transformers and vLLM; "
+        "gpt-oss is that model's own MXFP4, and its default; "
         "lowprec takes any format, for lowprec.load",
     )
     add(
         "--activations",
-        choices=("none", "dynamic"),
-        help="whether the loader is to quantize activations too (default: none, except in hf-fp8)",
+        choices=api.ACTIVATIONS,
+        help="whether the loader is to quantize activations too (default: none, except in hf-fp8 "
+        "and for FP8 experts)",
     )
     add(
         "--skip",
@@ -53,9 +48,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "may be repeated",
     )
     add(
+        "--override",
+        action="append",
+        default=[],
+        type=_override,
+        metavar="PATTERN=FORMAT",
+        help="give these weights another format, or ask for a tower or head that would stay dense; "
+        "may be repeated, and the last match counts",
+    )
+    add(
         "--max-shard-size",
         type=_byte_count,
-        default="5GB",
+        default=api.SHARD_SIZE,
         metavar="SIZE",
         help="start a new file past this size (default: %(default)s)",
     )
@@ -64,44 +68,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _byte_count(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([KMG]?)B?", text.upper())
-    if match is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 5GB")
-    return int(float(match[1]) * 1000 ** ["", "K", "M", "G"].index(match[2]))
+    try:
+        return api.byte_count(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _plan(arguments: argparse.Namespace) -> Conversion:
-    if dtype := _DENSE_FORMATS.get(arguments.format.lower()):
-        if arguments.activations == "dynamic":
-            raise ValueError(f"--format {arguments.format} is dense; drop --activations")
-        return plan_dequantizing(open_model(arguments.model), dtype, arguments.skip)
-    format = Format.parse(arguments.format)  # Before a download that a misspelling would waste.
-    model = open_model(arguments.model)
-    return plan_quantizing(model, format, arguments.target, arguments.activations, arguments.skip)
+def _override(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern or not format:
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=FORMAT, as in down_proj=fp8-row")
+    return pattern, format
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    device, conversion = choose_device(arguments.device), _plan(arguments)
-    target, steps = conversion.target, conversion.steps
-    input_bytes = sum(step.weight.nbytes for step in steps)
-    check_output(conversion, arguments.out, arguments.force)
-    if not arguments.dry_run:
-        with progress("converting", input_bytes, "B") as bar:
-            write_output(conversion, arguments.out, device, arguments.max_shard_size, bar.update)
-    return {
-        "model": arguments.model,
-        "out": str(arguments.out),
-        "format": str(target.format) if target else arguments.format.lower(),
-        "target": arguments.target if target else None,
-        "device": device.label,
-        "dry_run": arguments.dry_run,
-        "input_bytes": input_bytes,
-        "output_bytes": conversion.nbytes,
-        "converted": [step.weight.name for step in steps if not step.skipped],
-        "skipped": {step.weight.name: step.skipped for step in steps if step.skipped},
-        "notes": target.notes if target else [],
-        "warnings": conversion.warnings,
-    }
+    request = parse_request(  # Before a download that a misspelling would waste.
+        arguments.format,
+        arguments.target,
+        arguments.activations,
+        arguments.skip,
+        arguments.override,
+    )
+    return api.run(
+        arguments.model,
+        arguments.out,
+        request,
+        arguments.max_shard_size,
+        arguments.device,
+        lambda total: progress("converting", total, "B"),
+        dry_run=arguments.dry_run,
+        force=arguments.force,
+    )
 
 
 def show(report: Report) -> None:
@@ -116,8 +113,12 @@ def show(report: Report) -> None:
         say()
     verb = "Would write" if report["dry_run"] else "Wrote"
     target = f" ({report['target']})" if report["target"] else ""
+    counts = Counter(
+        report["overridden"].get(name, report["format"]) for name in report["converted"]
+    )
+    tensors = " and ".join(f"{count} tensors in {name}" for name, count in counts.items())
     say(
-        f"{verb} {report['out']}: {len(report['converted'])} tensors in {report['format']}"
+        f"{verb} {report['out']}: {tensors or 'no tensor converted'}"
         f"{target}, {size_text(report['input_bytes'])} to {size_text(report['output_bytes'])}, "
         f"on {report['device']}"
     )

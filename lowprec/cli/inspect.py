@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> Report:
             }
             for weight in model.weights
         ],
-        "warnings": model.warnings,
+        "warnings": [*model.warnings, *filter(None, [model.location.incomplete])],
     }
 
 

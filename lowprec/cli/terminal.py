@@ -1,9 +1,11 @@
 """Printing. Names come from other people's files, so all text is made plain first."""
 
 import json
+import os
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -21,7 +23,10 @@ def say(text: str = "") -> None:
 
 
 def remark(kind: str, text: str) -> None:
-    print(f"lowprec: {kind}: {plain(text)}", file=sys.stderr)
+    try:
+        print(f"lowprec: {kind}: {plain(text)}", file=sys.stderr, flush=True)
+    except OSError:  # Nobody is listening, as after a hangup.
+        discard(sys.stderr)
 
 
 def show_json(report: Report) -> None:
@@ -44,8 +49,28 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def progress(label: str, total: int, unit: str) -> tqdm:
-    """A bar on standard error, if that is a terminal."""
-    return tqdm(
-        desc=label, total=total, unit=unit, unit_scale=unit == "B", leave=False, disable=None
-    )
+@contextmanager
+def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], Any]]:
+    """A function that advances a bar on standard error, if that is a terminal."""
+    scaled = unit == "B"
+    with tqdm(
+        desc=label, total=total, unit=unit, unit_scale=scaled, leave=False, disable=None
+    ) as bar:
+        yield bar.update
+
+
+def open_closed_streams() -> None:
+    """Or the next file to be opened would get their numbers, and with them any stray output."""
+    for number in range(3):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.open(os.devnull, os.O_RDWR)  # It gets the lowest free number.
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None or getattr(sys, name).closed:
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+
+
+def discard(stream: TextIO) -> None:
+    """Python would try a stream that failed again as it exits, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -8,9 +8,11 @@ from lowprec.checkpoints.weight import Weight
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry
 
+DEFAULT_TARGET = "compressed-tensors"
 TARGETS: dict[str, type[Target]] = {
     "compressed-tensors": compressed_tensors.CompressedTensors,
     "hf-fp8": hf_fp8.HfFp8,
+    "gpt-oss": gpt_oss.GptOss,
     "lowprec": native.Native,
 }
 _READERS = {

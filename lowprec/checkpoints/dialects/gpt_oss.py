@@ -1,15 +1,18 @@
-"""The MXFP4 experts of gpt-oss. Read only."""
+"""The layout that gpt-oss is published in: MXFP4 experts, and all else dense."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from lowprec.checkpoints.dialects.parts import EXPONENTS, take
-from lowprec.checkpoints.weight import Weight
+from lowprec.checkpoints.dialects.target import Contents, Target
+from lowprec.checkpoints.families import Family
+from lowprec.checkpoints.weight import Weight, assembled
+from lowprec.core.layout import Field
 from lowprec.files.container import Stored
 from lowprec.files.manifest import Record
-from lowprec.formats import MXFP4
+from lowprec.formats import MXFP4, Format
 from lowprec.quantized import QuantizedArray
 
 
@@ -28,8 +31,47 @@ def _experts(tensors: dict[str, Stored], name: str, dtype: str) -> Weight:
     record = Record(MXFP4(), (experts, blocks * 32, outputs), dtype, axis=-2)
 
     def assemble(data: np.ndarray, scale: np.ndarray) -> QuantizedArray:
-        rows = data.reshape(experts, outputs, blocks * 16)
-        return record.assemble(data=rows, scale=scale.view(np.uint8))
+        rows = data.reshape(len(data), outputs, blocks * 16)
+        return assembled(record, data=rows, scale=scale.view(np.uint8))
 
     parts = {"data": data, "scale": scale}
     return Weight(name, record.shape, dtype, record.format, parts, assemble)
+
+
+class GptOss(Target):
+    splits_experts = False
+
+    def __init__(
+        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
+    ) -> None:
+        super().__init__(format, activations, dtype, for_experts)
+        if not isinstance(format, MXFP4):
+            raise ValueError(
+                f"the gpt-oss target holds only mxfp4, not {format}; use --format mxfp4"
+            )
+        if self.is_dynamic:
+            raise ValueError("the gpt-oss target holds weights only; drop --activations")
+
+    @classmethod
+    def model_dtype(cls, formats: Iterable[Format], dtype: str) -> str:
+        return "bfloat16"
+
+    @classmethod
+    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> str | None:
+        if family.own_target != "gpt-oss":
+            raise ValueError(
+                f"the gpt-oss target is for gpt_oss models, not {family.name}; use "
+                "--target compressed-tensors"
+            )
+        return None if is_stack else "not an expert"
+
+    def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
+        scale = record.plan.scale
+        return {f"{name}_blocks": Field((*scale.shape, 16), "uint8"), f"{name}_scales": scale}
+
+    def pack(self, q: QuantizedArray) -> list[np.ndarray]:
+        return [q.data, q.scale]
+
+    @classmethod
+    def settings(cls, contents: Contents) -> dict[str, Any]:
+        return {"quant_method": "mxfp4", "modules_to_not_convert": contents.dense_modules()}

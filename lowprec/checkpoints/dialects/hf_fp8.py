@@ -1,18 +1,18 @@
 """Block FP8 as transformers and DeepSeek store it (`quant_method: "fp8"`)."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS, fp8_weight, read_block
-from lowprec.checkpoints.dialects.target import Target
+from lowprec.checkpoints.dialects.target import Contents, Target
 from lowprec.checkpoints.weight import Weight
-from lowprec.core.layout import Field, Shape, plan_for
+from lowprec.core.layout import Field
 from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import entry
+from lowprec.files.manifest import Record
 from lowprec.formats import FP8, Format
 from lowprec.quantized import QuantizedArray
 
@@ -30,8 +30,10 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
 class HfFp8(Target):
     format: FP8
 
-    def __init__(self, format: Format, activations: str | None, dtype: str) -> None:
-        super().__init__(format, "dynamic", dtype)
+    def __init__(
+        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
+    ) -> None:
+        super().__init__(format, "dynamic", dtype, for_experts)
         if not (isinstance(format, FP8) and format.element == "e4m3" and format._scheme.is_square):
             raise ValueError(
                 f"hf-fp8 holds square blocks of e4m3, not {format}; use --format fp8-128x128"
@@ -42,32 +44,25 @@ class HfFp8(Target):
                 "--target compressed-tensors"
             )
 
-    def fits(self, shape: Shape) -> bool:
-        # transformers takes the block size to be shape ÷ grid, and misreads partial blocks.
-        return all(size % self.format._scheme.block_rows == 0 for size in shape)
-
-    def alternative(self, shapes: Sequence[Shape]) -> str:
-        for side in (64, 32):
-            if all(size % side == 0 for shape in shapes for size in shape):
-                return f"--format {replace(self.format, block=(side, side))}"
-        return "--format fp8-128x128 --target compressed-tensors"
-
-    def fields(self, weight: Weight) -> dict[str, Field]:
-        return {
-            weight.name: Field(weight.shape, "float8_e4m3fn"),
-            f"{weight.name}_scale_inv": plan_for(
-                self.format._scheme, weight.shape, -1, "compact"
-            ).scale,
-        }
+    def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
+        return {name: Field(record.shape, "float8_e4m3fn"), f"{name}_scale_inv": record.plan.scale}
 
     def pack(self, q: QuantizedArray) -> list[np.ndarray]:
         return [q.data, q.scale]
 
-    def settings(self, ignored: list[str]) -> dict[str, Any]:
+    @classmethod
+    def settings(cls, contents: Contents) -> dict[str, Any]:
+        block, *others = {target.format._scheme.block for target in contents.quantized}
+        if others:
+            raise ValueError(
+                "hf-fp8 has one block size for a whole model; drop --override, or use "
+                "--target compressed-tensors"
+            )
+        dense = contents.dense_modules()
         return {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
-            "weight_block_size": list(self.format.block),
-            "modules_to_not_convert": ignored,
-            "ignored_layers": ignored,  # Older versions of vLLM read only this one.
+            "weight_block_size": list(block),
+            "modules_to_not_convert": [*dense, *contents.dense_expressions()],
+            "ignored_layers": dense,  # For vLLM, which takes only names and renames them itself.
         }

@@ -1,20 +1,47 @@
-"""NVFP4 as NVIDIA's ModelOpt writes it. Read only."""
+"""NVFP4, FP8 and MXFP8 as NVIDIA's ModelOpt writes them. Read only."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
-from lowprec.checkpoints.dialects.parts import nvfp4_weight
+from lowprec.checkpoints.dialects import parts
 from lowprec.checkpoints.weight import Weight
+from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import entry
+from lowprec.formats import MXFP8
+
+_ALGORITHMS = (
+    *("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
+    "MIXED_PRECISION",
+)
 
 
 def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> Iterator[Weight]:
     algorithm = entry(entry(settings, "quantization", dict, settings), "quant_algo", str)
-    if algorithm != "NVFP4":
-        raise ValueError(f"ModelOpt's quant_algo is {algorithm!r}; lowprec reads 'NVFP4'")
-    # Excluded modules show by their dtype, so `exclude_modules` is not needed.
+    if algorithm.upper() not in _ALGORITHMS:
+        raise ValueError(
+            f"ModelOpt's quant_algo is {algorithm!r}; lowprec reads {', '.join(_ALGORITHMS)}"
+        )
+    # Each module's format shows in its tensors, so neither list of modules is needed.
     for name, stored in list(tensors.items()):
-        if name.endswith(".weight") and stored.dtype == "uint8":
-            module = name.removesuffix(".weight")
-            yield nvfp4_weight(tensors, module, ("weight", "weight_scale_2"), dtype, divides=False)
+        module, _, leaf = name.rpartition(".")
+        if leaf == "pre_quant_scale":
+            raise ValueError(f"{name} rescales a layer's input, which lowprec does not read")
+        if leaf == "weight" and stored.dtype == "uint8":
+            names = ("weight", "weight_scale_2")
+            yield parts.nvfp4_weight(tensors, module, names, dtype, divides=False)
+        elif leaf == "weight" and stored.dtype in parts.FP8_ELEMENTS:
+            yield _fp8_weight(tensors, name, dtype)
+
+
+def _fp8_weight(tensors: dict[str, Stored], name: str, dtype: str) -> Weight:
+    scale = tensors.get(f"{name}_scale")
+    if scale and scale.dtype in parts.EXPONENTS:
+        data = parts.take_matrix(tensors, name, parts.FP8_ELEMENTS)
+        format = MXFP8(parts.FP8_ELEMENTS[data.dtype])
+        return parts.microscaled_weight(tensors, name.removesuffix(".weight"), data, format, dtype)
+    block: Block = "tensor"
+    if scale and math.prod(scale.shape) > 1:
+        block = "row" if math.prod(scale.shape) in tensors[name].shape[:1] else (128, 128)
+    return parts.fp8_weight(tensors, name, f"{name}_scale", block, dtype)

@@ -1,37 +1,50 @@
 """lowprec's own files, as `lowprec.save` writes them. They hold any format."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from lowprec.checkpoints.dialects.target import Target
+from lowprec.checkpoints.bands import fields_of
+from lowprec.checkpoints.dialects.target import Contents, Target
+from lowprec.checkpoints.families import Family
 from lowprec.checkpoints.weight import Weight
-from lowprec.core.layout import Field, plan_for
+from lowprec.core.layout import Field, Shape
 from lowprec.files import manifest
+from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
 
 
 class Native(Target):
     needs_config = False
+    splits_experts = False
 
-    def __init__(self, format: Format, activations: str | None, dtype: str) -> None:
-        super().__init__(format, activations, dtype)
+    def __init__(
+        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
+    ) -> None:
+        super().__init__(format, activations, dtype, for_experts)
         if self.is_dynamic:
             raise ValueError("the lowprec target holds weights only; drop --activations")
 
-    def fields(self, weight: Weight) -> dict[str, Field]:
-        fields = plan_for(self.format._scheme, weight.shape, -1, "compact").fields
-        return {manifest.field_name(weight.name, name): field for name, field in fields.items()}
+    @classmethod
+    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> str | None:
+        return None
+
+    def fits(self, shape: Shape) -> bool:
+        return True
+
+    def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
+        fields = record.fields(batch_dims)
+        return {manifest.field_name(name, role): field for role, field in fields.items()}
 
     def pack(self, q: QuantizedArray) -> list[np.ndarray]:
-        return list(q._arrays)
+        return list(fields_of(q).values())
 
-    def settings(self, ignored: list[str]) -> dict[str, Any]:
-        return {"quant_method": "lowprec", "format": str(self.format)}
+    @classmethod
+    def settings(cls, contents: Contents) -> dict[str, Any]:
+        return {"quant_method": "lowprec", "format": str(contents.first.format)}
 
-    def metadata(self, quantized: Sequence[Weight]) -> dict[str, str]:
-        return manifest.describe(
-            {each.name: manifest.Record(self.format, each.shape, each.dtype) for each in quantized}
-        )
+    @classmethod
+    def metadata(cls, records: Mapping[str, Record]) -> dict[str, str]:
+        return manifest.describe(records)

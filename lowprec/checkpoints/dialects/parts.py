@@ -1,12 +1,11 @@
 """Putting weights together from their stored arrays, in the ways that dialects share."""
 
-import math
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from lowprec.checkpoints.weight import Weight
+from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, ceil_div
 from lowprec.core.scheme import Block
@@ -24,7 +23,7 @@ _NVFP4_RANGE = 6 * 448  # The largest code times the largest block scale.
 def take(
     tensors: dict[str, Stored], name: str, allowed: Collection[str], shape: Shape | None = None
 ) -> Stored:
-    """Remove a tensor that must be there. For one value, any shape that holds one will do."""
+    """Remove a tensor that must be there. Its shape may differ in dimensions of size 1."""
     if name not in tensors:
         raise ValueError(f"{name} is missing")
     stored = tensors.pop(name)
@@ -32,7 +31,7 @@ def take(
         raise ValueError(f"{name} is {stored.dtype}; it must be {' or '.join(allowed)}")
     if shape is None or shape == stored.shape:
         return stored
-    if math.prod(shape) == math.prod(stored.shape) == 1 or shape == (*stored.shape, 1):
+    if [size for size in shape if size != 1] == [size for size in stored.shape if size != 1]:
         return stored._replace(shape=shape)
     raise ValueError(f"{name} has shape {list(stored.shape)}; the config calls for {list(shape)}")
 
@@ -71,7 +70,7 @@ def fp8_weight(
             scale = scale.view("float8_e8m0fnu")
         if height > 1:
             scale = scale.take(np.arange(rows) // height, axis=-2)
-        return record.assemble(data=data.view(np.uint8), scale=scale.astype(np.float32))
+        return assembled(record, data=data.view(np.uint8), scale=scale.astype(np.float32))
 
     return Weight(name, data.shape, dtype, record.format, {"data": data, "scale": scale}, assemble)
 
@@ -92,7 +91,7 @@ def microscaled_weight(
 
     def assemble(data: np.ndarray, scale: np.ndarray, **_: np.ndarray) -> QuantizedArray:
         record = Record(format, shape, dtype)
-        return record.assemble(data=data.view(np.uint8), scale=scale.view(np.uint8), **extra)
+        return assembled(record, data=data.view(np.uint8), scale=scale.view(np.uint8), **extra)
 
     parts = {"data": data, "scale": scale}
     return Weight(f"{module}.weight", shape, dtype, format, parts, assemble)

@@ -1,29 +1,93 @@
 """What converting asks of a dialect that can be written."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowprec.checkpoints import experts, names
+from lowprec.checkpoints.dialects import patterns
+from lowprec.checkpoints.families import Family
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field, Shape
+from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
+
+FUSED_EXPERTS = "fused experts"
+
+
+class Contents(NamedTuple):
+    """What a checkpoint holds, for its config to describe."""
+
+    family: Family
+    quantized: dict["Target", list[Weight]]  # The commonest kind outside the experts is first.
+    dense: list[Weight]
+    asked: dict[str, str]  # Quantized weights that are dense by default, each with the reason.
+    ties_head: bool
+
+    @property
+    def first(self) -> "Target":
+        return next(iter(self.quantized))
+
+    @property
+    def quantized_modules(self) -> list[str]:
+        return [weight.module for weights in self.quantized.values() for weight in weights]
+
+    def dense_modules(self) -> list[str]:
+        """By their names on disk, with each layer's experts as one."""
+        modules = [
+            experts.module_of(weight) or weight.module
+            for weight in self.dense
+            if experts.is_fused(weight) or (weight.module != weight.name and len(weight.shape) == 2)
+        ]
+        quantized = self.quantized_modules
+        head = [] if any(names.ends_in(each, "lm_head") for each in quantized) else ["lm_head"]
+        return list(dict.fromkeys([*modules, *head]))
+
+    def dense_expressions(self) -> list[str]:
+        """The same under any loader's names, and the modules that have no tensor."""
+        quantized = self.quantized_modules
+        outside = patterns.outside_the_layers(quantized)
+        modules = [
+            # vLLM asks about a layer's experts by the names of the first, fused or not.
+            f"{module}.0.down_proj" if names.ends_in(module, "experts") else module
+            for module in self.dense_modules()
+        ]
+        return patterns.covering(modules, quantized, given=[outside])
 
 
 class Target(ABC):
     """One format in one dialect. The constructor refuses what the dialect cannot hold.
 
-    `format` and `dtype` (the model's) may then differ from those asked for; `notes` says why.
+    `format` may then differ from the one asked for; `notes` says why. `dtype` is the model's.
     """
 
     needs_config = True  # Whether its weights are unreadable without config.json.
+    splits_experts = True  # Whether it holds a matrix for each expert, rather than 3-D tensors.
 
-    def __init__(self, format: Format, activations: str | None, dtype: str) -> None:
-        self.format, self.dtype = format, dtype
+    def __init__(
+        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
+    ) -> None:
+        self.format, self.dtype, self.for_experts = format, dtype, for_experts
         self.is_dynamic = activations == "dynamic"
         self.notes: list[str] = []
+
+    @classmethod
+    def model_dtype(cls, formats: Iterable[Format], dtype: str) -> str:
+        """What a model of this dtype must compute in, once it holds these formats."""
+        return dtype
+
+    @classmethod
+    def takes_activations(cls, format: Format) -> bool:
+        return True
+
+    @classmethod
+    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> str | None:
+        """Why it cannot hold a weight quantized. `is_stack`: its experts' layout is known."""
+        can_split = is_stack and family.experts and family.experts.split
+        return FUSED_EXPERTS if experts.is_fused(weight) and not can_split else None
 
     @property
     def shares_amax(self) -> bool:
@@ -32,24 +96,24 @@ class Target(ABC):
         return scheme.has_global_scale or (scheme.is_per_tensor and self.is_dynamic)
 
     def fits(self, shape: Shape) -> bool:
-        return True
-
-    def alternative(self, shapes: Sequence[Shape]) -> str:
-        """Command-line options that hold all these shapes."""
-        return f"--format {self.format} --target lowprec"
+        """`shape` has the blocked axis last."""
+        scheme = self.format._scheme
+        return scheme.is_square or shape[-1] % (scheme.block_columns or 1) == 0
 
     @abstractmethod
-    def fields(self, weight: Weight) -> dict[str, Field]:
+    def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         """The tensors that take a weight's place."""
 
     @abstractmethod
     def pack(self, q: QuantizedArray) -> list[np.ndarray]:
         """The bytes of each of `fields`, in order."""
 
+    @classmethod
     @abstractmethod
-    def settings(self, ignored: list[str]) -> dict[str, Any]:
-        """The `quantization_config`, given the modules that stay dense."""
+    def settings(cls, contents: Contents) -> dict[str, Any]:
+        """The `quantization_config`."""
 
-    def metadata(self, quantized: Sequence[Weight]) -> dict[str, str]:
+    @classmethod
+    def metadata(cls, records: Mapping[str, Record]) -> dict[str, str]:
         """What a shard's header must say of the quantized weights in it."""
         return {}

@@ -42,25 +42,35 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
                 if format not in (*_FORMATS, "mixed-precision"):
                     raise ValueError(f"format is {format!r}; lowprec reads {', '.join(_FORMATS)}")
                 yield _weight(tensors, module, group["weights"], dtype)
+                _drop_zero_zero_point(tensors, f"{module}.weight_zero_point")
+
+
+def _drop_zero_zero_point(tensors: dict[str, Stored], name: str) -> None:
+    """Older versions wrote one for symmetric weights too. Packed, a zero would be a raised code."""
+    if name in tensors and tensors[name].dtype != "int32" and not tensors[name].read().any():
+        del tensors[name]
 
 
 def _group_of(module: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
-    """A module's own name counts before a regular expression, and that before a class's name."""
-    ranked = []
-    for group in groups:
-        for target in map(str, entry(group, "targets", list)):
-            if target.startswith("re:"):
-                try:
-                    ranked += [(1, group)] if re.match(target[3:], module) else []
-                except (re.error, OverflowError, RecursionError) as error:
-                    raise ValueError(f"the target {target!r} is not valid: {error}") from None
-            elif target == module:
-                ranked.append((0, group))
-            elif target[:1].isupper():
-                ranked.append((2 if target == "Linear" else 3, group))
-    if not ranked:
+    """In the order of compressed-tensors itself.
+
+    A module's own name counts first, then regular expressions in alphabetical order, then the name
+    of a class. Of two groups with one target, the later has it.
+    """
+    by_target = {str(target): group for group in groups for target in entry(group, "targets", list)}
+    if module in by_target:
+        return by_target[module]
+    for target in sorted(by_target):
+        try:
+            if target.startswith("re:") and re.match(target[3:], module):
+                return by_target[target]
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"the target {target!r} is not valid: {error}") from None
+    # A checkpoint does not say which class a module has.
+    classes = [target for target in by_target if target[:1].isupper()]
+    if not classes:
         raise ValueError("it is quantized, but none of config_groups targets it")
-    return min(ranked, key=lambda candidate: candidate[0])[1]
+    return by_target["Linear" if "Linear" in classes else classes[0]]
 
 
 def _weight(

@@ -1,16 +1,16 @@
 """Writing compressed-tensors checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lowprec.checkpoints.dialects.compressed_tensors import words
-from lowprec.checkpoints.dialects.target import Target
-from lowprec.checkpoints.weight import Weight
+from lowprec.checkpoints.dialects.compressed_tensors import config, words
+from lowprec.checkpoints.dialects.target import Contents, Target
 from lowprec.core.dtypes import FLOAT32_MAX
-from lowprec.core.layout import Field, Shape, plan_for
+from lowprec.core.layout import Field
+from lowprec.files.manifest import Record
 from lowprec.formats import FP8, MXFP4, MXFP8, NVFP4, Format, Int4, Int8
 from lowprec.quantized import QuantizedArray
 
@@ -18,13 +18,34 @@ PACKED_INTEGERS = "pack-quantized"
 
 
 class CompressedTensors(Target):
-    def __init__(self, format: Format, activations: str | None, dtype: str) -> None:
-        super().__init__(format, activations, dtype)
+    def __init__(
+        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
+    ) -> None:
+        super().__init__(format, activations, dtype, for_experts)
+        if for_experts and activations is None and isinstance(format, FP8):
+            self.is_dynamic = True
+            self.notes.append(
+                "the experts get dynamic activations, since vLLM has no weight-only FP8 experts"
+            )
         self.storage = _storage_of(format, self.is_dynamic)
         if isinstance(format, Int4 | Int8):
             self._adapt_integers(format)
-        elif not isinstance(format, FP8):
-            self.dtype = "bfloat16"  # transformers decodes MX and NVFP4 to nothing else.
+
+    @classmethod
+    def model_dtype(cls, formats: Iterable[Format], dtype: str) -> str:
+        """transformers decodes MX and NVFP4 to nothing but bfloat16."""
+        return "bfloat16" if any(isinstance(f, MXFP4 | MXFP8 | NVFP4) for f in formats) else dtype
+
+    @classmethod
+    def takes_activations(cls, format: Format) -> bool:
+        if isinstance(format, Int8):
+            return format.symmetric and format.group_size == "row"
+        return not isinstance(format, Int4 | NVFP4)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether `weight_packed` takes the place of `weight`."""
+        return "pack" in self.storage
 
     def _adapt_integers(self, format: Int4 | Int8) -> None:
         """Loaders cast scales to the model's dtype, and hold a zero point in place of an offset."""
@@ -41,31 +62,16 @@ class CompressedTensors(Target):
             raise ValueError(f"{needs}, which {format} lacks; use --format {self.format}")
         self.notes.append(f"writing {self.format} for {format}: {needs}")
 
-    def fits(self, shape: Shape) -> bool:
-        scheme = self.format._scheme
-        return scheme.is_square or shape[-1] % (scheme.block_columns or 1) == 0
-
-    def alternative(self, shapes: Sequence[Shape]) -> str:
-        def divides(size: int) -> bool:
-            return all(shape[-1] % size == 0 for shape in shapes)
-
-        if isinstance(self.format, Int4 | Int8):
-            size: Any = next(filter(divides, (128, 64, 32, 16, 8)), "row")
-            return f"--format {type(self.format)(size, self.format.symmetric)}"
-        return (
-            f"--format {'nvfp4' if isinstance(self.format, MXFP4) and divides(16) else 'fp8-row'}"
-        )
-
-    def fields(self, weight: Weight) -> dict[str, Field]:
-        scheme, (rows, columns) = self.format._scheme, weight.shape
-        plan, bits = plan_for(scheme, weight.shape, -1, "compact"), scheme.element.bits
+    def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
+        scheme, (rows, columns), plan = self.format._scheme, record.shape, record.plan
+        bits = scheme.element.bits
         if self.storage == PACKED_INTEGERS:
             fields = {"_packed": Field((rows, words.word_count(columns, bits)), "int32")}
         elif bits == 4:
             fields = {"_packed": plan.data}
         else:
             is_integer = isinstance(self.format, Int8)
-            fields = {"": Field(weight.shape, "int8" if is_integer else "float8_e4m3fn")}
+            fields = {"": Field(record.shape, "int8" if is_integer else "float8_e4m3fn")}
         scale_dtype = scheme.scale_dtype if scheme.has_global_scale else plan.scale.dtype
         fields["_scale"] = Field(plan.scale.shape or (1,), scale_dtype)
         if self.storage == PACKED_INTEGERS:
@@ -76,7 +82,7 @@ class CompressedTensors(Target):
             )
         if scheme.has_global_scale:
             fields["_global_scale"] = Field((1,), "float32")
-        return {weight.name + suffix: field for suffix, field in fields.items()}
+        return {name + suffix: field for suffix, field in fields.items()}
 
     def pack(self, q: QuantizedArray) -> list[np.ndarray]:
         if q.global_scale is not None:
@@ -94,18 +100,16 @@ class CompressedTensors(Target):
             arrays.append(words.zero_points_to_words(np.rint(zero), bits))
         return arrays
 
-    def settings(self, ignored: list[str]) -> dict[str, Any]:
+    @classmethod
+    def settings(cls, contents: Contents) -> dict[str, Any]:
+        return config.settings(contents, cls._group)
+
+    def _group(self) -> dict[str, Any]:
         # Without a format of its own, transformers guesses the group's.
-        group = {"targets": ["Linear"], "format": self.storage, "weights": self._weight_arguments()}
+        group = {"format": self.storage, "weights": self._weight_arguments()}
         if self.is_dynamic:
             group["input_activations"] = self._activation_arguments()
-        return {
-            "quant_method": "compressed-tensors",
-            "format": self.storage,
-            "quantization_status": "compressed",
-            "ignore": ignored,
-            "config_groups": {"group_0": group},
-        }
+        return group
 
     def _weight_arguments(self) -> dict[str, Any]:
         scheme = self.format._scheme
@@ -128,19 +132,21 @@ class CompressedTensors(Target):
         arguments.pop("block_structure", None)
         if size := self.format._scheme.block_columns:
             return arguments | {"strategy": "group", "group_size": size}
-        return arguments | {"strategy": "token"}
+        # vLLM pairs per-tensor experts with nothing but per-tensor activations.
+        is_per_tensor = self.for_experts and self.format._scheme.is_per_tensor
+        return arguments | {"strategy": "tensor" if is_per_tensor else "token"}
 
 
 def _storage_of(format: Format, is_dynamic: bool) -> str:
     """What compressed-tensors calls the way that it stores a format."""
+    if is_dynamic and not CompressedTensors.takes_activations(format):
+        raise ValueError(
+            f"--activations dynamic goes with int8-row, fp8, fp8-row, fp8-128x128, mxfp8 or "
+            f"mxfp4, not {format}"
+        )
     match format:
-        case Int8(symmetric=True, group_size="row") if is_dynamic:
+        case Int8() if is_dynamic:
             return "int-quantized"
-        case Int4() | Int8() | NVFP4() if is_dynamic:
-            raise ValueError(
-                f"--activations dynamic goes with int8-row, fp8, fp8-row, fp8-128x128, mxfp8 or "
-                f"mxfp4, not {format}"
-            )
         case Int4() | Int8(symmetric=True):
             return PACKED_INTEGERS
         case FP8(element="e4m3", block="tensor" | "row" | (128, 128)):

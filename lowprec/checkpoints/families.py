@@ -1,0 +1,141 @@
+"""What is known of models: the names that they give their parts, and each family's exceptions.
+
+A checkpoint does not name its modules' classes, so names decide. The lists follow the sources of
+transformers 5.27 and vLLM 0.35.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+# Each of these is the end of a module's name, from one of its dots.
+HEAD = r"lm_head(\.\w+)?|embed_out|unembed|output|head|score|classifier|predictions\.decoder"
+ROUTER = r"gate(\.wg|\.linear)?|router(\.\w+)?|shared_expert_gate"
+NORM = r"\w*norm[0-9]*|ln(_\w+|[0-9]*)"
+EMBEDDING = (
+    r"(?!embed_out|unembed)"
+    r"(\w*embed\w*|(\w+_)?embs?|wte|wpe|vte|shared|codebook|relative_attention_bias)(\.[0-9]+)?"
+)
+# A part of a name, before any layer's number. Loaders rename towers, but only among these.
+TOWER = r"\w*(vision|visual|audio|image|video|sound)\w*|speech_encoder|vit|sam_model|vqmodel"
+
+# What servers join into one matrix: its name, and its members in the order of joining.
+JOINED = (
+    ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
+    ("qkv_proj", ("query", "key", "value")),
+    ("qkv_proj", ("q", "k", "v")),
+    ("wqkv", ("wq", "wk", "wv")),
+    ("to_qkv", ("to_q", "to_k", "to_v")),
+    ("add_qkv_proj", ("add_q_proj", "add_k_proj", "add_v_proj")),
+    ("qkvr", ("wq_du", "wk_dv", "wv_dv", "wr_du")),
+    ("fused_qkv_a_proj", ("q_a_proj", "kv_a_proj_with_mqa")),
+    ("fused_wqa_wkv", ("wq_a", "wkv", "wgate")),
+    ("in_proj_qkvz", ("in_proj_qkv", "in_proj_z")),
+    ("in_proj_ba", ("in_proj_b", "in_proj_a")),
+    ("gate_up_proj", ("gate_proj", "up_proj")),
+    ("gate_up_proj", ("w1", "w3")),
+    ("gate_up_proj", ("c_fc_0", "c_fc_1")),
+    ("wi", ("wi_0", "wi_1")),
+)
+
+
+class FusedExperts(NamedTuple):
+    """All of a layer's experts in two 3-D tensors, the first with gate and up side by side."""
+
+    # What becomes of a matrix for each expert, which is the only quantized form that vLLM reads:
+    # transformers "merges" them, keeps them "apart" under compressed-tensors, or "ignores" them.
+    # With None, neither loader reads them.
+    split: Literal["merges", "apart", "ignores"] | None
+    is_transposed: bool = False  # [E, in, out] rather than [E, out, in].
+    names: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+
+
+class Family(NamedTuple):
+    name: str
+    experts: FusedExperts | None
+    conv1d: str | None  # Modules that hold [in, out] matrices.
+    regrouped: str | None  # Modules that transformers splits or joins as it loads them.
+    own_target: str | None  # The dialect that the family is published in.
+    reads_weights: bool  # transformers' initialization wants a `weight` in each Linear.
+    renames: bool  # transformers gives modules inside the layers other names than those on disk.
+    is_decoder: bool  # A text generator that is only ever entered through its `forward`.
+
+
+def _each(model_types: str, fact: Any) -> dict[str, Any]:
+    return dict.fromkeys(model_types.split(), fact)
+
+
+_EXPERTS = {
+    **_each(
+        """afmoe cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5_moe exaone_moe
+        flex_olmo glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa hunyuan_v1_moe longcat_flash olmoe
+        qwen2_moe qwen3_5_moe qwen3_5_moe_text qwen3_moe qwen3_next qwen3_omni_moe qwen4_exp
+        qwen4_exp_text qwen4_moe qwen4_moe_text solar_open""",
+        FusedExperts("merges"),
+    ),
+    **_each("llama4 llama4_text", FusedExperts("apart", is_transposed=True)),
+    **_each("gemma4 gemma4_text qwen3_vl_moe qwen3_vl_moe_text", FusedExperts("ignores")),
+    **_each(
+        "granitemoe granitemoehybrid granitemoeshared",
+        FusedExperts("ignores", names=("input_linear.weight", "output_linear.weight")),
+    ),
+    "gpt_oss": FusedExperts(None, is_transposed=True),
+}
+_CONV1D = _each(
+    "clvp decision_transformer gpt-sw3 gpt2 imagegpt openai-gpt", r"c_attn|q_attn|c_proj|c_fc"
+)
+_REGROUPED = {
+    **_each("bailing_hybrid glm5_next kimi_linear olmo_hybrid", r"[qkv]_conv1d"),
+    **_each("gte nemotron_h_omni qianfan_ocr radio tipsv2", r"qkv|qkv_proj|up_gate_proj|w12"),
+    **_each("jina_embeddings_v3 kimi_k25 nomic_bert", r"wqkv"),
+    **_each("molmo2 molmo3", r"att_proj|ff_proj"),
+    **_each("param2moe sarvam_moe", r"query_key_value"),
+    **_each("inkling2 inkling2_loop inkling2_text inkling2_loop_text", r"unembed"),
+    **_each("dinov2 dinov2_with_registers", r"weights_in"),
+    "ernie4_5_vl_moe": r"mlp\.gate",
+    "hrm_text": r"gqkv_proj|gate_up_proj",
+    "lara_mini": r"linear_attn\.in_proj",
+    "minimax_m3_vl": r"(mlp|shared_experts)\.(gate|up)_proj",
+    "mistral_large4": r"attention\.w[qk]",
+    "ovis2_5": r"vte",
+    "step3p7": r"moe\.(gate|up)_proj",
+    "unlimited_ocr": r"qkv_proj",
+}
+_OWN_TARGETS = {"gpt_oss": "gpt-oss"}
+_READS_WEIGHTS = _each(
+    """blt clip falcon falcon_mamba funnel gpt_bigcode kosmos-2 longt5 mamba mamba2 modernbert
+    modernbert-decoder mt5 nanochat pix2struct recurrent_gemma rwkv siglip siglip2
+    switch_transformers t5 udop umt5 xlstm""",
+    True,
+)
+_RENAMES = _each(
+    """axk2 bailing_hybrid beit cohere_asr cosmos3_edge cosmos3_omni deepseek_v4 deit dinov2 dory
+    ergo exaone glm5_next gte hrm_text hy_v3 hy_v4 hy_v4_vl inkling2 inkling2_loop inkling2_text
+    inkling2_loop_text inkling_mm_model jina_embeddings_v3 kimi_k25 kimi_linear laguna lfm3 lfm3_vl
+    minicpm5_moe minimax_m3_vl mistral_large4 mistral_large4_text molmo2 molmo3 nomic_bert param2moe
+    sarvam_moe step3p7 swin vit""",
+    True,
+)
+_DECODERS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+
+
+def family_of(config: dict[str, Any]) -> Family:
+    """A multimodal model also has the exceptions of the language model in it."""
+    text = config.get("text_config")
+    text = text if isinstance(text, dict) else {}
+    types = [str(each.get("model_type", "this model")) for each in (config, text)]
+
+    def fact(table: dict[str, Any]) -> Any:
+        return next((table[name] for name in types if name in table), None)
+
+    classes = config.get("architectures")
+    is_other = isinstance(classes, list) and not all(str(c).endswith(_DECODERS) for c in classes)
+    has_encoder = config.get("is_encoder_decoder") or text.get("is_encoder_decoder")
+    return Family(
+        types[0],
+        fact(_EXPERTS),
+        fact(_CONV1D),
+        fact(_REGROUPED),
+        fact(_OWN_TARGETS),
+        bool(fact(_READS_WEIGHTS)),
+        bool(fact(_RENAMES)),
+        not (is_other or has_encoder),
+    )

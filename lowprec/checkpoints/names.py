@@ -1,0 +1,52 @@
+"""Reading the dotted names of tensors and modules, and the patterns that users give for them."""
+
+import fnmatch
+import re
+
+from lowprec.checkpoints.families import JOINED, TOWER
+
+# These two are written into configs too, where they match from the start of a name.
+IN_LAYER = r"(.*\.)?[0-9]+\."
+IN_TOWER = rf"([^.0-9][^.]*\.)*?({TOWER})\."
+
+_ONE_EXPERT = re.compile(r"((?:.*\.)?experts)\.([0-9]+)\.(.+)")
+_JOINED = {
+    member: (joined, members[0], place)
+    for joined, members in JOINED
+    for place, member in enumerate(members)
+}
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A glob matches whole dotted parts anywhere in a name; "re:" starts a regular expression."""
+    if not pattern.startswith("re:"):
+        return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
+    try:
+        return any(re.match(pattern[3:], text) for text in (name, name.removesuffix(".weight")))
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+
+
+def ends_in(module: str, expression: str | None) -> re.Match[str] | None:
+    """Whole parts, in any letter case. Group 1 holds them."""
+    return re.search(rf"(?:^|\.)({expression})$", module.lower()) if expression else None
+
+
+def in_layer(module: str) -> bool:
+    return re.match(IN_LAYER, module) is not None
+
+
+def in_tower(module: str) -> re.Match[str] | None:
+    """Group 2 holds the tower's own part."""
+    return re.match(IN_TOWER, module)
+
+
+def one_expert(module: str) -> tuple[str, int, str] | None:
+    """For `mlp.experts.3.up_proj`, that is `("mlp.experts", 3, "up_proj")`."""
+    match = _ONE_EXPERT.fullmatch(module)
+    return (match[1], int(match[2]), match[3]) if match else None
+
+
+def joined_as(module: str) -> tuple[str, str, int] | None:
+    """The matrix that servers join a module into, that set's first member, and its place in it."""
+    return _JOINED.get(module.rpartition(".")[2])

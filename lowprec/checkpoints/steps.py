@@ -1,0 +1,97 @@
+"""What becomes of each weight: the tensors that take its place."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lowprec.checkpoints import experts, names
+from lowprec.checkpoints.dialects.target import Target
+from lowprec.checkpoints.experts import Stack
+from lowprec.checkpoints.families import FusedExperts
+from lowprec.checkpoints.request import Storage
+from lowprec.checkpoints.selection import joined_sets
+from lowprec.checkpoints.weight import Weight
+from lowprec.core.layout import Field, move_to_end
+from lowprec.files.container import stored_bytes
+from lowprec.files.manifest import Record
+
+
+class Step(NamedTuple):
+    weight: Weight
+    fields: dict[str, Field]
+    skipped: str | None = None  # Why it is left alone.
+    target: Target | None = None  # None where it stays dense.
+    axis: int = -1
+    joined: Sequence[Weight] = ()  # The projections, itself included, that share its amax.
+
+    @property
+    def record(self) -> Record:
+        assert self.target is not None
+        return Record(self.target.format, self.weight.shape, self.weight.dtype, self.axis)
+
+    @property
+    def storage(self) -> Storage:
+        return self.target.format if self.target else self.fields[self.weight.name].dtype
+
+    @property
+    def batch_dims(self) -> int:
+        """Each expert of a fused tensor has a tensor-wide scale of its own."""
+        return int(experts.is_fused(self.weight))
+
+    @property
+    def fits(self) -> bool:
+        return not self.target or self.target.fits(move_to_end(self.weight.shape, self.axis))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stored_bytes(*field) for field in self.fields.values())
+
+
+def dense(weight: Weight, dtype: str, skipped: str | None) -> Step:
+    return Step(weight, {weight.name: Field(weight.shape, dtype)}, skipped)
+
+
+def quantized(weight: Weight, target: Target, stack: Stack | None) -> Iterator[Step]:
+    """One step, unless the weight is a stack of experts that the target holds apart."""
+    if stack and target.splits_experts:
+        steps = [Step(each, {}, target=target) for each in stack.split()]
+    else:
+        steps = [Step(weight, {}, target=target, axis=stack.axis if stack else -1)]
+    for step in steps:
+        yield step._replace(fields=target.fields(step.weight.name, step.record, step.batch_dims))
+
+
+def with_shared_amaxes(steps: list[Step]) -> list[Step]:
+    sharing = (step.weight for step in steps if step.target and step.target.shares_amax)
+    joined = {weight.name: members for members in joined_sets(sharing) for weight in members}
+    return [
+        step._replace(joined=joined[step.weight.name]) if step.weight.name in joined else step
+        for step in steps
+    ]
+
+
+def with_dense_experts_fused(steps: list[Step], form: FusedExperts) -> list[Step]:
+    """For a family whose loaders read dense experts in no other form."""
+    layers, others = defaultdict(list), []
+    for step in steps:
+        expert = names.one_expert(step.weight.module)
+        if expert and not step.target and expert[2] in experts.PROJECTIONS:
+            layers[expert[0]].append(step)
+        else:
+            others.append(step)
+    for members in layers.values():
+        (field,), skipped = members[0].fields.values(), members[0].skipped
+        fused = experts.fuse([step.weight for step in members], form, field.dtype)
+        others += [dense(weight, field.dtype, skipped) for weight in fused]
+    return others
+
+
+def check_names(steps: Sequence[Step]) -> None:
+    owners: dict[str, str] = {}
+    for step in steps:
+        for name in step.fields:
+            if name in owners:
+                raise ValueError(
+                    f"{owners[name]} and {step.weight.name} would both be written to {name}"
+                )
+            owners[name] = step.weight.name

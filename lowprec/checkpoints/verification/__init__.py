@@ -1,0 +1,147 @@
+"""Whether transformers makes of a converted model something close to the original."""
+
+import importlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lowprec.checkpoints import configs
+from lowprec.checkpoints.devices import gpu_ordinal
+from lowprec.checkpoints.locate import CONFIG, CONFIG_LIMIT, locate
+from lowprec.checkpoints.verification.text import read_text
+from lowprec.files.documents import read_object
+
+LARGEST_KL = 1.0
+# A model with small logits has a small KL divergence from any other, so relative errors count too.
+# Unrelated values are off by √2 and zeros by 1; 4-bit weights by 0.1 to 0.3.
+_LARGEST_OUTPUT_ERROR = 0.8
+_LARGEST_WEIGHT_ERROR = 0.9
+_FIGURES = ("kl_divergence", "top1_agreement", "output_error", "weight_error", "worst_weight")
+
+
+def verify(
+    original: str, converted: str, text_file: Path | None, device_name: str, largest_kl: float
+) -> dict[str, Any]:
+    """One model is in memory at a time. `failures` in the result is empty if all is well."""
+    ordinal, text = gpu_ordinal(device_name), read_text(text_file)
+    running = _import_running()
+    device = running.choose_device(device_name, ordinal)
+    folders = _folder(original), _folder(converted)
+    try:
+        before = running.Loaded(folders[0], device)
+        batches, notes = running.batches_for(before, folders, text)
+        wanted = before.observe(batches)
+    except running.Failure as failure:
+        raise ValueError(f"the original, {original}, {failure}") from None
+    if not all(np.isfinite(output).all() for output in wanted.outputs):
+        raise ValueError(f"the original, {original}, gives values that are not finite")
+    del before
+
+    report: dict[str, Any] = {"original": original, "converted": converted, "device": device}
+    report |= {"missing": [], "unexpected": [], "tokens": 0, **dict.fromkeys(_FIGURES)}
+    report |= {"notes": notes, "warnings": [], "failures": []}
+    if wanted.missing:
+        report["warnings"].append(
+            f"the original lacks {wanted.missing[0]}, which is therefore random in both models"
+        )
+    try:
+        got = running.Loaded(folders[1], device).observe(batches)
+    except running.Failure as failure:
+        return report | {"failures": [f"{converted} {failure}"]}
+    report["missing"] = _new_names(got.missing, wanted.missing)
+    report["unexpected"] = _new_names(got.unexpected, wanted.unexpected)
+    report |= _weight_figures(got.samples, wanted.samples)
+    failures = [
+        f"{len(report[kind])} weights are {kind}, such as {report[kind][0]}"
+        for kind in ("missing", "unexpected")
+        if report[kind]
+    ]
+    if [each.shape for each in got.outputs] != [each.shape for each in wanted.outputs]:
+        failures.append("its output has another shape than the original's")
+    elif not all(np.isfinite(output).all() for output in got.outputs):
+        failures.append("its output is not finite")
+    else:
+        report |= _output_figures(got.outputs, wanted.outputs, wanted.are_logits)
+    failures += [f"{name} is not finite" for name in got.not_finite[:1] if not wanted.not_finite]
+    limits = [
+        ("kl_divergence", "its KL divergence from the original", largest_kl),
+        ("output_error", "the relative error of its output", _LARGEST_OUTPUT_ERROR),
+        ("weight_error", f"the relative error of {report['worst_weight']}", _LARGEST_WEIGHT_ERROR),
+    ]
+    failures += [
+        f"{what} is {report[key]:.3g}, which is over {limit:g}"
+        for key, what, limit in limits
+        if report[key] is not None and report[key] > limit
+    ]
+    return report | {"failures": failures}
+
+
+def _import_running() -> Any:
+    try:
+        return importlib.import_module("lowprec.checkpoints.verification.running")
+    except ImportError as error:
+        raise ImportError(
+            f"verify needs {error.name}; run: pip install torch transformers compressed-tensors "
+            "accelerate"
+        ) from None
+
+
+def _folder(model: str) -> Path:
+    folder = locate(model).folder
+    if folder is None or not (folder / CONFIG).exists():
+        raise ValueError(f"{model} has no {CONFIG}, which transformers needs")
+    settings = configs.quantization(read_object(folder / CONFIG, CONFIG_LIMIT))
+    if settings.get("quant_method") == "lowprec":
+        raise ValueError(
+            f"transformers does not read the lowprec target; convert {model} with --format bf16, "
+            "and verify that"
+        )
+    return folder
+
+
+def _new_names(found: Sequence[str], known: Sequence[str]) -> list[str]:
+    """Less those of modules that the original has the same trouble with, such as unused heads."""
+
+    def module(name: str) -> str:
+        return re.sub(r"(?<=experts)\..*|\.[^.]*$", "", name, count=1)
+
+    modules = set(map(module, known))
+    return [name for name in found if module(name) not in modules]
+
+
+def _weight_figures(got: dict[str, np.ndarray], wanted: dict[str, np.ndarray]) -> dict[str, Any]:
+    errors = {
+        name: float(np.linalg.norm(got[name] - sample) / np.linalg.norm(sample))
+        for name, sample in wanted.items()
+        if name in got and got[name].shape == sample.shape and sample.any()
+    }
+    worst = max(errors, key=errors.__getitem__, default=None)
+    return {"worst_weight": worst, "weight_error": errors[worst]} if worst else {}
+
+
+def _output_figures(
+    got: Sequence[np.ndarray], wanted: Sequence[np.ndarray], are_logits: bool
+) -> dict[str, Any]:
+    """Each array has a row for each token."""
+    sums = np.zeros(4)
+    for ours, theirs in zip(got, wanted, strict=True):
+        x, y = theirs.astype(np.float64), ours.astype(np.float64)
+        if are_logits:  # Adding one number to a row changes no probability.
+            x, y = x - x.mean(-1, keepdims=True), y - y.mean(-1, keepdims=True)
+        p, q = _log_softmax(x), _log_softmax(y)
+        agreeing = (x.argmax(-1) == y.argmax(-1)).sum()
+        sums += (np.exp(p) * (p - q)).sum(), agreeing, ((x - y) ** 2).sum(), (x**2).sum()
+    kl, agreeing, noise, signal = sums.tolist()
+    tokens = sum(map(len, wanted))
+    figures = {"tokens": tokens, "output_error": (noise / (signal or 1)) ** 0.5}
+    if are_logits:
+        figures |= {"kl_divergence": max(kl / tokens, 0), "top1_agreement": agreeing / tokens}
+    return figures
+
+
+def _log_softmax(x: np.ndarray) -> np.ndarray:
+    x = x - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))

@@ -1,0 +1,177 @@
+"""Loading and running one model with transformers, just as its user would."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+# By name, so that a type check does not have to read all of it.
+transformers: Any = importlib.import_module("transformers")
+
+_WINDOW, _MOST_WINDOWS = 256, 8  # Tokens.
+_MASK_EVERY = 7
+_SAMPLE_SIZE = 1 << 14  # Values of each weight.
+
+Batch = dict[str, Any]
+
+
+class Failure(Exception):
+    """Its text follows the name of a model."""
+
+
+class Observation(NamedTuple):
+    missing: list[str]
+    unexpected: list[str]
+    outputs: list[np.ndarray]  # For each batch, a row for each token.
+    are_logits: bool
+    samples: dict[str, np.ndarray]  # The same places of each finite matrix, in any model.
+    not_finite: list[str]
+
+
+def choose_device(name: str, ordinal: int) -> str:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return "cpu"
+    if ordinal >= torch.cuda.device_count():
+        raise RuntimeError(f"--device {name} cannot be used: PyTorch sees no such GPU")
+    return f"cuda:{ordinal}"
+
+
+@contextlib.contextmanager
+def _quietly(failure: str) -> Iterator[None]:
+    """The loaders' own reports and progress bars would bury ours."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    except Exception as error:  # A model's own code may raise anything.
+        reason = " ".join(str(error).split())[:400]
+        raise Failure(f"{failure} in transformers: {type(error).__name__}: {reason}") from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+class Loaded:
+    def __init__(self, folder: Path, device: str) -> None:
+        with _quietly("does not load"):
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            torch.manual_seed(0)  # For any weights that both models lack.
+            self.model, self._report = _class_of(config).from_pretrained(
+                folder, device_map=device, output_loading_info=True, trust_remote_code=False
+            )
+
+    def observe(self, batches: Sequence[Batch]) -> Observation:
+        missing, model = sorted(self._report["missing_keys"]), self.model
+        with _quietly("does not run"), torch.no_grad():
+            results = [self._run(batch) for batch in batches]
+            # Only now, since compressed-tensors unpacks its weights in the first call.
+            weights = {name: w for name, w in model.named_parameters() if w.is_floating_point()}
+            weights = {name: w for name, w in weights.items() if w.dtype.itemsize > 1}
+            not_finite = [name for name, weight in weights.items() if not weight.isfinite().all()]
+            samples = {
+                name: _sample(weight)
+                for name, weight in weights.items()
+                if weight.ndim > 1 and weight.numel() and name not in (*not_finite, *missing)
+            }
+        outputs = [output for output, _ in results]
+        unexpected = sorted(self._report["unexpected_keys"])
+        return Observation(missing, unexpected, outputs, results[0][1], samples, not_finite)
+
+    def _run(self, batch: Batch) -> tuple[np.ndarray, bool]:
+        model = self.model
+        result = model(
+            **{
+                name: x.to(model.device, model.dtype if x.is_floating_point() else x.dtype)
+                for name, x in batch.items()
+            }
+        )
+        keys = ("logits", "prediction_logits", "last_hidden_state", *result)
+        key = next(key for key in keys if torch.is_tensor(result.get(key)))
+        rows = result[key].reshape(-1, result[key].shape[-1]).float().cpu().numpy()
+        return rows, key in keys[:2] and rows.shape[1] > 1
+
+
+def _class_of(config: Any) -> Any:
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+
+
+def _sample(weight: Any) -> np.ndarray:
+    places = np.random.default_rng(0).integers(weight.numel(), size=_SAMPLE_SIZE)
+    return weight.reshape(-1)[torch.from_numpy(places)].double().cpu().numpy()
+
+
+def batches_for(
+    loaded: Loaded, folders: Sequence[Path], text: str
+) -> tuple[list[Batch], list[str]]:
+    """The arguments of each call, and notes on what they are."""
+    model, notes = loaded.model, []
+    with _quietly("cannot be given input"):
+        takes = inspect.signature(model.forward).parameters
+        signal = _signal(model, takes)
+        if signal:
+            notes.append(f"its {' and '.join(signal)} are seeded noise")
+        names = ["input_ids"] if model.main_input_name == "input_ids" else []
+        names += ["decoder_input_ids"] * bool(model.config.is_encoder_decoder)
+        if not names:
+            return [signal], notes
+        tokenizer = next(filter(None, map(_tokenizer, folders)), None)
+        if tokenizer is None:
+            notes.append("there is no tokenizer, so the text's bytes stand for tokens")
+        windows = _windows(model, tokenizer, text)
+    return [signal | dict.fromkeys(names, window) for window in windows], notes
+
+
+def _tokenizer(folder: Path) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception:  # It fails in many ways where there are no files to build one from.
+        return None
+    # For some models it then makes one that knows nothing but its special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 8 else None
+
+
+def _windows(model: Any, tokenizer: Any, text: str) -> list[Any]:
+    config = model.config.get_text_config(decoder=True)
+    limits = (
+        getattr(config, f"max_{key}", None) for key in ("position_embeddings", "target_positions")
+    )
+    length = min([_WINDOW, *(limit - 2 for limit in limits if limit and limit > 2)])
+    if tokenizer is None:
+        tokens = torch.tensor([byte % config.vocab_size for byte in text.encode()])
+    else:
+        tokens = torch.tensor(tokenizer(text).input_ids)
+        is_masked_lm = type(model).__name__.endswith(("ForMaskedLM", "ForPreTraining"))
+        if is_masked_lm and tokenizer.mask_token_id is not None:  # Or it would only have to copy.
+            tokens[_MASK_EVERY // 2 :: _MASK_EVERY] = tokenizer.mask_token_id
+    return [window[None] for window in tokens.split(length)[:_MOST_WINDOWS]]
+
+
+def _signal(model: Any, takes: Any) -> Batch:
+    """What a model of sound or pictures needs beside, or in place of, text."""
+    name, config = model.main_input_name, model.config
+    if "pixel_values" in takes and "return_loss" in takes:  # It scores pictures against text.
+        name, config = "pixel_values", config.vision_config
+    if name == "input_ids":
+        return {}
+    if name == "input_features":
+        shape = [config.num_mel_bins, 2 * config.max_source_positions]
+    elif name == "pixel_values":
+        config = getattr(config, "encoder", config)
+        size = getattr(config, "image_size", 224)
+        shape = [config.num_channels, *([size, size] if isinstance(size, int) else size)]
+    elif name == "input_values":
+        shape = [16_000]
+    else:
+        raise ValueError(f"verify cannot make its {name}")
+    return {name: 0.5 * torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))}
