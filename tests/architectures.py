@@ -41,13 +41,16 @@ def small_settings(kind, **changes):
     """Arguments for a config class. A dict among `changes` is for the config of that name."""
     defaults, takes = kind(), inspect.signature(kind.__init__).parameters
     settings = {name: value for name, value in SMALL.items() if name in takes}
+    for name in {"layer_types", "layers_block_type", "mlp_layer_types"} & takes.keys():
+        if kinds := list(dict.fromkeys(getattr(defaults, name) or ())):
+            settings[name] = [kinds[0], kinds[-1]]
     for name in kind.sub_configs:
         if (inner := getattr(defaults, name, None)) is not None:
             settings[name] = type(inner)(**small_settings(type(inner), **changes.pop(name, {})))
     return settings | changes
 
 
-def write_small_model(folder, class_name, **changes):
+def write_small_model(folder, class_name, fused=False, **changes):
     """Its matrices are large enough for each of them to move the logits."""
     kind = getattr(transformers, class_name)
     torch.manual_seed(0)
@@ -60,7 +63,7 @@ def write_small_model(folder, class_name, **changes):
                 if weight.ndim == 3:
                     weight[-1] /= 2
     with quietly():
-        model.bfloat16().save_pretrained(folder)
+        model.bfloat16().save_pretrained(folder, save_original_format=not fused)
     return folder
 
 
@@ -74,6 +77,7 @@ def load(folder, class_name):
     """The model, and the names of the weights that it missed or did not expect."""
     with quietly():
         kind = getattr(transformers, class_name)
+        torch.manual_seed(0)
         model, found = kind.from_pretrained(folder, output_loading_info=True)
     return model, sorted({*found["missing_keys"], *found["unexpected_keys"]})
 

@@ -4,6 +4,11 @@ import contextlib
 import copy
 import io
 import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy "bfloat16" and "float8_*")
@@ -56,6 +61,14 @@ def run(*arguments):
     return Outcome(status, out.getvalue(), err.getvalue())
 
 
+def run_after(setup, *arguments, **options):
+    """The command in a process of its own, once `setup` has run there."""
+    code = f"import sys\n{setup}\nfrom lowprec.cli import main\nsys.exit(main())"
+    command = [sys.executable, "-c", code, *map(str, arguments), "--device", "cpu"]
+    root = Path(__file__).parents[1]
+    return subprocess.run(command, capture_output=True, text=True, cwd=root, **options)
+
+
 def report(*arguments, device="cpu"):
     outcome = run(*arguments, "--json", "--device", device)
     assert outcome.status == 0, outcome.err
@@ -68,6 +81,20 @@ def refusal(*arguments, device="cpu"):
     assert outcome.status != 0 and outcome.out == ""
     assert outcome.err.startswith("lowprec: error: ") and outcome.err.count("\n") == 1, outcome.err
     return outcome.err
+
+
+def fatal_warnings(written, loader):
+    """Those that say that a loader will fail, or compute with other weights."""
+    harmless = "rounds FP8 scales|now asks for|always quantizes|only in the first forward"
+    texts = [text for text in written["warnings"] if text.startswith(loader)]
+    return [text for text in texts if not re.search(harmless, text)]
+
+
+def advice_in(warning):
+    """The options that it says to add."""
+    return shlex.split(
+        re.fullmatch(r".*; (?:the same)?(.*?)( without --override)? works", warning)[1]
+    )
 
 
 def matrix(*shape, seed=0, size=0.05, dtype="bfloat16"):
@@ -116,6 +143,25 @@ def read_model(folder):
 
 def read_config(folder):
     return json.loads((folder / "config.json").read_text())
+
+
+def served_as(folder, *parts):
+    """The group that vLLM finds for the module that it joins from these, or None if it is dense."""
+    settings = read_config(folder)["quantization_config"]
+
+    def is_hit(target, name):
+        return re.match(target[3:], name) if target.startswith("re:") else target == name
+
+    def group_of(name):
+        if any(is_hit(target, name) for target in settings["ignore"]):
+            return None
+        groups = settings["config_groups"].values()
+        named = [g for g in groups if any(is_hit(target, name) for target in g["targets"])]
+        return next(iter(named + [g for g in groups if "Linear" in g["targets"]]), None)
+
+    first, *others = map(group_of, parts)
+    assert all(other is first for other in others)
+    return first
 
 
 def contents(folder):

@@ -4,10 +4,7 @@ import json
 import re
 import shutil
 import signal
-import subprocess
-import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,6 +26,7 @@ from checkpoint_helpers import (
     refusal,
     report,
     run,
+    run_after,
     write_llama,
     write_model,
 )
@@ -45,13 +43,6 @@ def llama(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "new model"
-
-
-def run_after(setup, *arguments):
-    """The command in a process of its own, once `setup` has run there."""
-    code = f"import sys\n{setup}\nfrom lowprec.cli import main\nsys.exit(main())"
-    command = [sys.executable, "-c", code, *map(str, arguments), "--device", "cpu"]
-    return subprocess.run(command, capture_output=True, text=True, cwd=Path(lp.__file__).parents[1])
 
 
 def test_the_output_has_shards_an_index_a_config_and_the_tokenizer(llama, out):
@@ -161,12 +152,7 @@ def test_plain_integers_get_the_rule_and_scales_that_the_target_needs(
         ((8, 45), "--format int4-asym", "--format int4-row-asym"),
         ((8, 48), "--format mxfp4", "--format nvfp4"),
         ((8, 40), "--format nvfp4", "--format fp8-row"),
-        ((192, 128), "--format fp8-128x128 --target hf-fp8", "--format fp8-64x64"),
-        (
-            (100, 128),
-            "--format fp8-128x128 --target hf-fp8",
-            "--format fp8-128x128 --target compressed-tensors",
-        ),
+        ((8, 4304), "--format int4", "--format int4-row"),
     ],
 )
 def test_a_shape_that_does_not_fit_names_a_format_that_does(tmp_path, out, shape, options, advice):
@@ -189,6 +175,12 @@ def test_a_shape_that_does_not_fit_names_a_format_that_does(tmp_path, out, shape
         ("--format fp8 --target lowprec --activations dynamic", "weights only"),
         ("--format mxpf4", "Near names: mxfp4"),
         ("--format fp8 --skip re:(", "not a regular expression"),
+        ("--format fp8 --override q_proj", "is not PATTERN=FORMAT"),
+        ("--format fp8 --override q_proj=mxfp6", "cannot hold mxfp6"),
+        ("--format fp8-64x64 --target hf-fp8 --override mlp=fp8-32x32", "one block size"),
+        ("--format mxfp4 --target gpt-oss", "is for gpt_oss models, not llama"),
+        ("--format int4 --target gpt-oss", "holds only mxfp4"),
+        ("--format bf16 --activations dynamic", "is dense"),
         ("--format fp8 --max-shard-size big", "not a size"),
     ],
 )
@@ -296,15 +288,27 @@ def test_a_disk_that_is_too_small_is_refused_at_once(llama, out, monkeypatch):
     assert "1,000 are free" in refusal("convert", llama, out, "--format", "int8", "--dry-run")
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_an_interrupted_run_leaves_nothing_that_looks_complete(llama, out, how):
     stop = f"lambda *_, **__: signal.raise_signal({how:d})"
     setup = f"import lowprec, signal; lowprec.api.quantize = {stop}"
     done = run_after(setup, "convert", llama, out, "--format", "int8")
-    assert done.returncode == (130 if how == signal.SIGTERM else -how) and not out.exists()
+    assert done.returncode == (-how if how == signal.SIGKILL else 130) and not out.exists()
     leftovers = list(out.parent.glob(".*/*"))
     assert len(leftovers) == (how == signal.SIGKILL)
     assert all("damaged" in refusal("inspect", path) for path in leftovers)
+    warnings = report("convert", llama, out, "--format", "int8")["warnings"]
+    assert len(warnings) == len(leftovers)
+    assert all(path.parent.name in warnings[0] for path in leftovers)
+
+
+def test_a_hangup_that_is_ignored_stays_so(llama, out):
+    setup = """
+import signal, lowprec.api as api
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
+real = api.quantize
+api.quantize = lambda *a, **k: signal.raise_signal(signal.SIGHUP) or real(*a, **k)"""
+    assert run_after(setup, "convert", llama, out, "--format", "int8").returncode == 0
 
 
 def test_it_runs_without_torch(llama, out, tmp_path):

@@ -190,6 +190,68 @@ def test_each_module_follows_its_own_group(tmp_path):
     np.testing.assert_array_equal(values["x.b.weight"], fp4_values(fp4) * 2)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_targets_are_tried_in_the_order_of_compressed_tensors(tmp_path, order):
+    codes, zero = integers(-8, 8, 8, 32, dtype="int8"), integers(1, 8, 8, 1, dtype="int8")
+    tensors = {"m.down_proj.weight_zero_point": zero}
+    for module in ("m.down_proj", "m.up_proj"):
+        tensors |= {f"{module}.weight": codes, f"{module}.weight_scale": np.ones((8, 1), "f4")}
+    row = {"num_bits": 8, "type": "int", "strategy": "channel"}
+    groups = [
+        ("a", {"targets": ["re:.*proj$"], "weights": row}),
+        ("b", {"targets": ["re:.*down_proj$"], "weights": row | {"symmetric": False}}),
+    ]
+    settings = compressed("int-quantized", row) | {"config_groups": dict(groups[::order])}
+    values = dequantized(write_quantized(tmp_path / "in", tensors, settings))
+    np.testing.assert_array_equal(values["m.down_proj.weight"], codes - zero)
+    np.testing.assert_array_equal(values["m.up_proj.weight"], codes)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "status", "is_refused"),
+    [
+        ("a.weight_zero_point", np.int8([3]), "compressed", True),
+        ("a.weight_zero_point", np.int8([0]), "compressed", False),
+        ("a.weight_global_scale", np.float32([2]), "frozen", True),
+        ("b.weight_scale", np.float32([2]), "compressed", True),
+        ("b.weight_scale_inv", np.float32([2]), "compressed", True),
+        ("b.weight_scale", np.float32([2]), "frozen", False),
+    ],
+)
+def test_a_scale_or_zero_point_that_is_left_over(tmp_path, name, value, status, is_refused):
+    tensors = {"a.weight": np.ones((2, 8), "int8"), "a.weight_scale": np.float32([0.5])}
+    tensors |= {"b.weight": matrix(2, 8), name: value}
+    settings = compressed("int-quantized", {"num_bits": 8}) | {"quantization_status": status}
+    source = write_quantized(tmp_path / "in", tensors, settings)
+    if is_refused:
+        assert f"{name} is left over" in refusal("inspect", source)
+    else:
+        assert dequantized(source).keys() == {"a.weight", "b.weight"}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "scale", "spread"),
+    [
+        ("FP8", np.float32(0.25), 0.25),
+        ("FP8_PER_CHANNEL_PER_TOKEN", np.arange(256, dtype="f4"), np.arange(256)[:, None]),
+        ("fp8_pb_wo", np.float32([1, 2]).reshape(2, 1, 1, 1), np.repeat([[1], [2]], 128, axis=0)),
+        ("MXFP8", np.tile(np.uint8([126, 129]), (256, 1)), np.repeat([0.5, 4], 32)),
+    ],
+)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_modelopt_fp8_at_the_top_or_under_text_config(
+    tmp_path, algorithm, scale, spread, is_nested
+):
+    data = matrix(256, 64, size=50, dtype="float8_e4m3fn")
+    config = {"quantization_config": {"quant_method": "modelopt", "quant_algo": algorithm}}
+    config = {"text_config": config | {"dtype": "bfloat16"}} if is_nested else config
+    tensors = {"a.weight": data, "a.weight_scale": scale, "a.input_scale": np.float32(1)}
+    source = write_model(tmp_path / "in", tensors, config | {"model_type": "any"})
+    np.testing.assert_array_equal(dequantized(source)["a.weight"], data.astype("f4") * spread)
+    written = json.dumps(read_config(tmp_path / "in-fp32"))
+    assert "quantization_config" not in written and "bfloat16" not in written
+
+
 def write_gpt_oss(folder):
     name = "model.layers.0.mlp.experts.gate_up_proj"
     blocks, scales = integers(0, 256, 2, 6, 3, 16), integers(120, 130, 2, 6, 3)

@@ -145,7 +145,7 @@ def test_bad_input_gets_one_line(tmp_path):
     assert "required: OUT, --format" in refusal("convert", "model")
 
 
-@pytest.mark.parametrize("command", ["compare", "convert", "inspect", "info"])
+@pytest.mark.parametrize("command", ["compare", "convert", "verify", "inspect", "info"])
 def test_every_command_has_help(command):
     outcome = run(command, "--help")
     assert outcome.status == 0 and "--device" in outcome.out and "--json" in outcome.out

@@ -23,6 +23,8 @@ def should_dequantize(contents: Contents) -> bool:
     family = contents.family
     in_doubt = family.reads_weights or family.renames or not family.is_decoder or contents.asked
     layers = [target for target in _targets(contents) if not _is_merged(target, contents)]
+    # Experts that stay apart would have their activations rounded, which is meant for vLLM.
+    in_doubt = in_doubt or any(target.for_experts and target.is_dynamic for target in layers)
     return bool(in_doubt) and len({target.format for target in layers}) == 1
 
 

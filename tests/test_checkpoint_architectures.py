@@ -1,0 +1,221 @@
+"""For each architecture and format, transformers computes with the dequantized weights, or `convert`
+warned that it would not. The manual's table is made of the outcomes: to write it again, run
+
+    LOWPREC_WRITE_TABLE=1 pytest tests/test_checkpoint_architectures.py
+"""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoint_helpers import advice_in, fatal_warnings, read_config, read_model, report
+
+pytest.importorskip("transformers", minversion="5.27")  # The findings are about this version.
+pytest.importorskip("compressed_tensors")
+
+from architectures import TOKENS, distance, load, logits, write_small_model
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+PAGE = Path(__file__).parents[1] / "docs" / "architectures.md"
+FORMATS = ("fp8-row", "int4", "mxfp4", "nvfp4")
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16}
+# The name, kind, class and --skip of each, and the settings that its small model needs.
+ARCHITECTURES = {
+    "Llama": ("dense", "LlamaForCausalLM", "layers.0", {}),
+    "Qwen3": ("dense", "Qwen3ForCausalLM", "down_proj", {"tie_word_embeddings": True}),
+    "Gemma 2": ("dense", "Gemma2ForCausalLM", "layers.1.self_attn", {}),
+    "Phi-3": ("dense", "Phi3ForCausalLM", "qkv_proj", {}),
+    "GPT-NeoX": ("dense", "GPTNeoXForCausalLM", "layers.0", {}),
+    "OPT": ("dense", "OPTForCausalLM", "layers.0.fc1", {"word_embed_proj_dim": 256}),
+    "Falcon": ("dense", "FalconForCausalLM", "h.0", {}),
+    "Mixtral": ("per-expert MoE", "MixtralForCausalLM", "self_attn", {}),
+    "Qwen3-MoE": ("per-expert MoE", "Qwen3MoeForCausalLM", "layers.0", {}),
+    "PhiMoE": ("per-expert MoE", "PhimoeForCausalLM", "o_proj", {}),
+    "DeepSeek-V3": (
+        "per-expert MoE",
+        "DeepseekV3ForCausalLM",
+        "shared_experts",
+        {"v_head_dim": 64},
+    ),
+    "Qwen3.5-MoE": ("fused MoE", "Qwen3_5MoeForCausalLM", "layers.0", {"fused": True}),
+    "Llama 4": ("fused MoE", "Llama4ForConditionalGeneration", "layers.0", {}),
+    "Granite MoE": ("fused MoE", "GraniteMoeForCausalLM", "experts", {}),
+    "gpt-oss": ("fused MoE", "GptOssForCausalLM", "layers.0", {}),
+    "LLaVA": ("multimodal", "LlavaForConditionalGeneration", "vision_tower", {}),
+    "Gemma 3": ("multimodal", "Gemma3ForConditionalGeneration", "layers.0", {}),
+    "Qwen2.5-VL": (
+        *("multimodal", "Qwen2_5_VLForConditionalGeneration", "layers.0"),
+        {"text_config": {"rope_parameters": ROPE}},
+    ),
+    "Qwen2-Audio": ("multimodal", "Qwen2AudioForConditionalGeneration", "layers.1.mlp", {}),
+    "BERT": ("encoder", "BertForMaskedLM", "layer.0", {}),
+    "ModernBERT": ("encoder", "ModernBertForMaskedLM", "Wo", {"intermediate_size": 128}),
+    "ViT": ("encoder", "ViTModel", "query", {}),
+    "T5": ("encoder-decoder", "T5ForConditionalGeneration", "encoder", {}),
+    "BART": ("encoder-decoder", "BartForConditionalGeneration", "decoder.layers.0", {}),
+    "Whisper": ("encoder-decoder", "WhisperForConditionalGeneration", "encoder", {}),
+    "Mamba": ("state-space", "MambaForCausalLM", "x_proj", {}),
+    "Mamba2": ("state-space", "Mamba2ForCausalLM", "layers.0", {"num_heads": 4}),
+    "Jamba": (
+        *("hybrid", "JambaForCausalLM", "mamba"),
+        {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    ),
+    "Bamba": ("hybrid", "BambaForCausalLM", "layers.0", MAMBA | {"attn_layer_indices": [1]}),
+    "Qwen3.5": ("hybrid", "Qwen3_5ForConditionalGeneration", "in_proj_z", {}),
+}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    @functools.cache
+    def build(name):
+        _, class_name, _, settings = ARCHITECTURES[name]
+        folder = write_small_model(tmp_path_factory.mktemp("model"), class_name, **settings)
+        return folder, logits(folder, class_name)
+
+    return build
+
+
+def assert_dequantized_is_near(source, dense, class_name):
+    """So that a fault which the writer and the reader share does not pass."""
+    before, after = read_model(source), read_model(dense)
+    if before.keys() != after.keys():  # Experts that are still apart.
+        before, after = (
+            {
+                name: x.float().numpy()
+                for name, x in load(folder, class_name)[0].state_dict().items()
+            }
+            for folder in (source, dense)
+        )
+    moved = [
+        distance(after[name].astype(np.float32), x.astype(np.float32))
+        for name, x in before.items()
+        if not np.array_equal(after[name], x)
+    ]
+    assert moved and max(moved) < 0.2
+
+
+def outcome(name, original, folder, *options):
+    """Whether the logits are right, and the warnings that they would not be."""
+    (source, unrounded), class_name = original(name), ARCHITECTURES[name][1]
+    written = report("convert", source, folder / "out", "--force", *options)
+    assert not [text for text in written["warnings"] if "matches no tensor" in text]
+    report("convert", folder / "out", folder / "dense", "--format", "bf16", "--force")
+    assert_dequantized_is_near(source, folder / "dense", class_name)
+    wanted = logits(folder / "dense", class_name)
+    warnings = fatal_warnings(written, "transformers")
+    try:
+        got = logits(folder / "out", class_name)
+    except Exception:
+        if not warnings:
+            raise
+        return False, warnings
+    if written["format"] == "nvfp4" or any("rounds FP8" in text for text in written["warnings"]):
+        # The loader rounds in other places, so some weights differ by one bfloat16 step.
+        return distance(got, wanted) < distance(unrounded, wanted) / 2, warnings
+    return np.array_equal(got, wanted), warnings
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logits_are_right_or_were_warned_of(name, original, tmp_path):
+    kind, _, skip, _ = ARCHITECTURES[name]
+    cells, followed = [], set()
+    for format in FORMATS:
+        words = []
+        for options in (["--format", format], ["--format", format, "--skip", skip]):
+            is_right, warnings = outcome(name, original, tmp_path, *options)
+            assert is_right != bool(warnings), (options, warnings)
+            words.append("right" if is_right else "warned")
+            if warnings and (advice := tuple(advice_in(warnings[0]))) not in followed:
+                followed.add(advice)
+                assert outcome(name, original, tmp_path, *options, *advice) == (True, [])
+        cells.append(" / ".join(dict.fromkeys(words)))
+    row = "| " + " | ".join([name, kind, f"`{skip}`", *cells]) + " |"
+    text = PAGE.read_text(encoding="utf-8")
+    if os.environ.get("LOWPREC_WRITE_TABLE"):
+        text = re.sub(rf"^\| {re.escape(name)} \|.*", row, text, count=1, flags=re.MULTILINE)
+        PAGE.write_text(text, encoding="utf-8")
+    assert row in text.splitlines()
+
+
+def test_the_manual_lists_no_other_architecture():
+    rows = re.findall(r"^\| (.*?) \|.*(?:right|warned) \|$", PAGE.read_text("utf-8"), re.MULTILINE)
+    assert rows == list(ARCHITECTURES)
+
+
+@pytest.mark.parametrize(
+    "name", ["Llama", "LLaVA", "Qwen2.5-VL", "BERT", "Whisper", "OPT", "Jamba"]
+)
+def test_the_targets_are_just_the_modules_that_were_quantized(name, original, tmp_path):
+    """With none of the help that `dequantize` gives, and in a class that has a head of its own."""
+    import torch
+    from compressed_tensors.utils import match_named_modules
+
+    (source, _), (_, class_name, skip, _) = original(name), ARCHITECTURES[name]
+    report("convert", source, tmp_path / "out", "--format", "int4", "--skip", skip)
+    report("convert", tmp_path / "out", tmp_path / "dense", "--format", "bf16")
+    settings = read_config(tmp_path / "out")["quantization_config"]
+    (group,) = settings["config_groups"].values()
+    for kind in (class_name, "AutoModel"):
+        before, after = load(source, kind)[0], load(tmp_path / "dense", kind)[0]
+        after.unseen_head = torch.nn.Linear(2, 2)
+        changed = {
+            place
+            for place, module in before.named_modules()
+            if isinstance(module, torch.nn.Linear)
+            and not torch.equal(module.weight, after.get_submodule(place).weight)
+        }
+        matched = match_named_modules(after, group["targets"], settings["ignore"])
+        assert changed and {place for place, _ in matched} == changed
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Llama", "--format int4 --override down_proj=int8 --override layers.1.self_attn=mxfp4"),
+        ("Llama", "--format int4 --override lm_head=fp8-row-pow2"),
+        ("Llama", "--format bf16 --override mlp=mxfp4"),
+        ("Qwen2.5-VL", "--format mxfp4 --override layers.0=int8 --override visual=fp8-row-pow2"),
+        ("Gemma 3", "--format int4 --override vision_tower=int4"),
+        ("Gemma 3", "--format int4 --override vision_tower=int8"),
+        ("Qwen3.5-MoE", "--format int8 --override experts=mxfp4"),
+        ("Qwen3.5-MoE", "--format fp8-pow2"),
+        ("Qwen3-MoE", "--format int4 --override layers.0.mlp=mxfp4"),
+        ("Qwen3-MoE", "--format int8 --skip experts"),
+        ("Qwen3-MoE", "--format int4-asym"),
+        ("DeepSeek-V3", "--format int4 --override shared_experts=int8"),
+        ("Llama 4", "--format int4 --override experts=mxfp4"),
+        ("Mamba", "--format int4 --override x_proj=int8"),
+        ("Qwen3.5-MoE", "--format fp8-32x32 --target hf-fp8 --skip layers.0"),
+        ("Llama 4", "--format fp8-64x64 --target hf-fp8"),
+        ("DeepSeek-V3", "--format fp8-128x128 --target hf-fp8"),
+    ],
+)
+def test_other_options_are_right_or_get_advice_that_is(name, options, original, tmp_path):
+    import torch
+
+    if "hf-fp8" in options and torch.cuda.is_available():
+        pytest.skip("beside a GPU, transformers runs hf-fp8 through kernels that it downloads")
+    is_right, warnings = outcome(name, original, tmp_path, *options.split())
+    assert is_right != bool(warnings), warnings
+    if warnings:
+        if "without --override" in warnings[0]:
+            options = re.sub(r" --override \S+", "", options)
+        advised = [*options.split(), *advice_in(warnings[0])]
+        assert outcome(name, original, tmp_path, *advised) == (True, [])
+
+
+def test_an_encoder_and_decoder_generate_with_no_call_before(original, tmp_path):
+    source, class_name = original("BART")[0], ARCHITECTURES["BART"][1]
+    report("convert", source, tmp_path / "out", "--format", "int4")
+    report("convert", tmp_path / "out", tmp_path / "dense", "--format", "bf16")
+    got, wanted = (
+        load(tmp_path / each, class_name)[0].generate(TOKENS, max_new_tokens=4).tolist()
+        for each in ("out", "dense")
+    )
+    assert got == wanted

@@ -1,0 +1,125 @@
+"""Large, empty and unusual tensors, and streams that are closed."""
+
+import json
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+from checkpoint_helpers import matrix, report, run_after, write_llama
+from checks import assert_same_fields
+
+import lowprec as lp
+from lowprec.checkpoints.devices import Cpu
+
+
+def write_by_hand(path, tensors, metadata=None):
+    """Each tensor is a dtype's tag, a shape, and its bytes or, for a hole, their number."""
+    header, end = {"__metadata__": metadata or {}}, 0
+    for name, (tag, shape, data) in tensors.items():
+        span = [end, end := end + (data if isinstance(data, int) else len(data))]
+        header[name] = {"dtype": tag, "shape": shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(b"".join(data for *_, data in tensors.values() if isinstance(data, bytes)))
+        file.truncate(8 + len(text) + end)
+    return path
+
+
+@pytest.fixture
+def small_bands(monkeypatch):
+    monkeypatch.setattr(Cpu, "band_values", 1 << 14)
+
+
+@pytest.mark.parametrize("shape", [(300, 200), (5, 130, 64)])
+@pytest.mark.parametrize("old", ["fp8-128x128", "nvfp4", "int4-g32-asym"])
+@pytest.mark.parametrize("new", ["nvfp4-16x16", "fp8", "int8-row-asym"])
+def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new):
+    x = matrix(*shape) * np.arange(1, shape[-2] + 1).astype("bfloat16")[:, None]
+    saved = {
+        "rows": lp.quantize(x, old, scale_layout="gemm"),
+        "columns": lp.quantize(x, old, axis=-2),
+    }
+    source, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    lp.save(source, saved)
+    report("convert", source, out, "--format", new, "--target", "lowprec")
+    for name, q in lp.load(out).items():
+        assert_same_fields(q, lp.quantize(saved[name].dequantize("float32"), new))
+
+
+def test_bands_change_no_figure_of_compare(tmp_path, monkeypatch):
+    np.save(tmp_path / "x.npy", matrix(300, 200, dtype="float32") * np.arange(300)[:, None])
+    whole = report("compare", tmp_path / "x.npy")["formats"]
+    monkeypatch.setattr(Cpu, "band_values", 1 << 14)
+    for got, wanted in zip(report("compare", tmp_path / "x.npy")["formats"], whole, strict=True):
+        for key in ("bits_per_value", "snr_db", "largest_error", "clipped", "flushed"):
+            assert got[key] == pytest.approx(wanted[key]), (got["format"], key)
+
+
+def test_comparing_and_requantizing_hold_less_than_twice_the_tensor(tmp_path, small_bands):
+    x, out = matrix(16384, 256), tmp_path / "out.safetensors"
+    lp.save(tmp_path / "dense.safetensors", {"x": x})
+    lp.save(tmp_path / "fp8.safetensors", {"x": lp.quantize(x, "fp8-row")})
+    for command in (
+        ["compare", tmp_path / "dense.safetensors", "--formats", "nvfp4"],
+        ["convert", tmp_path / "fp8.safetensors", out, "--format", "nvfp4", "--target", "lowprec"],
+    ):
+        tracemalloc.start()
+        try:
+            report(*command)
+            assert tracemalloc.get_traced_memory()[1] < 2 * x.nbytes
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.parametrize("options", ["--format fp16", "--format int8 --target lowprec"])
+def test_a_long_empty_tensor_is_not_walked(tmp_path, options):
+    tensors = {"none": ("F32", [2**50, 0], b""), "x": ("F32", [1, 8], bytes(32))}
+    source, out = write_by_hand(tmp_path / "in.safetensors", tensors), tmp_path / "out.safetensors"
+    assert report("compare", source)["tensors"] == 1
+    report("convert", source, out, *options.split())
+    assert lp.load(out)["none"].shape == (2**50, 0)
+
+
+def test_inspect_needs_no_room_for_the_tensors(tmp_path):
+    rows = 3 << 20
+    record = {"format": "fp8", "shape": [rows, 1024], "dtype": "float16", "axis": -1}
+    manifest = {"version": 1, "quantized": {"q": record | {"scale_layout": "compact"}}}
+    tensors = {"q:scale": ("F32", [], 4), "q:data": ("U8", [rows, 1024], rows * 1024)}
+    path = write_by_hand(tmp_path / "large.safetensors", tensors, {"lowprec": json.dumps(manifest)})
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))"
+    done = run_after(limit, "inspect", path, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0 and "3.2 GB" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("options", ["--format bf16", "--format int8 --target lowprec"])
+def test_dtypes_that_are_not_computed_with_are_listed_and_copied(tmp_path, options):
+    odd = {
+        "a.weight": ("F4", [2, 3], b"\x21\x43\xf5"),
+        "b.weight": ("F8_E4M3FNUZ", [2, 2], b"\x80\x01\xfe\x7f"),
+        "c": ("F6_E3M2", [4], b"\x9a\xbc\xde"),
+    }
+    source = write_by_hand(tmp_path / "in.safetensors", odd | {"x": ("F32", [1, 8], bytes(32))})
+    out = tmp_path / "out.safetensors"
+    report("convert", source, out, *options.split())
+    listed = report("inspect", source)["tensors"][:3]
+    assert [(each["format"], each["bytes"]) for each in listed] == [
+        *(("float4_e2m1fn", 3), ("float8_e4m3fnuz", 4), ("float6_e3m2fn", 3))
+    ]
+    assert report("inspect", out)["tensors"][:3] == listed
+    assert all(data in out.read_bytes() for *_, data in odd.values())
+
+
+@pytest.mark.parametrize("closed", [[1], [2], [0, 1, 2]])
+def test_closed_streams_change_nothing_else(tmp_path, closed):
+    def close():
+        for number in closed:
+            os.close(number)
+
+    source, out = write_llama(tmp_path / "in"), tmp_path / "out"
+    options = ["--format", "fp8", "--json"]  # It has a warning to give.
+    done = run_after("", "convert", source, out, *options, preexec_fn=close)
+    assert done.returncode == 0 and len(report("inspect", out)["tensors"]) == 11
+    assert 1 in closed or json.loads(done.stdout)["warnings"]
+    assert 2 in closed or done.stderr.count("\n") == 1
