@@ -70,7 +70,7 @@ class Pipeline:
             spans = [(index, index + 1) for index in range(value.shape[0])]
         else:
             spans = self._spans(value)
-            if amax is None and len(spans) > 1 and step.record.plan.tensor_wide_field:
+            if amax is None and len(spans) > 1 and step.record.plan.scheme.tensor_wide_field:
                 amax = self._amax(step.weight.name, value)
         results = (self._round(step, bands.cut(value, *span), amax) for span in spans)
         if len(spans) == 1 and not step.batch_dims:
@@ -106,7 +106,7 @@ class Pipeline:
                 value = member.read(self._device.empty)
                 amaxes.append(self._amax(member.name, value))
                 kept = _already_quantized(step._replace(weight=member), value)
-                scales.add(kept and getattr(kept, step.record.plan.tensor_wide_field or "").item())
+                scales.add(kept and getattr(kept, step.record.plan.scheme.tensor_wide_field or "").item())
             self._amaxes[key] = None if len(scales) == 1 and None not in scales else max(amaxes)
         return self._amaxes[key]
 
@@ -116,7 +116,7 @@ def _already_quantized(step: Step, value: Value) -> QuantizedArray | None:
     record = step.record
     if isinstance(value, np.ndarray) or (value.format, value.axis) != (record.format, record.axis):
         return None
-    wide = record.plan.tensor_wide_field
+    wide = record.plan.scheme.tensor_wide_field
     if wide and getattr(value, wide).ndim != step.batch_dims:
         return None
     return value.with_scale_layout("compact")

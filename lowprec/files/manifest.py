@@ -10,7 +10,7 @@ from lowprec.core.layout import FIELD_NAMES, SCALE_LAYOUTS, Field, Plan, Shape, 
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry, parse_object
 from lowprec.formats import Format
-from lowprec.quantized import QuantizedArray, negative_axis
+from lowprec.quantized import QuantizedArray, check_axis, negative_axis
 
 KEY = "lowprec"
 VERSION = 1
@@ -27,17 +27,14 @@ class Record(NamedTuple):
 
     @property
     def plan(self) -> Plan:
-        axis = negative_axis(self.axis, self.shape, self.format)
+        check_axis(axis := negative_axis(self.axis, self.shape), self.format)
         return plan_for(self.format._scheme, self.shape, axis, self.scale_layout)
 
     def fields(self, batch_dims: int = 0) -> dict[str, Field]:
         """With a tensor-wide scale for each index of the first `batch_dims` dimensions."""
         plan = self.plan
-        fields = dict(plan.fields)
-        if name := plan.tensor_wide_field:
-            leading = plan.data.shape[: -2 if plan.scheme.is_square else -1]
-            fields[name] = fields[name]._replace(shape=leading[:batch_dims])
-        return fields
+        most_dims = len(self.shape) - (2 if plan.scheme.is_square else 1)
+        return plan.stacked_fields(max(min(batch_dims, most_dims), 0))
 
     def assemble(self, **arrays: Any) -> QuantizedArray:
         return QuantizedArray(**self._asdict(), **arrays)
@@ -103,7 +100,7 @@ def _check(record: Record, parts: dict[str, Stored]) -> None:
     if not all(type(size) is int and size >= 0 for size in record.shape):
         raise ValueError(f"shape is {list(record.shape)}; it must be a list of sizes")
     # Each index of some leading dimensions may have a tensor-wide scale of its own.
-    wide = parts.get(record.plan.tensor_wide_field or "")
+    wide = parts.get(record.plan.scheme.tensor_wide_field or "")
     fields = record.fields(batch_dims=len(wide.shape) if wide else 0)
     for name in FIELD_NAMES:
         if (name in parts) != (name in fields):
