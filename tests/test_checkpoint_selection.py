@@ -138,6 +138,15 @@ def test_an_override_covers_a_fused_set_and_a_skip_beats_it(tmp_path, out):
     assert served_as(out, *(name[:-7] for name in (Q, K, V)))["weights"]["num_bits"] == 8
 
 
+def test_a_joined_module_is_found_under_its_own_name_too(tmp_path, out):
+    modules = [f"layers.{at}.attn.{x}_proj" for at in range(2) for x in "qkv"]
+    source = write_modules(tmp_path / "in", [*modules, "layers.2.attn.qkv_proj", "layers.3.mlp.fc"])
+    options = ["--override", "layers.0.attn.k_proj=int8", "--skip", "qkv_proj"]
+    report("convert", source, out, "--format", "mxfp4", *options)
+    groups = [served_as(out, f"layers.{at}.attn.qkv_proj") for at in range(3)]
+    assert [group and group["weights"]["num_bits"] for group in groups] == [8, 4, None]
+
+
 def test_activations_go_to_the_formats_that_take_them(tmp_path, out):
     options = ["--format", "fp8-row", "--activations", "dynamic", "--override", "mlp=int4"]
     written = report("convert", write_llama(tmp_path / "in"), out, *options)

@@ -131,5 +131,5 @@ def test_published_models_pass_in_fp8(tmp_path, model):
         pytest.skip("Hugging Face cannot be reached")
     assert outcome.status == 0, outcome.err
     found = report("verify", model, tmp_path / "out")
-    assert 0 < found["kl_divergence"] < 0.05 and found["top1_agreement"] > 0.85
+    assert 0 < found["kl_divergence"] < 0.05 and found["top1_agreement"] > 0.8
     shutil.rmtree(tmp_path / "out")

@@ -68,11 +68,6 @@ class _Adviser:
         return f"{finding.text}; {options} works" if options else finding.text
 
     def for_misfit(self, misfit: Misfit) -> str:
-        def best(requests: list[Request]) -> str | None:
-            return self._first(requests, lambda failing: not failing) or self._first(
-                requests, lambda failing: True
-            )
-
         request = self._request
         kinds = dict.fromkeys(_kind_of(step) for step in misfit.steps)
         near = dict.fromkeys(f for step in misfit.steps for f in _near(step.record.format))
@@ -81,11 +76,18 @@ class _Adviser:
             for format in near
         ]
         partly.append(request._replace(skip=(*request.skip, *kinds)))
-        wholly = best(list(_in_other_formats(request)))
-        advice = [f"{wholly} fits every weight"] if wholly else []
-        if options := best(partly):
-            advice.append(f"{options} changes only such weights")
-        return ", and ".join(advice) or "--target lowprec holds any shape"
+        ways = {"fits every weight": [*_in_other_formats(request)], "changes only such weights": partly}
+
+        def advice(suits: Callable[[list[str]], bool]) -> str:
+            found = {effect: self._first(requests, suits) for effect, requests in ways.items()}
+            return ", and ".join(f"{how} {effect}" for effect, how in found.items() if how)
+
+        # What a loader would fail on is advised only where it would fail on everything.
+        return (
+            advice(lambda failing: not failing)
+            or advice(lambda failing: True)
+            or "--target lowprec holds any shape"
+        )
 
 
 def _failing(conversion: Conversion) -> list[str]:

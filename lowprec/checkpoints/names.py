@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections.abc import Iterable
 
 from lowprec.checkpoints.families import JOINED, TOWER
 
@@ -50,3 +51,13 @@ def one_expert(module: str) -> tuple[str, int, str] | None:
 def joined_as(module: str) -> tuple[str, str, int] | None:
     """The matrix that servers join a module into, that set's first member, and its place in it."""
     return _JOINED.get(module.rpartition(".")[2])
+
+
+def with_joined(modules: Iterable[str]) -> list[str]:
+    """Modules, each followed by the one that a server makes of it and its fellows."""
+    found = []
+    for module in modules:
+        found.append(module)
+        if (joined := joined_as(module)) and not one_expert(module):
+            found.append(re.sub(r"[^.]+$", joined[0], module))
+    return list(dict.fromkeys(found))

@@ -15,7 +15,7 @@ _WRAPPERS = {"model", "language_model", "text_model", "vision_model", "transform
 
 def covering(modules: Iterable[str], others: Iterable[str], given: Iterable[str] = ()) -> list[str]:
     """`given`, and more until all of `modules` match and none of `others`, from a name's start."""
-    rivals = _without_repeats(others)
+    rivals = names.with_joined(_without_repeats(others))
     found = [re.compile(expression) for expression in given]
     is_clear: dict[str, bool] = {}
 
@@ -36,11 +36,8 @@ def outside_the_layers(quantized: Iterable[str]) -> str:
 
     A tied head has no tensor, and a loader may add a head of its own, so neither can be named.
     """
-    spared = set()
-    for module in quantized:
-        if not names.in_layer(module):
-            joined = names.joined_as(module)
-            spared |= {_leaf(module), *([joined[0]] if joined else [])}
+    outside = (module for module in quantized if not names.in_layer(module))
+    spared = set(map(_leaf, names.with_joined(outside)))
     exceptions = f"(?!{_ANY}({'|'.join(sorted(spared))})$)" if spared else ""
     return f"(?!{names.IN_LAYER}){exceptions}.+$"
 

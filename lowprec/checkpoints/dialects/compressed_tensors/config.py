@@ -56,5 +56,6 @@ def _targets(group: _Group, groups: list[_Group], contents: Contents) -> list[st
     others = [module for other in groups if other is not group for module in other.modules]
     # A shared expert's group must not pass for that of the routed ones.
     spelling = "experts" if group.for_experts else "expert[s]"
-    expressions = patterns.covering(modules, others)
+    # Older versions of vLLM try a joined module's class before the names of its members.
+    expressions = patterns.covering(names.with_joined(modules), others)
     return [*classes, *(f"re:{each.replace('experts', spelling)}" for each in expressions)]
