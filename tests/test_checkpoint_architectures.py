@@ -1,5 +1,5 @@
-"""For each architecture and format, transformers computes with the dequantized weights, or `convert`
-warned that it would not. The manual's table is made of the outcomes: to write it again, run
+"""For each architecture and format, transformers computes with the dequantized weights, or
+`convert` warned that it would not. The manual's table is made of the outcomes: to write it, run
 
     LOWPREC_WRITE_TABLE=1 pytest tests/test_checkpoint_architectures.py
 """

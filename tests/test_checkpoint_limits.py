@@ -33,13 +33,14 @@ def small_bands(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(300, 200), (5, 130, 64)])
-@pytest.mark.parametrize("old", ["fp8-128x128", "nvfp4", "int4-g32-asym"])
+@pytest.mark.parametrize("old", ["fp8-128x128", "nvfp4", "int4-g32-asym", "mxfp6", "int8-row"])
 @pytest.mark.parametrize("new", ["nvfp4-16x16", "fp8", "int8-row-asym"])
 def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new):
     x = matrix(*shape) * np.arange(1, shape[-2] + 1).astype("bfloat16")[:, None]
     saved = {
         "rows": lp.quantize(x, old, scale_layout="gemm"),
         "columns": lp.quantize(x, old, axis=-2),
+        "first": lp.quantize(x, "nvfp4", axis=0),
     }
     source, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
     lp.save(source, saved)
@@ -48,8 +49,10 @@ def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new):
         assert_same_fields(q, lp.quantize(saved[name].dequantize("float32"), new))
 
 
-def test_bands_change_no_figure_of_compare(tmp_path, monkeypatch):
-    np.save(tmp_path / "x.npy", matrix(300, 200, dtype="float32") * np.arange(300)[:, None])
+@pytest.mark.parametrize("shape", [(300, 200), (70_001,), (3, 40_001), (2, 130, 300)])
+def test_bands_change_no_figure_of_compare(tmp_path, monkeypatch, shape):
+    x = matrix(*shape, dtype="float32")
+    np.save(tmp_path / "x.npy", x * np.arange(x.size).reshape(shape))
     whole = report("compare", tmp_path / "x.npy")["formats"]
     monkeypatch.setattr(Cpu, "band_values", 1 << 14)
     for got, wanted in zip(report("compare", tmp_path / "x.npy")["formats"], whole, strict=True):
@@ -57,10 +60,15 @@ def test_bands_change_no_figure_of_compare(tmp_path, monkeypatch):
             assert got[key] == pytest.approx(wanted[key]), (got["format"], key)
 
 
-def test_comparing_and_requantizing_hold_less_than_twice_the_tensor(tmp_path, small_bands):
-    x, out = matrix(16384, 256), tmp_path / "out.safetensors"
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((16384, 256), -1), ((16384, 256), 0), ((64, 65536), -1), ((1 << 24,), 0)]
+)
+def test_comparing_and_requantizing_hold_less_than_twice_the_tensor(
+    tmp_path, small_bands, shape, axis
+):
+    x, out = matrix(*shape), tmp_path / "out.safetensors"
     lp.save(tmp_path / "dense.safetensors", {"x": x})
-    lp.save(tmp_path / "fp8.safetensors", {"x": lp.quantize(x, "fp8-row")})
+    lp.save(tmp_path / "fp8.safetensors", {"x": lp.quantize(x, "fp8-row", axis=axis)})
     for command in (
         ["compare", tmp_path / "dense.safetensors", "--formats", "nvfp4"],
         ["convert", tmp_path / "fp8.safetensors", out, "--format", "nvfp4", "--target", "lowprec"],

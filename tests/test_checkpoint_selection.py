@@ -70,6 +70,14 @@ def test_towers_routers_and_heads_stay_dense(multimodal, out):
     assert written["warnings"] == []
 
 
+def test_what_vllm_holds_dense_stays_so(tmp_path, out):
+    dense = ["layers.61.eh_proj", "layers.0.attn.indexer.wk", "layers.0.attn.indexer.weights_proj"]
+    source = write_modules(tmp_path / "in", [*dense, "layers.0.attn.indexer.wq_b"])
+    report("convert", source, out, "--format", "mxfp4")
+    assert formats_in(out).keys() == {"layers.0.attn.indexer.wq_b"}
+    assert not any(served_as(out, module) for module in dense)
+
+
 def test_a_model_that_is_all_tower_is_quantized(tmp_path, out):
     report("convert", write_modules(tmp_path / "in", VISION), out, "--format", "mxfp4")
     assert formats_in(out).keys() == set(VISION)
@@ -112,7 +120,7 @@ def test_overrides_reach_what_they_name(multimodal, out, overrides, changed):
     [
         ("absent=fp8", "--override absent matches no tensor"),
         ("embed_tokens=fp8", "matches nothing that can be quantized"),
-        ("gate=mxfp4", "vLLM holds most routers dense"),
+        ("gate=mxfp4", f"vLLM holds {ROUTER}.weight dense"),
     ],
 )
 def test_an_override_that_will_not_do_what_it_says_is_warned_of(multimodal, out, override, warning):

@@ -76,7 +76,10 @@ class _Adviser:
             for format in near
         ]
         partly.append(request._replace(skip=(*request.skip, *kinds)))
-        ways = {"fits every weight": [*_in_other_formats(request)], "changes only such weights": partly}
+        ways = {
+            "fits every weight": [*_in_other_formats(request)],
+            "changes only such weights": partly,
+        }
 
         def advice(suits: Callable[[list[str]], bool]) -> str:
             found = {effect: self._first(requests, suits) for effect, requests in ways.items()}

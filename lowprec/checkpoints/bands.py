@@ -1,50 +1,78 @@
-"""Taking a value apart along its first axis, so that float32 copies stay small."""
+"""Taking a value apart, so that float32 copies stay small."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from lowprec.checkpoints.weight import Value
-from lowprec.core.layout import FIELD_NAMES, Shape, ceil_div, round_up
+from lowprec.core.layout import FIELD_NAMES, Shape, ceil_div, packed_bytes
 from lowprec.files.manifest import Record
+from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
-
-_TALLEST_BLOCK = 128
 
 
 def fields_of(q: QuantizedArray) -> dict[str, Any]:
     return {name: array for name in FIELD_NAMES if (array := getattr(q, name)) is not None}
 
 
-def spans(value: Value, most_values: int) -> Iterator[tuple[int, int]]:
-    """Ranges of the first axis that cut no block of any format."""
+def spans(value: Value, most_values: int, formats: Iterable[Format]) -> list[tuple[int, int]]:
+    """Ranges of the first axis that cut no block, of its own or of `formats` along the last."""
     shape = value.shape
-    if len(shape) < 2 or (isinstance(value, QuantizedArray) and value.axis == -len(shape)):
-        yield 0, shape[0]
-        return
-    step = max(most_values // max(math.prod(shape[1:]), 1), 1)
-    step = round_up(step, _TALLEST_BLOCK) if len(shape) == 2 else step
-    for start in range(0, shape[0], step):
-        yield start, min(start + step, shape[0])
+    if len(shape) < 2:
+        return [(0, shape[0])]
+    heights = [format._scheme.block_rows for format in formats] if len(shape) == 2 else []
+    height = math.lcm(*heights, 1 if isinstance(value, np.ndarray) else _grain(value, 0))
+    return _ranges(shape, 0, most_values, height)
 
 
-def cut(value: Value, start: int, stop: int) -> Value:
-    """`value[start:stop]`, which stays quantized unless that would cut a block."""
+def column_spans(q: QuantizedArray, most_values: int) -> list[tuple[int, int]]:
+    """The same of the last axis, for where even one band is too large."""
+    return _ranges(q.shape, -1, most_values, _grain(q, -1))
+
+
+def _ranges(shape: Shape, axis: int, most_values: int, grain: int) -> list[tuple[int, int]]:
+    length = shape[axis]
+    step = max(most_values * length // max(math.prod(shape), 1) // grain, 1) * grain
+    return [(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def _is_blocked(q: QuantizedArray, axis: int) -> bool:
+    return (axis - q.axis) % len(q.shape) == 0
+
+
+def _grain(q: QuantizedArray, axis: int) -> int:
+    """Cuts of the first or the blocked axis at its multiples leave blocks and bytes whole."""
+    scheme = q.format._scheme
+    if _is_blocked(q, axis):
+        return math.lcm(scheme.block_columns or 1, 8)
+    return scheme.block_rows if len(q.shape) == 2 else 1
+
+
+def cut(value: Value, start: int, stop: int, axis: int = 0) -> Value:
+    """A range of the first axis or the blocked one. It stays quantized unless a block is cut."""
+    index = (slice(None),) * (axis % len(value.shape)) + (slice(start, stop),)
     if isinstance(value, np.ndarray):
-        return value[start:stop]
-    if (start, stop) == (0, value.shape[0]):
+        return value[index]
+    length, grain = value.shape[axis], _grain(value, axis)
+    if (start, stop) == (0, length):
         return value
-    height = value.format._scheme.block_rows if len(value.shape) == 2 else 1
-    ends_inside = stop % height and stop != value.shape[0]
-    if value.axis == -len(value.shape) or start % height or ends_inside:
-        return value.dequantize("float32")[start:stop]
-    fields = fields_of(value.with_scale_layout("compact"))
+    if start % grain or (stop % grain and stop != length):
+        return value.dequantize("float32")[index]
+    scheme, fields = value.format._scheme, fields_of(value.with_scale_layout("compact"))
     for name, array in fields.items():
-        rows = 1 if name == "data" else height
-        fields[name] = array[start // rows : ceil_div(stop, rows)] if array.ndim else array
-    return _like(value, (stop - start, *value.shape[1:]), value.axis, fields)
+        if not _is_blocked(value, axis):
+            rows = 1 if name == "data" else grain
+            fields[name] = array[start // rows : ceil_div(stop, rows)] if array.ndim else array
+        elif name == "data":
+            first, last = (packed_bytes(end, scheme.element.bits) for end in (start, stop))
+            fields[name] = array[..., first:last].copy()
+        elif (group := scheme.block_columns) and name != "global_scale":
+            fields[name] = array[..., start // group : ceil_div(stop, group)].copy()
+    shape = list(value.shape)
+    shape[axis] = stop - start
+    return _like(value, tuple(shape), value.axis, fields)
 
 
 def join(parts: Iterable[QuantizedArray], record: Record, batch_dims: int) -> QuantizedArray:

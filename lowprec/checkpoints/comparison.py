@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,8 @@ def measure(
     name: str, value: Value, formats: Iterable[Format], device: Device
 ) -> Iterator[tuple[Format, Tally]]:
     """A band at a time, so that the float32 copies stay small."""
-    spans = list(bands.spans(value, device.band_values))
+    tallies = dict.fromkeys(formats, Tally())
+    spans = bands.spans(value, device.band_values, tallies)
 
     def pieces() -> Iterator[np.ndarray]:
         for span in spans:
@@ -91,46 +93,45 @@ def measure(
             yield band if isinstance(band, np.ndarray) else band.dequantize()
 
     amax = max(finite_amax(name, device.upload(piece)) for piece in pieces())
-    tallies = dict.fromkeys(formats, Tally())
     for piece in pieces():
-        x, reference = device.upload(piece), device.upload(piece.astype(np.float32, copy=False))
+        x = device.upload(piece)
         for format in tallies:
             is_shared = len(spans) > 1 and format._scheme.needs_tensor_amax
-            tallies[format] += _measure(x, reference, format, amax if is_shared else None, device)
+            tallies[format] += _measure(x, piece, format, amax if is_shared else None, device)
     for format, tally in tallies.items():
         fields = Record(format, value.shape, "float32").fields().values()
         yield format, replace(tally, stored_bytes=sum(field.nbytes for field in fields))
 
 
-def _measure(x: Any, reference: Any, format: Format, amax: float | None, device: Device) -> Tally:
-    """`x` is on the device, and `reference` is the same in float32."""
-    started = time.perf_counter()
-    q = api.quantize(x, format, amax=amax)
-    quantized = time.perf_counter()
-    restored = q.dequantize()
-    seconds = quantized - started, time.perf_counter() - quantized
-    if device.is_gpu:  # Those first calls compiled the kernels, and did not wait for them.
-        seconds = (
-            _gpu_seconds(lambda: api.quantize(x, format, amax=amax, out=q), device),
-            _gpu_seconds(lambda: q.dequantize(out=restored), device),
-        )
-    tally = Tally(x.size, x.nbytes, q.nbytes, *seconds)
-    arrays = [reference, q.dequantize("float32"), *_range_of(q, device)]
-    arrays = [array.reshape(-1) for array in arrays]
+def _measure(x: Any, host: np.ndarray, format: Format, amax: float | None, device: Device) -> Tally:
+    """`x` is on the device, and `host` is the same in NumPy."""
+    q, seconds = _timed(partial(api.quantize, x, format, amax=amax), device)
+    tally = Tally(x.size, x.nbytes, quantize_seconds=seconds)
     chunk = 1 << (24 if device.is_gpu else 16)
-    for start in range(0, x.size, chunk):
-        tally += _errors(*(array[start : start + chunk] for array in arrays))
+    for start, stop in bands.column_spans(q, device.band_values):
+        part = bands.cut(q, start, stop, axis=-1)
+        assert isinstance(part, QuantizedArray)
+        tally += Tally(dequantize_seconds=_timed(part.dequantize, device)[1])
+        reference = device.upload(np.ascontiguousarray(host[..., start:stop], np.float32))
+        arrays = [reference, part.dequantize("float32"), *_range_of(part, device)]
+        arrays = [array.reshape(-1) for array in arrays]
+        for first in range(0, reference.size, chunk):
+            tally += _errors(*(array[first : first + chunk] for array in arrays))
     return tally
 
 
-def _gpu_seconds(work: Any, device: Device) -> float:
-    work()
+def _timed(work: Callable[..., Any], device: Device) -> tuple[Any, float]:
+    started = time.perf_counter()
+    result = work()
+    if not device.is_gpu:
+        return result, time.perf_counter() - started
+    work(out=result)  # The first calls compile the kernels, and do not wait for them.
     device.synchronize()
     started = time.perf_counter()
     for _ in range(_GPU_REPEATS):
-        work()
+        work(out=result)
     device.synchronize()
-    return (time.perf_counter() - started) / _GPU_REPEATS
+    return result, (time.perf_counter() - started) / _GPU_REPEATS
 
 
 def _range_of(q: QuantizedArray, device: Device) -> Iterator[Any]:

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 # Each of these is the end of a module's name, from one of its dots.
 HEAD = r"lm_head(\.\w+)?|embed_out|unembed|output|head|score|classifier|predictions\.decoder"
 ROUTER = r"gate(\.wg|\.linear)?|router(\.\w+)?|shared_expert_gate"
+# vLLM has no quantized form of these: the input of a draft layer, and sparse attention's indexer.
+SERVED_DENSE = r"eh_proj|indexer\.(wk|weights_proj)"
 NORM = r"\w*norm[0-9]*|ln(_\w+|[0-9]*)"
 EMBEDDING = (
     r"(?!embed_out|unembed)"

@@ -12,6 +12,7 @@ from lowprec.checkpoints.devices import Device, finite_amax, map_arrays
 from lowprec.checkpoints.steps import Step
 from lowprec.checkpoints.weight import Value
 from lowprec.core import dtypes
+from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
 
 
@@ -69,7 +70,7 @@ class Pipeline:
         if step.batch_dims:
             spans = [(index, index + 1) for index in range(value.shape[0])]
         else:
-            spans = self._spans(value)
+            spans = self._spans(value, step.record.format)
             if amax is None and len(spans) > 1 and step.record.plan.scheme.tensor_wide_field:
                 amax = self._amax(step.weight.name, value)
         results = (self._round(step, bands.cut(value, *span), amax) for span in spans)
@@ -83,11 +84,11 @@ class Pipeline:
         q = api.quantize(values, step.record.format, axis=step.axis, amax=amax)
         return map_arrays(self._device.download, q)
 
-    def _spans(self, value: Value) -> list[tuple[int, int]]:
+    def _spans(self, value: Value, *formats: Format) -> list[tuple[int, int]]:
         """Only a quantized value gets a float32 copy, so only that is taken a band at a time."""
         if isinstance(value, np.ndarray):
             return [(0, len(value))]
-        return list(bands.spans(value, self._device.band_values))
+        return bands.spans(value, self._device.band_values, formats)
 
     def _on_device(self, value: Value) -> Any:
         uploaded = self._device.upload(value)
@@ -106,7 +107,9 @@ class Pipeline:
                 value = member.read(self._device.empty)
                 amaxes.append(self._amax(member.name, value))
                 kept = _already_quantized(step._replace(weight=member), value)
-                scales.add(kept and getattr(kept, step.record.plan.scheme.tensor_wide_field or "").item())
+                scales.add(
+                    kept and getattr(kept, step.record.plan.scheme.tensor_wide_field or "").item()
+                )
             self._amaxes[key] = None if len(scales) == 1 and None not in scales else max(amaxes)
         return self._amaxes[key]
 

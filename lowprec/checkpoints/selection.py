@@ -12,6 +12,7 @@ from lowprec.checkpoints.weight import Weight
 
 # The reasons that an override may set aside.
 EMBEDDING, ROUTER, HEAD, TOWER = "embedding", "router", "output head", "vision or audio tower"
+SERVED_DENSE = "vLLM holds it dense"
 
 
 class Default(NamedTuple):
@@ -72,7 +73,12 @@ def _by_own_name(weight: Weight, family: Family, modules: bool) -> Default | Non
         return Default(EMBEDDING if embedding else "not a matrix")
     if modules and not is_module:
         return Default(EMBEDDING if embedding else "not a Linear weight")
-    return embedding or named(ROUTER, families.ROUTER) or named(HEAD, families.HEAD)
+    return (
+        embedding
+        or named(ROUTER, families.ROUTER)
+        or named(HEAD, families.HEAD)
+        or named(SERVED_DENSE, families.SERVED_DENSE)
+    )
 
 
 def select(

@@ -6,7 +6,7 @@ from lowprec.checkpoints import experts
 from lowprec.checkpoints.dialects.gpt_oss import GptOss
 from lowprec.checkpoints.dialects.target import Contents, Target
 from lowprec.checkpoints.loaders.finding import Finding
-from lowprec.checkpoints.selection import ROUTER, joined_sets
+from lowprec.checkpoints.selection import ROUTER, SERVED_DENSE, joined_sets
 from lowprec.checkpoints.weight import Weight
 from lowprec.formats import FP8, MXFP8, Int4, Int8
 
@@ -18,8 +18,9 @@ def findings(contents: Contents) -> Iterator[Finding]:
         yield from _of_format(target, weights)
     if isinstance(contents.first, GptOss) and any(map(experts.is_fused, contents.dense)):
         yield Finding("vLLM takes all experts under the gpt-oss target for MXFP4, skipped or not")
-    if router := next((name for name, why in contents.asked.items() if why == ROUTER), None):
-        yield Finding(f"vLLM holds most routers dense, and then fails to load {router}")
+    asked = (name for name, why in contents.asked.items() if why in (ROUTER, SERVED_DENSE))
+    if name := next(asked, None):
+        yield Finding(f"vLLM holds {name} dense in most models, and then fails to load it")
 
 
 def _of_format(target: Target, weights: list[Weight]) -> Iterator[Finding]:
