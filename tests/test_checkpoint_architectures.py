@@ -42,7 +42,7 @@ ARCHITECTURES = {
         "shared_experts",
         {"v_head_dim": 64},
     ),
-    "Qwen3.5-MoE": ("fused MoE", "Qwen3_5MoeForCausalLM", "layers.0", {"fused": True}),
+    "Qwen3.5-MoE": ("fused MoE", "Qwen3_5MoeForConditionalGeneration", "layers.0", {"fused": True}),
     "Llama 4": ("fused MoE", "Llama4ForConditionalGeneration", "layers.0", {}),
     "Granite MoE": ("fused MoE", "GraniteMoeForCausalLM", "experts", {}),
     "gpt-oss": ("fused MoE", "GptOssForCausalLM", "layers.0", {}),
@@ -55,6 +55,7 @@ ARCHITECTURES = {
     "Qwen2-Audio": ("multimodal", "Qwen2AudioForConditionalGeneration", "layers.1.mlp", {}),
     "BERT": ("encoder", "BertForMaskedLM", "layer.0", {}),
     "ModernBERT": ("encoder", "ModernBertForMaskedLM", "Wo", {"intermediate_size": 128}),
+    "Nomic BERT": ("encoder", "NomicBertForMaskedLM", "Wqkv", {}),
     "ViT": ("encoder", "ViTModel", "query", {}),
     "T5": ("encoder-decoder", "T5ForConditionalGeneration", "encoder", {}),
     "BART": ("encoder-decoder", "BartForConditionalGeneration", "decoder.layers.0", {}),
@@ -190,6 +191,7 @@ def test_the_targets_are_just_the_modules_that_were_quantized(name, original, tm
         ("Qwen3-MoE", "--format int4-asym"),
         ("DeepSeek-V3", "--format int4 --override shared_experts=int8"),
         ("Llama 4", "--format int4 --override experts=mxfp4"),
+        ("Nomic BERT", "--format fp8-64x64 --target hf-fp8"),
         ("Mamba", "--format int4 --override x_proj=int8"),
         ("Qwen3.5-MoE", "--format fp8-32x32 --target hf-fp8 --skip layers.0"),
         ("Llama 4", "--format fp8-64x64 --target hf-fp8"),
@@ -208,6 +210,18 @@ def test_other_options_are_right_or_get_advice_that_is(name, options, original, 
             options = re.sub(r" --override \S+", "", options)
         advised = [*options.split(), *advice_in(warnings[0])]
         assert outcome(name, original, tmp_path, *advised) == (True, [])
+
+
+def test_a_family_that_loads_only_dense_is_told_so(tmp_path):
+    source, out = write_small_model(tmp_path / "in", "Dinov2Model"), tmp_path / "out"
+    (warning,) = report("convert", source, out, "--format", "int8")["warnings"]
+    assert "fail on any quantized checkpoint" in warning and "--format bf16" in warning
+    with pytest.raises(ValueError, match="weights_in"):
+        load(out, "Dinov2Model")
+    report("convert", out, tmp_path / "dense", "--format", "bf16")
+    assert (
+        0 < distance(*(logits(each, "Dinov2Model") for each in (tmp_path / "dense", source))) < 0.1
+    )
 
 
 def test_an_encoder_and_decoder_generate_with_no_call_before(original, tmp_path):

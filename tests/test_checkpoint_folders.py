@@ -98,6 +98,7 @@ def test_all_but_the_weights_is_copied_and_the_rest_is_named(llama, out):
         *("2_Dense/config.json", "2_Dense/model.safetensors", "original/params.json"),
     ]
     named = ["mtp.safetensors", "pytorch_model.bin", "original/consolidated.00.pth"]
+    named += ["pytorch_model.bin.index.json", "quantize_config.json"]
     add(llama, *copied, *named, ".git/HEAD", "step-5/config.json", "step-5/model.safetensors")
     (llama / "loop").symlink_to(llama)
     (llama / "dangling").symlink_to("absent")

@@ -78,6 +78,13 @@ def test_what_vllm_holds_dense_stays_so(tmp_path, out):
     assert not any(served_as(out, module) for module in dense)
 
 
+def test_a_part_of_a_model_keeps_its_own_exceptions(tmp_path, out):
+    modules = ["decoder.transformer.h.0.attn.c_attn", "encoder.layer.0.output.dense"]
+    source = write_modules(tmp_path / "in", modules, decoder={"model_type": "gpt2"})
+    written = report("convert", source, out, "--format", "mxfp4")
+    assert written["skipped"] == {f"{modules[0]}.weight": "Conv1D weight"}
+
+
 def test_a_model_that_is_all_tower_is_quantized(tmp_path, out):
     report("convert", write_modules(tmp_path / "in", VISION), out, "--format", "mxfp4")
     assert formats_in(out).keys() == set(VISION)

@@ -7,7 +7,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from lowprec.checkpoints.locate import CONFIG, MODELOPT_CONFIG, OTHER_WEIGHTS, Location, has_suffix
+from lowprec.checkpoints.locate import (
+    CONFIG,
+    INDEX,
+    MODELOPT_CONFIG,
+    OTHER_WEIGHTS,
+    Location,
+    has_suffix,
+)
 
 # These say how the weights are stored, so they are true of one checkpoint only.
 DESCRIPTIONS = (CONFIG, MODELOPT_CONFIG, "quantiz*_config.json")
@@ -47,12 +54,12 @@ def find(location: Location, out: Path) -> Companions:
         for path in sorted(folder.iterdir()):
             place = path.relative_to(top)
             # sentence-transformers numbers the further modules of a model, which have weights too.
-            is_module = len(place.parts) > 1 and re.match(r"[0-9]+_", place.parts[0])
+            is_module = re.match(r"[0-9]+_", place.parts[0]) and (top / place.parts[0]).is_dir()
             if path in shards or (path.exists() and out.exists() and path.samefile(out)):
                 continue
             if path.is_dir():
                 is_tool = path.name.startswith(".") or path.name == "__pycache__"
-                if _holds_another_model(path) and not re.match(r"[0-9]+_", place.parts[0]):
+                if _holds_another_model(path) and not is_module:
                     unread.append(place)
                 elif not is_tool and path.resolve() not in above:
                     walk(path, above | {path.resolve()})
@@ -62,8 +69,10 @@ def find(location: Location, out: Path) -> Companions:
                 unread.append(place)
             elif is_named(path, OTHER_WEIGHTS) and not is_module:
                 other_forms.append(place)
-            elif not is_named(path, (*DESCRIPTIONS, *_INDEXES) if folder == top else ()):
+            elif folder != top or not is_named(path, (*DESCRIPTIONS, *_INDEXES)):
                 files[place] = path
+            elif path.name not in (CONFIG, INDEX):
+                other_forms.append(place)
 
     walk(top, {top.resolve()})
     pointers = [place for place, path in files.items() if _is_pointer(path)]
@@ -73,8 +82,8 @@ def find(location: Location, out: Path) -> Companions:
         ("these are Git LFS pointers; run git lfs pull, and convert again", pointers),
     ]
     warnings = [f"in {top}, {text}: {listing(paths)}" for text, paths in remarks if paths]
-    notes = [f"weights in other forms are left out: {listing(other_forms)}"] * bool(other_forms)
-    return Companions(files, notes, warnings)
+    notes = [f"the files of weights in other forms are left out: {listing(other_forms)}"]
+    return Companions(files, notes if other_forms else [], warnings)
 
 
 def _holds_another_model(folder: Path) -> bool:

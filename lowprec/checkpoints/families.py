@@ -4,6 +4,7 @@ A checkpoint does not name its modules' classes, so names decide. The lists foll
 transformers 5.27 and vLLM 0.35.
 """
 
+import re
 from typing import Any, Literal, NamedTuple
 
 # Each of these is the end of a module's name, from one of its dots.
@@ -54,9 +55,11 @@ class Family(NamedTuple):
     name: str
     experts: FusedExperts | None
     conv1d: str | None  # Modules that hold [in, out] matrices.
-    regrouped: str | None  # Modules that transformers splits or joins as it loads them.
+    regrouped: str | None  # Modules that transformers rearranges as it loads them, if dense.
+    unpacked: str | None  # The same, but it first takes them for quantized, even if dense.
+    splits: bool  # It splits some weight in a way that fails beside any quantization_config.
     own_target: str | None  # The dialect that the family is published in.
-    reads_weights: bool  # transformers' initialization wants a `weight` in each Linear.
+    reads_weights: bool  # transformers' code for it wants a plain `weight` in each Linear.
     renames: bool  # transformers gives modules inside the layers other names than those on disk.
     is_decoder: bool  # A text generator that is only ever entered through its `forward`.
 
@@ -67,10 +70,12 @@ def _each(model_types: str, fact: Any) -> dict[str, Any]:
 
 _EXPERTS = {
     **_each(
-        """afmoe cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5_moe exaone_moe
-        flex_olmo glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa hunyuan_v1_moe longcat_flash olmoe
-        qwen2_moe qwen3_5_moe qwen3_5_moe_text qwen3_moe qwen3_next qwen3_omni_moe qwen4_exp
-        qwen4_exp_text qwen4_moe qwen4_moe_text solar_open""",
+        """afmoe axk1 axk2 bailing_hybrid beam cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32
+        dots1 ernie4_5_moe exaone_moe flex_olmo flint glm4_moe glm4_moe_lite glm4v_moe glm5_next
+        glm5_next_text glm_moe_dsa hunyuan_v1_moe hy_v3 kimi_k25 kolibri1 kolibri1_1 laguna
+        longcat_flash mellum mimo_v2_flash minicpm5_moe olmoe param2moe qwen2_moe qwen3_5_moe
+        qwen3_5_moe_text qwen3_moe qwen3_next qwen3_omni_moe qwen4_exp qwen4_exp_text qwen4_moe
+        qwen4_moe_text sarvam_mla sarvam_moe solar_open""",
         FusedExperts("merges"),
     ),
     **_each("llama4 llama4_text", FusedExperts("apart", is_transposed=True)),
@@ -85,59 +90,69 @@ _CONV1D = _each(
     "clvp decision_transformer gpt-sw3 gpt2 imagegpt openai-gpt", r"c_attn|q_attn|c_proj|c_fc"
 )
 _REGROUPED = {
-    **_each("bailing_hybrid glm5_next kimi_linear olmo_hybrid", r"[qkv]_conv1d"),
-    **_each("gte nemotron_h_omni qianfan_ocr radio tipsv2", r"qkv|qkv_proj|up_gate_proj|w12"),
+    **_each("gte nemotron_h_omni radio", r"qkv|qkv_proj|up_gate_proj"),
     **_each("jina_embeddings_v3 kimi_k25 nomic_bert", r"wqkv"),
-    **_each("molmo2 molmo3", r"att_proj|ff_proj"),
     **_each("param2moe sarvam_moe", r"query_key_value"),
-    **_each("inkling2 inkling2_loop inkling2_text inkling2_loop_text", r"unembed"),
-    **_each("dinov2 dinov2_with_registers", r"weights_in"),
-    "ernie4_5_vl_moe": r"mlp\.gate",
-    "hrm_text": r"gqkv_proj|gate_up_proj",
     "lara_mini": r"linear_attn\.in_proj",
-    "minimax_m3_vl": r"(mlp|shared_experts)\.(gate|up)_proj",
     "mistral_large4": r"attention\.w[qk]",
+}
+_UNPACKED = {
+    **_each("bailing_hybrid glm5_next glm5_next_text kimi_linear olmo_hybrid", r"[qkv]_conv1d"),
+    **_each("inkling2 inkling2_loop inkling2_text inkling2_loop_text", r"unembed|lm_head"),
+    "minimax_m3_vl": r"(mlp|shared_experts)\.(gate|up)_proj",
     "ovis2_5": r"vte",
     "step3p7": r"moe\.(gate|up)_proj",
-    "unlimited_ocr": r"qkv_proj",
 }
+_SPLITS = _each(
+    """dinov2 dinov2_with_registers ernie4_5_vl_moe gradium_phonon_tts hrm_text inkling_mm_model
+    molmo2 molmo2_text molmo3 molmo3_text nemo_speechlm qianfan_ocr sapiens2 tipsv2
+    tipsv2_vision_model unlimited_ocr""",
+    True,
+)
 _OWN_TARGETS = {"gpt_oss": "gpt-oss"}
 _READS_WEIGHTS = _each(
-    """blt clip falcon falcon_mamba funnel gpt_bigcode kosmos-2 longt5 mamba mamba2 modernbert
-    modernbert-decoder mt5 nanochat pix2struct recurrent_gemma rwkv siglip siglip2
-    switch_transformers t5 udop umt5 xlstm""",
+    """blt bridgetower clap clip clipseg clvp ctrl cvt d_fine deimv2 dinov3_vit falcon falcon_mamba
+    funnel gpt_bigcode grounding-dino groupvit hiera ijepa kosmos-2 longt5 lw_detr mamba mamba2
+    mask2former mgp-str mlcd mm-grounding-dino modernbert modernbert-decoder mt5 nanochat neomme
+    oneformer owlv2 owlvit pi05 pix2struct pop2piano pvt pvt_v2 radio recurrent_gemma rt_detr
+    rt_detr_v2 rwkv seggpt siglip siglip2 siglip2_vision_model siglip_vision_model swiftformer
+    swin2sr switch_transformers t5 timesformer udop umt5 videoprism vitdet vjepa2 xclip xlstm""",
     True,
 )
 _RENAMES = _each(
-    """axk2 bailing_hybrid beit cohere_asr cosmos3_edge cosmos3_omni deepseek_v4 deit dinov2 dory
-    ergo exaone glm5_next gte hrm_text hy_v3 hy_v4 hy_v4_vl inkling2 inkling2_loop inkling2_text
-    inkling2_loop_text inkling_mm_model jina_embeddings_v3 kimi_k25 kimi_linear laguna lfm3 lfm3_vl
-    minicpm5_moe minimax_m3_vl mistral_large4 mistral_large4_text molmo2 molmo3 nomic_bert param2moe
-    sarvam_moe step3p7 swin vit""",
+    """axk2 bailing_hybrid beit cohere_asr cosmos3_edge cosmos3_omni deepseek_v4 deit dory ergo
+    exaone glm5_next gte hy_v3 hy_v4 hy_v4_vl inkling2 inkling2_loop inkling2_loop_text
+    inkling2_text jina_embeddings_v3 kimi_k25 kimi_linear laguna lara_mini lfm3 lfm3_vl minicpm5_moe
+    minimax_m3_vl mistral_large4 mistral_large4_text nomic_bert param2moe sarvam_moe step3p7 swin
+    vit""",
     True,
 )
 _DECODERS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
 def family_of(config: dict[str, Any]) -> Family:
-    """A multimodal model also has the exceptions of the language model in it."""
-    text = config.get("text_config")
-    text = text if isinstance(text, dict) else {}
-    types = [str(each.get("model_type", "this model")) for each in (config, text)]
+    """A composite model also has the exceptions of its parts, apart from most of its towers'."""
+    parts, towers = [config], []
+    for part in parts:
+        for key, inner in part.items():
+            if isinstance(inner, dict) and "model_type" in inner:
+                (towers if re.fullmatch(TOWER, key) else parts).append(inner)
 
-    def fact(table: dict[str, Any]) -> Any:
+    def fact(table: dict[str, Any], among: list[dict[str, Any]] = parts) -> Any:
+        types = (str(part.get("model_type")) for part in among)
         return next((table[name] for name in types if name in table), None)
 
     classes = config.get("architectures")
     is_other = isinstance(classes, list) and not all(str(c).endswith(_DECODERS) for c in classes)
-    has_encoder = config.get("is_encoder_decoder") or text.get("is_encoder_decoder")
     return Family(
-        types[0],
-        fact(_EXPERTS),
-        fact(_CONV1D),
-        fact(_REGROUPED),
-        fact(_OWN_TARGETS),
-        bool(fact(_READS_WEIGHTS)),
-        bool(fact(_RENAMES)),
-        not (is_other or has_encoder),
+        name=str(config.get("model_type", "this model")),
+        experts=fact(_EXPERTS),
+        conv1d=fact(_CONV1D),
+        regrouped=fact(_REGROUPED),
+        unpacked=fact(_UNPACKED),
+        splits=bool(fact(_SPLITS, parts + towers)),
+        own_target=fact(_OWN_TARGETS),
+        reads_weights=bool(fact(_READS_WEIGHTS)),
+        renames=bool(fact(_RENAMES)),
+        is_decoder=not (is_other or any(part.get("is_encoder_decoder") for part in parts)),
     )

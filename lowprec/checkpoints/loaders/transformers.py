@@ -5,8 +5,9 @@ own modules, and unpacks them in the first `forward`. Told to `dequantize`, it b
 and unpacks each weight as it comes, whatever its name, but all by one of the config's groups.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from lowprec.checkpoints import names
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
@@ -30,6 +31,13 @@ def should_dequantize(contents: Contents) -> bool:
 
 def findings(contents: Contents, dtype: str) -> Iterator[Finding]:
     first = contents.first
+    if contents.family.splits:
+        yield Finding(
+            f"transformers splits weights of {contents.family.name} as it loads them, and so may "
+            "fail on any quantized checkpoint of it; converting this one with --format bf16 gives "
+            "it the rounded weights"
+        )
+        return
     if first.dtype != dtype:
         formats = " and ".join(dict.fromkeys(str(each.format) for each in contents.quantized))
         yield Finding(
@@ -95,17 +103,18 @@ def _passes_dense(contents: Contents) -> bool:
 
 
 def _regrouped(contents: Contents) -> Iterator[Finding]:
-    def first_of(weights: list[Weight]) -> Weight | None:
-        expression = contents.family.regrouped
+    def first_of(weights: Iterable[Weight], expression: str | None) -> Weight | None:
         return next((each for each in weights if names.ends_in(each.module, expression)), None)
 
-    quantized = first_of([each for weights in contents.quantized.values() for each in weights])
-    if quantized and not isinstance(contents.first, HfFp8):
+    family = contents.family
+    unpacked = None if isinstance(contents.first, HfFp8) else family.unpacked
+    either = "|".join(filter(None, [family.regrouped, unpacked]))
+    if quantized := first_of(chain.from_iterable(contents.quantized.values()), either):
         yield Finding(
-            f"transformers regroups {quantized.name} as it loads it, and fails if it is quantized",
-            skip=rf"re:(?i)(.*\.)?({contents.family.regrouped})$",
+            f"transformers regroups {quantized.name} as it loads it, and may lose its scales",
+            skip=rf"re:(?i)(.*\.)?({either})$",
         )
-    elif (dense := first_of(contents.dense)) and not _passes_dense(contents):
+    elif (dense := first_of(contents.dense, family.unpacked)) and not _passes_dense(contents):
         yield Finding(
             f"transformers regroups {dense.name} as it loads it, and fails to beside "
             f"{_regrouping_target(contents).format}"
@@ -144,7 +153,7 @@ def _default_way(contents: Contents) -> Iterator[Finding]:
         format = target.format
         asked = {w.name: contents.asked.get(w.name) for w in contents.quantized[target]}
         if target.is_packed and family.reads_weights:
-            yield Finding(f"transformers fails to initialize {family.name} in {format} {mixed}")
+            yield Finding(f"transformers may fail to set up {family.name} in {format} {mixed}")
         if family.renames:
             yield Finding(f"transformers renames the layers of {family.name}, so confuses formats")
         for name, why in asked.items():
