@@ -219,9 +219,8 @@ def test_a_family_that_loads_only_dense_is_told_so(tmp_path):
     with pytest.raises(ValueError, match="weights_in"):
         load(out, "Dinov2Model")
     report("convert", out, tmp_path / "dense", "--format", "bf16")
-    assert (
-        0 < distance(*(logits(each, "Dinov2Model") for each in (tmp_path / "dense", source))) < 0.1
-    )
+    got, unrounded = (logits(each, "Dinov2Model") for each in (tmp_path / "dense", source))
+    assert 0 < distance(got, unrounded) < 0.1
 
 
 def test_an_encoder_and_decoder_generate_with_no_call_before(original, tmp_path):

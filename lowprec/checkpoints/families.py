@@ -132,7 +132,8 @@ _DECODERS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 def family_of(config: dict[str, Any]) -> Family:
     """A composite model also has the exceptions of its parts, apart from most of its towers'."""
-    parts, towers = [config], []
+    parts = [config]
+    towers: list[dict[str, Any]] = []
     for part in parts:
         for key, inner in part.items():
             if isinstance(inner, dict) and "model_type" in inner:

@@ -19,6 +19,8 @@ _PACKAGES = (
     "jax",
     "huggingface_hub",
     "matplotlib",
+    "transformers",
+    "compressed-tensors",
 )
 
 

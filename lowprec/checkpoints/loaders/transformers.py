@@ -22,11 +22,11 @@ from lowprec.formats import FP8, MXFP8, NVFP4
 def should_dequantize(contents: Contents) -> bool:
     """Whether the default way is in doubt for this model, and the other way is open."""
     family = contents.family
-    in_doubt = family.reads_weights or family.renames or not family.is_decoder or contents.asked
     layers = [target for target in _targets(contents) if not _is_merged(target, contents)]
+    doubts = [family.reads_weights, family.renames, not family.is_decoder, bool(contents.asked)]
     # Experts that stay apart would have their activations rounded, which is meant for vLLM.
-    in_doubt = in_doubt or any(target.for_experts and target.is_dynamic for target in layers)
-    return bool(in_doubt) and len({target.format for target in layers}) == 1
+    doubts += [target.for_experts and target.is_dynamic for target in layers]
+    return any(doubts) and len({target.format for target in layers}) == 1
 
 
 def findings(contents: Contents, dtype: str) -> Iterator[Finding]:
