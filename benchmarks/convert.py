@@ -1,9 +1,10 @@
-"""Time and peak memory of `lowprec convert` on generated checkpoints of growing size.
+"""Time and peak memory of `lowprec convert` on generated checkpoints.
 
     python benchmarks/convert.py [--device cpu] [--sizes 1 10] [--formats nvfp4 ...]
 
-Size 1 has the tensors of SmolLM2-135M; size n has more layers, for n times the bytes. Each
-conversion is a fresh process, so its time includes starting Python. Runs on Linux.
+Size 1 has the tensors of SmolLM2-135M; size n has more layers, for n times the bytes. Then come
+one layer of fused experts, and one 480 MB matrix, which is compared and requantized. Each command
+is a fresh process, so its time includes starting Python. Runs on Linux.
 """
 
 import argparse
@@ -13,7 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +34,8 @@ PROJECTIONS = {
     "mlp.up_proj": (1536, 576),
     "mlp.down_proj": (576, 1536),
 }
+EXPERTS = (256, 2048, 512)  # How many, and their outer and inner sizes.
+LARGE = (30000, 8000)
 # The child reports its own peak: getrusage would count this process's too, across the fork.
 CHILD = """
 import pathlib, re, sys, time
@@ -41,22 +47,60 @@ sys.exit(status)
 """
 
 
-def generate(folder: Path, size: int) -> None:
-    random = np.random.default_rng(0)
+def matrix(*shape: int) -> np.ndarray:
+    values = np.random.default_rng(shape).standard_normal(shape, np.float32)
+    return (0.02 * values).astype("bfloat16")
 
-    def matrix(shape: tuple[int, int]) -> np.ndarray:
-        return (0.02 * random.standard_normal(shape, np.float32)).astype("bfloat16")
 
-    embedding = matrix(EMBEDDING)
-    layer = {name: matrix(shape) for name, shape in PROJECTIONS.items()}
+def dense_tensors(size: int) -> dict[str, np.ndarray]:
+    embedding = matrix(*EMBEDDING)
+    layer = {name: matrix(*shape) for name, shape in PROJECTIONS.items()}
     layer_values = sum(weight.size for weight in layer.values())
     layers = round(size * LAYERS + (size - 1) * embedding.size / layer_values)
     tensors = {"model.embed_tokens.weight": embedding}
     for number in range(layers):
         tensors |= {f"model.layers.{number}.{name}.weight": layer[name] for name in layer}
-    folder.mkdir()
-    lp.save(folder / "model.safetensors", tensors)
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": "bfloat16"}))
+    return tensors
+
+
+def expert_tensors() -> dict[str, np.ndarray]:
+    count, hidden, inner = EXPERTS
+    shapes = {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
+    return {
+        f"model.layers.0.mlp.experts.{name}": np.broadcast_to(matrix(*shape), (count, *shape))
+        for name, shape in shapes.items()
+    }
+
+
+@contextmanager
+def checkpoint(tensors: dict[str, Any], model_type: str = "llama") -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        folder.mkdir()
+        lp.save(folder / "model.safetensors", tensors)
+        config = {"model_type": model_type, "dtype": "bfloat16"}
+        (folder / "config.json").write_text(json.dumps(config))
+        yield folder
+
+
+def measure(label: str, model: Path, format: str, device: str, command: str = "convert") -> None:
+    out = model.with_name("out")
+    options = [out, "--format", format] if command == "convert" else ["--formats", format]
+    line = [sys.executable, "-c", CHILD, command, model, *options, "--device", device, "--json"]
+    started = time.perf_counter()
+    done = subprocess.run(line, capture_output=True, text=True)
+    seconds = time.perf_counter() - started
+    if done.returncode:
+        sys.exit(done.stderr)
+    text, _, usage = done.stdout.rstrip().rpartition("\n")
+    cpu_seconds, peak = map(float, usage.split())
+    size = (model / "model.safetensors").stat().st_size
+    print(
+        f"{label:15}{format:10}{size / 1e6:10.0f}{seconds:9.1f}{cpu_seconds:13.1f}"
+        f"{peak / 1e6:9.0f}  {json.loads(text)['device']}",
+        flush=True,
+    )
+    shutil.rmtree(out, ignore_errors=True)
 
 
 def main() -> None:
@@ -64,28 +108,24 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--sizes", nargs="+", type=int, default=[1, 10])
     parser.add_argument("--formats", nargs="+", default=["int4-g64", "fp8-row", "nvfp4"])
+    parser.add_argument("--dense-only", action="store_true", help="leave out the large tensors")
     arguments = parser.parse_args()
-    print(f"{'format':10}{'input MB':>10}{'seconds':>9}{'CPU seconds':>13}{'peak MB':>9}  device")
+    device, formats = arguments.device, arguments.formats
+    print(f"{'':15}{'format':10}{'input MB':>10}{'seconds':>9}{'CPU seconds':>13}{'peak MB':>9}")
     for size in arguments.sizes:
-        with tempfile.TemporaryDirectory() as scratch:
-            model, out = Path(scratch, "model"), Path(scratch, "out")
-            generate(model, size)
-            for format in arguments.formats:
-                options = ["--format", format, "--device", arguments.device, "--json"]
-                command = [sys.executable, "-c", CHILD, "convert", model, out, *options]
-                started = time.perf_counter()
-                done = subprocess.run(command, capture_output=True, text=True)
-                seconds = time.perf_counter() - started
-                if done.returncode:
-                    sys.exit(done.stderr)
-                text, _, usage = done.stdout.rstrip().rpartition("\n")
-                report, (cpu_seconds, peak) = json.loads(text), map(float, usage.split())
-                print(
-                    f"{format:10}{report['input_bytes'] / 1e6:10.0f}{seconds:9.1f}"
-                    f"{cpu_seconds:13.1f}{peak / 1e6:9.0f}  {report['device']}",
-                    flush=True,
-                )
-                shutil.rmtree(out)
+        with checkpoint(dense_tensors(size)) as model:
+            for format in formats:
+                measure("dense", model, format, device)
+    if arguments.dense_only:
+        return
+    with checkpoint(expert_tensors(), "qwen3_5_moe") as model:
+        for format in formats:
+            measure("fused experts", model, format, device)
+    large = matrix(*LARGE)
+    with checkpoint({"proj.weight": large}) as model:
+        measure("compare", model, formats[-1], device, "compare")
+    with checkpoint({"proj.weight": lp.quantize(large, "fp8-row")}) as model:
+        measure("from fp8-row", model, formats[-1], device)
 
 
 if __name__ == "__main__":
