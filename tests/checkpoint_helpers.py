@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy "bfloat16" and "float8_*")
 import numpy as np
+import pytest
 import safetensors
 import safetensors.numpy
 
@@ -43,6 +44,9 @@ LLAMA = {
 Q, K, V, OUT = (f"model.layers.0.self_attn.{x}_proj.weight" for x in "qkvo")
 GATE, UP, DOWN = (f"model.layers.0.mlp.{x}_proj.weight" for x in ("gate", "up", "down"))
 PROJECTIONS = (Q, K, V, OUT, GATE, UP, DOWN)
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 class Outcome(NamedTuple):

@@ -21,6 +21,7 @@ from checkpoint_helpers import (
     contents,
     llama_tensors,
     matrix,
+    on_each_device,
     read_config,
     read_model,
     refusal,
@@ -234,7 +235,7 @@ def test_a_cast_that_would_overflow_is_refused(tmp_path, out):
     assert "131072, which is too large" in refusal("convert", source, out, "--format", "fp16")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 @pytest.mark.parametrize("name", [V, DOWN, "model.embed_tokens.weight"])
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
 def test_a_weight_that_is_not_finite_is_named(tmp_path, out, device, name, value, word):

@@ -6,6 +6,7 @@ from checkpoint_helpers import (
     advice_in,
     dequantized,
     matrix,
+    on_each_device,
     read_config,
     read_model,
     report,
@@ -51,9 +52,10 @@ def out(tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen3_vl_moe", "llama4", "granitemoe"])
 @pytest.mark.parametrize("format", ["nvfp4", "fp8", "fp8-128x128", "int4"])
-def test_each_expert_is_written_apart_with_its_own_scale(tmp_path, out, family, format):
+@on_each_device
+def test_each_expert_is_written_apart_with_its_own_scale(tmp_path, out, family, format, device):
     source = write_mixture(tmp_path / "in", family)
-    format = report("convert", source, out, "--format", format)["format"]
+    format = report("convert", source, out, "--format", format, device=device)["format"]
     values = checkpoints.load(out)
     assert len(values) == 10 and expert_group(out)
     for at in range(3):
@@ -142,7 +144,7 @@ def test_experts_that_no_loader_reads_quantized_stay_dense_with_advice(tmp_path,
     assert set(USUAL) <= set(written["converted"])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 def test_gpt_oss_gets_its_own_layout_and_keeps_its_codes(tmp_path, out, device):
     source = write_mixture(tmp_path / "in", "gpt_oss")
     assert report("convert", source, out, "--format", "mxfp4", device=device)["target"] == "gpt-oss"

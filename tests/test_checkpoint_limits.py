@@ -6,11 +6,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from checkpoint_helpers import matrix, report, run_after, write_llama
+from checkpoint_helpers import matrix, on_each_device, report, run_after, write_llama
 from checks import assert_same_fields
 
 import lowprec as lp
-from lowprec.checkpoints.devices import Cpu
+from lowprec.checkpoints.devices import Cpu, Gpu
 
 
 def write_by_hand(path, tensors, metadata=None):
@@ -29,13 +29,15 @@ def write_by_hand(path, tensors, metadata=None):
 
 @pytest.fixture
 def small_bands(monkeypatch):
-    monkeypatch.setattr(Cpu, "band_values", 1 << 14)
+    for kind in (Cpu, Gpu):
+        monkeypatch.setattr(kind, "band_values", 1 << 14)
 
 
 @pytest.mark.parametrize("shape", [(300, 200), (5, 130, 64)])
 @pytest.mark.parametrize("old", ["fp8-128x128", "nvfp4", "int4-g32-asym", "mxfp6", "int8-row"])
 @pytest.mark.parametrize("new", ["nvfp4-16x16", "fp8", "int8-row-asym"])
-def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new):
+@on_each_device
+def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new, device):
     x = matrix(*shape) * np.arange(1, shape[-2] + 1).astype("bfloat16")[:, None]
     saved = {
         "rows": lp.quantize(x, old, scale_layout="gemm"),
@@ -44,18 +46,20 @@ def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new):
     }
     source, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
     lp.save(source, saved)
-    report("convert", source, out, "--format", new, "--target", "lowprec")
+    report("convert", source, out, "--format", new, "--target", "lowprec", device=device)
     for name, q in lp.load(out).items():
         assert_same_fields(q, lp.quantize(saved[name].dequantize("float32"), new))
 
 
 @pytest.mark.parametrize("shape", [(300, 200), (70_001,), (3, 40_001), (2, 130, 300)])
-def test_bands_change_no_figure_of_compare(tmp_path, monkeypatch, shape):
+@on_each_device
+def test_bands_change_no_figure_of_compare(tmp_path, request, shape, device):
     x = matrix(*shape, dtype="float32")
     np.save(tmp_path / "x.npy", x * np.arange(x.size).reshape(shape))
     whole = report("compare", tmp_path / "x.npy")["formats"]
-    monkeypatch.setattr(Cpu, "band_values", 1 << 14)
-    for got, wanted in zip(report("compare", tmp_path / "x.npy")["formats"], whole, strict=True):
+    request.getfixturevalue("small_bands")
+    banded = report("compare", tmp_path / "x.npy", device=device)["formats"]
+    for got, wanted in zip(banded, whole, strict=True):
         for key in ("bits_per_value", "snr_db", "largest_error", "clipped", "flushed"):
             assert got[key] == pytest.approx(wanted[key]), (got["format"], key)
 

@@ -71,7 +71,7 @@ class Pipeline:
             spans = [(index, index + 1) for index in range(value.shape[0])]
         else:
             spans = self._spans(value, step.record.format)
-            if amax is None and len(spans) > 1 and step.record.plan.scheme.tensor_wide_field:
+            if amax is None and len(spans) > 1 and step.tensor_wide_field:
                 amax = self._amax(step.weight.name, value)
         results = (self._round(step, bands.cut(value, *span), amax) for span in spans)
         if len(spans) == 1 and not step.batch_dims:
@@ -79,8 +79,11 @@ class Pipeline:
         return bands.join(results, step.record, step.batch_dims)
 
     def _round(self, step: Step, value: Value, amax: float | None) -> QuantizedArray:
+        """An `amax` that is given has already shown the values to be finite."""
         values = self._on_device(value)
-        finite_amax(step.weight.name, values)
+        if amax is None:
+            measured = finite_amax(step.weight.name, values)
+            amax = measured if step.tensor_wide_field else None
         q = api.quantize(values, step.record.format, axis=step.axis, amax=amax)
         return map_arrays(self._device.download, q)
 
@@ -107,9 +110,7 @@ class Pipeline:
                 value = member.read(self._device.empty)
                 amaxes.append(self._amax(member.name, value))
                 kept = _already_quantized(step._replace(weight=member), value)
-                scales.add(
-                    kept and getattr(kept, step.record.plan.scheme.tensor_wide_field or "").item()
-                )
+                scales.add(kept and getattr(kept, step.tensor_wide_field or "").item())
             self._amaxes[key] = None if len(scales) == 1 and None not in scales else max(amaxes)
         return self._amaxes[key]
 
@@ -119,7 +120,7 @@ def _already_quantized(step: Step, value: Value) -> QuantizedArray | None:
     record = step.record
     if isinstance(value, np.ndarray) or (value.format, value.axis) != (record.format, record.axis):
         return None
-    wide = record.plan.scheme.tensor_wide_field
+    wide = step.tensor_wide_field
     if wide and getattr(value, wide).ndim != step.batch_dims:
         return None
     return value.with_scale_layout("compact")

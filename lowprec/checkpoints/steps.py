@@ -34,6 +34,10 @@ class Step(NamedTuple):
         return self.target.format if self.target else self.fields[self.weight.name].dtype
 
     @property
+    def tensor_wide_field(self) -> str | None:
+        return self.record.format._scheme.tensor_wide_field
+
+    @property
     def batch_dims(self) -> int:
         """Each expert of a fused tensor has a tensor-wide scale of its own."""
         return int(experts.is_fused(self.weight))
