@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from checkpoint_helpers import matrix, on_each_device, report, run_after, write_llama
+from checkpoint_helpers import matrix, on_each_device, refusal, report, run_after, write_llama
 from checks import assert_same_fields
 
 import lowprec as lp
@@ -34,7 +34,9 @@ def small_bands(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(300, 200), (5, 130, 64)])
-@pytest.mark.parametrize("old", ["fp8-128x128", "nvfp4", "int4-g32-asym", "mxfp6", "int8-row"])
+@pytest.mark.parametrize(
+    "old", ["fp8-128x128", "nvfp4", "int4-g32-asym", "mxfp6", "int8-row", "fp8"]
+)
 @pytest.mark.parametrize("new", ["nvfp4-16x16", "fp8", "int8-row-asym"])
 @on_each_device
 def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new, device):
@@ -49,6 +51,15 @@ def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new, device):
     report("convert", source, out, "--format", new, "--target", "lowprec", device=device)
     for name, q in lp.load(out).items():
         assert_same_fields(q, lp.quantize(saved[name].dequantize("float32"), new))
+
+
+@pytest.mark.parametrize("new", ["nvfp4", "fp8-row"])
+def test_a_nan_in_a_band_of_small_values_is_found(tmp_path, small_bands, new):
+    q = lp.quantize(matrix(300, 200) * np.arange(1, 301, dtype="float32")[:, None], "fp8-row")
+    q.data[0, 0] = 0x7F
+    source, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    lp.save(source, {"x": q})
+    assert "x holds NaN" in refusal("convert", source, out, "--format", new, "--target", "lowprec")
 
 
 @pytest.mark.parametrize("shape", [(300, 200), (70_001,), (3, 40_001), (2, 130, 300)])

@@ -1,5 +1,6 @@
 """Carrying out steps: while one weight is on the device, the next is read and the last written."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -12,6 +13,7 @@ from lowprec.checkpoints.devices import Device, finite_amax, map_arrays
 from lowprec.checkpoints.steps import Step
 from lowprec.checkpoints.weight import Value
 from lowprec.core import dtypes
+from lowprec.cpu import elements
 from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
 
@@ -65,7 +67,8 @@ class Pipeline:
     def _quantize(self, step: Step, value: Value) -> QuantizedArray:
         amax = self._shared_amax(step) if step.joined else None
         if amax is None and (kept := _already_quantized(step, value)):
-            self._amax(step.weight.name, value)
+            for span in self._spans(kept):
+                finite_amax(step.weight.name, self._on_device(bands.cut(kept, *span)))
             return kept
         if step.batch_dims:
             spans = [(index, index + 1) for index in range(value.shape[0])]
@@ -79,11 +82,11 @@ class Pipeline:
         return bands.join(results, step.record, step.batch_dims)
 
     def _round(self, step: Step, value: Value, amax: float | None) -> QuantizedArray:
-        """An `amax` that is given has already shown the values to be finite."""
         values = self._on_device(value)
-        if amax is None:
+        # An amax that is given has shown all of a dense value to be finite.
+        if amax is None or isinstance(value, QuantizedArray):
             measured = finite_amax(step.weight.name, values)
-            amax = measured if step.tensor_wide_field else None
+            amax = measured if amax is None and step.tensor_wide_field else amax
         q = api.quantize(values, step.record.format, axis=step.axis, amax=amax)
         return map_arrays(self._device.download, q)
 
@@ -98,8 +101,13 @@ class Pipeline:
         return uploaded.dequantize("float32") if isinstance(value, QuantizedArray) else uploaded
 
     def _amax(self, name: str, value: Value) -> float:
-        pieces = (bands.cut(value, *span) for span in self._spans(value))
-        return max(finite_amax(name, self._on_device(piece)) for piece in pieces)
+        """Of a quantized value, few bands have scales so large that they must be dequantized."""
+        ceilings = [(_ceiling(bands.cut(value, *span)), span) for span in self._spans(value)]
+        amax = 0.0
+        for ceiling, span in sorted(ceilings, reverse=True):
+            if ceiling > amax:
+                amax = max(amax, finite_amax(name, self._on_device(bands.cut(value, *span))))
+        return amax
 
     def _shared_amax(self, step: Step) -> float | None:
         """The largest amax of a joined set, or None if its members already share a scale."""
@@ -113,6 +121,19 @@ class Pipeline:
                 scales.add(kept and getattr(kept, step.tensor_wide_field or "").item())
             self._amaxes[key] = None if len(scales) == 1 and None not in scales else max(amaxes)
         return self._amaxes[key]
+
+
+def _ceiling(value: Value) -> float:
+    """No magnitude in it is larger, to judge by its scales alone."""
+    if isinstance(value, np.ndarray) or value.offset is not None:
+        return math.inf
+    scheme = value.format._scheme
+    codes = np.abs(elements.code_values(scheme.element))
+    with np.errstate(all="ignore"):
+        step = np.abs(value.scale.view(scheme.scale_dtype).astype(np.float32)).max()
+        step *= 1 if value.global_scale is None else np.abs(value.global_scale).max()
+        ceiling = float(codes[np.isfinite(codes)].max() * step)
+    return math.inf if math.isnan(ceiling) else ceiling
 
 
 def _already_quantized(step: Step, value: Value) -> QuantizedArray | None:
