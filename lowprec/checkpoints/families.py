@@ -111,20 +111,21 @@ _SPLITS = _each(
 )
 _OWN_TARGETS = {"gpt_oss": "gpt-oss"}
 _READS_WEIGHTS = _each(
-    """blt bridgetower clap clip clipseg clvp ctrl cvt d_fine deimv2 dinov3_vit falcon falcon_mamba
-    funnel gpt_bigcode grounding-dino groupvit hiera ijepa kosmos-2 longt5 lw_detr mamba mamba2
-    mask2former mgp-str mlcd mm-grounding-dino modernbert modernbert-decoder mt5 nanochat neomme
-    oneformer owlv2 owlvit pi05 pix2struct pop2piano pvt pvt_v2 radio recurrent_gemma rt_detr
-    rt_detr_v2 rwkv seggpt siglip siglip2 siglip2_vision_model siglip_vision_model swiftformer
-    swin2sr switch_transformers t5 timesformer udop umt5 videoprism vitdet vjepa2 xclip xlstm""",
+    """blt bridgetower clap clip clipseg clvp ctrl cvt d_fine deimv2 diffusion_gemma dinov3_vit
+    falcon falcon_mamba funnel gpt_bigcode grounding-dino groupvit hiera ibert ijepa kosmos-2 longt5
+    lw_detr mamba mamba2 mask2former mgp-str mlcd mm-grounding-dino modernbert modernbert-decoder
+    mt5 nanochat neomme oneformer owlv2 owlvit pi05 pix2struct pop2piano pvt pvt_v2 radio
+    recurrent_gemma rt_detr rt_detr_v2 rwkv seggpt siglip siglip2 siglip2_vision_model
+    siglip_vision_model swiftformer swin2sr switch_transformers t5 timesformer udop umt5 videoprism
+    vitdet vjepa2 xclip xlstm""",
     True,
 )
 _RENAMES = _each(
-    """axk2 bailing_hybrid beit cohere_asr cosmos3_edge cosmos3_omni deepseek_v4 deit dory ergo
-    exaone glm5_next gte hy_v3 hy_v4 hy_v4_vl inkling2 inkling2_loop inkling2_loop_text
+    """altclip axk2 bailing_hybrid beit cohere_asr cosmos3_edge cosmos3_omni deepseek_v4 deit dory
+    ergo exaone glm5_next gte hy_v3 hy_v4 hy_v4_vl inkling2 inkling2_loop inkling2_loop_text
     inkling2_text jina_embeddings_v3 kimi_k25 kimi_linear laguna lara_mini lfm3 lfm3_vl minicpm5_moe
-    minimax_m3_vl mistral_large4 mistral_large4_text nomic_bert param2moe sarvam_moe step3p7 swin
-    vit""",
+    minimax_m3_vl mistral_large4 mistral_large4_text nomic_bert param2moe pi0 sarvam_moe segformer
+    step3p7 swin vit vit_mae vit_msn""",
     True,
 )
 _DECODERS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")

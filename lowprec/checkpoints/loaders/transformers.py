@@ -155,7 +155,7 @@ def _default_way(contents: Contents) -> Iterator[Finding]:
         if target.is_packed and family.reads_weights:
             yield Finding(f"transformers may fail to set up {family.name} in {format} {mixed}")
         if family.renames:
-            yield Finding(f"transformers renames the layers of {family.name}, so confuses formats")
+            yield Finding(f"transformers renames parts of {family.name}, so may confuse formats")
         for name, why in asked.items():
             is_tower = why == TOWER
             if why and (target.is_packed if is_tower else not name.endswith("lm_head.weight")):
