@@ -19,8 +19,6 @@ _PACKAGES = (
     "jax",
     "huggingface_hub",
     "matplotlib",
-    "transformers",
-    "compressed-tensors",
 )
 
 
