@@ -168,10 +168,10 @@ def test_a_shape_that_does_not_fit_names_a_format_that_does(tmp_path, out, shape
     [
         ("--format mxfp6", "--target lowprec"),
         ("--format fp8-e5m2", "cannot hold fp8-e5m2"),
-        ("--format int4-deepspeed", "use --format int4-bf16"),
-        ("--format int4-fp16", "use --format int4-bf16"),
+        ("--format int4-deepspeed", "use int4-bf16"),
+        ("--format int4-fp16", "use int4-bf16"),
         ("--format nvfp4 --activations dynamic", "goes with int8-row"),
-        ("--format fp8 --target hf-fp8", "use --format fp8-128x128"),
+        ("--format fp8 --target hf-fp8", "use fp8-128x128"),
         ("--format fp8-64x64 --target hf-fp8 --activations none", "always has dynamic"),
         ("--format fp8 --target lowprec --activations dynamic", "weights only"),
         ("--format mxpf4", "Near names: mxfp4"),

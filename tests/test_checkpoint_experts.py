@@ -166,3 +166,9 @@ def test_compare_takes_each_expert_as_convert_would(tmp_path):
     x = DOWN.astype(np.float64)
     error = x - [lp.quantize(each, "nvfp4").dequantize("float32") for each in DOWN]
     assert worst["snr_db"] == pytest.approx(10 * np.log10((x**2).sum() / (error**2).sum()))
+
+
+def test_asking_for_no_activations_keeps_a_familys_own_target(tmp_path, out):
+    source = write_mixture(tmp_path / "in", "gpt_oss")
+    written = report("convert", source, out, "--format", "mxfp4", "--activations", "none")
+    assert written["target"] == "gpt-oss"

@@ -154,3 +154,16 @@ def test_suffixes_may_be_in_capitals(tmp_path):
     for model in (out, out.parent):
         values = checkpoints.load(model)["X"].dequantize()
         np.testing.assert_array_equal(values, lp.fake_quantize(x, "mxfp4"))
+
+
+def test_force_names_what_it_deletes_outside_a_whole_checkpoint(llama, out):
+    add(out, "config.json", "model-00001-of-00009.safetensors", "quantizer_config.json")
+    warnings = warned(llama, out, "--force")
+    assert "config.json, model-00001-of-00009.safetensors" in warnings
+    assert (out / "quantizer_config.json").exists()
+
+
+def test_hidden_folders_are_named(llama, out):
+    add(llama, ".eval_results/mmlu.json", ".git/HEAD")
+    notes = report("convert", llama, out, "--format", "int8")["notes"]
+    assert "hidden folders are left out: .eval_results" in notes

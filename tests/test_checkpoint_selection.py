@@ -217,3 +217,18 @@ def test_what_servers_fuse_shares_a_scale_and_a_skip(tmp_path, out, leaves):
     assert len(set(scales.values())) == 2
     report("convert", source, out, "--format", "nvfp4", "--skip", leaves[-1], "--force")
     assert formats_in(out).keys() == {"layers.0.attn.o"} and served_as(out, *modules) is None
+
+
+def test_a_skip_covers_its_set_where_only_an_override_quantizes(tmp_path):
+    options = ["--format", "bf16", "--override", "*_proj=int8", "--skip", "k_proj"]
+    converted = report("convert", write_llama(tmp_path / "in"), tmp_path / "out", *options)
+    assert DOWN in converted["converted"] and {Q, K, V}.isdisjoint(converted["converted"])
+
+
+def test_names_that_the_fp8_loader_mistakes_are_warned_of(tmp_path):
+    module = "model.layers.0.mix.inject_weight"
+    tensors = {f"{module}.weight": matrix(128, 128), DOWN: matrix(128, 128)}
+    source = write_model(tmp_path / "in", tensors | {"model.gate.scale": matrix(8)}, {"a": 1})
+    options = ["--target", "hf-fp8", "--format", "fp8-128x128", "--dry-run"]
+    warnings = " ".join(report("convert", source, tmp_path / "out", *options)["warnings"])
+    assert f"loses the scales of {module}" in warnings and "model.gate.scale for a" in warnings

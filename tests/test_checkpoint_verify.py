@@ -133,3 +133,24 @@ def test_published_models_pass_in_fp8(tmp_path, model):
     found = report("verify", model, tmp_path / "out")
     assert 0 < found["kl_divergence"] < 0.05 and found["top1_agreement"] > 0.8
     shutil.rmtree(tmp_path / "out")
+
+
+def test_a_file_that_transformers_would_not_read_is_refused(llama, tmp_path):
+    other = shutil.copytree(llama, tmp_path / "other") / "model-other.safetensors"
+    shutil.copy(next(llama.glob("*.safetensors")), other)
+    assert "other weights than" in refusal("verify", llama, other)
+
+
+def test_vectors_are_compared_too(llama, tmp_path):
+    name = "model.layers.0.input_layernorm.weight"
+    zeroed = write_llama(tmp_path / "zeroed", **{name: np.zeros(128, "bfloat16")})
+    assert failed(llama, zeroed)[0]["worst_weight"] == name
+
+
+def test_a_lost_tokenizer_fails(llama, tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    other = shutil.copytree(llama, tmp_path / "other")
+    letters = {letter: at for at, letter in enumerate("abcdefghijklmnopqrstuvwxyz")}
+    model = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=model).save_pretrained(llama)
+    assert "its tokenizer is missing" in failed(llama, other)[1]

@@ -17,13 +17,14 @@ from lowprec.checkpoints.locate import (
 )
 
 # These say how the weights are stored, so they are true of one checkpoint only.
-DESCRIPTIONS = (CONFIG, MODELOPT_CONFIG, "quantiz*_config.json")
+DESCRIPTIONS = (CONFIG, MODELOPT_CONFIG, "quantize_config.json", "quantization_config.json")
 _INDEXES = (
     "*.safetensors.index*.json",
     "*.bin.index*.json",
     "*.h5.index.json",
     "*.msgpack.index.json",
 )
+_TOOLS = (".git", ".cache", "__pycache__")  # Folders that hold nothing of a user's own.
 _LFS_POINTER = b"version https://git-lfs"
 _NAMES_SHOWN = 8
 
@@ -48,7 +49,7 @@ def find(location: Location, out: Path) -> Companions:
     if location.folder is None:
         return Companions({}, [], [])
     top, shards = location.folder, set(location.shards)
-    files, unread, other_forms, unreadable = {}, [], [], []
+    files, unread, other_forms, unreadable, hidden = {}, [], [], [], []
 
     def walk(folder: Path, above: set[Path]) -> None:
         for path in sorted(folder.iterdir()):
@@ -58,10 +59,13 @@ def find(location: Location, out: Path) -> Companions:
             if path in shards or (path.exists() and out.exists() and path.samefile(out)):
                 continue
             if path.is_dir():
-                is_tool = path.name.startswith(".") or path.name == "__pycache__"
+                if path.name in _TOOLS:
+                    continue
                 if _holds_another_model(path) and not is_module:
                     unread.append(place)
-                elif not is_tool and path.resolve() not in above:
+                elif path.name.startswith("."):
+                    hidden.append(place)
+                elif path.resolve() not in above:
                     walk(path, above | {path.resolve()})
             elif not path.is_file() or not os.access(path, os.R_OK):
                 unreadable.append(place)
@@ -82,8 +86,9 @@ def find(location: Location, out: Path) -> Companions:
         ("these are Git LFS pointers; run git lfs pull, and convert again", pointers),
     ]
     warnings = [f"in {top}, {text}: {listing(paths)}" for text, paths in remarks if paths]
-    notes = [f"the files of weights in other forms are left out: {listing(other_forms)}"]
-    return Companions(files, notes if other_forms else [], warnings)
+    left = [("the files of weights in other forms", other_forms), ("hidden folders", hidden)]
+    notes = [f"{what} are left out: {listing(paths)}" for what, paths in left if paths]
+    return Companions(files, notes, warnings)
 
 
 def _holds_another_model(folder: Path) -> bool:

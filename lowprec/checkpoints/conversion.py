@@ -70,7 +70,11 @@ class _Planner:
     def _choose_target(self) -> str | None:
         if not self.formats:
             return None
-        own = self.family.own_target if self.stacks and self.request.activations is None else None
+        own = (
+            self.family.own_target
+            if self.stacks and self.request.activations != "dynamic"
+            else None
+        )
         if own and not self.request.target and all(isinstance(f, MXFP4) for f in self.formats):
             self.notes.append(
                 f"writing the {own} target, the only one whose experts load quantized"
@@ -178,9 +182,11 @@ class _Planner:
         if not (size := sum(step.nbytes for step in planned if step.skipped == FUSED_EXPERTS)):
             return []
         own = self.family.own_target if self.stacks else None
+        advice = f"--format mxfp4 --target {own}" if own else "--target lowprec"
+        if own and (self.request.overrides or self.request.activations == "dynamic"):
+            advice += ", with no --override or --activations,"
         return [
             f"{size / 1e6:,.1f} MB of fused experts are written dense, since no loader is known to "
             f"read those of {self.family.name} quantized under {self.target_name}; "
-            + (f"--format mxfp4 --target {own}" if own else "--target lowprec")
-            + " quantizes them"
+            f"{advice} quantizes them"
         ]

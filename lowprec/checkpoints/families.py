@@ -57,7 +57,7 @@ class Family(NamedTuple):
     conv1d: str | None  # Modules that hold [in, out] matrices.
     regrouped: str | None  # Modules that transformers rearranges as it loads them, if dense.
     unpacked: str | None  # The same, but it first takes them for quantized, even if dense.
-    splits: bool  # It splits some weight in a way that fails beside any quantization_config.
+    is_unloadable: bool  # It splits or ties some weight in a way that fails once any is quantized.
     own_target: str | None  # The dialect that the family is published in.
     reads_weights: bool  # transformers' code for it wants a plain `weight` in each Linear.
     renames: bool  # transformers gives modules inside the layers other names than those on disk.
@@ -103,9 +103,10 @@ _UNPACKED = {
     "ovis2_5": r"vte",
     "step3p7": r"moe\.(gate|up)_proj",
 }
-_SPLITS = _each(
-    """dinov2 dinov2_with_registers ernie4_5_vl_moe gradium_phonon_tts hrm_text inkling_mm_model
-    molmo2 molmo2_text molmo3 molmo3_text nemo_speechlm qianfan_ocr sapiens2 tipsv2
+_UNLOADABLE = _each(
+    """deimv2 dinov2 dinov2_with_registers ernie4_5_vl_moe gradium_phonon_tts hrm_text
+    inkling_mm_model molmo2 molmo2_text molmo3 molmo3_text nemo_speechlm pp_doclayout_v2
+    pp_doclayout_v3 pp_doclayout_v4 qianfan_ocr rt_detr rt_detr_v2 sapiens2 tipsv2
     tipsv2_vision_model unlimited_ocr""",
     True,
 )
@@ -152,7 +153,7 @@ def family_of(config: dict[str, Any]) -> Family:
         conv1d=fact(_CONV1D),
         regrouped=fact(_REGROUPED),
         unpacked=fact(_UNPACKED),
-        splits=bool(fact(_SPLITS, parts + towers)),
+        is_unloadable=bool(fact(_UNLOADABLE, parts + towers)),
         own_target=fact(_OWN_TARGETS),
         reads_weights=bool(fact(_READS_WEIGHTS)),
         renames=bool(fact(_RENAMES)),

@@ -19,6 +19,7 @@ from lowprec.checkpoints.locate import (
     SINGLE_SHARD,
     has_suffix,
     indexed_shards,
+    locate,
 )
 from lowprec.checkpoints.pipeline import Pipeline
 from lowprec.checkpoints.steps import Step
@@ -44,6 +45,11 @@ class Output:
             self._copies = {}
         self._check_copies()
         self._check_space()
+        if out.is_dir() and (strays := _strays(out)):
+            self.warnings.append(
+                f"these in OUT are deleted as a checkpoint's, though no loader would read them "
+                f"there: {listing(strays)}"
+            )
         folders = dict.fromkeys([out, out.parent])
         if left := [path for each in folders for path in each.glob(f".*{atomic.PARTIAL_SUFFIX}")]:
             self.warnings.append(
@@ -165,6 +171,20 @@ def _publish(staged: Path, out: Path) -> None:
     for place in sorted(new, key=lambda place: (place == Path(CONFIG), place == Path(INDEX))):
         (out / place).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(staged / place, out / place)
+
+
+def _strays(out: Path) -> list[Path]:
+    """Files that must go, or loaders would mistake them, but that are no whole checkpoint's."""
+    try:
+        location = locate(str(out))
+        shards = [] if location.incomplete else location.shards
+    except (OSError, ValueError):
+        shards = []
+    return [
+        path.relative_to(out)
+        for path in _old_checkpoint(out)
+        if not shards or (has_suffix(path, ".safetensors") and path not in shards)
+    ]
 
 
 def _old_checkpoint(out: Path) -> list[Path]:

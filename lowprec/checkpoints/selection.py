@@ -178,7 +178,8 @@ def _bind(
 ) -> None:
     """Have a set share the skip, or the last override, that reached any of its members."""
     places = {latest.get(name, -1) for name in members}
-    if any(name in skipped for name in members) and not isinstance(request.format, str):
+    formats = [request.overrides[place][1] if place >= 0 else request.format for place in places]
+    if any(name in skipped for name in members) and not all(isinstance(f, str) for f in formats):
         for name in members:
             skipped.setdefault(name, "vLLM fuses it with a skipped projection")
     elif len(places) > 1:

@@ -47,7 +47,7 @@ class GptOss(Target):
         super().__init__(format, activations, dtype, for_experts)
         if not isinstance(format, MXFP4):
             raise ValueError(
-                f"the gpt-oss target holds only mxfp4, not {format}; use --format mxfp4"
+                f"the gpt-oss target holds only mxfp4, not {format}; use mxfp4 in its place"
             )
         if self.is_dynamic:
             raise ValueError("the gpt-oss target holds weights only; drop --activations")

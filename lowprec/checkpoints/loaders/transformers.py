@@ -31,11 +31,11 @@ def should_dequantize(contents: Contents) -> bool:
 
 def findings(contents: Contents, dtype: str) -> Iterator[Finding]:
     first = contents.first
-    if contents.family.splits:
+    if contents.family.is_unloadable:
         yield Finding(
-            f"transformers splits weights of {contents.family.name} as it loads them, and so may "
-            "fail on any quantized checkpoint of it; converting this one with --format bf16 gives "
-            "it the rounded weights"
+            f"transformers splits or ties weights of {contents.family.name} as it loads them, and "
+            "so may fail on any quantized checkpoint of it; converting this one with --format bf16 "
+            "gives it the rounded weights"
         )
         return
     if first.dtype != dtype:
@@ -49,6 +49,7 @@ def findings(contents: Contents, dtype: str) -> Iterator[Finding]:
     yield from _regrouped(contents)
     if isinstance(first, HfFp8):
         yield from _partial_blocks(contents)
+        yield from _mistaken_names(contents)
     if isinstance(first, CompressedTensors):
         yield from _merged_experts(contents)
         if not should_dequantize(contents):
@@ -89,6 +90,16 @@ def _partial_blocks(contents: Contents) -> Iterator[Finding]:
                     f"partial blocks of {weight.name}, of shape {list(weight.shape)}"
                 )
                 return
+
+
+def _mistaken_names(contents: Contents) -> Iterator[Finding]:
+    """Its FP8 loader tells codes from scales by parts of their names."""
+    quantized = chain.from_iterable(contents.quantized.values())
+    if odd := next((each for each in quantized if each.module.endswith("weight")), None):
+        yield Finding(f"transformers loses the scales of {odd.name}", skip="*weight.weight")
+    odd = next((each for each in contents.dense if ".scale" in each.name), None)
+    if odd and not contents.family.name.startswith("inkling2"):
+        yield Finding(f"transformers takes {odd.name} for a block scale, and so loses it")
 
 
 def _regrouping_target(contents: Contents) -> CompressedTensors:
@@ -162,10 +173,9 @@ def _default_way(contents: Contents) -> Iterator[Finding]:
                 yield Finding(f"transformers may fail to load {name} in {format} {mixed}")
                 break
         if isinstance(format, FP8) and not format.power_of_two and "16" in target.dtype:
-            option = "--format" if target is contents.first else "an --override to"
             yield Finding(
                 f"transformers rounds FP8 scales to {target.dtype}, which moves weights slightly; "
-                f"{option} {replace(format, power_of_two=True)} avoids that",
+                f"{replace(format, power_of_two=True)} in place of {format} avoids that",
                 is_fatal=False,
             )
     if not family.is_decoder:

@@ -65,6 +65,8 @@ def verify(
         failures.append("its output is not finite")
     else:
         report |= _output_figures(got.outputs, wanted.outputs, wanted.are_logits)
+    if not running.has_same_tokens(folders, text):
+        failures.append("its tokenizer is missing, or gives other tokens than the original's")
     failures += [f"{name} is not finite" for name in got.not_finite[:1] if not wanted.not_finite]
     limits = [
         ("kl_divergence", "its KL divergence from the original", largest_kl),
@@ -90,9 +92,12 @@ def _import_running() -> Any:
 
 
 def _folder(model: str) -> Path:
-    folder = locate(model).folder
+    location = locate(model)
+    folder = location.folder
     if folder is None or not (folder / CONFIG).exists():
         raise ValueError(f"{model} has no {CONFIG}, which transformers needs")
+    if Path(model).is_file() and location.shards != locate(str(folder)).shards:
+        raise ValueError(f"transformers would read other weights than {model}; give its folder")
     settings = configs.quantization(read_object(folder / CONFIG, CONFIG_LIMIT))
     if settings.get("quant_method") == "lowprec":
         raise ValueError(

@@ -18,6 +18,7 @@ transformers: Any = importlib.import_module("transformers")
 _WINDOW, _MOST_WINDOWS = 256, 8  # Tokens.
 _MASK_EVERY = 7
 _SAMPLE_SIZE = 1 << 14  # Values of each weight.
+_QUANTIZER_FIELDS = ("weight_scale", "_scale_inv", "_global_scale", "_zero_point", "input_scale")
 
 Batch = dict[str, Any]
 
@@ -31,7 +32,7 @@ class Observation(NamedTuple):
     unexpected: list[str]
     outputs: list[np.ndarray]  # For each batch, a row for each token.
     are_logits: bool
-    samples: dict[str, np.ndarray]  # The same places of each finite matrix, in any model.
+    samples: dict[str, np.ndarray]  # The same places of each finite weight, in any model.
     not_finite: list[str]
 
 
@@ -78,7 +79,8 @@ class Loaded:
             samples = {
                 name: _sample(weight)
                 for name, weight in weights.items()
-                if weight.ndim > 1 and weight.numel() and name not in (*not_finite, *missing)
+                if weight.numel() and name not in (*not_finite, *missing)
+                if not name.endswith(_QUANTIZER_FIELDS)
             }
         outputs = [output for output, _ in results]
         unexpected = sorted(self._report["unexpected_keys"])
@@ -122,7 +124,8 @@ def batches_for(
         if signal:
             notes.append(f"its {' and '.join(signal)} are seeded noise")
         names = ["input_ids"] if model.main_input_name == "input_ids" else []
-        names += ["decoder_input_ids"] * bool(model.config.is_encoder_decoder)
+        if model.config.is_encoder_decoder and "decoder_input_ids" in takes:
+            names.append("decoder_input_ids")
         if not names:
             return [signal], notes
         tokenizer = next(filter(None, map(_tokenizer, folders)), None)
@@ -130,6 +133,15 @@ def batches_for(
             notes.append("there is no tokenizer, so the text's bytes stand for tokens")
         windows = _windows(model, tokenizer, text)
     return [signal | dict.fromkeys(names, window) for window in windows], notes
+
+
+def has_same_tokens(folders: Sequence[Path], text: str) -> bool:
+    """Whether the second folder's tokenizer agrees with the first's, if that has one."""
+    with _quietly("cannot be given input"):
+        original, converted = map(_tokenizer, folders)
+        if original is None or converted is None:
+            return original is None
+        return original(text).input_ids == converted(text).input_ids
 
 
 def _tokenizer(folder: Path) -> Any:
@@ -169,7 +181,10 @@ def _signal(model: Any, takes: Any) -> Batch:
     elif name == "pixel_values":
         config = getattr(config, "encoder", config)
         size = getattr(config, "image_size", 224)
-        shape = [config.num_channels, *([size, size] if isinstance(size, int) else size)]
+        shape = [
+            getattr(config, "num_channels", 3),
+            *([size, size] if isinstance(size, int) else size),
+        ]
     elif name == "input_values":
         shape = [16_000]
     else:

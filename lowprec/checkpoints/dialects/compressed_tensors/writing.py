@@ -59,7 +59,7 @@ class CompressedTensors(Target):
             "float32",
             self.dtype,
         ):
-            raise ValueError(f"{needs}, which {format} lacks; use --format {self.format}")
+            raise ValueError(f"{needs}, which {format} lacks; use {self.format} in its place")
         self.notes.append(f"writing {self.format} for {format}: {needs}")
 
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
