@@ -1,7 +1,7 @@
 """FP8 products on Hopper, handed straight to the cuBLASLt that PyTorch has loaded.
 
 PyTorch calls the same kernels, but needs a typed view of each array and chooses the kernel anew at
-every call. That is a third of a small layer's time. The numbers below are from cublasLt.h.
+every call. That is a quarter of a small layer's time. The numbers below are from cublasLt.h.
 """
 
 import ctypes
