@@ -58,6 +58,7 @@ class Family(NamedTuple):
     regrouped: str | None  # Modules that transformers rearranges as it loads them, if dense.
     unpacked: str | None  # The same, but it first takes them for quantized, even if dense.
     is_unloadable: bool  # It splits or ties some weight in a way that fails once any is quantized.
+    keeps_scale_names: bool  # Its FP8 loader does not take every `.scale` for a block scale.
     own_target: str | None  # The dialect that the family is published in.
     reads_weights: bool  # transformers' code for it wants a plain `weight` in each Linear.
     renames: bool  # transformers gives modules inside the layers other names than those on disk.
@@ -110,6 +111,7 @@ _UNLOADABLE = _each(
     tipsv2_vision_model unlimited_ocr""",
     True,
 )
+_KEEPS_SCALE_NAMES = "inkling2"  # The start of a model type.
 _OWN_TARGETS = {"gpt_oss": "gpt-oss"}
 _READS_WEIGHTS = _each(
     """blt bridgetower clap clip clipseg clvp ctrl cvt d_fine deimv2 diffusion_gemma dinov3_vit
@@ -154,6 +156,7 @@ def family_of(config: dict[str, Any]) -> Family:
         regrouped=fact(_REGROUPED),
         unpacked=fact(_UNPACKED),
         is_unloadable=bool(fact(_UNLOADABLE, parts + towers)),
+        keeps_scale_names=str(config.get("model_type")).startswith(_KEEPS_SCALE_NAMES),
         own_target=fact(_OWN_TARGETS),
         reads_weights=bool(fact(_READS_WEIGHTS)),
         renames=bool(fact(_RENAMES)),

@@ -176,8 +176,7 @@ def _publish(staged: Path, out: Path) -> None:
 def _strays(out: Path) -> list[Path]:
     """Files that must go, or loaders would mistake them, but that are no whole checkpoint's."""
     try:
-        location = locate(str(out))
-        shards = [] if location.incomplete else location.shards
+        shards = locate(str(out)).shards
     except (OSError, ValueError):
         shards = []
     return [

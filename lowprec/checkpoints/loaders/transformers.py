@@ -98,7 +98,7 @@ def _mistaken_names(contents: Contents) -> Iterator[Finding]:
     if odd := next((each for each in quantized if each.module.endswith("weight")), None):
         yield Finding(f"transformers loses the scales of {odd.name}", skip="*weight.weight")
     odd = next((each for each in contents.dense if ".scale" in each.name), None)
-    if odd and not contents.family.name.startswith("inkling2"):
+    if odd and not contents.family.keeps_scale_names:
         yield Finding(f"transformers takes {odd.name} for a block scale, and so loses it")
 
 

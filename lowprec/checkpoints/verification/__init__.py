@@ -49,6 +49,7 @@ def verify(
         )
     try:
         got = running.Loaded(folders[1], device).observe(batches)
+        has_same_tokens = running.has_same_tokens(folders, text)
     except running.Failure as failure:
         return report | {"failures": [f"{converted} {failure}"]}
     report["missing"] = _new_names(got.missing, wanted.missing)
@@ -65,7 +66,7 @@ def verify(
         failures.append("its output is not finite")
     else:
         report |= _output_figures(got.outputs, wanted.outputs, wanted.are_logits)
-    if not running.has_same_tokens(folders, text):
+    if not has_same_tokens:
         failures.append("its tokenizer is missing, or gives other tokens than the original's")
     failures += [f"{name} is not finite" for name in got.not_finite[:1] if not wanted.not_finite]
     limits = [
