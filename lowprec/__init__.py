@@ -4,9 +4,11 @@ from lowprec.api import amax, dequantize, fake_quantize, quantize, quantize_both
 from lowprec.blocked import from_blocked, to_blocked
 from lowprec.files import load, save
 from lowprec.formats import FP8, MXFP4, MXFP6, MXFP8, NVFP4, Format, Int4, Int8
+from lowprec.interop.safe_globals import allow_in_torch_load as _allow_in_torch_load
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import QuantizedArray
-from lowprec.shards import concatenate
+from lowprec.quantized import unpickle as _unpickle
+from lowprec.shards import concatenate, stack
 from lowprec.state import DelayedScaling, RandomState
 from lowprec.version import __version__
 
@@ -34,5 +36,8 @@ __all__ = [
     "quantize_both",
     "quantize_many",
     "save",
+    "stack",
     "to_blocked",
 ]
+
+_allow_in_torch_load(_unpickle, QuantizedPair)

@@ -1,10 +1,12 @@
 """Joining results that were quantized apart."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from lowprec.core.arguments import check_flag
 from lowprec.core.layout import Plan
+from lowprec.dispatch.caching import name_of
 from lowprec.quantized import QuantizedArray, check_quantized
+from lowprec.results.fields import Blocks
 
 
 def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> QuantizedArray:
@@ -13,11 +15,11 @@ def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> Quantize
     Only the last shard may end inside a block. Tensor-wide scales must be equal; comparing them
     waits for the device, and `check=False` takes the first shard's on trust.
     """
-    if not isinstance(qs, Iterable):
-        raise TypeError(f"qs is of type {type(qs).__name__}; it must be a list of results")
     check_flag("check", check)
-    shards = list(qs)
-    _check_alike(shards)
+    shards = _alike(qs, lambda q: {"trailing shape": q.shape[1:]})
+    for index, q in enumerate(shards):
+        if q._placed().tensors != 1:
+            raise ValueError(f"qs[{index}] is a stack of results with a tensor-wide scale for each")
     first = shards[0]
     plan, framework = first._placed().plan, first._placed().framework
     _check_cuts(shards, plan)
@@ -47,36 +49,60 @@ def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> Quantize
     return QuantizedArray._wrap(header, arrays).with_scale_layout(first.scale_layout)
 
 
+def stack(qs: Iterable[QuantizedArray]) -> QuantizedArray:
+    """Join results of one shape along a new first axis. Each keeps its tensor-wide scale."""
+    results = _alike(qs, lambda q: {"shape": q.shape, "batch_dims": q._placed().stacked_dims})
+    first = results[0]
+    framework, layout = first._placed().framework, first.scale_layout
+    if first.ndim == 1:  # They become the rows of one matrix.
+        if Blocks.of(first.format).rows > 1:
+            raise ValueError(
+                f"vectors of {first.format} cannot be stacked, since rows share its square blocks; "
+                "reshape each to (1, -1) first"
+            )
+        results = [q.with_scale_layout("compact") for q in results]
+    arrays = [
+        framework.concatenate([q._arrays[place][None] for q in results], 0)
+        for place in range(len(first._arrays))
+    ]
+    return QuantizedArray._wrap(results[0]._header, arrays).with_scale_layout(layout)
+
+
 def _contributing(shards: Sequence[QuantizedArray]) -> Sequence[QuantizedArray]:
     """An empty shard still has a scale for each of its empty rows, which the whole has not."""
     return [q for q in shards if q.shape[0]] or shards[:1]
 
 
-def _check_alike(shards: Sequence[QuantizedArray]) -> None:
+def _alike(
+    qs: Iterable[QuantizedArray], sizes: Callable[[QuantizedArray], dict[str, object]]
+) -> list[QuantizedArray]:
+    """As a list, once they are known to agree in `sizes` and in all but their shapes."""
+    if isinstance(qs, QuantizedArray) or not isinstance(qs, Iterable):
+        raise TypeError(f"qs is of type {type(qs).__name__}; it must be a list of results")
+    shards = list(qs)
     if not shards:
-        raise ValueError("qs is empty; there must be a shard to take the format and shape from")
+        raise ValueError("qs is empty; there must be a result to take the format and shape from")
 
     def traits(q: QuantizedArray) -> dict[str, object]:
         placement = q._placed()
         return {
-            "format": str(q.format),
+            "format": name_of(q.format),
             "dtype": q.dtype,
             "axis": q.axis,
             "scale_layout": q.scale_layout,
-            "trailing shape": q.shape[1:],
+            **sizes(q),
             "framework": placement.framework.name,
             "device": placement.framework.mutable and placement.device,  # JAX checks its own.
         }
 
     for index, q in enumerate(shards):
         check_quantized(q, f"qs[{index}]")
-        if q._placed().tensors != 1:
-            raise ValueError(f"qs[{index}] is a stack of results with a tensor-wide scale for each")
         for (name, value), wanted in zip(
             traits(q).items(), traits(shards[0]).values(), strict=True
         ):
             if value != wanted:
                 raise ValueError(f"qs[{index}] has {name} {value}, but qs[0] has {wanted}")
+    return shards
 
 
 def _check_cuts(shards: Sequence[QuantizedArray], plan: Plan) -> None:

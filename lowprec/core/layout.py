@@ -51,6 +51,11 @@ def reach_of(shape: Shape, strides: Shape) -> int:
     return 0 if 0 in shape else reach
 
 
+def most_stacked_dims(rank: int, is_square: bool) -> int:
+    """How many stored dimensions can tell tensors apart: those that no block spans."""
+    return max(rank - (2 if is_square else 1), 0)
+
+
 class Field(NamedTuple):
     """A C-contiguous array that is yet to be allocated."""
 
@@ -131,6 +136,10 @@ class Plan(NamedTuple):
         if self.scheme.has_global_scale:
             fields["global_scale"] = Field((), "float32")
         return fields
+
+    @property
+    def most_stacked_dims(self) -> int:
+        return most_stacked_dims(len(self.shape), self.scheme.is_square)
 
     def stacked_fields(self, dims: int) -> dict[str, Field]:
         """The same where results were stacked, each with its own tensor-wide scale."""

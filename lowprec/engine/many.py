@@ -21,7 +21,6 @@ class _Group(NamedTuple):
     """The tensors of one framework and device, which share a call."""
 
     framework: Framework
-    device: int
     indices: list[int]
     placements: list[Placement]  # Of all their results in turn.
     call: Call
@@ -58,7 +57,7 @@ def _prepare(
         framework, requests = frameworks[indices[0]], [casts[index].request for index in indices]
         placements = [placement for index in indices for placement in casts[index].placements]
         call = dispatch.prepare(framework, device, requests, indices)
-        groups.append(_Group(framework, device, indices, placements, call))
+        groups.append(_Group(framework, indices, placements, call))
     return groups, [cast.placements for cast in casts]
 
 
@@ -78,7 +77,9 @@ def _out_arrays(
 ) -> list[Any]:
     """`results` are the group's. Unless they are known to fit, every one of `outs` is checked."""
     framework = group.framework
-    known = None if framework.is_traced else [getattr(q, "_placement", None) for q in results]
+    known = None
+    if not framework.is_traced:
+        known = [q._placement for q in results if getattr(q, "_is_writable", False)]
     if not framework.mutable or known != group.placements:
 
         def check(out: Any, wanted: Sequence[Placement]) -> None:

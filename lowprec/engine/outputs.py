@@ -26,11 +26,18 @@ def kept_halves(out: Any) -> list[QuantizedArray]:
 
 def result_arrays(out: Any, wanted: Placement) -> Sequence[Any]:
     framework = wanted.framework
-    if framework.mutable and not framework.is_traced and getattr(out, "_placement", 0) == wanted:
+    is_eager = framework.mutable and not framework.is_traced
+    if is_eager and getattr(out, "_placement", 0) == wanted and out._is_writable:
         return out._arrays
     check_mutable(framework)
     if not isinstance(out, QuantizedArray):
         raise TypeError(f"out is of type {type(out).__name__}; it must be a QuantizedArray")
+    if not out._is_writable:
+        raise ValueError(
+            "out was indexed or reshaped from a result, and holds a copy of a field or shares a "
+            "scale with other values, so writing it would leave that result wrong. Write whole "
+            "rows, whole matrices of the GEMM layout, or whole tensors of a stack"
+        )
     if _plainly(out._placed()) != _plainly(wanted):
         raise ValueError(f"out is {out._placed()}; it must be {wanted}")
     return out._arrays

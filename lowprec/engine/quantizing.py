@@ -15,7 +15,8 @@ from lowprec.engine.graphs import must_leave
 from lowprec.engine.options import NO_OPERANDS, Operands, Options, plain_format, read_operands
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, is_compiling, untraced
-from lowprec.quantized import Header, Placement, QuantizedArray, check_axis, negative_axis
+from lowprec.quantized import QuantizedArray
+from lowprec.results.placement import Header, Placement, check_axis, negative_axis
 from lowprec.state import DelayedScaling, unbind
 
 BOTH = (-1, -2)

@@ -10,7 +10,8 @@ from lowprec.core.layout import FIELD_NAMES, SCALE_LAYOUTS, Field, Plan, Shape, 
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry, parse_object
 from lowprec.formats import Format
-from lowprec.quantized import QuantizedArray, check_axis, negative_axis
+from lowprec.quantized import QuantizedArray
+from lowprec.results.placement import check_axis, negative_axis
 
 KEY = "lowprec"
 VERSION = 1
@@ -33,8 +34,7 @@ class Record(NamedTuple):
     def fields(self, batch_dims: int = 0) -> dict[str, Field]:
         """With a tensor-wide scale for each index of the first `batch_dims` dimensions."""
         plan = self.plan
-        most_dims = len(self.shape) - (2 if plan.scheme.is_square else 1)
-        return plan.stacked_fields(max(min(batch_dims, most_dims), 0))
+        return plan.stacked_fields(min(batch_dims, plan.most_stacked_dims))
 
     def assemble(self, **arrays: Any) -> QuantizedArray:
         return QuantizedArray(**self._asdict(), **arrays)

@@ -19,12 +19,14 @@ __all__ = [
     "device_label",
     "framework_named",
     "is_compiling",
+    "is_device",
     "leaves_graph",
     "untraced",
 ]
 
 _NAMES = ("numpy", "cupy", "torch", "jax")
 _PACKAGES = {"cupy": "cupy", "torch": "torch", "jax": "jax", "jaxlib": "jax"}
+_DEVICE_PREFIXES = ("cpu", "cuda", "gpu")
 _BY_TYPE: dict[type, Framework] = {}
 
 
@@ -96,6 +98,10 @@ def common_framework(arrays: Sequence[Any]) -> Framework | None:
 def convert(array: Any, framework: str, device: Any = None) -> Any:
     """The array in another framework or on another device; shared where the device stays."""
     if is_compiling():
+        import torch
+
+        if framework == "torch" and not leaves_graph(array):
+            return array if device is None else array.to(torch.device(device))
         return untraced(convert, array, framework, device)
     source, array = adopt(array)
     target = framework_named(framework)
@@ -109,6 +115,13 @@ def convert(array: Any, framework: str, device: Any = None) -> Any:
             return target.from_dlpack(source.exportable(array))
     shares = there == here == HOST
     return target.from_numpy(source.share(array) if shares else source.to_numpy(array), there)
+
+
+def is_device(value: Any) -> bool:
+    """Whether it is meant as a device, and not as the name of a framework."""
+    return (
+        value.lower().startswith(_DEVICE_PREFIXES) if isinstance(value, str) else value is not None
+    )
 
 
 def _read_device(device: Any) -> int:

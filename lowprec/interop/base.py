@@ -46,6 +46,10 @@ class Framework(ABC):
     def copy(self, array: Any) -> Any:
         return self.concatenate([array.reshape(-1)], 0).reshape(array.shape)
 
+    def repeat(self, vector: Any, times: int) -> Any:
+        """Each entry that many times in a row."""
+        return vector.repeat(times)
+
     @abstractmethod
     def reinterpret(self, array: Any, dtype: str) -> Any:
         """A view of one-byte values as another one-byte dtype; TypeError if there is none such."""
@@ -61,12 +65,16 @@ class Framework(ABC):
     @abstractmethod
     def from_numpy(self, array: np.ndarray, device: int) -> Any: ...
 
+    @abstractmethod
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]: ...
+
     def new_state(self, array: np.ndarray, device: int) -> Any:
         """An array that later calls, in whatever mode, may change in place."""
         return self.from_numpy(array, device)
 
-    @abstractmethod
-    def from_dlpack(self, producer: Any) -> Any: ...
+    def from_dlpack(self, producer: Any) -> Any:
+        """A view of another framework's GPU array."""
+        raise NotImplementedError
 
     def exportable(self, array: Any) -> Any:
         """The array in a form that DLPack can hand over."""
@@ -97,9 +105,6 @@ class Framework(ABC):
 
     def claim(self, arrays: Sequence[Any]) -> None:  # noqa: B027
         """Announce that the caller's arrays will be overwritten; raise if they cannot be."""
-
-    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
-        raise NotImplementedError
 
     def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
         (array,) = _scratch_allocator(self, nbytes, device)()

@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 
 from lowprec import kernels
-from lowprec.core.layout import HOST, View, contiguous_strides
+from lowprec.core.layout import HOST, Field, View, contiguous_strides
 from lowprec.interop import dlpack
 from lowprec.interop.base import Framework, device_label
 from lowprec.interop.numpy import dtype_name
@@ -96,6 +96,13 @@ class Jax(Framework):
 
     def from_numpy(self, array: np.ndarray, device: int) -> Any:
         return jax.device_put(array, _jax_device(device), may_alias=True)
+
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
+        def allocate() -> list[Any]:
+            with jax.default_device(_jax_device(device)):
+                return [jnp.zeros(*field) for field in fields]
+
+        return allocate
 
     def from_dlpack(self, producer: Any) -> Any:
         if dlpack.address(producer) % _GPU_ALIGNMENT:

@@ -58,9 +58,6 @@ class NumPy(Framework):
     def from_numpy(self, array: np.ndarray, device: int) -> Any:
         return array
 
-    def from_dlpack(self, producer: Any) -> Any:
-        return np.from_dlpack(producer)
-
     def default_device(self, device: int) -> int:
         return HOST
 

@@ -134,6 +134,9 @@ class PyTorch(Framework):
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         return torch.cat([self._backed(array) for array in arrays], axis).contiguous()
 
+    def repeat(self, vector: Any, times: int) -> Any:
+        return vector[:, None].expand(-1, times).reshape(-1)
+
     def reinterpret(self, array: Any, dtype: str) -> Any:
         if dtype not in DTYPES:
             raise TypeError(f"PyTorch {torch.__version__} has no dtype {dtype}")

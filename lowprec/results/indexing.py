@@ -1,0 +1,162 @@
+"""Taking part of a result."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lowprec.core.arguments import is_integer
+from lowprec.core.layout import Shape, ceil_div, move_to_end, packed_bytes
+from lowprec.results.fields import Blocks, Derived, relaid
+from lowprec.results.placement import Header, Placement
+
+
+class _Range(NamedTuple):
+    """What is taken of one axis."""
+
+    axis: int
+    size: int
+    start: int
+    stop: int
+    is_kept: bool = True  # An integer drops its axis.
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def is_whole(self) -> bool:
+        return self.length == self.size
+
+    def key(self, step: int = 1) -> int | slice:
+        """For a field that has one entry for each `step` values."""
+        first = self.start // step
+        return slice(first, ceil_div(self.stop, step)) if self.is_kept else first
+
+
+def part(q: Placement, arrays: Sequence[Any], key: Any) -> Derived:
+    header, blocks, ranges = q.header, Blocks.of(q.header.format), _read_key(key, q.shape)
+    stored = move_to_end(ranges, header.axis)
+    leading, along = stored[:-1], stored[-1]
+    _check_cuts(q, blocks, leading, along)
+    shape = tuple([each.length for each in ranges if each.is_kept])
+    after = [each for each in ranges[along.axis + 1 :] if each.is_kept]
+    axis = -1 - len(after) if along.is_kept else -1
+    new = Header(header.format, header.dtype, axis, header.scale_layout, shape[axis], header.names)
+
+    keys = [each.key() for each in leading]
+    first, last = packed_bytes(along.start, blocks.bits), packed_bytes(along.stop, blocks.bits)
+    data_key, scale_key = [*keys, slice(first, last) if along.is_kept else first], keys[:-1]
+    cuts_matrices = False in [each.is_whole and each.is_kept for each in stored[-2:]]
+    if cuts_matrices:
+        arrays = relaid(q, arrays, header.scale_layout, "compact")
+        scale_key += [each.key(blocks.rows) for each in leading[-1:]]
+        scale_key += [along.key(blocks.columns)] if blocks.columns else []
+    special = {"data": data_key, blocks.tensor_wide_field: keys[: q.stacked_dims]}
+    arrays = [
+        q.framework.contiguous(array[(*special.get(name, scale_key), ...)])
+        for name, array in zip(header.names, arrays, strict=True)
+    ]
+    if cuts_matrices and blocks.has_gemm_layout and header.scale_layout != "compact":
+        placement = Placement(new, shape, q.framework, q.device)
+        return Derived(new, relaid(placement, arrays, "compact", header.scale_layout), False)
+    return Derived(new, arrays, _is_view(stored, blocks, q.stacked_dims))
+
+
+def _is_view(stored: Sequence[_Range], blocks: Blocks, stacked_dims: int) -> bool:
+    """Whether it is one stretch of memory, and shares no scale with the rest."""
+    cuts = [place for place, each in enumerate(stored) if not each.is_whole]
+    if not cuts:
+        return True
+    if blocks.tensor_wide_field and cuts[-1] >= stacked_dims:
+        return False
+    if not blocks.columns and not stored[-1].is_whole:
+        return False
+    return True not in [each.length > 1 for each in stored[: cuts[-1]]]
+
+
+def _read_key(key: Any, shape: Shape) -> tuple[_Range, ...]:
+    items = list(key) if isinstance(key, tuple) else [key]
+    ellipses = [place for place, item in enumerate(items) if item is Ellipsis]
+    if len(ellipses) > 1:
+        raise IndexError("an index can have only one '...'")
+    count = len(items) - len(ellipses)
+    if count > len(shape):
+        raise IndexError(f"{count} indices are too many for shape {shape}")
+    at = ellipses[0] if ellipses else count
+    items = items[:at] + [slice(None)] * (len(shape) - count) + items[at + 1 :]
+    return tuple([_read_item(item, axis, shape[axis]) for axis, item in enumerate(items)])
+
+
+def _read_item(item: Any, axis: int, size: int) -> _Range:
+    if not isinstance(item, slice):
+        index = _integer(item)
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is out of range for axis {axis}, of size {size}")
+        index = index + size if index < 0 else index
+        return _Range(axis, size, index, index + 1, False)
+    if item.step is not None and _integer(item.step) != 1:
+        raise ValueError(f"a slice has step {item.step}; it must be 1. Dequantize first")
+    start, stop = _bound(item.start, 0, size), _bound(item.stop, size, size)
+    return _Range(axis, size, start, stop) if start < stop else _Range(axis, size, 0, 0)
+
+
+def _bound(given: Any, default: int, size: int) -> int:
+    """Not `slice.indices`, which would fix a symbolic size."""
+    if given is None:
+        return default
+    end = _integer(given)
+    return max(end + size, 0) if end < 0 else min(end, size)
+
+
+def _integer(item: Any) -> int:
+    if is_integer(item):
+        return int(item)
+    # Not an array, whose value may be on a GPU or unknown; but torch.export's symbols.
+    if hasattr(item, "__index__") and not (hasattr(item, "shape") or isinstance(item, bool)):
+        return operator.index(item)
+    raise TypeError(
+        f"an index is of type {type(item).__name__}; a result takes integers, slices and '...'. "
+        "Use reshape to add an axis, or dequantize first"
+    )
+
+
+def _check_cuts(q: Placement, blocks: Blocks, leading: Sequence[_Range], along: _Range) -> None:
+    format, kept = q.header.format, [each.is_kept for each in leading]
+    if along.is_kept:
+        _check_cut(along, blocks.grain, f"a {'block' if blocks.columns else 'byte'} of {format}")
+    elif True not in kept:
+        raise ValueError("the index leaves one value, but a result has an axis; dequantize first")
+    elif not blocks.has_free_codes or True not in kept[q.stacked_dims :]:
+        raise ValueError(
+            f"an integer would drop axis {along.axis}, which the scales of {format} run along"
+            + _advice(along, blocks.grain)
+        )
+    if blocks.rows == 1 or not leading:
+        return
+    rows = leading[-1]
+    if not rows.is_kept and (not rows.is_whole or True in kept):
+        raise ValueError(
+            f"an integer would drop axis {rows.axis}, which the square blocks of {format} span"
+            + _advice(rows, blocks.rows)
+        )
+    _check_cut(rows, blocks.rows, f"a block of {format}")
+
+
+def _check_cut(cut: _Range, grain: int, unit: str) -> None:
+    if grain > 1 and (cut.start % grain or (cut.stop != cut.size and cut.stop % grain)):
+        raise ValueError(
+            f"{cut.start}:{cut.stop} of axis {cut.axis} cuts {unit}, which holds {grain} values "
+            f"along it{_advice(cut, grain)}"
+        )
+
+
+def _advice(cut: _Range, grain: int) -> str:
+    def nearest(end: int) -> int:
+        below = end // grain * grain
+        above = min(below + grain, cut.size)
+        return below if end - below < above - end else above
+
+    start, stop = nearest(cut.start), nearest(cut.stop)
+    if start == stop:  # The blocks around it serve better than none.
+        start, stop = cut.start // grain * grain, min(ceil_div(cut.stop, grain) * grain, cut.size)
+    return f"; the nearest good cut is {start}:{stop}"
