@@ -1,6 +1,14 @@
 """Arrays to low-precision formats and back, at memory speed, in any framework."""
 
-from lowprec.api import amax, dequantize, fake_quantize, quantize, quantize_both, quantize_many
+from lowprec.api import (
+    amax,
+    dequantize,
+    empty,
+    fake_quantize,
+    quantize,
+    quantize_both,
+    quantize_many,
+)
 from lowprec.blocked import from_blocked, to_blocked
 from lowprec.files import load, save
 from lowprec.formats import FP8, MXFP4, MXFP6, MXFP8, NVFP4, Format, Int4, Int8
@@ -29,6 +37,7 @@ __all__ = [
     "amax",
     "concatenate",
     "dequantize",
+    "empty",
     "fake_quantize",
     "from_blocked",
     "load",

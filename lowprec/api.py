@@ -1,6 +1,6 @@
 """The functions that quantize and dequantize."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lowprec import engine
@@ -23,6 +23,7 @@ def quantize(
     *,
     axis: int = -1,
     scale_layout: str = "compact",
+    batch_dims: int = 0,
     amax: Any = None,
     rounding: str = "nearest",
     seed: Any = None,
@@ -36,13 +37,15 @@ def quantize(
         format: A format, a name such as "mxfp4", or a `DelayedScaling`.
         axis: The axis that blocks run along. The result stores it last.
         scale_layout: "compact", or "gemm" for the order that matrix multiplies read.
-        amax: For per-tensor FP8 and NVFP4, a number or scalar array to use as x's amax.
+        batch_dims: Each index of this many first dimensions gets its own tensor-wide scale.
+        amax: For per-tensor FP8 and NVFP4, a number or scalar array to use as x's amax. With
+            `batch_dims`, an array has the shape of those dimensions.
         rounding: "nearest" or "stochastic".
         seed: For stochastic rounding, an int, a `RandomState` or a JAX key.
         out: A matching result to overwrite and return.
         noop: With `out`, a bool or a scalar array. When true, nothing changes.
     """
-    options = Options(scale_layout, amax, rounding, seed, noop)
+    options = Options(scale_layout, amax, rounding, seed, noop, batch_dims)
     outs = None if out is None else [out]
     return engine.quantize(x, format, (_one_axis(axis),), options, outs)[0]
 
@@ -63,6 +66,7 @@ def quantize_both(
     format: FormatLike,
     *,
     scale_layout: str = "compact",
+    batch_dims: int = 0,
     amax: Any = None,
     rounding: str = "nearest",
     seed: Any = None,
@@ -75,7 +79,7 @@ def quantize_both(
     A direction that `out` has dropped is skipped.
     """
     _both_axes(axis)
-    options = Options(scale_layout, amax, rounding, seed, noop)
+    options = Options(scale_layout, amax, rounding, seed, noop, batch_dims)
     if out is None:
         return QuantizedPair._wrap(*engine.quantize(x, format, BOTH, options))
     halves = kept_halves(out)
@@ -90,6 +94,7 @@ def quantize_many(
     both: bool = False,
     axis: int | None = None,
     scale_layout: str = "compact",
+    batch_dims: int = 0,
     amax: Iterable[Any] | None = None,
     rounding: str = "nearest",
     seed: Any = None,
@@ -113,7 +118,7 @@ def quantize_many(
         formats = _listed(formats, "formats", len(xs))
     amax = None if amax is None else _listed(amax, "amax", len(xs))
     out = None if out is None else _listed(out, "out", len(xs))
-    options = Options(scale_layout, None, rounding, seed, noop)
+    options = Options(scale_layout, None, rounding, seed, noop, batch_dims)
     return engine.quantize_many(xs, formats, axes, options, amax, out)
 
 
@@ -134,6 +139,7 @@ def fake_quantize(
     *,
     axis: int = -1,
     scale_layout: str = "compact",
+    batch_dims: int = 0,
     amax: Any = None,
     rounding: str = "nearest",
     seed: Any = None,
@@ -144,7 +150,7 @@ def fake_quantize(
 
     `out` is a plain array, which sets the dtype and may be x itself.
     """
-    options = Options(scale_layout, amax, rounding, seed, noop)
+    options = Options(scale_layout, amax, rounding, seed, noop, batch_dims)
     return engine.fake_quantize(x, format, _one_axis(axis), options, out)
 
 
@@ -157,6 +163,24 @@ def dequantize(q: QuantizedArray | QuantizedPair, dtype: Any = None, *, out: Any
         return q.dequantize(dtype, out=out)
     check_quantized(q)
     return engine.dequantize(q, dtype, out)
+
+
+def empty(
+    shape: Sequence[int],
+    format: FormatLike,
+    *,
+    like: Any,
+    dtype: Any = None,
+    axis: int = -1,
+    scale_layout: str = "compact",
+    batch_dims: int = 0,
+) -> QuantizedArray:
+    """A result with no values yet, to use as `out=`. Options are those of `quantize`.
+
+    `like` is an array or a result. It gives the framework and the device, and by default the dtype.
+    """
+    options = Options(scale_layout, batch_dims=batch_dims)
+    return engine.empty(shape, format, _one_axis(axis), options, like, dtype)
 
 
 def amax(x: Any) -> Any:

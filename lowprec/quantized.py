@@ -8,9 +8,10 @@ import numpy as np
 
 from lowprec import interop
 from lowprec.core import dtypes
-from lowprec.core.arguments import check_choice, is_integer
+from lowprec.core.arguments import check_choice, is_integer, read_shape
 from lowprec.core.layout import FIELD_NAMES, HOST, SCALE_LAYOUTS, Shape, View
-from lowprec.formats import Format, as_format
+from lowprec.dispatch.caching import format_of
+from lowprec.formats import Format
 from lowprec.interop import is_compiling
 from lowprec.results import indexing, reshaping, typed
 from lowprec.results.fields import Derived, relaid
@@ -53,11 +54,9 @@ class QuantizedArray:
         axis: int = -1,
         scale_layout: str = "compact",
     ) -> None:
-        format = as_format(format)
+        format = format_of(format)
         check_choice("scale_layout", scale_layout, SCALE_LAYOUTS)
-        if not isinstance(shape, Sequence) or not all(is_integer(n) and n >= 0 for n in shape):
-            raise ValueError(f"shape is {shape!r}; it must be a tuple of sizes")
-        shape = tuple(map(int, shape))
+        shape = read_shape(shape)
         check_axis(axis := negative_axis(axis, shape), format)
         header = Header.of(format, dtypes.float_name(dtype), shape, axis, scale_layout)
         given = dict(zip(FIELD_NAMES, (data, scale, offset, global_scale), strict=True))

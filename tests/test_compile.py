@@ -29,10 +29,18 @@ def scheme(name):
 
 
 def quantize(
-    name, dtype="bfloat16", shape=SHAPE, axes=(-1,), layout="compact", fake=False, **given
+    name,
+    dtype="bfloat16",
+    shape=SHAPE,
+    axes=(-1,),
+    layout="compact",
+    fake=False,
+    stacked=0,
+    **given,
 ):
     restored = dtype if fake else None
-    return Task(ops.Quantize(scheme(name), dtype, axes, layout, (*given.items(),), restored), shape)
+    settings = dtype, axes, layout, (*given.items(),), restored, stacked
+    return Task(ops.Quantize(scheme(name), *settings), shape)
 
 
 def dequantize(name, dtype="bfloat16", axis=-1):
@@ -51,6 +59,9 @@ TASKS = [
     quantize("mxfp6-e3m2", fake=True),
     quantize("mxfp4", axes=(-2,), fake=True, seed=None, tensor_index=None),
     quantize("nvfp4", noop="int32", random_state=None, tensor_index=None),
+    quantize("fp8", stacked=1),
+    quantize("nvfp4", shape=(3, 64, 64), axes=(-1, -2), stacked=1, amax="bfloat16"),
+    Task(ops.Dequantize(scheme("nvfp4"), -1, "gemm", "bfloat16", stacked_dims=1), SHAPE),
     dequantize("fp8-1x128", "float16"),
     dequantize("nvfp4", "float32", axis=-2),
     Task(ops.TransposeCodes(scheme("nvfp4-16x16"), (-1, -2)), SHAPE),

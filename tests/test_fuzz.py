@@ -7,7 +7,7 @@ kernel depends on, is tried on many shapes and values. LOWPREC_FUZZ_CASES sets t
 import importlib
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -72,6 +72,7 @@ class Setup:
     seed: str | None
     out_shift: int | None
     noop: str | None
+    batch_dims: int = 0
 
     @classmethod
     def draw(cls, rng):
@@ -84,7 +85,7 @@ class Setup:
             scalings += ["delayed"] * 2 * isinstance(format, lp.FP8)
         dtype = pick(rng, ["bfloat16", *DTYPES])
         out_shift = pick(rng, [None, None, 0, 0, 1])
-        return cls(
+        setup = cls(
             format,
             verb,
             dtype,
@@ -103,6 +104,11 @@ class Setup:
             out_shift,
             None if out_shift is None else pick(rng, [None] * 3 + ["bool", "int32", "float32"]),
         )
+        if not reference.takes_amax(format) or setup.scaling == "delayed":
+            return setup
+        spans_matrix = "both" in verb or reference.is_square(format)
+        most = rank + min(-2 if spans_matrix else -1, -1 if "both" in verb else setup.axis)
+        return replace(setup, batch_dims=pick(rng, range(max(most, 0) + 1)))
 
     def draw_shape(self, rng):
         def size(longest):
@@ -170,6 +176,14 @@ class Case:
         if setup.scaling in DTYPES:
             self.amax = np.array(self.amax).astype(setup.scaling)
 
+    def amax_for(self, item):
+        """An array has a different value for each stacked tensor."""
+        if self.setup.scaling not in DTYPES or not self.setup.batch_dims:
+            return self.amax
+        stack = item.shape[: self.setup.batch_dims]
+        factors = 1 / np.arange(1, math.prod(stack) + 1).reshape(stack)
+        return (float(self.amax) * factors).astype(self.setup.scaling)
+
     def __str__(self):
         shapes = [item.shape for item in self.inputs]
         return f"{self.setup}, shapes {shapes}, amax {self.amax}, skip {self.skip}"
@@ -177,6 +191,7 @@ class Case:
     def run(self, backend, outs=None):
         """The results, one for each input, and the state that they leave."""
         setup, options, states = self.setup, {"scale_layout": self.setup.layout}, []
+        options["batch_dims"] = setup.batch_dims
         xs = [item.on(backend) for item in self.inputs]
         formats = [setup.format] * len(xs)
         if setup.scaling == "delayed":
@@ -185,8 +200,9 @@ class Case:
             for state in states:
                 state.load_state_dict({"scale": self.multiplier, "amax_history": [0.5, 1]})
         elif setup.scaling != "current":
-            amax = self.amax if setup.scaling == "number" else backend.array(self.amax)
-            options["amax"] = [amax] * len(xs) if "many" in setup.verb else amax
+            amaxes = [self.amax_for(item) for item in self.inputs]
+            amaxes = amaxes if setup.scaling == "number" else list(map(backend.array, amaxes))
+            options["amax"] = amaxes if "many" in setup.verb else amaxes[0]
         if setup.seed:
             options |= {"rounding": "stochastic", "seed": self.seed}
         if setup.seed == "state":
@@ -238,16 +254,21 @@ def check_cpu_against_formulas(case):
     setup, (results, _) = case.setup, case.run_as_drawn(NUMPY)
     if case.skip or setup.seed or setup.scaling == "delayed":
         return
-    amax = None if setup.scaling == "current" else case.amax
     for item, result in zip(case.inputs, results, strict=True):
-        x = host(item.on(NUMPY))
-        if setup.verb == "fake":
-            assert_same_values(result, reference.round_trip(x, setup.format, setup.axis, amax))
-            continue
-        for half in halves(result):
-            assert_follows_formulas(half, x, amax)
-            wanted = reference.round_trip(x, setup.format, half.axis, amax, setup.restored_dtype)
-            assert_same_values(half.dequantize(setup.restored_dtype), wanted, "dequantized")
+        x, amax = host(item.on(NUMPY)), None if setup.scaling == "current" else case.amax_for(item)
+        for index in np.ndindex(x.shape[: setup.batch_dims]):
+            own = amax[index] if np.ndim(amax) else amax
+            for half in halves(result):
+                check_one_tensor(setup, half[index], x[index], own)
+
+
+def check_one_tensor(setup, result, x, amax):
+    if setup.verb == "fake":
+        assert_same_values(result, reference.round_trip(x, setup.format, setup.axis, amax))
+        return
+    assert_follows_formulas(result, x, amax)
+    wanted = reference.round_trip(x, setup.format, result.axis, amax, setup.restored_dtype)
+    assert_same_values(result.dequantize(setup.restored_dtype), wanted, "dequantized")
 
 
 def fuzz(check, shard, cases_per_setup):

@@ -63,6 +63,15 @@ def test_the_public_names():
         *("Format", "Int8", "Int4", "FP8", "MXFP8", "MXFP6", "MXFP4", "NVFP4"),
         *("QuantizedArray", "QuantizedPair", "DelayedScaling", "RandomState"),
         *("quantize", "dequantize", "quantize_both", "quantize_many", "fake_quantize", "amax"),
-        *("concatenate", "to_blocked", "from_blocked", "save", "load", "__version__"),
+        *(
+            "concatenate",
+            "stack",
+            "empty",
+            "to_blocked",
+            "from_blocked",
+            "save",
+            "load",
+            "__version__",
+        ),
     }
     assert all(hasattr(lp, name) for name in lp.__all__)

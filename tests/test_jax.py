@@ -378,7 +378,32 @@ def test_nested_vmap_with_a_shared_amax_or_a_shared_input(device):
 def test_vmap_loops_only_where_it_must(device):
     xs = jnp.asarray(values(3, 4, 64))
     assert count_calls(jax.vmap(lambda x: lp.quantize(x, "mxfp8").dequantize()), xs) == 2
-    assert count_calls(jax.vmap(lambda x: lp.quantize(x, "fp8").dequantize()), xs) == 3 + 1
+    assert count_calls(jax.vmap(lambda x: lp.quantize(x, "fp8").dequantize()), xs) == 2
+    assert count_calls(jax.vmap(lp.amax), xs) == 3
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+def test_results_are_arrays_under_jit_vmap_and_scan(device, format):
+    def function(x):
+        q = lp.quantize(x, format, scale_layout="gemm", batch_dims=1)
+        return [q.mT, q[1].T, q[:, 1:, 32:], q.reshape(-1, 32), lp.stack([q[2], q[0]])]
+
+    xs = values(2, 3, 4, 64)
+    wanted = [function(x) for x in xs]
+    assert_same(jax.jit(function)(xs[0]), wanted[0])
+    assert_same(jax.vmap(function)(xs), [lp.stack(qs) for qs in zip(*wanted, strict=True)])
+    experts = function(jnp.asarray(xs[0]))[0]
+    _, scanned = jax.lax.scan(lambda _, q: (None, q.T.dequantize()), None, experts)
+    assert_same(scanned, lp.fake_quantize(xs[0], format, batch_dims=1))
+
+
+def test_an_empty_result_can_start_a_scan(device):
+    def last(xs):
+        start = lp.empty(xs.shape[1:], "nvfp4", like=xs)
+        return jax.lax.scan(lambda _, x: (lp.quantize(x, "nvfp4"), None), start, xs)[0]
+
+    xs = values(3, 4, 64)
+    assert_same(jax.jit(last)(xs), lp.quantize(xs[2], "nvfp4"))
 
 
 @pytest.mark.parametrize(("format", "layout"), [("fp8-32x32", "compact"), ("mxfp8", "gemm")])

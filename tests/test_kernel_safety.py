@@ -90,6 +90,31 @@ def test_empty(name, shape):
     assert pair.dequantize().shape == shape
 
 
+@pytest.mark.parametrize("shape", [(3, 35, 131), (700, 3, 5), (600, 0, 5), (0, 3, 5)], ids=str)
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_batch_dims(name, shape):
+    x, on_cpu = on_both(shape)
+    for view, amaxes in [
+        (lambda a: a, (None, None)),
+        (lambda a: a.swapaxes(1, 2), on_both(shape[:1])),
+    ]:
+        pair, wanted = (
+            lp.quantize_both(view(array), name, scale_layout="gemm", batch_dims=1, amax=amax)
+            for array, amax in zip((x, on_cpu), amaxes, strict=True)
+        )
+        assert_same_pairs(pair, wanted)
+        assert_same_values(pair.dequantize(), wanted.dequantize())
+        options = {"scale_layout": "gemm", "batch_dims": 2}
+        assert_same_fields(*(lp.quantize(view(array), name, **options) for array in (x, on_cpu)))
+
+
+@pytest.mark.parametrize("name", ["mxfp6", "nvfp4"])
+def test_parts_that_start_at_odd_addresses(name):
+    q, wanted = (lp.quantize(x, name, batch_dims=1) for x in on_both((3, 35, 131)))
+    for key in (np.s_[1:], np.s_[2, 33:], np.s_[2, 34, 32:]):
+        assert_same_values(q[key].dequantize(), wanted[key].dequantize())
+
+
 def test_a_training_step():
     def steps(xs, to_array):
         scalings = [lp.DelayedScaling(history=37, like=xs[0]) for _ in xs]

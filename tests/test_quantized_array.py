@@ -1,11 +1,19 @@
 """`QuantizedArray`."""
 
 import copy
+import dataclasses
 import pickle
 
 import numpy as np
 import pytest
-from checks import assert_follows_formulas, assert_same_values, fields_of, rebuilt
+from checks import (
+    assert_follows_formulas,
+    assert_same_fields,
+    assert_same_values,
+    fields_of,
+    moved,
+    rebuilt,
+)
 from samples import FORMATS, sample
 
 import lowprec as lp
@@ -71,3 +79,60 @@ def test_typed_views_obey_the_equation():
 def test_typed_says_when_there_is_no_dtype(name):
     with pytest.raises(TypeError, match=r"use \.data"):
         lp.quantize(X, name).typed()
+
+
+@pytest.mark.parametrize("name", ["fp8-e5m2", "mxfp8", "int8", "nvfp4"])
+def test_the_constructor_takes_typed_views(any_backend, name):
+    q = moved(lp.quantize(X, name), any_backend)
+    try:
+        data, scale = q.typed()
+    except TypeError:
+        pytest.skip("this framework has no such dtype")
+    assert_same_fields(rebuilt(q, data=data, scale=scale), q)
+
+
+def test_a_typed_view_of_another_element_is_refused():
+    with pytest.raises(ValueError, match="data is float8_e5m2"):
+        rebuilt(lp.quantize(X, "fp8"), data=lp.quantize(X, "fp8-e5m2").typed()[0])
+
+
+@pytest.mark.parametrize(("name", "field"), [("fp8", "scale"), ("nvfp4", "global_scale")])
+def test_a_tensor_wide_scale_may_have_shape_one(name, field):
+    for x in (X, X[0, :1]):
+        q, scale = lp.quantize(x, name), np.zeros(1, np.float32)
+        lp.quantize(x, name, out=rebuilt(q, **{field: scale}))
+        assert scale[0] == getattr(q, field)
+    assert getattr(rebuilt(lp.stack([q])), field).shape == (1,)
+
+
+def test_it_has_the_members_of_an_array(any_backend):
+    q = lp.quantize(any_backend.array(X), "mxfp4", axis=0)
+    assert (q.ndim, len(q), len(q[:0]), bool(q[:0])) == (2, 37, 0, True)
+    assert q.device == getattr(q.data, "device", "cpu")
+    assert q.to(q.device).data is q.data
+    if any_backend.on_gpu:
+        with pytest.raises(TypeError, match=r"to\('numpy'\)"):
+            np.asarray(q)
+    else:
+        assert_same_values(np.asarray(q), q.dequantize())
+        assert_same_values(np.asarray(q, np.float64), q.to("numpy").dequantize("float64"))
+
+
+def test_it_moves_within_its_framework(any_backend):
+    q = lp.quantize(any_backend.array(X), "nvfp4")
+    if any_backend.framework == "cupy":
+        with pytest.raises(ValueError, match="cannot be on the cpu"):
+            q.to("cpu")
+        return
+    on_host = q.to("cpu")
+    assert dataclasses.replace(any_backend, on_gpu=False).holds(on_host.scale)
+    back = on_host.to("cuda" if any_backend.on_gpu else "cpu")
+    assert any_backend.holds(back.scale)
+    assert_same_fields(back, q)
+
+
+def test_what_numpy_cannot_do_is_refused():
+    with pytest.raises(ValueError, match="use cupy, torch or jax"):
+        lp.quantize(X, "fp8").to("cuda:0")
+    with pytest.raises(ValueError, match="must be computed"):
+        lp.quantize(X, "fp8").__array__(copy=False)

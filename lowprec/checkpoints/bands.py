@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lowprec.checkpoints.weight import Value
-from lowprec.core.layout import FIELD_NAMES, Shape, ceil_div, packed_bytes
+from lowprec.core.layout import FIELD_NAMES, Shape
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
@@ -55,28 +55,17 @@ def cut(value: Value, start: int, stop: int, axis: int = 0) -> Value:
     index = (slice(None),) * (axis % len(value.shape)) + (slice(start, stop),)
     if isinstance(value, np.ndarray):
         return value[index]
-    length, grain = value.shape[axis], _grain(value, axis)
-    if (start, stop) == (0, length):
-        return value
-    if start % grain or (stop % grain and stop != length):
+    grain = _grain(value, axis)
+    if start % grain or (stop % grain and stop != value.shape[axis]):
         return value.dequantize("float32")[index]
-    scheme, fields = value.format._scheme, fields_of(value.with_scale_layout("compact"))
-    for name, array in fields.items():
-        if not _is_blocked(value, axis):
-            rows = 1 if name == "data" else grain
-            fields[name] = array[start // rows : ceil_div(stop, rows)] if array.ndim else array
-        elif name == "data":
-            first, last = (packed_bytes(end, scheme.element.bits) for end in (start, stop))
-            fields[name] = array[..., first:last].copy()
-        elif (group := scheme.block_columns) and name != "global_scale":
-            fields[name] = array[..., start // group : ceil_div(stop, group)].copy()
-    shape = list(value.shape)
-    shape[axis] = stop - start
-    return _like(value, tuple(shape), value.axis, fields)
+    return value.with_scale_layout("compact")[index]
 
 
 def join(parts: Iterable[QuantizedArray], record: Record, batch_dims: int) -> QuantizedArray:
-    """The inverse of cutting. Without `batch_dims`, the parts have one tensor-wide scale."""
+    """The inverse of cutting. Unlike `stack` and `concatenate`, it holds one part at a time.
+
+    Without `batch_dims`, the parts have one tensor-wide scale.
+    """
     arrays = {name: np.empty(*field) for name, field in record.fields(batch_dims).items()}
     filled = dict.fromkeys(arrays, 0)
     for part in parts:
@@ -85,18 +74,3 @@ def join(parts: Iterable[QuantizedArray], record: Record, batch_dims: int) -> Qu
             filled[name] = start + array.size
             arrays[name].reshape(-1)[start : filled[name]] = array.reshape(-1)
     return record.assemble(**arrays)
-
-
-def as_matrix(value: Value, transposed: bool) -> Value:
-    """`value[0]` of a `[1, M, K]` value, or its transpose."""
-    if isinstance(value, np.ndarray):
-        return value[0].T if transposed else value[0]
-    fields = fields_of(value.with_scale_layout("compact"))
-    fields = {name: array.reshape(array.shape[1:]) for name, array in fields.items()}
-    if transposed:  # The blocked axis is stored last, so no array changes.
-        return _like(value, value.shape[:0:-1], -3 - value.axis, fields)
-    return _like(value, value.shape[1:], value.axis, fields)
-
-
-def _like(q: QuantizedArray, shape: Shape, axis: int, fields: dict[str, Any]) -> QuantizedArray:
-    return Record(q.format, shape, q.dtype, axis).assemble(**fields)

@@ -40,7 +40,8 @@ class Stack(NamedTuple):
         weight, (count, *shape) = self.weight, self.weight.shape
 
         def assemble(**arrays: np.ndarray) -> Value:
-            return bands.as_matrix(weight.assemble(**arrays), self.is_transposed)
+            matrix = weight.assemble(**arrays)[0]
+            return matrix.T if self.is_transposed else matrix
 
         for index in range(count):
             parts = {

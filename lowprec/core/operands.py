@@ -14,7 +14,7 @@ class Operand(NamedTuple):
         "values",  # Floats of the task's shape, with any strides.
         "codes",  # Contiguous, like all that follow. Values and codes move 16 bytes at a time.
         "plain",
-        "scalar",  # One number of any dtype, which the kernel is compiled for.
+        "scalar",  # One number, or an amax for each stacked tensor. Its dtype is compiled in.
         "state",  # An input that is updated in place.
         "number",  # No array, but an unsigned 64-bit integer that changes from call to call.
     ]

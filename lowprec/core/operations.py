@@ -21,6 +21,7 @@ class Operation:
     """Its text says all there is to it, and is how it crosses into a compiled program."""
 
     given: Given = ()
+    stacked_dims: int = 0  # Each index of this many dimensions has its own tensor-wide scale.
     _required: tuple[str, ...] = ()  # The inputs that come before the given ones.
 
     @cached_property
@@ -84,6 +85,7 @@ class Quantize(Operation):
     scale_layout: str = "compact"
     given: Given = ()
     restored: str | None = None
+    stacked_dims: int = 0  # An `amax` array has these dimensions of x.
 
     _required = ("x",)
 
@@ -100,9 +102,12 @@ class Quantize(Operation):
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
         outputs = [Field(shape, self.restored)] if self.restored else []
         for plan in () if self.restored else plans:
-            outputs += plan.fields.values()
+            outputs += plan.stacked_fields(self.stacked_dims).values()
         named = dict(zip(self.outputs, outputs, strict=True), x=Field(shape, self.dtype))
-        return named | self._given_fields
+        named |= self._given_fields
+        if self.stacked_dims and "amax" in named:
+            named["amax"] = Field(shape[: self.stacked_dims], named["amax"].dtype)
+        return named
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +116,7 @@ class Dequantize(Operation):
     axis: int
     scale_layout: str
     restored: str
-    stacked_dims: int = 0  # Each index of this many dimensions has its own tensor-wide scale.
+    stacked_dims: int = 0
 
     outputs = ("restored",)
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from lowprec.core import dtypes
 from lowprec.core.elements import FloatElement, IntElement
-from lowprec.core.layout import Plan, round_up
+from lowprec.core.layout import Plan, Shape, round_up
 from lowprec.core.operands import field_operand
+from lowprec.core.operations import Quantize
 from lowprec.core.scheme import Scheme
 from lowprec.core.tasks import Task
 from lowprec.cpu import elements, rules, shifting, statistics
@@ -32,16 +33,17 @@ spread = Blocking.spread
 
 
 def amax(task: Task, operands: dict[str, Any]) -> None:
-    operands["statistics"][()] = statistics.tensor_amax(as_matrices(operands["x"]))[0, 0]
+    operands["statistics"][()] = statistics.tensor_amax(operands["x"])[0]
 
 
 def quantize(task: Task, operands: dict[str, Any]) -> None:
-    scheme = task.plans[0].scheme
+    assert isinstance(task.operation, Quantize)
+    scheme = task.operation.scheme
     tensor_amax = tensor_scale = None
     if "history" in operands:
         tensor_scale = _delayed_scale(operands)
     elif scheme.needs_tensor_amax:
-        tensor_amax = _tensor_amax(operands)
+        tensor_amax = _tensor_amax(operands, task.operation.stacked_dims)
         if scheme.is_per_tensor:
             tensor_scale = rules.scale_for(scheme, (tensor_amax,), None)
     for direction, plan in enumerate(task.plans):
@@ -49,20 +51,29 @@ def quantize(task: Task, operands: dict[str, Any]) -> None:
         _Quantizer(plan, operands, fields, tensor_amax, tensor_scale).run()
 
 
-def _tensor_amax(operands: dict[str, Any]) -> np.ndarray:
+def _tensor_amax(operands: dict[str, Any], stacked_dims: int) -> np.ndarray:
+    """Like all that is tensor-wide, it is a vector with an entry for each stacked tensor."""
     if "amax_bits" in operands:
-        return np.full((1, 1), operands["amax_bits"], np.uint32).view(np.float32)
+        tensors = math.prod(operands["x"].shape[:stacked_dims])
+        return np.full(tensors, operands["amax_bits"], np.uint32).view(np.float32)
     if "amax" in operands:
-        return np.abs(operands["amax"].astype(np.float32).reshape(1, 1))
-    return statistics.tensor_amax(as_matrices(operands["x"]))
+        return np.abs(operands["amax"].astype(np.float32).reshape(-1))
+    return statistics.tensor_amax(operands["x"], stacked_dims)
 
 
 def _delayed_scale(operands: dict[str, Any]) -> Scale:
     latest = operands["history"][:1].view(np.uint32)
-    seen = statistics.tensor_amax(as_matrices(operands["x"]))[0].view(np.uint32)
-    np.maximum(latest, seen, out=latest)
-    multiplier = operands["multiplier"].reshape(1, 1)
+    np.maximum(latest, statistics.tensor_amax(operands["x"]).view(np.uint32), out=latest)
+    multiplier = operands["multiplier"].reshape(1)
     return Scale(multiplier, 1 / multiplier)
+
+
+def _for_blocks(tensor_wide: Any, piece: Piece, shape: Shape, blocking: Blocking) -> Any:
+    """The entries that belong to each row of a piece's blocks; None stays None."""
+    if tensor_wide is None or tensor_wide.size == 1:
+        return None if tensor_wide is None else tensor_wide.reshape(1, 1)
+    rows = row_numbers(piece[:-1], shape[:-1])[..., :: blocking.rows, None]
+    return tensor_wide.reshape(-1)[rows // (math.prod(shape[:-1]) // tensor_wide.size)]
 
 
 def _noise(operands: dict[str, Any], axis: int) -> Noise | None:
@@ -134,9 +145,9 @@ class _Quantizer:
     def _prefill(self) -> None:
         """Write what no piece covers: tensor-wide scales, padding, and scales of empty rows."""
         if self.global_scale is not None:
-            self.fields["global_scale"][()] = self.global_scale[0, 0]
+            self.fields["global_scale"].flat = self.global_scale
         if self.tensor_scale is not None:
-            self.fields["scale"][()] = self.tensor_scale.stored[0, 0]
+            self.fields["scale"].flat = self.tensor_scale.stored
         elif self.grid.size != self.grid.rows * self.grid.columns:
             self.fields["scale"][...] = 0
         elif self.x.shape[-1] == 0 and self.fields["scale"].size:
@@ -146,6 +157,9 @@ class _Quantizer:
             if scale.offset is not None:
                 self.fields["offset"][...] = scale.offset
 
+    def _own(self, tensor_wide: np.ndarray | None, piece: Piece) -> Any:
+        return _for_blocks(tensor_wide, piece, self.x.shape, self.blocking)
+
     def _load(self, piece: Piece) -> np.ndarray:
         return self.blocking.split(statistics.load(self.x, piece))
 
@@ -154,7 +168,8 @@ class _Quantizer:
 
     def _under_tensor_scale(self, piece: Piece) -> None:
         assert self.tensor_scale is not None
-        self._write(piece, self._load(piece), self.tensor_scale)
+        scale = Scale(*(self._own(member, piece) for member in self.tensor_scale))
+        self._write(piece, self._load(piece), scale)
 
     def _short_blocks(self, piece: Piece) -> None:
         blocks = self._load(piece)
@@ -178,7 +193,7 @@ class _Quantizer:
             self._write(part, self._load(part), scale)
 
     def _settle_scale(self, piece: Piece, measured: rules.Statistics) -> Scale:
-        scale = rules.scale_for(self.scheme, measured, self.tensor_amax)
+        scale = rules.scale_for(self.scheme, measured, self._own(self.tensor_amax, piece))
         if self.restored is None:
             places = ScalePlaces(self.grid, self.blocking, piece, self.x.shape)
             places.write(self.fields["scale"], scale.stored)
@@ -198,7 +213,7 @@ class _Quantizer:
             packed = elements.pack(Blocking.join(codes, piece), bits)
             data[*piece[:-1], byte_range(piece[-1], bits)] = packed
         else:
-            step = rules.step_of(scale.stored, self.scheme, self.global_scale)
+            step = rules.step_of(scale.stored, self.scheme, self._own(self.global_scale, piece))
             values = _restore(codes, self.scheme, step, scale.offset, self.restored.dtype)
             self.restored[piece] = Blocking.join(values, piece)
 
@@ -223,19 +238,15 @@ def dequantize(task: Task, operands: dict[str, Any]) -> None:
     shape, bits = restored.shape, scheme.element.bits
     blocking = _blocking(scheme, shape[-1])
 
-    def tensor_wide(name: str, piece: Piece) -> np.ndarray:
-        rows = row_numbers(piece[:-1], shape[:-1])[..., :: blocking.rows, None]
-        return operands[name].reshape(-1)[rows // (math.prod(shape[:-1]) // operands[name].size)]
-
     def restore(piece: Piece) -> None:
         packed = data[*piece[:-1], byte_range(piece[-1], bits)]
         codes = blocking.split(elements.unpack(packed, bits, extents(piece)[-1]))
         offset = None
         if scheme.is_per_tensor:
-            step = tensor_wide("scale", piece)
+            step = _for_blocks(operands["scale"], piece, shape, blocking)
         else:
             places = ScalePlaces(plan.grid, blocking, piece, shape)
-            global_scale = tensor_wide("global_scale", piece) if scheme.has_global_scale else None
+            global_scale = _for_blocks(operands.get("global_scale"), piece, shape, blocking)
             step = rules.step_of(places.read(operands["scale"]), scheme, global_scale)
             offset = places.read(operands["offset"]) if scheme.has_offset else None
         values = _restore(codes, scheme, step, offset, restored.dtype)

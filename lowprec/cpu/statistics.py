@@ -1,12 +1,13 @@
 """The largest magnitude, or the range, of each block. NaN wins over any number."""
 
 import functools
+import math
 from collections.abc import Iterable
 
 import ml_dtypes
 import numpy as np
 
-from lowprec.cpu.pieces import Piece, cut, for_each, whole
+from lowprec.cpu.pieces import Piece, cut, extents, for_each, whole
 from lowprec.cpu.rules import NAN, Statistics
 
 
@@ -41,11 +42,17 @@ def merge(parts: Iterable[Statistics]) -> Statistics:
     return tuple(functools.reduce(np.maximum, same) for same in zip(*parts, strict=True))
 
 
-def tensor_amax(x: np.ndarray) -> np.ndarray:
-    """The largest magnitude in `[..., M, K]`, as a 1 × 1 matrix."""
-    x = x.transpose(np.argsort([-abs(stride) for stride in x.strides], kind="stable"))
-    parts = for_each(
-        lambda p: measure(load(x, p).reshape(1, 1, 1, -1)), cut(whole(x.shape), (1, 1))
-    )
-    (amax,) = merge([(np.zeros((1, 1), np.float32),), *parts])
-    return np.where(np.isnan(amax), NAN, amax)
+def tensor_amax(x: np.ndarray, stacked_dims: int = 0) -> np.ndarray:
+    """The largest magnitude under each index of the first `stacked_dims` dimensions, flattened."""
+    inner = sorted(range(stacked_dims, x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    x = np.atleast_2d(x.transpose(*range(stacked_dims), *inner))
+
+    def measure_piece(piece: Piece) -> tuple[Piece, np.ndarray]:
+        counts = extents(piece[:stacked_dims])
+        (largest,) = measure(load(x, piece).reshape(math.prod(counts), 1, 1, -1))
+        return piece[:stacked_dims], largest.reshape(counts)
+
+    amax = np.zeros(x.shape[:stacked_dims], np.float32)
+    for tensors, largest in for_each(measure_piece, cut(whole(x.shape), (1, 1))):
+        amax[tensors] = np.maximum(amax[tensors], largest)
+    return np.where(np.isnan(amax), NAN, amax).reshape(-1)

@@ -5,12 +5,13 @@ from typing import Any
 
 from lowprec.core.layout import Shape
 from lowprec.core.operations import Operation
+from lowprec.core.tasks import Task
 from lowprec.dispatch.caching import prepared
 from lowprec.dispatch.call import Call, Request
 from lowprec.dispatch.direct import DirectCall
 from lowprec.interop import Framework
 
-__all__ = ["Call", "Request", "prepare", "run"]
+__all__ = ["Call", "Request", "allocate", "prepare", "run"]
 
 
 def prepare(
@@ -26,6 +27,15 @@ def prepare(
 
         return JaxCall(requests)
     return DirectCall(framework, device, requests, indices)
+
+
+def allocate(framework: Framework, device: int, request: Request, like: Any) -> Sequence[Any]:
+    """The outputs of a request, unfilled. `like` is any array on the device."""
+    if framework.is_traced:
+        import lowprec.dispatch.torch_operators as operators
+
+        return operators.TracedCall([request]).allocate(like)
+    return framework.allocator(Task(*request).outputs, device)()
 
 
 @prepared

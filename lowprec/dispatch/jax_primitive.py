@@ -139,10 +139,10 @@ def _stacked(operation: Operation, shape: Shape) -> Operation | None:
     # Stacked vectors become a matrix, whose rows would share square blocks and GEMM tiles.
     if len(shape) == 1 and (scheme.is_square or not plan.is_compact):
         return None
-    if isinstance(operation, Dequantize):
-        dims = operation.stacked_dims + scheme.needs_tensor_amax
-        return dataclasses.replace(operation, stacked_dims=dims)
-    return None if scheme.needs_tensor_amax or operation.given else operation
+    if dict(operation.given).keys() - {"amax"}:  # Noise would run on from one call to the next.
+        return None
+    dims = operation.stacked_dims + scheme.needs_tensor_amax
+    return dataclasses.replace(operation, stacked_dims=dims)
 
 
 _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))

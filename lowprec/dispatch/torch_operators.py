@@ -32,6 +32,9 @@ class TracedCall(Call):
         self._texts = _BETWEEN.join([str(request.operation) for request in requests])
         self._sizes = [n for request in requests for n in (len(request.shape), *request.shape)]
 
+    def allocate(self, like: Tensor) -> list[Tensor]:
+        return torch.ops.lowprec.allocate(self._texts, self._sizes, like)
+
     def run(self, inputs: Sequence[Any], outputs: Any = None, numbers: Sequence[int] = ()) -> Any:
         head, is_state = (self._texts, self._sizes), _state_flags(self._texts)
         halves = [half for number in numbers for half in (number // _HALF, number % _HALF)]
@@ -39,7 +42,7 @@ class TracedCall(Call):
         if outputs is None and not any(is_state):  # Pure, so the compiler may share or drop it.
             return torch.ops.lowprec.run(*head, inputs, halves)
         if outputs is None:
-            outputs = torch.ops.lowprec.allocate(*head, inputs[0])
+            outputs = self.allocate(inputs[0])
         read = [array for array, flag in zip(inputs, is_state, strict=True) if not flag]
         state = [array for array, flag in zip(inputs, is_state, strict=True) if flag]
         torch.ops.lowprec.run_into(*head, read, state + detached(outputs), halves)

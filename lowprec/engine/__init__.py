@@ -6,7 +6,16 @@ Everything is checked before anything runs, so that a refused call changes nothi
 
 from lowprec.engine.many import quantize_many
 from lowprec.engine.options import Options
-from lowprec.engine.quantizing import BOTH, fake_quantize, quantize
+from lowprec.engine.quantizing import BOTH, empty, fake_quantize, quantize
 from lowprec.engine.values import amax, dequantize
 
-__all__ = ["BOTH", "Options", "amax", "dequantize", "fake_quantize", "quantize", "quantize_many"]
+__all__ = [
+    "BOTH",
+    "Options",
+    "amax",
+    "dequantize",
+    "empty",
+    "fake_quantize",
+    "quantize",
+    "quantize_many",
+]

@@ -126,9 +126,16 @@ def _quantize_many(
 
     def read(index: int) -> Any:
         amax = None if amaxes is None else amaxes[index]
-        own = Options(options.scale_layout, amax, options.rounding, options.seed, options.noop)
-        format, device = formats[index % len(formats)], View(*views[index]).device
-        return read_operands(own, format, frameworks[index], device, index, fresh)
+        own = Options(
+            options.scale_layout,
+            amax,
+            options.rounding,
+            options.seed,
+            options.noop,
+            options.batch_dims,
+        )
+        format, view = formats[index % len(formats)], View(*views[index])
+        return read_operands(own, format, frameworks[index], view, index, fresh)
 
     operands = [NO_OPERANDS]
     if has_options or amaxes or DelayedScaling in map(type, formats):
@@ -143,6 +150,8 @@ def _quantize_many(
         tuple(kept),
         (options.scale_layout,),
         tuple([each.given for each in operands]),
+        (None,),
+        (options.batch_dims,),
     )
 
     runs = []
@@ -152,12 +161,12 @@ def _quantize_many(
             results = [q for n in indices for q in outs[n]] if both else [outs[n] for n in indices]
             targets = _out_arrays(group, results, outs, placements, both)
         if operands[0] is NO_OPERANDS:
-            inputs, numbers, noop = [xs[n] for n in indices], [], False
+            inputs, numbers, is_skipped = [xs[n] for n in indices], [], False
         else:
             inputs = [array for n in indices for array in (xs[n], *operands[n].arrays)]
             numbers = [number for n in indices for number in operands[n].numbers]
-            noop = operands[indices[0]].noop
-        if noop is not True:
+            is_skipped = operands[indices[0]].is_skipped
+        if not is_skipped:
             runs.append((group, inputs, targets, numbers))
     for group, inputs, targets, _ in runs[1:]:
         group.call.check(inputs, targets)

@@ -1,4 +1,4 @@
-"""Checking a format, `amax`, `rounding`, `seed` and `noop`, and turning them into operands."""
+"""Checking a format, `amax`, `rounding`, `seed` and the like, and turning them into operands."""
 
 import math
 import numbers
@@ -11,7 +11,7 @@ import numpy as np
 from lowprec import interop
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_choice, is_integer
-from lowprec.core.layout import HOST, SCALE_LAYOUTS
+from lowprec.core.layout import HOST, SCALE_LAYOUTS, Shape, View
 from lowprec.core.operands import OPERANDS, Given
 from lowprec.dispatch.caching import constant
 from lowprec.formats import Format, as_format
@@ -31,9 +31,10 @@ class Options:
     rounding: str = "nearest"
     seed: Any = None
     noop: Any = None
+    batch_dims: int = 0
 
     def check(self) -> bool:
-        """Check the choices, and say whether any other option is given."""
+        """Check the choices, and say whether any option needs an operand."""
         layout, rounding, seed = self.scale_layout, self.rounding, self.seed
         if type(layout) is not str or layout not in SCALE_LAYOUTS:
             check_choice("scale_layout", layout, SCALE_LAYOUTS)
@@ -47,6 +48,10 @@ class Options:
                 raise ValueError(
                     "rounding='stochastic' needs a seed: an int, a RandomState or a JAX key"
                 )
+        if type(self.batch_dims) is not int:
+            if not is_integer(self.batch_dims):
+                raise TypeError(f"batch_dims is {self.batch_dims!r}; it must be an integer")
+            self.batch_dims = int(self.batch_dims)
         return not (self.amax is None and seed is None and self.noop is None)
 
 
@@ -56,7 +61,7 @@ class Operands(NamedTuple):
     given: Given = ()
     arrays: Sequence[Any] = ()
     numbers: Sequence[int] = ()
-    noop: Any = False  # A bool, or the array that the kernel reads.
+    is_skipped: bool = False  # By a `noop` whose value the host knows.
 
 
 NO_OPERANDS = Operands()
@@ -70,19 +75,22 @@ def plain_format(format: Any) -> Format | str:
 
 
 def read_operands(
-    options: Options, format: Any, framework: Framework, device: int, index: int, fresh: list[Any]
+    options: Options, format: Any, framework: Framework, x: View, index: int, fresh: list[Any]
 ) -> Operands:
     """State that this gives its first home is noted in `fresh`, so that a refusal can undo it."""
     named: dict[str, Any] = {}
-    noop: Any = False
+    device, is_skipped = x.device, False
     if options.amax is not None:
-        named.update(_read_amax(options.amax, format, framework, device))
+        stack = tuple(x.shape)[: max(options.batch_dims, 0)]
+        named.update(_read_amax(options.amax, format, framework, device, stack))
     if isinstance(format, DelayedScaling):
+        if options.batch_dims:
+            raise ValueError("batch_dims is given with a DelayedScaling, which has only one scale")
         named["multiplier"], named["history"] = format._bind(framework, device, fresh)
     if options.noop is not None:
         noop = _read_scalar(options.noop, "noop", framework, device)
         if isinstance(noop, float):
-            noop = noop != 0
+            is_skipped = noop != 0
         else:
             named["noop"] = noop
     if options.seed is not None:
@@ -95,21 +103,42 @@ def read_operands(
         kind = OPERANDS[name].kind
         given.append((name, str(value.dtype).removeprefix("torch.") if kind == "scalar" else None))
         (integers if kind == "number" else arrays).append(value)
-    return Operands(tuple(given), arrays, integers, noop)
+    return Operands(tuple(given), arrays, integers, is_skipped)
 
 
-def _read_amax(amax: Any, format: Any, framework: Framework, device: int) -> dict[str, Any]:
+def _read_amax(
+    amax: Any, format: Any, framework: Framework, device: int, stack: Shape
+) -> dict[str, Any]:
+    """`stack` holds the sizes of the batch dimensions. A number serves all of their indices."""
     if isinstance(format, DelayedScaling):
         raise ValueError("amax is given with a DelayedScaling, which has its own scale; drop one")
     if isinstance(amax, bool) or (isinstance(amax, numbers.Real) and amax < 0):
         raise ValueError(f"amax is {amax}; it must be a magnitude, 0 or more")
+    if stack and not isinstance(amax, numbers.Real):
+        return {"amax": _read_amaxes(amax, framework, device, stack)}
     amax = _read_scalar(amax, "amax", framework, device)
     if not isinstance(amax, float):
         return {"amax": amax}
     if framework.mutable:
         return {"amax_bits": _float32_bits(amax)}
     # JAX compiles numbers in, so it is given data, and a new value compiles nothing.
-    return {"amax": np.array(_float32_bits(amax), np.uint32).view(np.float32)}
+    return {"amax": np.full(stack, _float32_bits(amax), np.uint32).view(np.float32)}
+
+
+def _read_amaxes(amax: Any, framework: Framework, device: int, stack: Shape) -> Any:
+    owner, array = interop.adopt(amax, "amax")
+    dtype, shape, _, where = owner.describe(array)
+    if tuple(shape) != stack or dtype not in _SCALAR_DTYPES:
+        raise ValueError(
+            f"amax is {dtype} {tuple(shape)}; with batch_dims it must be a number, or real "
+            f"numbers of shape {stack}"
+        )
+    if owner.name != framework.name or (where != device and framework.mutable):
+        raise ValueError(
+            f"amax is in {owner.name} on {device_label(where)}; with batch_dims it must be in "
+            f"{framework.name} on {device_label(device)} with x"
+        )
+    return framework.contiguous(array)
 
 
 @constant

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from lowprec import dispatch, interop
 from lowprec.core import dtypes
-from lowprec.core.layout import View
+from lowprec.core.arguments import read_shape
+from lowprec.core.layout import View, most_stacked_dims
 from lowprec.core.operands import Given
 from lowprec.core.operations import Quantize
 from lowprec.dispatch import Call, Request
@@ -37,21 +38,35 @@ def plan_cast(
     scale_layout: str,
     given: Given,
     restored: View | None = None,
+    batch_dims: int = 0,
 ) -> Cast:
     dtype, shape = dtypes.float_name(x.dtype, "the dtype of x"), tuple(x.shape)
     if len(shape) < len(axes):
         needed = "both directions need two" if len(axes) > 1 else "it needs one"
         raise ValueError(f"x has shape {shape}; {needed} or more dimensions")
     axes = tuple([negative_axis(axis, shape) for axis in axes])
-    operation = _operation(format, dtype, axes, scale_layout, given, restored and restored.dtype)
+    dims = _stacked_dims(format, len(shape), axes, batch_dims) if batch_dims else 0
+    restored_dtype = restored and restored.dtype
+    operation = _operation(format, dtype, axes, scale_layout, given, restored_dtype, dims)
     if restored:
         return Cast(Request(operation, shape, (x.strides, restored.strides)), ())
     format = format_of(format)
-    placements = [
-        Placement(Header.of(format, dtype, shape, axis, scale_layout), shape, framework, x.device)
-        for axis in axes
-    ]
+    headers = [Header.of(format, dtype, shape, axis, scale_layout) for axis in axes]
+    placements = [Placement(header, shape, framework, x.device, dims) for header in headers]
     return Cast(Request(operation, shape, (x.strides,)), tuple(placements))
+
+
+@constant
+def _stacked_dims(format: Format | str, rank: int, axes: tuple[int, ...], batch_dims: int) -> int:
+    """A format with no tensor-wide scale takes the same `batch_dims`, and has no use for them."""
+    scheme = as_format(format)._scheme
+    most = min(rank + min(axes), most_stacked_dims(rank, scheme.is_square))
+    if not 0 <= batch_dims <= most:
+        raise ValueError(
+            f"batch_dims is {batch_dims}; it must be from 0 to {most}, the number of dimensions "
+            "before any that blocks run along"
+        )
+    return batch_dims if scheme.needs_tensor_amax else 0
 
 
 @constant
@@ -62,13 +77,14 @@ def _operation(
     scale_layout: str,
     given: Given,
     restored: str | None,
+    stacked_dims: int,
 ) -> Quantize:
     format = as_format(format)
     check_axis(axes[0], format)
     if not format._scheme.needs_tensor_amax and {"amax", "amax_bits"} & dict(given).keys():
         raise ValueError(f"amax is given for {format}; only per-tensor FP8 and NVFP4 take one")
     restored = restored and dtypes.float_name(restored, "the dtype of out")
-    return Quantize(format._scheme, dtype, axes, scale_layout, given, restored)
+    return Quantize(format._scheme, dtype, axes, scale_layout, given, restored, stacked_dims)
 
 
 @prepared
@@ -110,16 +126,18 @@ def _cast(
     try:
         if options.check() or isinstance(format, DelayedScaling):
             check_noop(options, framework, out)
-            operands = read_operands(options, format, framework, view.device, 0, fresh)
-        given, arrays, numbers, noop = operands
+            operands = read_operands(options, format, framework, view, 0, fresh)
+        given, arrays, numbers, is_skipped = operands
         layout = "compact" if restored else options.scale_layout
         plain = format if type(format) is str else plain_format(format)
-        call, placements = _prepare(framework, view, plain, axes, layout, given, restored)
+        call, placements = _prepare(
+            framework, view, plain, axes, layout, given, restored, options.batch_dims
+        )
         if out is not None and not restored:
             results, out = out, []
             for own in map(outputs.result_arrays, results, placements):
                 out += own
-        if noop is True:
+        if is_skipped:
             return (), placements
         return call.run([x, *arrays], out, numbers), placements
     except Exception:
@@ -154,3 +172,22 @@ def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) ->
 
     result = framework.straight_through(round_trip, x, array)
     return result if out is None else out
+
+
+def empty(
+    shape: Any, format: Any, axis: int, options: Options, like: Any, dtype: Any
+) -> QuantizedArray:
+    """What quantizing would allocate."""
+    array = like.data if isinstance(like, QuantizedArray) else like
+    if is_compiling() and interop.leaves_graph(array):
+        return untraced(empty, shape, format, axis, options, like, dtype)
+    options.check()
+    framework, array = interop.adopt(array, "like")
+    view = framework.describe(array)
+    if dtype is None:
+        own = like.dtype if isinstance(like, QuantizedArray) else view.dtype
+        dtype = dtypes.float_name(own, "dtype is not given, and that of like")
+    x = View(dtypes.float_name(dtype), read_shape(shape), (), view.device)
+    settings = (axis,), options.scale_layout, (), None, options.batch_dims
+    request, placements = plan_cast(framework, x, plain_format(format), *settings)
+    return wrap(placements, dispatch.allocate(framework, x.device, request, array))[0]

@@ -1,10 +1,9 @@
 """Taking part of a result."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowprec.core.arguments import is_integer
+from lowprec.core.arguments import is_integer, is_size
 from lowprec.core.layout import Shape, ceil_div, move_to_end, packed_bytes
 from lowprec.results.fields import Blocks, Derived, relaid
 from lowprec.results.placement import Header, Placement
@@ -101,19 +100,18 @@ def _read_item(item: Any, axis: int, size: int) -> _Range:
 
 
 def _bound(given: Any, default: int, size: int) -> int:
-    """Not `slice.indices`, which would fix a symbolic size."""
+    """`slice.indices` would fix a symbolic size, and `min` would leave one that is hard to use."""
     if given is None:
         return default
     end = _integer(given)
-    return max(end + size, 0) if end < 0 else min(end, size)
+    if end < 0:
+        return end + size if end > -size else 0
+    return end if end < size else size
 
 
 def _integer(item: Any) -> int:
-    if is_integer(item):
-        return int(item)
-    # Not an array, whose value may be on a GPU or unknown; but torch.export's symbols.
-    if hasattr(item, "__index__") and not (hasattr(item, "shape") or isinstance(item, bool)):
-        return operator.index(item)
+    if is_size(item):  # Not an array, whose value may be on a GPU or not yet known.
+        return int(item) if is_integer(item) else item
     raise TypeError(
         f"an index is of type {type(item).__name__}; a result takes integers, slices and '...'. "
         "Use reshape to add an axis, or dequantize first"

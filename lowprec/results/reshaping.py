@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from lowprec.core.arguments import is_integer
+from lowprec.core.arguments import is_integer, is_size
 from lowprec.core.layout import Shape, ceil_div, most_stacked_dims, move_to_end, packed_bytes
 from lowprec.results.fields import Blocks, Derived, relaid
 from lowprec.results.placement import Header, Placement
@@ -28,7 +28,7 @@ def reshaped(q: Placement, arrays: Sequence[Any], sizes: Sequence[Any]) -> Deriv
 def _read_shape(sizes: Sequence[Any], old: Shape) -> Shape:
     if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)):
         sizes = sizes[0]
-    if False in [is_integer(size) or type(size).__name__ == "SymInt" for size in sizes]:
+    if False in [is_size(size) for size in sizes]:
         raise TypeError(f"shape is {tuple(sizes)}; it must be integers")
     sizes = [int(size) if is_integer(size) else size for size in sizes]
     count, known = math.prod(old), [size for size in sizes if size != -1]

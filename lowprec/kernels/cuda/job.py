@@ -13,20 +13,20 @@ struct Operands {
         return pointer;
     }
 
-    float scalar(int slot, Dtype type) const {
+    float scalar(int slot, Dtype type, Index at = 0) const {
         switch (type) {
-            case FLOAT16: return widen<FLOAT16>(*array<u16>(slot), 0);
-            case BFLOAT16: return widen<BFLOAT16>(*array<u16>(slot), 0);
-            case FLOAT32: return *array<float>(slot);
-            case FLOAT64: return *array<double>(slot);
-            case INT8: return *array<signed char>(slot);
-            case INT16: return *array<short>(slot);
-            case INT32: return *array<int>(slot);
-            case INT64: return *array<i64>(slot);
-            case BITS8: return *array<u8>(slot);
-            case BITS16: return *array<u16>(slot);
-            case BITS32: return *array<u32>(slot);
-            default: return *array<u64>(slot);
+            case FLOAT16: return widen<FLOAT16>(array<u16>(slot)[at], 0);
+            case BFLOAT16: return widen<BFLOAT16>(array<u16>(slot)[at], 0);
+            case FLOAT32: return array<float>(slot)[at];
+            case FLOAT64: return array<double>(slot)[at];
+            case INT8: return array<signed char>(slot)[at];
+            case INT16: return array<short>(slot)[at];
+            case INT32: return array<int>(slot)[at];
+            case INT64: return array<i64>(slot)[at];
+            case BITS8: return array<u8>(slot)[at];
+            case BITS16: return array<u16>(slot)[at];
+            case BITS32: return array<u32>(slot)[at];
+            default: return array<u64>(slot)[at];
         }
     }
 
@@ -81,9 +81,12 @@ struct Job {
     Operands operands;
     Divisor across, down, segments;  // How the kernel's walk is numbered.
     Number rows_per_tensor;          // Where results are stacked.
-    Number batch[1 + BATCH_DIMS];    // The count of matrices, then the size of each dimension.
+    // The count of matrices, the size of each dimension, and the count of any stacked tensors.
+    Number batch[1 + BATCH_DIMS + STACKED];
     Number strides[VIEWS][2 + BATCH_DIMS];  // Of x, then of restored: column, row and batch.
     Extent extents[SIDES];
+
+    Index tensors() const { return STACKED ? batch[BATCH_DIMS + STACKED].value : 1; }
 };
 static_assert(sizeof(Job) == ARGUMENT_BYTES, "Python packs another Job");
 
@@ -129,6 +132,16 @@ struct Place {
     Index row_number(const Extent& extent) const { return matrix * extent.rows + row; }
     Index group() const { return GROUP ? (Unsigned)column / (GROUP ? GROUP : 1) : 0; }
 };
+
+// Which of the stacked tensors a chunk is in. The chunk must have values.
+template <typename S> inline Index tensor_of(const Job& job, const Place& place) {
+    if (!STACKED) return 0;
+    // With both directions a matrix lies within one tensor, and rows are those of axis -1.
+    Index row = Straight::AXIS && Turned::AXIS
+                    ? place.matrix * Side<Turned::AXIS == 1>::extent(job).rows
+                    : place.row_number(S::extent(job));
+    return row / job.rows_per_tensor;
+}
 
 inline int count_before(Index end, Index column) {
     if (ALIGNED) return column < end ? WIDTH : 0;

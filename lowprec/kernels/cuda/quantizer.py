@@ -6,6 +6,7 @@ static_assert(!DELAYED || (PER_TENSOR && MULTIPLIER >= 0), "a delayed scale cove
 static_assert(!(PER_TENSOR || HAS_GLOBAL_SCALE) || DELAYED || AMAX_BITS >= 0 || AMAX >= 0 ||
                   STATISTICS >= 0,
               "a tensor-wide scale needs an amax");
+static_assert(!DELAYED || !STACKED, "a delayed scale is one number");
 static_assert(!LONG_BLOCKS || STATISTICS >= 0, "long blocks need an earlier pass");
 
 inline Scale scale_for(const Statistics& statistics, const GlobalScale& global) {
@@ -29,26 +30,41 @@ struct Quantizer {
     Scale tensor_scale = {};
 
     explicit Quantizer(const Job& job) : job(job), noise_source(NoiseSource::of(job.operands)) {
-        if (DELAYED) {
-            tensor_scale = from_multiplier(*job.operands.array<float>(MULTIPLIER));
-        } else if (PER_TENSOR) {
-            tensor_scale = scale_for({tensor_amax()}, global);
+        if (DELAYED) tensor_scale = from_multiplier(*job.operands.array<float>(MULTIPLIER));
+        else if (!STACKED) take_amax_of(0);
+    }
+
+    // The quantizer for a chunk. It differs from this one only where tensors are stacked.
+    template <typename S> Quantizer at(const Place& place) const {
+        Quantizer own = *this;
+        if (STACKED && place.count) own.take_amax_of(tensor_of<S>(job, place));
+        return own;
+    }
+
+    void take_amax_of(Index tensor) {
+        if (PER_TENSOR) {
+            tensor_scale = scale_for({tensor_amax(tensor)}, global);
         } else if (HAS_GLOBAL_SCALE) {
-            float amax = tensor_amax(), multiplier = ratio(448 * LARGEST, amax);
+            float amax = tensor_amax(tensor), multiplier = ratio(448 * LARGEST, amax);
             global = {multiplier, is_finite(amax) ? 1 / multiplier : float_of(NAN_BITS)};
         }
     }
 
-    float tensor_amax() const {
+    float tensor_amax(Index tensor) const {
         if (AMAX_BITS >= 0) return float_of(job.operands.number(AMAX_BITS));
-        if (AMAX >= 0) return fabsf(job.operands.scalar(AMAX, AMAX_DTYPE));
-        return *job.operands.array<float>(STATISTICS);
+        if (AMAX >= 0) return fabsf(job.operands.scalar(AMAX, AMAX_DTYPE, tensor));
+        return job.operands.array<float>(STATISTICS)[tensor];
     }
 
+    // Each of a job's first threads stores one tensor's scale, so that empty tensors get theirs.
     template <typename S> void store_tensor_wide(u32 block) const {
-        if (FAKE || !S::AXIS || block != 0 || threadIdx.x != 0) return;
-        if (PER_TENSOR) *job.operands.array<u32>(S::SCALE) = tensor_scale.stored;
-        if (HAS_GLOBAL_SCALE) *job.operands.array<float>(S::GLOBAL_SCALE) = global.step;
+        u64 tensor = STACKED ? (u64)block * THREADS + threadIdx.x : 0;
+        if (FAKE || !S::AXIS) return;
+        if (STACKED ? tensor >= job.tensors() : block != 0 || threadIdx.x != 0) return;
+        Quantizer own = *this;
+        if (STACKED) own.take_amax_of(tensor);
+        if (PER_TENSOR) job.operands.array<u32>(S::SCALE)[tensor] = own.tensor_scale.stored;
+        if (HAS_GLOBAL_SCALE) job.operands.array<float>(S::GLOBAL_SCALE)[tensor] = own.global.step;
     }
 
     // The scale of the block at `place`, which is stored if that is the block's first chunk.

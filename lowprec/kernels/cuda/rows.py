@@ -79,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Job& job = table.find(block);
     if (job.operands.is_noop()) return;
     Share share(job, block);
-    if (!LONG_BLOCKS)
+    if (!LONG_BLOCKS && !STACKED)
         return publish_tensor_amax(share.of_all(), job.operands.array<u32>(STATISTICS));
     #pragma unroll
     for (int s = 0; s < SPANS; s++) {
@@ -87,7 +87,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         merge_team<TEAM>(statistics);
         Place first = share.spans[s].first();
         if (first.count && threadIdx.x % TEAM == 0)
-            statistics.publish(block_keys<Straight>(job, first));
+            statistics.publish(
+                STACKED ? job.operands.array<u32>(STATISTICS) + tensor_of<Straight>(job, first)
+                        : block_keys<Straight>(job, first));
     }
 }
 """
@@ -109,7 +111,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         Statistics statistics = {};
         if (MEASURES_BLOCKS) merge_team<TEAM, SPANS>(statistics = share.of_span(s), s);
         bool is_first = threadIdx.x % TEAM == 0 && span.starts_block();
-        Scale scale = quantizer.settle_scale<Straight>(statistics, span.first(), is_first);
+        Quantizer own = quantizer.at<Straight>(span.first());
+        Scale scale = own.settle_scale<Straight>(statistics, span.first(), is_first);
         #pragma unroll
         for (int c = 0; c < CHUNKS; c++) {
             Place place = span.place(c);

@@ -53,7 +53,7 @@ struct StoredChunk {
     template <typename S> static StoredChunk load(const Job& job, const Place& place) {
         StoredChunk stored = {Packed::load<S>(job, place)};
         if (!place.count) return stored;
-        Index tensor = STACKED ? place.row_number(S::extent(job)) / job.rows_per_tensor : 0;
+        Index tensor = tensor_of<S>(job, place);
         Unsigned index = PER_TENSOR ? tensor : scale_index<S>(job, place);
         stored.scale = read_scale_bits(job, S::SCALE, index);
         if (HAS_OFFSET) stored.offset = job.operands.array<float>(S::OFFSET)[index];

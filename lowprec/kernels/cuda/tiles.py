@@ -184,7 +184,8 @@ inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
         if (MEASURES_BLOCKS && !SQUARE) merge_along_row(statistics = measure(chunks[i], place));
         bool is_first =
             LONG_BLOCKS ? place.column == place.group() * GROUP : lane_across() % TEAM == 0;
-        Scale scale = quantizer.settle_scale<S>(statistics, place, is_first);
+        Quantizer own = quantizer.at<S>(place);
+        Scale scale = own.settle_scale<S>(statistics, place, is_first);
         Codes codes = quantizer.encode<S>(chunks[i], scale, place);
         if (FAKE) restored[i] = restore(codes, scale.step, scale.offset);
         else Packed::of(codes).store<S>(tile.job, place);

@@ -109,7 +109,7 @@ class _Chooser:
             "STRAIGHT_AXIS": self.axes["straight"],
             "TURNED_AXIS": self.axes["turned"],
             "HAS_OFFSET": any(plan.scheme.has_offset for plan in self.plans),
-            "STACKED": False,
+            "STACKED": traits.is_stacked,
             "GROUP": 0,
             "LONG_BLOCKS": False,
             **walk.constants,
@@ -220,11 +220,7 @@ def dequantize(operation: ops.Dequantize, traits: Traits) -> Pass:
     chooser = _Chooser(operation, traits)
     width = chooser.chunk_width(operation.scheme)
     walk = TileWalk() if traits.is_tiled else chooser.walk_rows("dequantize", width, 0)
-    constants = {
-        **_format_constants(chooser.plans[0]),
-        "GROUP": traits.group,
-        "STACKED": operation.stacked_dims > 0,
-    }
+    constants = {**_format_constants(chooser.plans[0]), "GROUP": traits.group}
     return chooser.define("dequantize", walk, width, operation.operands, constants)
 
 

@@ -35,11 +35,13 @@ class Frame(NamedTuple):
         return cls(batch, rows, columns)
 
     @classmethod
-    def in_memory_order(cls, shape: Shape, strides: Shape) -> "Frame":
-        """For a reduction, which need not care for order or for repeated values."""
-        steps = sorted(zip(shape, strides, strict=True), key=lambda axis: -abs(axis[1]))
-        axes = _merge([(size, (step,)) for size, step in steps if step or not size])
-        *batch, rows, columns = [(1, (0,))] * (2 - len(axes)) + axes
+    def in_memory_order(cls, shape: Shape, strides: Shape, stacked_dims: int = 0) -> "Frame":
+        """For a reduction within each stacked tensor, which need not care for order or repeats."""
+        axes = [(size, (step,)) for size, step in zip(shape, strides, strict=True)]
+        inner = sorted(axes[stacked_dims:], key=lambda axis: -abs(axis[1][0]))
+        merged = _merge([(size, steps) for size, steps in inner if steps[0] or not size])
+        *outer, columns = merged or [(1, (0,))]
+        *batch, rows = _merge([*axes[:stacked_dims], *outer]) or [(1, (0,))]
         return cls(batch, rows, columns)
 
     def flattened(self) -> "Frame":
@@ -87,6 +89,7 @@ class Traits(NamedTuple):
     length: int  # Of the blocked axes, to a multiple of 8, and only as far as it matters.
     is_small: bool
     is_wide: bool  # Whether positions need 64 bits.
+    is_stacked: bool  # Whether there are several tensor-wide scales.
 
 
 class Framing:
@@ -107,7 +110,10 @@ class Framing:
         batch, (rows, _), (columns, _) = frame
         self.batch = [size for size, _ in batch]
         self.matrices = matrices = math.prod(self.batch)
-        self.rows_per_tensor = matrices * rows
+        stacked_dims = task.operation.stacked_dims
+        stored = task.plans[0].stored_shape if stacked_dims else ()
+        self.tensors = math.prod(stored[:stacked_dims])
+        self.rows_per_tensor = matrices * rows // (self.tensors or 1)
         self.strides: list[int] = []
         for view, is_turned in enumerate(turned):
             self.strides += (strides := frame.strides(view, is_turned))
@@ -118,7 +124,7 @@ class Framing:
 
         size = matrices * rows * columns
         group = (plans[0].scheme.block_columns or 0) if plans else 0
-        largest = max(size, rows, columns, group, *map(abs, self.strides))
+        largest = max(size, rows, columns, group, self.tensors, *map(abs, self.strides))
         self.extents: list[Extent] = [(rows, columns, 0, 0, 0), (columns, rows, 0, 0, 0)]
         del self.extents[1 + is_tiled :]
         for direction, plan in enumerate(plans):
@@ -149,19 +155,21 @@ class Framing:
             length,
             size < SMALL_ARRAY,
             largest >= NARROW_LIMIT - 1,
+            stacked_dims > 0,
         )
 
     @staticmethod
     def size_count(traits: Traits) -> int:
         """How many numbers `pack` writes."""
         dims, sides = traits.batch_dims, 1 + traits.is_tiled
-        return 8 + dims + len(traits.turned) * (2 + dims) + sides * 5
+        return 8 + dims + traits.is_stacked + len(traits.turned) * (2 + dims) + sides * 5
 
     def pack(self, grid: Grid) -> bytes:
         """The CUDA text's `Job`, after its operands."""
         _, across, down, segments = grid
         divisors = (*divisor(across), *divisor(down), *divisor(segments))
-        sizes = [self.rows_per_tensor, self.matrices, *self.batch, *self.strides]
+        sizes = [self.rows_per_tensor, self.matrices, *self.batch]
+        sizes += [self.tensors, *self.strides] if self.traits.is_stacked else self.strides
         for extent in self.extents:
             sizes += extent
         return struct.pack(f"6Q{len(sizes)}q", *divisors, *sizes)

@@ -38,7 +38,8 @@ def _launch(chosen: Pass, framing: Framing) -> Launch:
 
 
 def _amax(operation: ops.Amax | ops.Quantize, task: Task, aligned: bool) -> Program:
-    framing = Framing(task, Frame.in_memory_order(task.shape, task.strides["x"]), aligned)
+    frame = Frame.in_memory_order(task.shape, task.strides["x"], operation.stacked_dims)
+    framing = Framing(task, frame, aligned)
     return Program([_launch(choice.tensor_amax(operation, framing.traits), framing)])
 
 
@@ -47,7 +48,7 @@ def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     needs_tiles = len(plans) > 1 or scheme.is_square
     keep_matrices = needs_tiles or not plans[0].is_compact
     frame = Frame.of(task.shape, task.strides.values(), plans[0].axis, keep_matrices)
-    if scheme.is_per_tensor and not needs_tiles:
+    if scheme.is_per_tensor and not needs_tiles and not operation.stacked_dims:
         # Noise is drawn for 16 values at a time, counted from the start of each row.
         noise_allows = "tensor_index" not in operation.numbers or frame.columns[0] % 16 == 0
         frame = frame.flattened() if noise_allows else frame
@@ -55,12 +56,16 @@ def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     is_tiled = needs_tiles or True in turned
     framing = Framing(task, frame, aligned, plans, keep_matrices, is_tiled, turned, turned[0])
     launches = [_launch(each, framing) for each in choice.quantize(operation, framing.traits)]
+    if operation.stacked_dims:  # A thread stores each tensor's scale, however small the tensor.
+        step, blocks, sizes = launches.pop()
+        launches.append(Launch(step, max(blocks, ceil_div(framing.tensors, step.threads)), sizes))
     statistics = 0
     if len(launches) > 1:
         blocks = sum(rows * groups for rows, _, groups, _, _ in framing.extents)
         statistics = max(framing.matrices * blocks * (1 + scheme.has_offset), 1)
     elif "statistics" in launches[0].step.operands:
-        launches, statistics = [*_amax(operation, task, aligned).launches, *launches], 1
+        launches = [*_amax(operation, task, aligned).launches, *launches]
+        statistics = max(framing.tensors, 1)
     if "random_state" in operation.inputs:
         launches.insert(0, Launch(choice.draw(operation), 1, b""))
     return Program(launches, 4 * statistics)
@@ -74,7 +79,6 @@ def _dequantize(operation: ops.Dequantize, task: Task, aligned: bool) -> Program
         frame = frame.flattened()
     turned = frame.runs_down_columns()
     framing = Framing(task, frame, aligned, task.plans, keep_matrices, turned[0], turned)
-    framing.rows_per_tensor //= math.prod(plan.data.shape[: operation.stacked_dims]) or 1
     return Program([_launch(choice.dequantize(operation, framing.traits), framing)])
 
 
