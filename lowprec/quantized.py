@@ -196,8 +196,7 @@ class QuantizedArray:
         return True
 
     def __iter__(self) -> Iterator["QuantizedArray"]:
-        for index in range(self.shape[0]):
-            yield self[index]
+        return (self[index] for index in range(self.shape[0]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

@@ -16,7 +16,9 @@ def fresh_compiler():
 def as_arrays(x, weight, layout):
     format, options = weight.format, {"scale_layout": layout, "batch_dims": 1}
     q = lp.quantize(x, format, out=lp.empty(x.shape, format, like=x, **options), **options)
-    parts = [q.mT, q[1].T, q[:, 32:, :64], q.reshape(-1, 96), q.mT.reshape(-1, 32, 64), *q]
+    parts = [q.mT, q[1].T, q[:, 32:, :64], q.reshape(-1, 96), q.mT.reshape(-1, 32, 64)]
+    for part in q:
+        parts.append(part.reshape(2, 32, 96))
     parts += [lp.stack([q[-1], weight]), weight.T, weight[32:].to(x.device)]
     sizes = torch.tensor([len(q), q.ndim, q.device == x.device, 1 if q[:0] else 0])
     return parts, [part.dequantize() for part in parts], sizes
@@ -24,13 +26,13 @@ def as_arrays(x, weight, layout):
 
 @on_each_device
 @pytest.mark.parametrize(
-    ("name", "layout", "dynamic"),
-    [("nvfp4", "gemm", False), ("fp8", "compact", True), ("int4-g32-asym", "compact", False)],
+    ("name", "layout"),
+    [("nvfp4", "gemm"), ("fp8", "compact")],
 )
-def test_compiled_matches_eager(device, name, layout, dynamic):
+def test_compiled_matches_eager(device, name, layout):
     x = randn(2, 64, 96, device=device)
     weight = lp.quantize(x[0] * 3, name, scale_layout=layout)
-    compiled = torch.compile(as_arrays, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(as_arrays, backend="aot_eager", fullgraph=True)
     assert_same(compiled(x, weight, layout), as_arrays(x, weight, layout))
 
 

@@ -25,6 +25,6 @@ def is_size(value: object) -> bool:
 
 
 def read_shape(shape: Any) -> tuple[int, ...]:
-    if not isinstance(shape, Sequence) or False in [is_size(n) and n >= 0 for n in shape]:
+    if not isinstance(shape, Sequence) or not all(is_size(n) and n >= 0 for n in shape):
         raise ValueError(f"shape is {shape!r}; it must be a tuple of sizes")
     return tuple([int(n) if is_integer(n) else n for n in shape])

@@ -119,9 +119,9 @@ def convert(array: Any, framework: str, device: Any = None) -> Any:
 
 def is_device(value: Any) -> bool:
     """Whether it is meant as a device, and not as the name of a framework."""
-    return (
-        value.lower().startswith(_DEVICE_PREFIXES) if isinstance(value, str) else value is not None
-    )
+    if isinstance(value, str):
+        return value.lower().startswith(_DEVICE_PREFIXES)
+    return isinstance(value, int) or type(value).__name__.lower().endswith("device")
 
 
 def _read_device(device: Any) -> int:

@@ -45,7 +45,7 @@ def part(q: Placement, arrays: Sequence[Any], key: Any) -> Derived:
     keys = [each.key() for each in leading]
     first, last = packed_bytes(along.start, blocks.bits), packed_bytes(along.stop, blocks.bits)
     data_key, scale_key = [*keys, slice(first, last) if along.is_kept else first], keys[:-1]
-    cuts_matrices = False in [each.is_whole and each.is_kept for each in stored[-2:]]
+    cuts_matrices = not all(each.is_whole and each.is_kept for each in stored[-2:])
     if cuts_matrices:
         arrays = relaid(q, arrays, header.scale_layout, "compact")
         scale_key += [each.key(blocks.rows) for each in leading[-1:]]
@@ -70,7 +70,7 @@ def _is_view(stored: Sequence[_Range], blocks: Blocks, stacked_dims: int) -> boo
         return False
     if not blocks.columns and not stored[-1].is_whole:
         return False
-    return True not in [each.length > 1 for each in stored[: cuts[-1]]]
+    return not any(each.length > 1 for each in stored[: cuts[-1]])
 
 
 def _read_key(key: Any, shape: Shape) -> tuple[_Range, ...]:
@@ -122,9 +122,9 @@ def _check_cuts(q: Placement, blocks: Blocks, leading: Sequence[_Range], along: 
     format, kept = q.header.format, [each.is_kept for each in leading]
     if along.is_kept:
         _check_cut(along, blocks.grain, f"a {'block' if blocks.columns else 'byte'} of {format}")
-    elif True not in kept:
+    elif not any(kept):
         raise ValueError("the index leaves one value, but a result has an axis; dequantize first")
-    elif not blocks.has_free_codes or True not in kept[q.stacked_dims :]:
+    elif not blocks.has_free_codes or not any(kept[q.stacked_dims :]):
         raise ValueError(
             f"an integer would drop axis {along.axis}, which the scales of {format} run along"
             + _advice(along, blocks.grain)
@@ -132,7 +132,7 @@ def _check_cuts(q: Placement, blocks: Blocks, leading: Sequence[_Range], along: 
     if blocks.rows == 1 or not leading:
         return
     rows = leading[-1]
-    if not rows.is_kept and (not rows.is_whole or True in kept):
+    if not rows.is_kept and (not rows.is_whole or any(kept)):
         raise ValueError(
             f"an integer would drop axis {rows.axis}, which the square blocks of {format} span"
             + _advice(rows, blocks.rows)

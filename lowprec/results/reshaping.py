@@ -28,7 +28,7 @@ def reshaped(q: Placement, arrays: Sequence[Any], sizes: Sequence[Any]) -> Deriv
 def _read_shape(sizes: Sequence[Any], old: Shape) -> Shape:
     if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)):
         sizes = sizes[0]
-    if False in [is_size(size) for size in sizes]:
+    if not all(is_size(size) for size in sizes):
         raise TypeError(f"shape is {tuple(sizes)}; it must be integers")
     sizes = [int(size) if is_integer(size) else size for size in sizes]
     count, known = math.prod(old), [size for size in sizes if size != -1]
@@ -36,7 +36,7 @@ def _read_shape(sizes: Sequence[Any], old: Shape) -> Shape:
         shape = tuple([count // math.prod(known) if size == -1 else size for size in sizes])
     else:
         shape = tuple(sizes)
-    if not shape or True in [size < 0 for size in shape] or math.prod(shape) != count:
+    if not shape or any(size < 0 for size in shape) or math.prod(shape) != count:
         raise ValueError(
             f"shape is {tuple(sizes)}; it must have an axis, and the {count} values of {old}"
         )
