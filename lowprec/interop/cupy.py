@@ -35,6 +35,10 @@ class CuPy(Framework):
         with arrays[0].device:
             return self.contiguous(cupy.concatenate(arrays, axis))
 
+    def repeat(self, vector: Any, times: int) -> Any:
+        with vector.device:
+            return vector.repeat(times)
+
     def reinterpret(self, array: Any, dtype: str) -> Any:
         if dtype not in ("int8", "uint8"):
             raise TypeError(f"CuPy has no dtype {dtype}")
