@@ -1,9 +1,9 @@
-"""The functions that quantize and dequantize."""
+"""The functions that quantize, dequantize and multiply."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lowprec import engine
+from lowprec import engine, products
 from lowprec.core.arguments import check_flag, is_integer
 from lowprec.dispatch.caching import format_of
 from lowprec.engine import BOTH, Options
@@ -181,6 +181,26 @@ def empty(
     """
     options = Options(scale_layout, batch_dims=batch_dims)
     return engine.empty(shape, format, _one_axis(axis), options, like, dtype)
+
+
+def matmul(
+    a: Any, b: Any, *, bias: Any = None, offsets: Any = None, out_dtype: Any = None, out: Any = None
+) -> Any:
+    """`a @ b + bias`, where either or both are quantized. `x @ q.T` applies a weight `[N, K]`.
+
+    The result is the product of their values, summed in float32, and the gradient flows to a dense
+    operand and to the bias.
+
+    Args:
+        a: `[..., K]`, or `[T, K]` with `offsets`.
+        b: `[K, N]` or `[K]`, or `[E, K, N]` with `offsets`.
+        bias: `[N]`, or with `offsets` also `[E, N]`.
+        offsets: E running ends, as integers beside `a`. Rows `offsets[e - 1]:offsets[e]` use
+            `b[e]`, and rows past the last end are zero.
+        out_dtype: By default the dense operand's dtype, or else that of `a`.
+        out: A plain array to fill and return, which sets the dtype.
+    """
+    return products.matmul(a, b, bias, offsets, out_dtype, out)
 
 
 def amax(x: Any) -> Any:

@@ -35,6 +35,7 @@ class QuantizedArray:
     """
 
     __slots__ = ("__weakref__", "_arrays", "_header", "_is_writable", "_placement", "_transpose")
+    __array_priority__ = 1000  # So that NumPy's and CuPy's `@` give way to `__rmatmul__`.
     _arrays: Sequence[Any]
     _header: Header
     _is_writable: bool  # False where `out=` would miss the result that it came from, or spoil it.
@@ -189,6 +190,25 @@ class QuantizedArray:
         """A part, by integers, unit-step slices and `...`, which must cut no block or byte."""
         return self._derive(indexing.part(self._placed(), self._arrays, key))
 
+    def __matmul__(self, other: Any) -> Any:
+        return _matmul()(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return _matmul()(other, self)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        """A tensor's `@` would take 12 µs to give way to `__rmatmul__`, and break a graph."""
+        name = getattr(function, "__name__", None)
+        if name not in ("matmul", "__matmul__", "__rmatmul__") or len(args) != 2:
+            return NotImplemented
+        if is_compiling():
+            import lowprec.interop.dynamo as dynamo
+
+            dynamo.mend_reflected_matmul()
+        a, b = args[::-1] if name == "__rmatmul__" else args
+        return _matmul()(a, b, **(kwargs or {}))
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -244,6 +264,12 @@ class QuantizedArray:
             f"QuantizedArray(format='{self.format}', shape={shape}, dtype='{self.dtype}', "
             f"axis={self.axis}, scale_layout='{self.scale_layout}')"
         )
+
+
+def _matmul() -> Any:
+    import lowprec
+
+    return lowprec.matmul
 
 
 def unpickle(

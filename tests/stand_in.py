@@ -13,7 +13,9 @@ import numpy as np
 
 import lowprec as lp
 from lowprec.core.operands import OPERANDS
-from lowprec.kernels.runtime import compiler, launcher
+from lowprec.kernels.runtime import compiler, early, launcher
+
+H100 = {"multiProcessorCount": 132, "sharedMemPerBlockOptin": 227 << 10}
 
 
 class Memset(NamedTuple):
@@ -32,6 +34,8 @@ class Launched(NamedTuple):
     first_blocks: list
     stream: int
     device: int
+    shared_bytes: int
+    attributes: dict
 
 
 class Array:
@@ -59,6 +63,7 @@ class StandIn(ModuleType):
             memsetAsync=lambda at, _, nbytes, stream: self.events.append(
                 Memset(at, nbytes, stream)
             ),
+            getDeviceProperties=lambda device: H100,
             streamIsCapturing=lambda stream: False,
         )
         self.cuda = SimpleNamespace(
@@ -74,10 +79,13 @@ class StandIn(ModuleType):
         patch.setitem(sys.modules, "cupy", self)
         patch.delitem(sys.modules, "lowprec.interop.cupy", raising=False)
         patch.setattr(lp.interop, "_BY_TYPE", {})
-        patch.setenv("LOWPREC_ARCH", "sm_90")
+        patch.setenv("LOWPREC_ARCH", "sm_90a")
         patch.setattr(compiler, "compiled_file", lambda source, architecture: source)
         patch.setattr(launcher, "_thread", launcher._Thread())
         patch.setattr(launcher, "driver_version", lambda: 13000)
+        patch.setattr(early, "driver_version", lambda: 13000)
+        driver = SimpleNamespace(cuLaunchKernelEx=lambda *rest: self._launch_early(*rest))
+        patch.setattr(early, "load_driver", lambda: driver)
         return self
 
     def empty(self, shape, dtype):
@@ -95,7 +103,13 @@ class StandIn(ModuleType):
         yield
         self.cuda.runtime.setDevice(before)
 
-    def _launch(self, function, blocks, _y, _z, threads, _ty, _tz, _shared, stream, pointers, _):
+    def _launch_early(self, config, function, pointers, _):
+        *sizes, stream, first, count = struct.unpack_from("7IPPI", config)
+        attributes = dict(struct.iter_unpack("I4xI60x", ctypes.string_at(first, 72 * count)))
+        self._launch(function, *sizes, stream, pointers, 0)
+        self.events[-1].attributes.update(attributes)
+
+    def _launch(self, function, blocks, _y, _z, threads, _ty, _tz, shared, stream, pointers, _):
         source, device = self.sources[function]
         assert device == self._thread.device, "the thread has no context on the kernel's GPU"
         constants = dict(re.findall(r"^constexpr auto (\w+) = (.*);", source, re.MULTILINE))
@@ -117,4 +131,6 @@ class StandIn(ModuleType):
             for at in range(0, len(starts) * size, size)
         ]
         name = re.search(r"(\w+)\(const __grid_constant__", source)[1]
-        self.events.append(Launched(name, constants, blocks, jobs, starts, stream, device))
+        self.events.append(
+            Launched(name, constants, blocks, jobs, starts, stream, device, shared, {})
+        )

@@ -16,6 +16,7 @@ from lowprec.core.elements import FLOAT_ELEMENTS, IntElement
 from lowprec.core.tasks import Task
 from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning import programs, source
+from lowprec.kernels.planning.gpu import Gpu
 from lowprec.kernels.runtime import compiler
 
 if not os.environ.get("CI"):
@@ -47,6 +48,20 @@ def dequantize(name, dtype="bfloat16", axis=-1):
     return Task(ops.Dequantize(scheme(name), axis, "compact", dtype), SHAPE)
 
 
+def multiply(name, dtype, tokens, length=4096, axis=-2, layout="compact", **given):
+    operation = ops.Multiply(scheme(name), axis, layout, dtype, dtype, 0, (*given.items(),))
+    return Task(operation, (*[8] * ("offsets" in given), tokens, length, 8192))
+
+
+PRODUCTS = [
+    multiply("int4-g96-asym-bf16", "float16", 1, 1001),
+    multiply("mxfp4", "bfloat16", 256, 2880, bias="float32"),
+    multiply("nvfp4", "bfloat16", 16, layout="gemm", offsets="int64"),
+    multiply("fp8-128x128", "bfloat16", 64),
+    multiply("mxfp6", "float64", 64, axis=-1, bias="bfloat16", offsets="int32"),
+]
+GPUS = [Gpu("sm_75"), Gpu("sm_80", 108, 163 << 10), Gpu("sm_90a", 132, 227 << 10)]
+GPUS += [Gpu("sm_120a", 170, 99 << 10)]
 TASKS = [
     quantize("int8", "float16"),
     quantize("int4-g24-asym-zp-bf16", "float32", (3, 5, 47)),
@@ -70,8 +85,8 @@ TASKS = [
 ]
 
 
-def kernels_of(task):
-    return [launch.step.kernel for launch in programs.program_for(task, True).launches]
+def kernels_of(task, gpu=GPUS[0]):
+    return [launch.step.kernel for launch in programs.program_for(task, True, gpu).launches]
 
 
 KERNELS = [kernel for task in TASKS for kernel in kernels_of(task)]
@@ -79,7 +94,8 @@ SMALL_SOURCE = KERNELS[-1].source("sm_90")
 
 
 def test_the_sample_has_every_kernel_rule_and_element():
-    assert {kernel.name for kernel in KERNELS} == set(source._PIECES)
+    products = [kernel for task in PRODUCTS for kernel in kernels_of(task, GPUS[1])]
+    assert {kernel.name for kernel in KERNELS + products} == set(source._PIECES)
     assert {kernel.rule for kernel in KERNELS} == {None, *RULES}
     elements = {plan.scheme.element for task in TASKS for plan in task.plans}
     assert elements >= set(FLOAT_ELEMENTS.values())
@@ -92,6 +108,15 @@ def test_every_kind_of_kernel_compiles(architecture):
     with ThreadPoolExecutor(2) as pool:
         for code in pool.map(lambda text: compiler.compile_source(text, architecture), sources):
             assert code.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.architecture)
+def test_products_compile_for_each_generation(gpu):
+    for task in PRODUCTS:
+        (launch,) = programs.program_for(task, True, gpu).launches
+        assert launch.shared_bytes <= gpu.shared_bytes
+        text = launch.step.kernel.source(gpu.architecture)
+        assert compiler.compile_source(text, gpu.architecture).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +150,7 @@ def test_an_element_that_cannot_be_packed_is_refused_by_the_piece_that_packs():
 
 def test_python_packs_the_bytes_that_each_kernel_asserts():
     for task in TASKS:
-        for (kernel, operands, _), _, sizes in programs.program_for(task, True).launches:
+        for (kernel, operands, *_), _, sizes, _ in programs.program_for(task, True).launches:
             assert f"ARGUMENT_BYTES = {8 * len(operands) + len(sizes)};" in kernel.constants
     wrong = KERNELS[0].source("sm_90").replace("ARGUMENT_BYTES = ", "ARGUMENT_BYTES = 8 + ")
     with pytest.raises(RuntimeError, match=r"job\.JOB\(\d+\).*Python packs another Job"):
@@ -133,7 +158,7 @@ def test_python_packs_the_bytes_that_each_kernel_asserts():
 
 
 def test_an_operation_is_its_text():
-    for task in TASKS:
+    for task in TASKS + PRODUCTS:
         parsed = ops.parse_operation(str(task.operation))
         assert dataclasses.astuple(parsed) == dataclasses.astuple(task.operation)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from backends import CUPY
 from checks import Poisoned, assert_same_bits, assert_same_fields, assert_same_values
+from exact_products import assert_product
 from samples import sample
 
 import lowprec as lp
@@ -150,3 +151,26 @@ def test_to_blocked():
     blocked = lp.to_blocked(CUPY.array(scale))
     assert_same_bits(blocked, lp.to_blocked(scale))
     assert_same_bits(lp.from_blocked(blocked, 129, 5), scale)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tokens", "shape", "shift"),
+    [
+        ("int4-bf16", "bfloat16", 1, (37, 3200), 0),  # Scales that start inside a word.
+        ("mxfp4", "bfloat16", 13, (70, 2880), 0),
+        ("nvfp4", "float16", 7, (35, 1000), 0),
+        ("int8-g96-asym", "float16", 3, (35, 1151), 1),
+        ("int4-asym", "bfloat16", 60, (3, 2100, 1056), 0),
+        ("fp8-1x128", "bfloat16", 50, (6500, 1152), 0),
+        ("mxfp4", "bfloat16", 250, (14300, 640), 0),
+        ("mxfp6", "float32", 19, (3, 35, 131), 1),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("walks", ["small"], indirect=True)
+def test_products(name, dtype, tokens, shape, shift):
+    x, bias = on_both((tokens, shape[-1]), dtype, shift)[0], on_both(shape[:-1])[0]
+    q = lp.quantize(sample(shape), name).to("cupy").mT
+    offsets = CUPY.array(np.int32([-4, 2 * tokens // 3, 9 * tokens])) if q.ndim == 3 else None
+    y = lp.matmul(x, q, bias=bias, offsets=offsets)
+    assert_product(y, x, q, bias, offsets, rounds=True)

@@ -131,3 +131,31 @@ def test_threads_keep_their_parameters_apart(stand_in):
         sys.setswitchinterval(interval)
     launched = {(e.jobs[0]["X"], e.jobs[0]["STRAIGHT_DATA"]) for e in stand_in.events}
     assert launched == {(x.data.ptr, q.data.data.ptr) for x, q in zip(xs, results, strict=True)}
+
+
+def test_a_product_is_one_launch_that_may_start_early(stand_in):
+    x, q = array(64, 4096), lp.empty((4096, 4096), "int4", like=array(1))
+    bias = Array(np.empty(4096, np.float32))
+    y = lp.matmul(x, q.T, bias=bias)
+    (launched,) = stand_in.events
+    arrays = {
+        "X": x,
+        "STRAIGHT_DATA": q.data,
+        "STRAIGHT_SCALE": q.scale,
+        "BIAS": bias,
+        "PRODUCT": y,
+    }
+    assert launched.jobs == [{name: each.data.ptr for name, each in arrays.items()}]
+    assert (launched.name, launched.blocks, launched.stream) == ("multiply_tiles", 128, 5)
+    assert launched.attributes == {4: int(launched.constants["SPLIT"]), 6: 1}
+    assert int(launched.constants["SHARED_BYTES"]) <= launched.shared_bytes <= 227 << 10
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"), [("sm_75", "multiply_plainly"), ("sm_80", "multiply_tiles")]
+)
+def test_older_gpus_multiply_with_what_they_have(stand_in, monkeypatch, architecture, name):
+    monkeypatch.setenv("LOWPREC_ARCH", architecture)
+    lp.matmul(array(64, 4096), lp.empty((4096, 4096), "int4", like=array(1)).T)
+    (launched,) = stand_in.events
+    assert (launched.name, launched.attributes) == (name, {})

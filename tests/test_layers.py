@@ -18,6 +18,7 @@ LAYERS = [
     {"quantized", "state", "blocked"},
     {"pair", "shards"},
     {"engine", "files"},
+    {"products"},
     {"api"},
     {"checkpoints", "compat", "jax", "torch"},
     {"cli", "__init__"},

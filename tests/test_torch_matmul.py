@@ -14,7 +14,8 @@ import lowprec as lp
 from lowprec import cpu
 from lowprec.dispatch.direct import DirectCall
 from lowprec.interop.numpy import array_at
-from lowprec.torch import Linear, cublas, native, scaled_mm, stages
+from lowprec.products.pytorch import cublas, native
+from lowprec.torch import Linear, scaled_mm, stages
 
 HOPPER, ADA, BLACKWELL = (native.Gpu(sm, (13, 0)) for sm in [(9, 0), (8, 9), (10, 0)])
 FP8_PAIRS = [

@@ -1,6 +1,7 @@
 """The plan: which arrays a result has, their shapes and dtypes, and where each scale lies."""
 
 import functools
+import itertools
 import math
 from typing import Literal, NamedTuple, TypeVar
 
@@ -49,6 +50,16 @@ def reach_of(shape: Shape, strides: Shape) -> int:
     for size, step in zip(shape, strides, strict=True):
         reach += (size - 1) * step if step > 0 else 0
     return 0 if 0 in shape else reach
+
+
+def row_stride(shape: Shape, strides: Shape) -> int | None:
+    """The step from row to row, if rows are contiguous and evenly spaced, forwards."""
+    if 0 in shape:
+        return 0
+    steps = [axis for axis in zip(shape[:-1], strides[:-1], strict=True) if axis[0] > 1]
+    is_even = all(outer == size * step for (_, outer), (size, step) in itertools.pairwise(steps))
+    stride = steps[-1][1] if steps else 0
+    return stride if is_even and 0 <= stride < 1 << 30 and 1 in (shape[-1], strides[-1]) else None
 
 
 def most_stacked_dims(rank: int, is_square: bool) -> int:

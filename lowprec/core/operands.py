@@ -11,10 +11,11 @@ from lowprec.core.layout import FIELD_NAMES, Field
 
 class Operand(NamedTuple):
     kind: Literal[
-        "values",  # Floats of the task's shape, with any strides.
+        "values",  # Floats with any strides.
         "codes",  # Contiguous, like all that follow. Values and codes move 16 bytes at a time.
         "plain",
         "scalar",  # One number, or an amax for each stacked tensor. Its dtype is compiled in.
+        "typed",  # Its dtype is compiled in too.
         "state",  # An input that is updated in place.
         "number",  # No array, but an unsigned 64-bit integer that changes from call to call.
     ]
@@ -37,6 +38,9 @@ OPERANDS = {
     "statistics": Operand("plain"),  # Starts as zeros. Scratch, unless it is an output.
     "source": Operand("plain"),
     "target": Operand("plain"),
+    "product": Operand("codes"),
+    "bias": Operand("typed"),
+    "offsets": Operand("typed"),
     "noop": Operand("scalar"),
     "amax": Operand("scalar"),
     "amax_bits": Operand("number"),  # Those of a float32.
@@ -49,5 +53,5 @@ OPERANDS = {
     "tensor_index": Operand("number"),  # Present whenever rounding is stochastic.
 }
 
-# The operands that a call chose to give: each one's name and, for a scalar, its dtype.
+# The operands that a call chose to give: each one's name and, if that is compiled in, its dtype.
 Given = tuple[tuple[str, str | None], ...]

@@ -7,6 +7,7 @@ filled, and `numbers` come last. Sizes join it in a `Task`.
 import dataclasses
 import functools
 import json
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -44,6 +45,11 @@ class Operation:
     @cached_property
     def strided(self) -> tuple[str, ...]:
         return tuple(name for name in self.operands if OPERANDS[name].kind == "values")
+
+    @cached_property
+    def wide(self) -> tuple[str, ...]:
+        """The operands for whose alignment a kernel is compiled."""
+        return tuple(name for name in self.operands if OPERANDS[name].kind in ("values", "codes"))
 
     def plans(self, shape: Shape) -> tuple[Plan, ...]:
         """Of the results that it reads or writes, for values of this shape."""
@@ -130,6 +136,56 @@ class Dequantize(Operation):
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
         return plans[0].stacked_fields(self.stacked_dims) | {
             "restored": Field(shape, self.restored)
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(Operation):
+    """`x @ weights + bias`, for weights `[K, N]`, or `[E, K, N]` with `offsets`.
+
+    Its shape is E if there are offsets, then the shape of x, and then N.
+    """
+
+    scheme: Scheme
+    axis: int
+    scale_layout: str
+    dtype: str
+    product: str
+    stacked_dims: int = 0
+    given: Given = ()
+    is_bias_stacked: bool = False  # Whether each expert has its own.
+
+    outputs = ("product",)
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return ("x", *self.scheme.field_names, *dict(self.given))
+
+    @cached_property
+    def wide(self) -> tuple[str, ...]:
+        return ("x", "data", "scale", *["offset"] * self.scheme.has_offset, "product")
+
+    @cached_property
+    def has_offsets(self) -> bool:
+        return "offsets" in self.inputs
+
+    def sizes(self, shape: Shape) -> tuple[int, int, int, int]:
+        """The experts, the tokens, K and N."""
+        experts = shape[0] if self.has_offsets else 1
+        return experts, math.prod(shape[self.has_offsets : -2]), shape[-2], shape[-1]
+
+    def plans(self, shape: Shape) -> tuple[Plan, ...]:
+        weights = (*shape[: self.has_offsets], *shape[-2:])
+        return (make_plan(self.scheme, weights, self.axis, self.scale_layout),)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        experts, x, rows = shape[: self.has_offsets], shape[self.has_offsets : -1], shape[-1]
+        shapes = {"offsets": experts, "bias": (*experts[: self.is_bias_stacked], rows)}
+        return {
+            "x": Field(x, self.dtype),
+            **plans[0].stacked_fields(self.stacked_dims),
+            **{name: Field(shapes[name], str(dtype)) for name, dtype in self.given},
+            "product": Field((*x[:-1], rows), self.product),
         }
 
 

@@ -18,11 +18,11 @@ class Task:
 
     def __init__(self, operation: Operation, shape: Shape, strides: tuple[Shape, ...] = ()) -> None:
         self.operation, self.shape = operation, tuple(shape)
-        self.strides: dict[str, Shape] = {}
-        for name, given in zip_longest(operation.strided, strides):
-            self.strides[name] = given or contiguous_strides(self.shape)
         self.plans: tuple[Plan, ...] = operation.plans(self.shape)
         self.fields: dict[str, Field] = operation.fields(self.shape, self.plans)
+        self.strides: dict[str, Shape] = {}
+        for name, given in zip_longest(operation.strided, strides):
+            self.strides[name] = given or contiguous_strides(self.fields[name].shape)
 
     @property
     def outputs(self) -> list[Field]:
@@ -37,6 +37,7 @@ class Slots:
             [(index, name) for index, each in enumerate(operations) for name in getattr(each, part)]
             for part in ("inputs", "outputs", "numbers")
         )
+        self.operations = operations
         self.inputs, self.outputs = inputs, outputs  # Each is a task's index and a name.
         self.all = [*inputs, *outputs, *numbers]
         self.places: list[dict[str, int]] = [{} for _ in operations]  # Where a task's are.

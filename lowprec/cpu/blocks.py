@@ -90,10 +90,14 @@ def _blocking(scheme: Scheme, length: int) -> Blocking:
     return Blocking(scheme.block_rows, min(scheme.block_columns or whole_row, whole_row))
 
 
-def _cut_for(values: np.ndarray, unit: tuple[int, int]) -> Iterator[Piece]:
+def _widest(values: np.ndarray) -> int:
     """Pieces of a transposed array are kept narrow, so that they cover whole cache lines."""
     is_transposed = values.shape[-2] > 1 and abs(values.strides[-2]) < abs(values.strides[-1])
-    return cut(whole(values.shape), unit, 256 if is_transposed else PIECE_VALUES)
+    return 256 if is_transposed else PIECE_VALUES
+
+
+def _cut_for(values: np.ndarray, unit: tuple[int, int]) -> Iterator[Piece]:
+    return cut(whole(values.shape), unit, _widest(values))
 
 
 def _restore(
@@ -231,30 +235,47 @@ class _Quantizer:
         return elements.encode_floats(blocks, element, noise)
 
 
-def dequantize(task: Task, operands: dict[str, Any]) -> None:
-    plan, scheme = task.plans[0], task.plans[0].scheme
-    restored = as_matrices(operands["restored"], plan.axis)
-    data = np.atleast_2d(operands["data"]).view(np.uint8)
-    shape, bits = restored.shape, scheme.element.bits
-    blocking = _blocking(scheme, shape[-1])
+class Restorer:
+    """Dequantizes any region of a result, as it is stored, that starts where a block does."""
 
-    def restore(piece: Piece) -> None:
-        packed = data[*piece[:-1], byte_range(piece[-1], bits)]
+    def __init__(self, plan: Plan, fields: dict[str, Any]) -> None:
+        self._plan, self._fields = plan, fields
+        self._data = np.atleast_2d(fields["data"]).view(np.uint8)
+        self._shape = (*self._data.shape[:-1], plan.stored_shape[-1])
+        self.blocking = _blocking(plan.scheme, self._shape[-1])
+
+    def fill(self, target: np.ndarray, region: Piece) -> None:
+        """The region may also lie within one block."""
+
+        def restore(piece: Piece) -> None:
+            for part in cut(piece, (1, 8)) if self.blocking.columns > PIECE_VALUES else [piece]:
+                ends = zip(part, region, strict=True)
+                place = [slice(own.start - at.start, own.stop - at.start) for own, at in ends]
+                target[*place] = self._piece(part, target.dtype)
+
+        for_each(restore, cut(region, self.blocking, _widest(target)))
+
+    def values(self, region: Piece, dtype: np.dtype) -> np.ndarray:
+        values = np.empty(extents(region), dtype)
+        self.fill(values, region)
+        return values
+
+    def _piece(self, piece: Piece, dtype: np.dtype) -> np.ndarray:
+        scheme, fields, shape = self._plan.scheme, self._fields, self._shape
+        blocking, bits = self.blocking, scheme.element.bits
+        packed = self._data[*piece[:-1], byte_range(piece[-1], bits)]
         codes = blocking.split(elements.unpack(packed, bits, extents(piece)[-1]))
         offset = None
         if scheme.is_per_tensor:
-            step = _for_blocks(operands["scale"], piece, shape, blocking)
+            step = _for_blocks(fields["scale"], piece, shape, blocking)
         else:
-            places = ScalePlaces(plan.grid, blocking, piece, shape)
-            global_scale = _for_blocks(operands.get("global_scale"), piece, shape, blocking)
-            step = rules.step_of(places.read(operands["scale"]), scheme, global_scale)
-            offset = places.read(operands["offset"]) if scheme.has_offset else None
-        values = _restore(codes, scheme, step, offset, restored.dtype)
-        restored[piece] = Blocking.join(values, piece)
+            places = ScalePlaces(self._plan.grid, blocking, piece, shape)
+            global_scale = _for_blocks(fields.get("global_scale"), piece, shape, blocking)
+            step = rules.step_of(places.read(fields["scale"]), scheme, global_scale)
+            offset = places.read(fields["offset"]) if scheme.has_offset else None
+        return Blocking.join(_restore(codes, scheme, step, offset, dtype), piece)
 
-    def restore_in_parts(region: Piece) -> None:
-        for part in cut(region, (1, 8)):
-            restore(part)
 
-    is_long = blocking.columns > PIECE_VALUES
-    for_each(restore_in_parts if is_long else restore, _cut_for(restored, blocking))
+def dequantize(task: Task, operands: dict[str, Any]) -> None:
+    restored = as_matrices(operands["restored"], task.plans[0].axis)
+    Restorer(task.plans[0], operands).fill(restored, whole(restored.shape))

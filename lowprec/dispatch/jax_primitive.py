@@ -15,10 +15,11 @@ from jax.sharding import ManualAxisType, PartitionSpec
 
 from lowprec.core.layout import Shape
 from lowprec.core.operands import OPERANDS, field_operand
-from lowprec.core.operations import Dequantize, Operation, Quantize
+from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize
 from lowprec.core.tasks import Task
 from lowprec.dispatch import jax_callback
 from lowprec.dispatch.call import Call, Request
+from lowprec.interop.jax import check_width
 
 _primitive = Primitive("lowprec")
 _primitive.multiple_results = True
@@ -35,7 +36,7 @@ class JaxCall(Call):
         for operation, shape, _ in self._requests:
             arrays = [next(unused_inputs) for _ in operation.inputs]
             for at, name in enumerate(operation.inputs):
-                _check_width(arrays[at].dtype, "the array")
+                check_width(arrays[at].dtype, "the array")
                 if name == "draw" or OPERANDS[name].kind == "scalar":
                     arrays[at] = _beside(arrays[0], arrays[at])
             own_numbers = tuple([next(unused_numbers) for _ in operation.numbers])
@@ -57,15 +58,6 @@ def _beside(x: Any, scalar: Any) -> Any:
     return np.asarray(scalar) if scalar.committed and scalar.devices() != x.devices() else scalar
 
 
-def _check_width(dtype: Any, what: str) -> None:
-    """Refuse a dtype that JAX would narrow, since the kernels would then overrun its buffer."""
-    if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
-        raise TypeError(
-            f"{what} is {dtype}, which JAX holds only with jax_enable_x64; turn that on, or use "
-            f"{narrow}"
-        )
-
-
 def _output_types(*inputs: Any, operation: Operation, shape: Shape, numbers: Any) -> list[Any]:
     """Outside `shard_map`, XLA gathers the inputs, so every device has all of each output."""
     varying = {
@@ -75,7 +67,7 @@ def _output_types(*inputs: Any, operation: Operation, shape: Shape, numbers: Any
     from_amax_alone = _given_scales(operation)
     types = []
     for name, (sizes, dtype) in zip(operation.outputs, Task(operation, shape).outputs, strict=True):
-        _check_width(np.dtype(dtype), "the result's dtype")
+        check_width(np.dtype(dtype), "the result's dtype")
         axes = varying["amax"] if name in from_amax_alone else frozenset().union(*varying.values())
         types.append(
             jax.core.ShapedArray(
@@ -116,6 +108,8 @@ def _batch(
         return _primitive.bind(*operands, operation=operation, shape=shape, numbers=numbers)
 
     stacked = _stacked(operation, shape) if len(mapped) == len(inputs) else None
+    if isinstance(operation, Multiply) and not operation.has_offsets and mapped.keys() == {0}:
+        stacked = operation  # More rows of x.
     if stacked is None:
         outputs = jax.lax.map(functools.partial(bind, operation, shape), mapped)
     else:

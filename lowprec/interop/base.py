@@ -19,7 +19,9 @@ class Framework(ABC):
     """The caller's framework allocates every array, and its current stream runs every kernel."""
 
     name: str
+    namespace: Any  # The module that has its `where`.
     mutable = True  # Whether its arrays can be written to.
+    has_quick_product = False  # Whether its own product on a GPU is there to be relied on.
     is_traced = False  # Whether PyTorch is recording calls, whose sizes may then be symbols.
 
     @abstractmethod
@@ -45,6 +47,25 @@ class Framework(ABC):
 
     def copy(self, array: Any) -> Any:
         return self.concatenate([array.reshape(-1)], 0).reshape(array.shape)
+
+    def astype(self, array: Any, dtype: str) -> Any:
+        """The array itself, if it is of that dtype."""
+        return array.astype(dtype, copy=False)
+
+    def arange(self, count: int, like: Any) -> Any:
+        return self.namespace.arange(count)
+
+    def product(self, a: Any, b: Any, bias: Any = None, out: Any = None) -> Any:
+        """`a @ b + bias` for matrices of one dtype, summed in float32 or more. It may use `out`."""
+        return a @ b if bias is None else a @ b + bias
+
+    def backed(self, array: Any) -> Any:
+        """The array, once its memory is known to be there."""
+        return array
+
+    def detached(self, array: Any) -> Any:
+        """The same values, as no view to automatic differentiation."""
+        return array
 
     def repeat(self, vector: Any, times: int) -> Any:
         """Each entry that many times in a row."""
@@ -91,6 +112,10 @@ class Framework(ABC):
     def check_device(self, device: int) -> None:  # noqa: B027
         """Raise if this framework cannot hold arrays there."""
 
+    def is_followed(self, *arrays: Any) -> bool:
+        """Whether a gradient or a tracer must see what is made of these. Any may be None."""
+        return False
+
     def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
         """`function(out)`, a function of x that fills any `out`, with the identity as gradient."""
         return function(out)
@@ -109,6 +134,10 @@ class Framework(ABC):
     def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
         (array,) = _scratch_allocator(self, nbytes, device)()
         return self.address(array), array
+
+    def write(self, array: Any, index: Any, values: Any) -> None:
+        """`values` are this framework's."""
+        array[index] = values
 
     def assign(self, array: Any, values: np.ndarray) -> None:
         raise NotImplementedError

@@ -13,8 +13,14 @@ from lowprec.interop.numpy import dtype_name
 cupy = kernels.import_cupy()
 
 
+def _as_bits(array: Any) -> Any:
+    """CuPy's kernels for bfloat16 need CUDA's headers, which copying it should not."""
+    return array.view(np.uint16) if dtype_name(array.dtype) == "bfloat16" else array
+
+
 class CuPy(Framework):
     name = "cupy"
+    namespace = cupy
 
     def __init__(self) -> None:
         self._captured_scratch: list[Any] = []
@@ -28,8 +34,27 @@ class CuPy(Framework):
         return View(dtype_name(array.dtype), array.shape, strides, array.data.device_id)
 
     def contiguous(self, array: Any) -> Any:
+        if array.flags.c_contiguous:
+            return array
         with array.device:
-            return array if array.flags.c_contiguous else array.copy(order="C")
+            return _as_bits(array).copy(order="C").view(array.dtype)
+
+    def astype(self, array: Any, dtype: str) -> Any:
+        if dtype_name(array.dtype) == dtype:
+            return array
+        with array.device:
+            return array.astype(np.dtype(dtype))
+
+    def product(self, a: Any, b: Any, bias: Any = None, out: Any = None) -> Any:
+        """CuPy has no product in bfloat16."""
+        if dtype_name(a.dtype) != "bfloat16":
+            return super().product(a, b, bias)
+        wide = [None if each is None else self.astype(each, "float32") for each in (a, b, bias)]
+        return self.astype(super().product(*wide), "bfloat16")
+
+    def write(self, array: Any, index: Any, values: Any) -> None:
+        with array.device:
+            _as_bits(array)[index] = _as_bits(values)
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         with arrays[0].device:

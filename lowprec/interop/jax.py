@@ -51,6 +51,15 @@ def _concrete(array: Any) -> Any:
     return array
 
 
+def check_width(dtype: Any, what: str) -> None:
+    """Refuse a dtype that JAX would narrow, since the kernels would then overrun its buffer."""
+    if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
+        raise TypeError(
+            f"{what} is {dtype}, which JAX holds only with jax_enable_x64; turn that on, or use "
+            f"{narrow}"
+        )
+
+
 @jax.jit
 def _draw_state(key: Any) -> Any:
     return jnp.pad(jax.random.bits(key, (2,), np.uint32), (0, 2))
@@ -69,7 +78,9 @@ def _pass_tangent(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[
 
 class Jax(Framework):
     name = "jax"
+    namespace = jnp
     mutable = False
+    has_quick_product = True
 
     def adapter_for(self, array: Any) -> Framework | None:
         import lowprec.jax  # noqa: F401  (from the first JAX array on, results are pytrees)
@@ -85,6 +96,20 @@ class Jax(Framework):
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         return jnp.concatenate(arrays, axis)
+
+    def astype(self, array: Any, dtype: str) -> Any:
+        check_width(np.dtype(dtype), "the result's dtype")
+        return array.astype(dtype)
+
+    def product(self, a: Any, b: Any, bias: Any = None, out: Any = None) -> Any:
+        if bias is None:
+            return jnp.matmul(a, b, precision="highest")
+        summed_in = jnp.promote_types(a.dtype, np.float32)
+        product = jnp.matmul(a, b, precision="highest", preferred_element_type=summed_in)
+        return (product + bias).astype(a.dtype)
+
+    def is_followed(self, *arrays: Any) -> bool:
+        return any(isinstance(array, Tracer) for array in arrays)
 
     def reinterpret(self, array: Any, dtype: str) -> Any:
         if not hasattr(jnp, dtype):

@@ -33,6 +33,7 @@ def array_at(address: int, view: View, owner: Any = None) -> np.ndarray:
 
 class NumPy(Framework):
     name = "numpy"
+    namespace = np
 
     def adapter_for(self, array: Any) -> Framework | None:
         return self if isinstance(array, np.ndarray) else None

@@ -82,6 +82,8 @@ LIBRARY.impl(
 
 class PyTorch(Framework):
     name = "torch"
+    namespace = torch
+    has_quick_product = True
     address = staticmethod(Tensor.data_ptr)
     claim = staticmethod(torch._C._increment_version)
 
@@ -132,7 +134,26 @@ class PyTorch(Framework):
         return array.contiguous()
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
-        return torch.cat([self._backed(array) for array in arrays], axis).contiguous()
+        return torch.cat([self.backed(array) for array in arrays], axis).contiguous()
+
+    def astype(self, array: Any, dtype: str) -> Any:
+        return array if array.dtype == DTYPES[dtype] else array.to(DTYPES[dtype])
+
+    def arange(self, count: int, like: Any) -> Any:
+        return torch.arange(count, device=like.device)
+
+    def product(self, a: Any, b: Any, bias: Any = None, out: Any = None) -> Any:
+        with torch.autocast(a.device.type, enabled=False):
+            return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+
+    def detached(self, array: Any) -> Any:
+        return array.detach()
+
+    def is_followed(self, *arrays: Any) -> bool:
+        for array in arrays:
+            if array is not None and array.requires_grad:
+                return torch.is_grad_enabled()
+        return False
 
     def repeat(self, vector: Any, times: int) -> Any:
         return vector[:, None].expand(-1, times).reshape(-1)
@@ -142,8 +163,7 @@ class PyTorch(Framework):
             raise TypeError(f"PyTorch {torch.__version__} has no dtype {dtype}")
         return array.view(DTYPES[dtype])
 
-    def _backed(self, array: Any) -> Any:
-        """The tensor, once its storage is known to hold all of it."""
+    def backed(self, array: Any) -> Any:
         if self.capacities([array])[0] < reach_of(array.shape, array.stride()) * array.itemsize:
             raise ValueError("the tensor's storage was freed or shrunk, so its values are gone")
         return array
@@ -152,7 +172,7 @@ class PyTorch(Framework):
         """By address, because `Tensor.numpy` forbids ever resizing the storage, as FSDP does."""
         if not array.is_cpu or array.is_conj():
             return self.share(array)
-        return array_at(self._backed(array).data_ptr(), self.describe(array), array.detach())
+        return array_at(self.backed(array).data_ptr(), self.describe(array), array.detach())
 
     def share(self, array: Any) -> np.ndarray:
         dtype, array = _NAMES[array.dtype], self.exportable(array).resolve_conj()
@@ -179,10 +199,10 @@ class PyTorch(Framework):
         return torch.from_dlpack(producer)
 
     def exportable(self, array: Any) -> Any:
-        return self._backed(array).detach()
+        return self.backed(array).detach()
 
     def selecting(self, device: int) -> Any:
-        return torch.cuda.device(device)
+        return super().selecting(device) if device == HOST else torch.cuda.device(device)
 
     def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
         if _wants_gradient(x, out):
@@ -234,8 +254,12 @@ class TracedPyTorch(PyTorch):
         return View(dtype, tuple(array.shape), (), _ordinal(array.device))
 
     describe_all = Framework.describe_all
+    selecting = Framework.selecting
 
-    def _backed(self, array: Any) -> Any:
+    def is_followed(self, *arrays: Any) -> bool:
+        return True
+
+    def backed(self, array: Any) -> Any:
         return array
 
     def to_numpy(self, array: Any) -> np.ndarray:

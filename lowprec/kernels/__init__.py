@@ -1,14 +1,18 @@
 """The CUDA backend. Importing it imports no CUDA library."""
 
+from lowprec.kernels.planning.products import is_quicker_packed
 from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.runtime.availability import device_name, import_cupy, why_unavailable
+from lowprec.kernels.runtime.compiler import gpu_of
 from lowprec.kernels.runtime.launcher import Launcher, is_capturing
 
 __all__ = [
     "Launcher",
     "device_name",
+    "gpu_of",
     "import_cupy",
     "is_capturing",
+    "is_quicker_packed",
     "program_for",
     "why_unavailable",
 ]

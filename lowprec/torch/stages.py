@@ -29,9 +29,9 @@ from lowprec.engine.quantizing import plan_cast
 from lowprec.formats import Format
 from lowprec.interop import is_compiling
 from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current, signature_check
+from lowprec.products.pytorch.cublas import ALIGNMENT
+from lowprec.products.pytorch.scaled import product_of
 from lowprec.quantized import Header, Placement, placement_of
-from lowprec.torch.cublas import ALIGNMENT
-from lowprec.torch.matmul import product_of
 
 # y = x·wᵀ, dx = dy·w and dw = dyᵀ·x, with blocks along the axis that each one sums over.
 _FACTORS = {

@@ -2,7 +2,6 @@
 
 ELEMENTS = r"""
 static_assert(BITS == 4 || BITS == 6 || BITS == 8, "only codes of 4, 6 and 8 bits can be packed");
-static_assert(WIDTH * BITS % 32 == 0, "a chunk's codes must fill whole words");
 static_assert(EXPONENT_BITS == 0 || BITS == 1 + EXPONENT_BITS + MANTISSA_BITS,
               "a float is a sign, an exponent and a mantissa");
 
@@ -77,6 +76,24 @@ struct Element {
         return float_of(shifted) - (0x1p23f + SIGN);
     }
 };
+
+// What a code of 1 is worth under a stored scale, before any global scale.
+inline float decode_scale(u32 stored) {
+    float power = float_of(max(stored << 23, 0x00400000u));
+    if (SCALE_IS_E8M0) return fmaf(power, 0, power);  // The top code's infinity becomes NaN.
+    if (SCALE_DTYPE == BITS8) return Minifloat<4, 3>::decode(stored, 0);
+    return SCALE_DTYPE == FLOAT32 ? float_of(stored) : widen<SCALE_DTYPE>(stored, 0);
+}
+
+inline u32 scale_bits(const void* scales, Unsigned index) {
+    if (SCALE_DTYPE == BITS8) return ((const u8*)scales)[index];
+    if (SCALE_DTYPE == FLOAT32) return ((const u32*)scales)[index];
+    return ((const u16*)scales)[index];
+}
+"""
+
+PACKING = r"""
+static_assert(WIDTH * BITS % 32 == 0, "a chunk's codes must fill whole words");
 
 // A chunk's codes, one in each byte.
 struct Codes {

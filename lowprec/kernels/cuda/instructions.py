@@ -1,4 +1,4 @@
-"""Types, and every line of PTX. Where an older GPU lacks an instruction, plain C stands in."""
+"""Types, and the PTX that any kernel may use. Where an older GPU lacks it, plain C stands in."""
 
 TYPES = r"""
 using u8 = unsigned char;
@@ -66,13 +66,17 @@ template <Dtype TYPE> constexpr float largest_of() {
     return TYPE == FLOAT16 ? 65504.0f : TYPE == BFLOAT16 ? 0x1.fep127f : FLOAT32_MAX;
 }
 
-// The nearest 16-bit float, saturating.
-template <Dtype TYPE> inline u16 narrow(float value) {
-    value = saturate(value, largest_of<TYPE>());
+// The nearest 16-bit float.
+template <Dtype TYPE> inline u16 round_to(float value) {
     u32 bits = bits_of(value);
     u16 result = value != value ? NAN_BITS >> 16 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
     if constexpr (TYPE == FLOAT16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(value));
     return result;
+}
+
+// The same, saturating.
+template <Dtype TYPE> inline u16 narrow(float value) {
+    return round_to<TYPE>(saturate(value, largest_of<TYPE>()));
 }
 
 template <Dtype TYPE> inline u32 narrow_pair(float low, float high) {

@@ -23,13 +23,6 @@ inline float reciprocal(float step) {
 }
 inline float clear_mantissa(float value) { return float_of(bits_of(value) & 0xFF800000); }
 
-// What a code of 1 is worth under a stored scale, before any global scale.
-inline float decode_scale(u32 stored) {
-    if (SCALE_IS_E8M0) return float_of(stored == 0xFF ? NAN_BITS : max(stored << 23, 0x00400000u));
-    if (SCALE_DTYPE == BITS8) return Minifloat<4, 3>::decode(stored, 0);
-    return SCALE_DTYPE == FLOAT32 ? float_of(stored) : widen<SCALE_DTYPE>(stored, 0);
-}
-
 inline Scale from_multiplier(float multiplier) {
     float step = 1 / multiplier;
     return {multiplier, step, bits_of(step)};

@@ -35,10 +35,15 @@ class Pass(NamedTuple):
     kernel: Kernel
     operands: tuple[str, ...]
     walk: RowWalk | TileWalk | None = None  # With one, alike tensors can share a launch.
+    threads: int = THREADS
+    cluster: int = 0  # Unless 0, its blocks come in clusters of so many, and may start early.
 
-    @property
-    def threads(self) -> int:
-        return self.walk.threads if self.walk else THREADS
+
+class Launch(NamedTuple):
+    step: Pass
+    blocks: int
+    sizes: bytes  # The arguments after the operands.
+    shared_bytes: int = 0
 
 
 class _Chooser:
@@ -124,10 +129,10 @@ class _Chooser:
             rule,
             traits.is_wide,
         )
-        return Pass(kernel, tuple(operands), walk)
+        return Pass(kernel, tuple(operands), walk, walk.threads)
 
 
-def _format_constants(plan: Plan) -> dict[str, Any]:
+def format_constants(plan: Plan) -> dict[str, Any]:
     scheme, element, grid = plan.scheme, plan.scheme.element, plan.grid
     return {
         "BITS": element.bits,
@@ -200,7 +205,7 @@ def quantize(operation: ops.Quantize, traits: Traits) -> tuple[Pass, ...]:
 
     blocks = {"GROUP": group, "LONG_BLOCKS": is_long}
     constants = {
-        **_format_constants(chooser.plans[0]),
+        **format_constants(chooser.plans[0]),
         **_rule_constants(scheme),
         **blocks,
         "TURNS_RESTORED": any(traits.turned[1:]),
@@ -220,14 +225,14 @@ def dequantize(operation: ops.Dequantize, traits: Traits) -> Pass:
     chooser = _Chooser(operation, traits)
     width = chooser.chunk_width(operation.scheme)
     walk = TileWalk() if traits.is_tiled else chooser.walk_rows("dequantize", width, 0)
-    constants = {**_format_constants(chooser.plans[0]), "GROUP": traits.group}
+    constants = {**format_constants(chooser.plans[0]), "GROUP": traits.group}
     return chooser.define("dequantize", walk, width, operation.operands, constants)
 
 
 @_remembered
 def transpose_codes(operation: ops.TransposeCodes, traits: Traits) -> Pass:
     chooser = _Chooser(operation, traits)
-    constants = _format_constants(chooser.plans[0])
+    constants = format_constants(chooser.plans[0])
     return chooser.define("transpose", TileWalk(), 16, operation.operands, constants)
 
 

@@ -9,16 +9,11 @@ from lowprec.core import dtypes
 from lowprec.core import operations as ops
 from lowprec.core.layout import ceil_div, contiguous_strides
 from lowprec.core.tasks import Task
-from lowprec.kernels.planning import choice
-from lowprec.kernels.planning.choice import Pass
+from lowprec.kernels.planning import choice, products
+from lowprec.kernels.planning.choice import Launch, Pass
 from lowprec.kernels.planning.geometry import Frame, Framing, divisor
+from lowprec.kernels.planning.gpu import ANY_GPU, Gpu
 from lowprec.kernels.planning.walks import THREADS
-
-
-class Launch(NamedTuple):
-    step: Pass
-    blocks: int
-    sizes: bytes  # The arguments after the operands.
 
 
 class Program(NamedTuple):
@@ -26,8 +21,10 @@ class Program(NamedTuple):
     scratch_bytes: int = 0  # For the operand "statistics", where that is no output.
 
 
-def program_for(task: Task, aligned: bool) -> Program:
-    """`aligned` says that the arrays of values and of codes start at multiples of 16 bytes."""
+def program_for(task: Task, aligned: bool, gpu: Gpu = ANY_GPU) -> Program:
+    """`aligned` says that the operation's wide operands start at multiples of 16 bytes."""
+    if isinstance(task.operation, ops.Multiply):  # No other kernel is chosen for its GPU.
+        return Program(products.launches_for(task.operation, task, aligned, gpu))
     return _BUILDERS[type(task.operation)](task.operation, task, aligned)
 
 
@@ -57,7 +54,7 @@ def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     framing = Framing(task, frame, aligned, plans, keep_matrices, is_tiled, turned, turned[0])
     launches = [_launch(each, framing) for each in choice.quantize(operation, framing.traits)]
     if operation.stacked_dims:  # A thread stores each tensor's scale, however small the tensor.
-        step, blocks, sizes = launches.pop()
+        step, blocks, sizes, _ = launches.pop()
         launches.append(Launch(step, max(blocks, ceil_div(framing.tensors, step.threads)), sizes))
     statistics = 0
     if len(launches) > 1:

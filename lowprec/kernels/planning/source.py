@@ -9,11 +9,18 @@ import numpy as np
 from lowprec.core.layout import FIELD_NAMES
 from lowprec.core.operands import OPERANDS, Given
 from lowprec.kernels.cuda.rules import RULES
+from lowprec.kernels.planning.gpu import capability_of
 
 # Each piece of text by its name in `kernels.cuda`, which is also what a compiler error calls it.
 _MEASURING = ("job.JOB", "chunks.CHUNKS", "statistics.STATISTICS")
-_DECODING = (*_MEASURING, "elements.ELEMENTS", "rules.RULE_TOOLS", "scales.SCALES")
+_PACKING = (*_MEASURING, "elements.ELEMENTS", "elements.PACKING")
+_DECODING = (*_PACKING, "rules.RULE_TOOLS", "scales.SCALES")
 _ENCODING = (*_DECODING, "rules.RULES", "noise.NOISE", "quantizer.QUANTIZER")
+_MULTIPLYING = ("elements.ELEMENTS", "products.tile.TILE")
+_ON_TENSOR_CORES = (
+    *("products.instructions.INSTRUCTIONS", "products.pairs.PAIRS"),
+    *("products.stages.STAGE", "products.stages.FEED", "products.tensor_cores.SUMS"),
+)
 _PIECES = {
     "measure_rows": (*_MEASURING, "rows.WALK", "rows.MEASURE"),
     "quantize_rows": (*_ENCODING, "rows.WALK", "rows.QUANTIZE"),
@@ -21,7 +28,9 @@ _PIECES = {
     "measure_tiles": (*_MEASURING, "tiles.WALK", "tiles.MEASURE"),
     "quantize_tiles": (*_ENCODING, "tiles.WALK", "tiles.QUANTIZE"),
     "dequantize_tiles": (*_DECODING, "tiles.WALK", "tiles.DEQUANTIZE"),
-    "transpose_tiles": (*_MEASURING, "elements.ELEMENTS", "tiles.WALK", "tiles.TRANSPOSE"),
+    "transpose_tiles": (*_PACKING, "tiles.WALK", "tiles.TRANSPOSE"),
+    "multiply_tiles": (*_MULTIPLYING, *_ON_TENSOR_CORES, "products.tensor_cores.MULTIPLY"),
+    "multiply_plainly": (*_MULTIPLYING, "products.plain.MULTIPLY"),
     "rearrange_scales": ("rearrange.REARRANGE_SCALES",),
     "update_scale": ("state.UPDATE_SCALE",),
     "draw": ("state.DRAW",),
@@ -32,7 +41,7 @@ _SLOTS = (
     *(name for name in OPERANDS if name.removeprefix("second_") not in FIELD_NAMES),
     *(f"{side}_{name}" for side in ("straight", "turned") for name in FIELD_NAMES),
 )
-_SCALARS = [name for name, operand in OPERANDS.items() if operand.kind == "scalar"]
+_TYPED = [name for name, operand in OPERANDS.items() if operand.kind in ("scalar", "typed")]
 
 
 def dtype_constant(name: str | None) -> str:
@@ -81,7 +90,7 @@ class Kernel(NamedTuple):
             "OPERAND_COUNT": len(slots),
             "ARGUMENT_BYTES": argument_bytes,
             **{slot.upper(): slots.index(slot) if slot in slots else -1 for slot in _SLOTS},
-            **{f"{slot.upper()}_DTYPE": dtype_constant(dtypes.get(slot)) for slot in _SCALARS},
+            **{f"{slot.upper()}_DTYPE": dtype_constant(dtypes.get(slot)) for slot in _TYPED},
         }
         signed, unsigned = ("i64", "u64") if wide_indices else ("int", "u32")
         types = f"using Index = {signed};\nusing Unsigned = {unsigned};\n"
@@ -89,7 +98,7 @@ class Kernel(NamedTuple):
 
     def source(self, architecture: str, jobs: int = 1) -> str:
         """The whole text, for an architecture such as "sm_90", and up to `jobs` jobs a launch."""
-        capability = int(architecture.partition("_")[2].rstrip("af"))
+        capability = capability_of(architecture)
         has_fp4 = capability >= 100 and not architecture[-1].isdigit()
         target = _constants({"ARCH": capability, "JOBS": jobs, "HAS_FP4": has_fp4})
         rest = ("instructions.INSTRUCTIONS", "job.OPERANDS", *_PIECES[self.name])
@@ -97,7 +106,7 @@ class Kernel(NamedTuple):
         return head + "".join(map(self._piece, rest))
 
     def _piece(self, name: str) -> str:
-        module, member = name.split(".")
+        module, member = name.rsplit(".", 1)
         text = getattr(importlib.import_module(f"lowprec.kernels.cuda.{module}"), member)
         if text is RULES:
             name, text = f"{name}[{self.rule}]", text[str(self.rule)]

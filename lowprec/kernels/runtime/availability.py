@@ -8,10 +8,14 @@ from typing import Any
 OLDEST_ARCHITECTURE = 75
 
 
+def load_driver() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def driver_version() -> int | None:
     """The newest CUDA that the driver supports, as in 12080; None without a driver."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver = load_driver()
     except OSError:
         return None
     version = ctypes.c_int()

@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lowprec.kernels.runtime.availability import compute_capability, import_nvrtc
+from lowprec.kernels.planning.gpu import Gpu
+from lowprec.kernels.runtime.availability import compute_capability, import_cupy, import_nvrtc
 
 _OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space")
 
@@ -29,7 +30,14 @@ def architecture_for(device: int) -> str:
     capability, known = compute_capability(device), _nvrtc("nvrtcGetSupportedArchs")
     if capability not in known:  # The driver compiles PTX for a GPU that is newer than NVRTC.
         return f"compute_{max(each for each in known if each < capability)}"
-    return f"sm_{capability}{'a' if capability >= 100 else ''}"
+    return f"sm_{capability}{'a' if capability >= 90 else ''}"
+
+
+@functools.cache
+def gpu_of(device: int) -> Gpu:
+    properties = import_cupy().cuda.runtime.getDeviceProperties(device)
+    sizes = properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"]
+    return Gpu(architecture_for(device), *sizes)
 
 
 def compile_source(source: str, architecture: str) -> bytes:

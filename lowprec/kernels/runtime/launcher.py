@@ -10,12 +10,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from lowprec.core.operands import OPERANDS
 from lowprec.core.tasks import Slots, Task
-from lowprec.kernels.planning.choice import Pass
+from lowprec.kernels.planning.choice import Launch, Pass
 from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.planning.source import Kernel
-from lowprec.kernels.runtime import compiler
+from lowprec.kernels.runtime import compiler, early
 from lowprec.kernels.runtime.availability import driver_version, import_cupy
 
 _JOBS_PER_LAUNCH = (1, 8, 32, 128)  # Each is a kernel to compile, and a size of parameters to send.
@@ -41,9 +40,12 @@ def is_capturing(stream: int) -> bool:
 @functools.cache
 def _load(kernel: Kernel, jobs: int, device: int) -> Any:
     """The loaded function of a RawKernel. `device` must be the current one."""
-    architecture = compiler.architecture_for(device)
+    architecture, _, shared_bytes = compiler.gpu_of(device)
     path = compiler.compiled_file(kernel.source(architecture, jobs), architecture)
-    return import_cupy().RawModule(path=str(path)).get_function(kernel.name).kernel
+    raw_kernel = import_cupy().RawModule(path=str(path)).get_function(kernel.name)
+    if "SHARED_BYTES" in kernel.constants:
+        raw_kernel.max_dynamic_shared_size_bytes = shared_bytes
+    return raw_kernel.kernel
 
 
 @functools.cache
@@ -69,6 +71,7 @@ _thread = _Thread()
 class _Step(NamedTuple):
     """One launch, of one job or many. No size has a say in it."""
 
+    launch: Callable[..., None]  # Takes the arguments of cuLaunchKernel.
     function: int
     threads: int
     members: list[int]  # Which of all the programs' launches it stands for.
@@ -108,6 +111,7 @@ def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]
             picks = [place for _, n, places in jobs for place in (*places, sizes_at + n)]
             steps.append(
                 _Step(
+                    early.launcher(first.cluster) if first.cluster else _cuda().driver.launchKernel,
                     _load(first.kernel, room, device).ptr,
                     first.threads,
                     [n for _, n, _ in jobs],
@@ -119,7 +123,7 @@ def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]
 
 
 class _Schedule(NamedTuple):
-    steps: list[tuple[_Step, int]]  # Each with its count of blocks.
+    steps: list[tuple[_Step, int, int]]  # Each with its count of blocks, and their shared memory.
     constants: list[bytes]
     scratch_offsets: list[int]  # Of the draw, of each task's statistics, and of the end.
 
@@ -129,10 +133,8 @@ def _special_places(slots: Slots) -> tuple[list[list[int]], Callable, list[int],
     """Each task's widely accessed operands, a getter of them all, outputs that start as 0, and the
     bytes of any draw.
     """
-    wide = [
-        [place for name, place in places.items() if OPERANDS[name].kind in ("values", "codes")]
-        for places in slots.places
-    ]
+    tasks = zip(slots.operations, slots.places, strict=True)
+    wide = [[places[name] for name in operation.wide] for operation, places in tasks]
     every = [place for places in wide for place in places]
     all_wide = operator.itemgetter(*every, every[0]) if every else lambda row: ()
     zeroed = [places["statistics"] for places in slots.places if "statistics" in places]
@@ -145,7 +147,7 @@ class Launcher:
     def __init__(self, tasks: Sequence[Task], slots: Slots, device: int) -> None:
         self._tasks, self._slots, self._device = tasks, slots, device
         self._wide, self._all_wide, self._zeroed, self._draw_bytes = _special_places(slots)
-        self._runtime, self._launch = _cuda().runtime, _cuda().driver.launchKernel
+        self._runtime = _cuda().runtime
         self._schedules: dict[tuple[bool, ...], _Schedule] = {}  # By which tasks are aligned.
 
     def run(self, row: list[Any], stream: int, memory: Scratch) -> None:
@@ -171,24 +173,24 @@ class Launcher:
             row += map(address.__add__, offsets)
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
-        for (function, threads, _, pack, pick), blocks in steps:
+        for (launch, function, threads, _, pack, pick), blocks, shared_bytes in steps:
             pack(buffer, _PARAMETERS_AT, *pick(row))
-            self._launch(function, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, 0)
+            launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, 0)
 
     def _schedule(self, aligned: tuple[bool, ...]) -> _Schedule:
-        programs, steps = [], []
-        blocks: list[int] = []
-        constants, offsets = [_NO_JOBS], [0, self._draw_bytes]
+        programs, steps, gpu = [], [], compiler.gpu_of(self._device)
+        launches: list[Launch] = []
+        offsets = [0, self._draw_bytes]
         for index, task in enumerate(self._tasks):
-            launches, scratch_bytes = program_for(task, not aligned or aligned[index])
-            passes, own_blocks, sizes = zip(*launches, strict=True) if launches else ((), (), ())
-            programs.append(passes)
-            blocks += own_blocks
-            constants += sizes
+            own, scratch_bytes = program_for(task, not aligned or aligned[index], gpu)
+            programs.append(tuple([launch.step for launch in own]))
+            launches += own
             offsets.append(offsets[-1] + scratch_bytes)
+        constants = [_NO_JOBS, *[launch.sizes for launch in launches]]
         for step in _steps_for(self._slots, self._device, tuple(programs)):
-            *firsts, count = itertools.accumulate(map(blocks.__getitem__, step.members), initial=0)
+            blocks = [launches[member].blocks for member in step.members]
+            *firsts, count = itertools.accumulate(blocks, initial=0)
             constants.append(struct.pack(f"{len(firsts)}I", *firsts))
-            steps.append((step, count))
+            steps.append((step, count, launches[step.members[0]].shared_bytes))
         schedule = self._schedules[aligned] = _Schedule(steps, constants, offsets)
         return schedule

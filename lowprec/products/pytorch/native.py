@@ -14,9 +14,9 @@ from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
 from lowprec.core.layout import HOST, Field, plan_for, round_up
 from lowprec.core.scheme import Scheme
 from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current
+from lowprec.products.pytorch import cublas
+from lowprec.products.pytorch.cublas import ALIGNMENT
 from lowprec.quantized import Placement, QuantizedArray
-from lowprec.torch import cublas
-from lowprec.torch.cublas import ALIGNMENT
 
 _E4M3 = FLOAT_ELEMENTS["e4m3"]
 

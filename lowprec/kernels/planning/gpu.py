@@ -1,0 +1,35 @@
+"""What planning may know of the GPU that a kernel is for."""
+
+from typing import NamedTuple
+
+RESERVED_BYTES = 1024  # Of shared memory, which the driver keeps for each thread block.
+
+
+def capability_of(architecture: str) -> int:
+    return int(architecture.partition("_")[2].rstrip("af"))
+
+
+class Gpu(NamedTuple):
+    architecture: str = "sm_75"  # As it is compiled for.
+    multiprocessors: int = 1
+    shared_bytes: int = 48 << 10  # The most that a thread block can have.
+
+    @property
+    def capability(self) -> int:
+        return capability_of(self.architecture)
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Hopper's own products, which later GPUs lack. Clusters are used only beside them."""
+        return self.architecture.endswith("_90a")
+
+    def resident_blocks(self, shared_bytes: int) -> int:
+        return (self.shared_bytes + RESERVED_BYTES) // (shared_bytes + RESERVED_BYTES)
+
+    def shared_bytes_to_admit(self, blocks: int) -> int:
+        """With this much for each, no more than `blocks` fit on a multiprocessor."""
+        share = (self.shared_bytes + RESERVED_BYTES) // (blocks + 1) - RESERVED_BYTES
+        return share // 128 * 128 + 128
+
+
+ANY_GPU = Gpu()

@@ -1,0 +1,86 @@
+"""The launch that multiplies by packed weights: on the tensor cores, or else the plain kernel."""
+
+import functools
+import math
+import struct
+from typing import Any
+
+from lowprec.core.layout import FIELD_NAMES, ceil_div, row_stride
+from lowprec.core.operations import Multiply
+from lowprec.core.tasks import Task
+from lowprec.kernels.planning import tilings
+from lowprec.kernels.planning.choice import Launch, Pass, format_constants
+from lowprec.kernels.planning.geometry import divisor
+from lowprec.kernels.planning.gpu import Gpu
+from lowprec.kernels.planning.source import Kernel, dtype_constant
+from lowprec.kernels.planning.walks import THREADS
+
+_SIZES = struct.Struct("15Q")  # The CUDA text's `Product`, after its operands.
+
+
+def is_quicker_packed(operation: Multiply, tokens: int, length: int, gpu: Gpu) -> bool:
+    """Than dequantizing for a dense product, whose cost enough tokens make up for."""
+    most_tokens = 768 if gpu.has_warpgroups else 256
+    return tokens <= most_tokens and tilings.suits_tensor_cores(operation, length, gpu)
+
+
+@functools.lru_cache(maxsize=4096)
+def _define(name: str, operation: Multiply, constants: tuple[tuple[str, Any], ...]) -> Kernel:
+    (plan,) = operation.plans((0,) * 4)  # No size changes a layout.
+    shared = {
+        **format_constants(plan),
+        "HAS_OFFSET": operation.scheme.has_offset,
+        "INPUT": dtype_constant(operation.dtype),
+        "OUTPUT": dtype_constant(operation.product),
+    }
+    slots = [f"straight_{each}" if each in FIELD_NAMES else each for each in operation.operands]
+    return Kernel.define(name, slots, operation.given, _SIZES.size // 8, shared | dict(constants))
+
+
+def launches_for(operation: Multiply, task: Task, aligned: bool, gpu: Gpu) -> list[Launch]:
+    experts, tokens, length, rows = sizes = operation.sizes(task.shape)
+    if not tokens * rows:
+        return []
+    (plan,), stride = task.plans, row_stride(task.fields["x"].shape, task.strides["x"])
+    assert stride is not None, "the caller copies an x whose rows are not evenly spaced"
+    *_, lines, line_bytes = plan.data.shape
+
+    def grid(tile_tokens: int, tile_rows: int) -> tuple[int, bytes]:
+        row_tiles, turns = ceil_div(rows, tile_rows), ceil_div(tokens, tile_tokens)
+        if operation.has_offsets:  # Each expert, and what lies past the last, may leave a part.
+            turns = min(turns + experts, tokens)
+        tensors = math.prod(plan.data.shape[: operation.stacked_dims])
+        packed = _SIZES.pack(
+            *divisor(row_tiles),
+            *divisor(experts * lines // (tensors or 1) or 1),
+            *(tokens, rows, length, experts, stride, rows * operation.is_bias_stacked),
+            *(lines, line_bytes, plan.grid.columns, plan.grid.padded_rows),
+            plan.grid.padded_columns,
+        )
+        return row_tiles * turns, packed
+
+    constants: dict[str, Any]
+    if not tilings.suits_tensor_cores(operation, length, gpu):
+        side = 16 if tokens <= 16 * experts else 64
+        constants = {"THREADS": THREADS, "TOKENS": side, "ROWS": side}
+        constants |= {"GROUP": plan.scheme.block_columns or 0, "ACROSS_ROWS": plan.axis == -1}
+        kernel = _define("multiply_plainly", operation, tuple(constants.items()))
+        return [Launch(Pass(kernel, operation.operands), *grid(side, side))]
+
+    candidates = tilings.fitting(operation, gpu, plan.grid.columns % 16 if aligned else None)
+    fitted, split = tilings.choose(candidates, plan.scheme.element.bits, sizes, gpu)
+    constants = {
+        "SPLIT": split,
+        "CODE_ALIGNMENT": math.gcd(16, line_bytes) if aligned else 1,
+        "X_ALIGNMENT": 2 * math.gcd(8, length, stride) if aligned else 2,
+        "PRODUCT_ALIGNED": aligned and rows % 4 == 0,
+    }
+    kernel = _define("multiply_tiles", operation, (*fitted.constants, *constants.items()))
+    tiles, packed = grid(fitted.tiling.tokens, fitted.tiling.rows)
+    cluster, shared = split * (gpu.capability >= 90), fitted.shared_bytes
+    if cluster:  # Blocks that start early would crowd onto the multiprocessors that are free first.
+        shared = max(
+            shared, gpu.shared_bytes_to_admit(ceil_div(tiles * split, gpu.multiprocessors))
+        )
+    step = Pass(kernel, operation.operands, None, fitted.tiling.threads, cluster)
+    return [Launch(step, tiles * split, packed, shared)]

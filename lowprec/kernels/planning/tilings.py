@@ -1,0 +1,209 @@
+"""How the tensor-core kernel divides a product, chosen by a model of its time and not by trials."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from lowprec.core import dtypes
+from lowprec.core.layout import ceil_div, round_up
+from lowprec.core.operations import Multiply
+from lowprec.kernels.planning.gpu import Gpu
+
+FEEDERS = 128
+LONGEST = 1 << 30  # Positions along x are 32-bit counts of bytes.
+_SHARED_REGISTERS = (88, 208)  # What feeders keep, and what each of two warpgroups can then take.
+
+
+class Tiling(NamedTuple):
+    """The constants of `cuda.products.tensor_cores`. `depth` and `stages` are upper limits."""
+
+    tokens: int
+    rows: int
+    warps_down: int
+    warps_deep: int
+    depth: int
+    stages: int
+    by_warpgroups: bool = False
+
+    @property
+    def threads(self) -> int:
+        return FEEDERS + 32 * self.warps_down * self.warps_deep
+
+
+# The fastest of some hundreds on an H100. Tall tiles read x less often; short ones fill the GPU.
+_FOR_FEW_TOKENS = [
+    Tiling(1, 16, 1, 4, 1024, 3),
+    Tiling(1, 64, 2, 4, 1024, 2),
+    Tiling(1, 224, 7, 2, 512, 5),
+    *(Tiling(tokens, 32, 1, 4, 512, 4) for tokens in (8, 16)),
+    *(Tiling(tokens, 64, 2, 2, 512, 3) for tokens in (8, 16)),
+    *(Tiling(tokens, 224, 7, 2, 512, 5) for tokens in (8, 16)),
+]
+_BY_WARPGROUPS = [
+    Tiling(32, 64, 4, 2, 512, 4, True),
+    Tiling(32, 128, 8, 1, 256, 5, True),
+    Tiling(32, 256, 8, 1, 256, 4, True),
+    Tiling(64, 64, 4, 2, 256, 5, True),
+    Tiling(64, 128, 8, 1, 256, 4, True),
+    Tiling(64, 256, 8, 1, 256, 4, True),
+    Tiling(128, 128, 8, 1, 128, 5, True),
+    Tiling(128, 256, 8, 1, 128, 4, True),
+]
+_BY_WARPS = [Tiling(32, 64, 2, 2, 256, 4), Tiling(64, 128, 4, 1, 128, 4)]
+
+
+class Staging(NamedTuple):
+    """How a row's scales, or its offsets, are copied for one stage."""
+
+    pitch: int = 0
+    alignment: int = 4
+    is_skewed: bool = False
+
+    @classmethod
+    def of(cls, size: int, group: int, depth: int, row_alignment: int) -> "Staging":
+        """Each scale is `size` bytes. A `row_alignment` of 0 says that even the first is off."""
+        is_regular = depth % group == 0
+        count = depth // group if is_regular else 1 if group % depth == 0 else depth // group + 2
+        if not row_alignment:
+            return cls(round_up(count * size, 4), 4 if size == 4 else 1)
+        alignment = math.gcd(row_alignment, count * size if is_regular else size)
+        if alignment >= 4:
+            return cls(count * size, alignment)
+        return cls(round_up(count * size + 4 - size, 4), 4, True)
+
+
+def group_of(operation: Multiply) -> int:
+    """A block's length, or 0 where one scale for each row can wait until the end."""
+    scheme = operation.scheme
+    return min(scheme.block_columns or LONGEST * scheme.has_offset, LONGEST)
+
+
+def suits_tensor_cores(operation: Multiply, length: int, gpu: Gpu) -> bool:
+    scheme = operation.scheme
+    has_whole_steps = group_of(operation) % 32 == 0 or scheme.has_global_scale
+    return (
+        gpu.capability >= 80
+        and dtypes.itemsize(operation.dtype) == 2
+        and operation.axis == -2
+        and scheme.element.bits in (4, 8)
+        and has_whole_steps
+        and length < LONGEST
+    )
+
+
+class Fitted(NamedTuple):
+    """A tiling as it suits one operation and GPU."""
+
+    tiling: Tiling
+    shared_bytes: int
+    resident_blocks: int
+    constants: tuple[tuple[str, Any], ...]
+
+
+def _scales_weights(operation: Multiply, tiling: Tiling) -> bool:
+    """Where that is exact; and for int4 once a second set of sums would take too many registers."""
+    scheme, is_wide = operation.scheme, operation.dtype == "bfloat16"
+    if scheme.scale_storage == "uint8":
+        return is_wide or scheme.has_global_scale
+    return is_wide and scheme.element.bits == 4 and group_of(operation) > 0 and tiling.tokens >= 32
+
+
+def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> Fitted | None:
+    scheme, group, bits = operation.scheme, group_of(operation), operation.scheme.element.bits
+    scales_weights = _scales_weights(operation, tiling)
+    scales_sums = group > 0 and not scales_weights
+    run = math.gcd(128 // bits, group // 4 * scales_sums)
+
+    row_tiles = tiling.rows // tiling.warps_down // 16
+    sums = row_tiles * (1 + scales_sums) + (scales_sums and scheme.has_offset)
+    registers = 4 * ceil_div(tiling.tokens, 8) * sums + 16
+    registers += row_tiles * (32 if tiling.by_warpgroups else 16)
+    at_launch = min(512 // ceil_div(tiling.threads, 128) // 8 * 8, 255)
+    kept, taken = _SHARED_REGISTERS if tiling.by_warpgroups and registers > 144 else (0, 0)
+    if registers > (taken or at_launch):
+        return None
+
+    def staged(size: int, depth: int) -> Staging:
+        if not group:
+            return Staging()
+        if groups is None:
+            return Staging.of(size, group, depth, 0)
+        is_compact = operation.scale_layout == "compact" or not scheme.has_gemm_layout
+        return Staging.of(size, group, depth, math.gcd(16, groups * size) if is_compact else 4)
+
+    unit, depth = (1024, tiling.depth) if tiling.by_warpgroups else (128, tiling.depth * 4 // bits)
+    shallowest = max(128, 4 * run * tiling.warps_deep)
+    depth = max(depth, shallowest)
+    while True:
+        scales = staged(dtypes.itemsize(scheme.scale_storage), depth)
+        offsets = staged(4, depth) if scheme.has_offset else Staging()
+        row_bytes = depth * bits // 8 + scales.pitch + offsets.pitch
+        stage = round_up(tiling.tokens * depth * 2 + tiling.rows * row_bytes + (not group), unit)
+        spare = round_up(8 * tiling.rows + 20 * tiling.stages, unit)
+        stages = min((gpu.shared_bytes - spare) // stage, tiling.stages)
+        if stages >= min(tiling.stages, 3) or depth == shallowest:
+            break
+        depth //= 2
+    stored_sums = round_up(4 * tiling.warps_deep * tiling.tokens * (tiling.rows + 4), unit)
+    shared = max(stages * stage, stored_sums) + round_up(8 * tiling.rows + 20 * stages, unit)
+    if stages < 2 or shared > gpu.shared_bytes:
+        return None
+
+    by_registers = 1 if tiling.by_warpgroups else at_launch // (registers + 16)
+    resident = max(min(gpu.resident_blocks(shared), by_registers), 1)
+    constants = {
+        "THREADS": tiling.threads,
+        "RESIDENT_BLOCKS": resident,
+        "SHARED_BYTES": shared,
+        "TOKENS": tiling.tokens,
+        "ROWS": tiling.rows,
+        "WARPS_DOWN": tiling.warps_down,
+        "WARPS_DEEP": tiling.warps_deep,
+        "BY_WARPGROUPS": tiling.by_warpgroups,
+        "DEPTH": depth,
+        "STAGES": stages,
+        "RUN": run,
+        "GROUP": group,
+        "SCALES_WEIGHTS": scales_weights,
+        "SCALE_PITCH": scales.pitch,
+        "SCALE_ALIGNMENT": scales.alignment,
+        "SKEWED": scales.is_skewed,
+        "OFFSET_PITCH": offsets.pitch,
+        "OFFSET_ALIGNMENT": offsets.alignment,
+        "FEEDER_REGISTERS": kept,
+        "WORKER_REGISTERS": taken,
+    }
+    return Fitted(tiling._replace(depth=depth), shared, resident, tuple(constants.items()))
+
+
+@functools.lru_cache(maxsize=1024)
+def fitting(operation: Multiply, gpu: Gpu, groups: int | None) -> list[Fitted]:
+    """`groups` counts a row's scales, as far as alignment goes. None says that arrays are off."""
+    tilings = _FOR_FEW_TOKENS + (_BY_WARPGROUPS if gpu.has_warpgroups else _BY_WARPS)
+    return [fitted for tiling in tilings if (fitted := _fit(operation, tiling, gpu, groups))]
+
+
+def choose(
+    candidates: list[Fitted], bits: int, sizes: tuple[int, int, int, int], gpu: Gpu
+) -> tuple[Fitted, int]:
+    """The one whose busiest multiprocessor ends first, and how many blocks split the length."""
+    experts, tokens, length, rows = sizes
+    busy = max(min(experts, tokens), 1)
+    each = tokens if experts == 1 else min(ceil_div(3 * tokens, 2 * busy), tokens)  # Unevenly.
+    reading = busy * rows * length * bits / 8 / 3.1e6
+
+    def microseconds(choice: tuple[Fitted, int]) -> float:
+        """Fitted to an H100. A token costs a little more than a 4-bit row, until products bind."""
+        (tiling, _, resident, _), split = choice
+        blocks = busy * ceil_div(each, tiling.tokens) * ceil_div(rows, tiling.rows) * split
+        # Clusters of four leave some multiprocessors over.
+        turns = math.ceil(blocks / (gpu.multiprocessors * (0.9 if split > 2 else 1)))
+        positions = ceil_div(ceil_div(length, tiling.depth), split) * tiling.depth
+        pace = 1.83e-5 * (1 + (tiling.tokens / 150) ** 2)
+        summing = positions * (tiling.rows * bits / 4 + 1.3 * tiling.tokens) * pace
+        ending = 0.3 + 1e-4 * tiling.rows * tiling.tokens + 1.2 * (split > 1)
+        refilling = 2 * (resident == 1)  # No other block keeps memory busy meanwhile.
+        return max(turns * summing, reading) + turns * ending + (turns - 1) * refilling
+
+    splits = (1, 2, 4) if gpu.has_warpgroups else (1,)
+    return min(((fitted, split) for split in splits for fitted in candidates), key=microseconds)

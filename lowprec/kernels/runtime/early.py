@@ -1,0 +1,33 @@
+"""Launching a kernel in clusters, before the one in front of it ends. CuPy has no call for that.
+
+The numbers and layouts below are from cuda.h.
+"""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+
+from lowprec.kernels.runtime.availability import driver_version, load_driver
+
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_pack_attribute = struct.Struct("I4x3I52x").pack
+_pack_config = struct.Struct("7IPPI4x").pack
+
+
+@functools.cache
+def launcher(cluster: int) -> Callable[..., None]:
+    """It takes the arguments of cuLaunchKernel."""
+    wanted = [_pack_attribute(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
+    if (driver_version() or 0) >= 12030:  # Older drivers cannot capture it in a graph.
+        wanted.append(_pack_attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
+    attributes, count = ctypes.create_string_buffer(b"".join(wanted)), len(wanted)
+    launch_kernel = load_driver().cuLaunchKernelEx
+    launch_kernel.argtypes = [ctypes.c_char_p, *[ctypes.c_void_p] * 3]
+
+    def launch(function: int, *arguments: int) -> None:
+        config = _pack_config(*arguments[:8], ctypes.addressof(attributes), count)
+        if status := launch_kernel(config, function, arguments[8], None):
+            raise RuntimeError(f"cuLaunchKernelEx failed with CUDA error {status}")
+
+    return launch

@@ -1,0 +1,43 @@
+"""Products in which one operand is quantized, or both.
+
+`problem` checks the arguments. A dense `a` by a quantized `b` is `packed`, and `routes` brings
+every other case to that one or to the framework's own product.
+"""
+
+from typing import Any
+
+from lowprec.interop import is_compiling, leaves_graph, untraced
+from lowprec.products import routes
+from lowprec.products.problem import Problem, read
+from lowprec.quantized import QuantizedArray
+
+__all__ = ["matmul"]
+
+
+def matmul(a: Any, b: Any, bias: Any, offsets: Any, out_dtype: Any, out: Any) -> Any:
+    if is_compiling():
+        arrays = [each.data if isinstance(each, QuantizedArray) else each for each in (a, b)]
+        if leaves_graph(arrays[0]) or leaves_graph(arrays[1]):
+            return untraced(matmul, a, b, bias, offsets, out_dtype, out)
+    problem, a, b, bias, offsets, target = read(a, b, bias, offsets, out_dtype, out)
+    if problem.is_packed:
+        product = routes.by_packed(problem, a, b, bias, offsets, target)
+    elif not (isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray)):
+        raise TypeError("neither a nor b is quantized; use their framework's own product")
+    elif _may_be_native(problem, a, b):
+        import lowprec.products.pytorch.scaled as scaled
+
+        product = routes.with_bias(problem, bias, lambda dtype: scaled.multiply(a, b.T, dtype))
+    else:
+        with problem.framework.selecting(problem.device):
+            product = routes.multiply(a, b, bias, offsets, problem.dtype)
+    if out is None:
+        return product
+    if product is not target:
+        problem.framework.write(target, ..., product)
+    return out
+
+
+def _may_be_native(problem: Problem, a: Any, b: Any) -> bool:
+    are_quantized = isinstance(a, QuantizedArray) and isinstance(b, QuantizedArray)
+    return are_quantized and problem.framework.name == "torch" and b.ndim == 2

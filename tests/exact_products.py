@@ -1,0 +1,53 @@
+"""The float64 product of the dequantized values, and how far a result may lie from it."""
+
+import ml_dtypes
+import numpy as np
+from backends import host
+
+import lowprec as lp
+
+
+def values_of(operand):
+    if isinstance(operand, lp.QuantizedArray):
+        operand = operand.to("numpy").dequantize("float32")
+    return host(operand).astype(np.float64)
+
+
+def routed(x, weights, offsets):
+    """`x @ weights`, row by row as the manual says."""
+    if offsets is None:
+        return x @ weights
+    product, start = np.zeros((len(x), weights.shape[-1])), 0
+    for expert, end in enumerate(host(offsets).tolist()):
+        end = min(max(end, start), len(x))
+        product[start:end], start = x[start:end] @ weights[expert], end
+    return product
+
+
+@np.errstate(all="ignore")
+def assert_product(got, a, b, bias=None, offsets=None, rounds=False, label=""):
+    """Each output, against its own terms. With `rounds`, operands may pass through bfloat16."""
+    got, x, weights = host(got), values_of(a), values_of(b)
+    exact, sizes = routed(x, weights, offsets), np.abs(weights)
+    if getattr(b, "offset", None) is not None and sizes.size:  # Codes and offsets may cancel.
+        sizes = sizes + np.nanmax(sizes, b.axis, keepdims=True, initial=0)
+    error = 3e-5 * routed(np.abs(x), sizes, offsets)
+    error += 2.0**-130 * routed(np.abs(x), np.ones_like(sizes), offsets) + 2.0**-132
+    if rounds:
+        error += 2.0**-6 * np.sqrt(routed(x**2, sizes**2, offsets))
+    if bias is not None:
+        per_expert = np.broadcast_to(values_of(bias)[..., None, :], weights[..., :1, :].shape)
+        added = routed(np.ones_like(x[..., :1]), per_expert, offsets)
+        exact, error = exact + added, error + np.abs(added) * (2.0**-8 if rounds else 1e-6)
+    limits = ml_dtypes.finfo(got.dtype)
+    error += float(limits.eps) * (np.abs(exact) + error) / 2 + float(limits.smallest_subnormal)
+
+    assert got.shape == exact.shape, label
+    got, exact = (
+        np.clip(y, -float(limits.max), float(limits.max)) for y in (got.astype(float), exact)
+    )
+    wrong = np.where(np.isnan(exact), ~np.isnan(got), ~(np.abs(got - exact) <= error))
+    if wrong.any():
+        places = [tuple(place) for place in np.argwhere(wrong)[:4].tolist()]
+        examples = "; ".join(f"at {at} got {got[at]}, wanted {exact[at]}" for at in places)
+        raise AssertionError(f"{label}: {wrong.sum()} of {got.shape} differ: {examples}")
