@@ -114,20 +114,17 @@ inline void fetch_to_cache(const void* source, u32 bytes) {
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
-// Opens each time that a number of warps have arrived. Other warps may wait for that.
+// Opens each time that a number of threads have arrived. Others may wait for that.
 struct Gate {
     u64 state;
 
-    void expect(int warps) {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(warps)
+    void expect(int count) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count)
                      : "memory");
     }
 
     void arrive() {
-        __syncwarp();
-        if (threadIdx.x % 32 == 0)
-            asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this))
-                         : "memory");
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
     // `parity` is 0 for the first opening, 1 for the second, and so on. A new gate is open to 1.

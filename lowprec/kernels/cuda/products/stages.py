@@ -153,10 +153,16 @@ template <int SIZE, int PITCH, int ALIGNMENT, bool IS_SKEWED> struct ScaleFeed {
 
     void fill(u8* lines, const Product& product, u32 start) const {
         int first = start / BLOCK * SIZE + Own::piece() * PIECE;
+        const u8* end = product.operands.array<u8>(STRAIGHT_SCALE) +
+                        SIZE * product.scale_index(product.experts, 0, 0);
         Own::each_turn([&](int turn, int line) {
             int byte = first - (IS_SKEWED ? ((u32)(u64)rows[turn] + first) % 4 : 0);
-            copy_part<PIECE, ALIGNMENT>(target(lines, line), source(product, turn, byte),
-                                        (int)product.groups * SIZE - byte);
+            int valid = (int)product.groups * SIZE - byte;
+            const u8* from = source(product, turn, byte);
+            // A word is read whole, however little of it is valid, and the last may stick out.
+            u8* to = target(lines, line);
+            if (IS_SKEWED && from + PIECE > end) copy_part<PIECE, 1>(to, from, valid);
+            else copy_part<PIECE, ALIGNMENT>(to, from, valid);
         });
     }
 

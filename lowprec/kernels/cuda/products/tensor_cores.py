@@ -307,8 +307,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     u32 rank = blockIdx.x % SPLIT;
     int start = stages * rank / SPLIT * DEPTH, end = stages * (rank + 1) / SPLIT * DEPTH;
     if (threadIdx.x < STAGES) {
-        shared.filled[threadIdx.x].expect(FEEDERS / 32);
-        shared.emptied[threadIdx.x].expect(WORKERS / 32);
+        shared.filled[threadIdx.x].expect(FEEDERS);
+        shared.emptied[threadIdx.x].expect(WORKERS);
     }
     __syncthreads();
     if (__shfl_sync(ALL_LANES, threadIdx.x, 0) >= WORKERS) feed(shared, product, tile, start, end);
