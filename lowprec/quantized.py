@@ -36,6 +36,7 @@ class QuantizedArray:
 
     __slots__ = ("__weakref__", "_arrays", "_header", "_is_writable", "_placement", "_transpose")
     __array_priority__ = 1000  # So that NumPy's and CuPy's `@` give way to `__rmatmul__`.
+    __contains__ = None  # Or `in` would compare a value with each row.
     _arrays: Sequence[Any]
     _header: Header
     _is_writable: bool  # False where `out=` would miss the result that it came from, or spoil it.
@@ -201,7 +202,10 @@ class QuantizedArray:
         """A tensor's `@` would take 12 µs to give way to `__rmatmul__`, and break a graph."""
         name = getattr(function, "__name__", None)
         if name not in ("matmul", "__matmul__", "__rmatmul__") or len(args) != 2:
-            return NotImplemented
+            raise TypeError(
+                f"PyTorch's {name} takes no QuantizedArray. To multiply, write x @ q.T or call "
+                "lowprec.matmul; for anything else, use q.dequantize()"
+            )
         if is_compiling():
             import lowprec.interop.dynamo as dynamo
 
@@ -238,7 +242,8 @@ class QuantizedArray:
         check_choice("layout", layout, SCALE_LAYOUTS)
         placement = self._placed()
         header = Header.of(self.format, self.dtype, placement.shape, self.axis, layout)
-        return self._wrap(header, relaid(placement, self._arrays, self.scale_layout, layout))
+        arrays = relaid(placement, self._arrays, self.scale_layout, layout)
+        return self._derive(Derived(header, arrays, True))
 
     def to(self, framework: Any, device: Any = None) -> "QuantizedArray":
         """This result in "numpy", "cupy", "torch" or "jax", sharing memory where it can.
@@ -249,11 +254,14 @@ class QuantizedArray:
         if device is None and interop.is_device(framework):
             framework, device = interop.adopt(self.data)[0].name, framework
         arrays = [interop.convert(array, framework, device) for array in self._arrays]
-        return self._wrap(self._header, arrays)
+        return self._derive(Derived(self._header, arrays, True))
 
     def typed(self) -> tuple[Any, Any]:
         """`(data, scale)` viewed as the framework's own float8 or packed float4 dtypes."""
         return typed.as_typed(self._placed(), self.data, self.scale)
+
+    def __copy__(self) -> "QuantizedArray":
+        return self._derive(Derived(self._header, self._arrays, True))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpickle, (*self._header.settings(), self._header.length, list(self._arrays))

@@ -86,7 +86,7 @@ TASKS = [
 
 
 def kernels_of(task, gpu=GPUS[0]):
-    return [launch.step.kernel for launch in programs.program_for(task, True, gpu).launches]
+    return [launch.step.kernel for launch in programs.program_for(task, gpu=gpu).launches]
 
 
 KERNELS = [kernel for task in TASKS for kernel in kernels_of(task)]
@@ -113,7 +113,7 @@ def test_every_kind_of_kernel_compiles(architecture):
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.architecture)
 def test_products_compile_for_each_generation(gpu):
     for task in PRODUCTS:
-        (launch,) = programs.program_for(task, True, gpu).launches
+        (launch,) = programs.program_for(task, gpu=gpu).launches
         assert launch.shared_bytes <= gpu.shared_bytes
         text = launch.step.kernel.source(gpu.architecture)
         assert compiler.compile_source(text, gpu.architecture).startswith(b"\x7fELF")
@@ -150,7 +150,7 @@ def test_an_element_that_cannot_be_packed_is_refused_by_the_piece_that_packs():
 
 def test_python_packs_the_bytes_that_each_kernel_asserts():
     for task in TASKS:
-        for (kernel, operands, *_), _, sizes, _ in programs.program_for(task, True).launches:
+        for (kernel, operands, *_), _, sizes, _ in programs.program_for(task).launches:
             assert f"ARGUMENT_BYTES = {8 * len(operands) + len(sizes)};" in kernel.constants
     wrong = KERNELS[0].source("sm_90").replace("ARGUMENT_BYTES = ", "ARGUMENT_BYTES = 8 + ")
     with pytest.raises(RuntimeError, match=r"job\.JOB\(\d+\).*Python packs another Job"):

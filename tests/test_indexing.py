@@ -1,5 +1,6 @@
 """Parts, transposes, reshapes and stacks of results dequantize as those of their values do."""
 
+import copy
 import itertools
 import math
 
@@ -191,3 +192,30 @@ def test_a_part_is_written_in_place_or_refused(backend):
             lp.quantize(values, part.format, out=part, **options)
         with pytest.raises(ValueError, match="leave that result wrong"):
             lp.quantize_many([values], part.format, out=[part], **options)
+
+
+@pytest.mark.parametrize(
+    "take", [lambda q: q[:64], lambda q: q[:, :32], lambda q: q.reshape(128, 128)]
+)
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4", "fp8", "int8-g32"])
+def test_a_part_follows_its_source_wholly_or_not_at_all(name, take):
+    x = sample((256, 64))
+    q = lp.quantize(x, name, scale_layout="gemm")
+    part = take(q)
+    before = part.dequantize()
+    lp.quantize(-100 * x, name, scale_layout="gemm", out=q)
+    assert any(np.array_equal(part.dequantize(), y) for y in (before, take(q).dequantize()))
+
+
+@pytest.mark.parametrize(
+    "again", [copy.copy, lambda q: q.to("cpu"), lambda q: q.with_scale_layout("compact")]
+)
+def test_a_part_that_shares_a_scale_stays_unwritable(again):
+    x = sample((4, 64))
+    with pytest.raises(ValueError, match="out"):
+        lp.quantize(x[:2], "nvfp4", out=again(lp.quantize(x, "nvfp4")[:2]))
+
+
+def test_part_of_an_empty_result(any_backend):
+    q = lp.quantize(any_backend.array(sample((4, 0, 64))), "mxfp4")
+    assert q[1].dequantize().shape == (0, 64)

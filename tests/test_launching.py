@@ -147,7 +147,7 @@ def test_a_product_is_one_launch_that_may_start_early(stand_in):
     }
     assert launched.jobs == [{name: each.data.ptr for name, each in arrays.items()}]
     assert (launched.name, launched.blocks, launched.stream) == ("multiply_tiles", 128, 5)
-    assert launched.attributes == {4: int(launched.constants["SPLIT"]), 6: 1}
+    assert (launched.constants["SPLIT"], launched.attributes) == ("2", {4: 2, 6: 1})
     assert int(launched.constants["SHARED_BYTES"]) <= launched.shared_bytes <= 227 << 10
 
 

@@ -161,7 +161,9 @@ def test_scales_of_any_size(backend, name, dtype):
         q = moved(lp.quantize(weights, name), backend).T
         for own in (x[:3], x):
             y = lp.matmul(own, q, out_dtype="float32")
-            assert_product(y, own, q, rounds=name.startswith("int4") and len(own) > 16)
+            assert_product(y, own, q)
+        if dtype == "bfloat16":
+            assert_product(x @ q, x, q, rounds=True)
 
 
 @pytest.mark.parametrize("name", ["int4-bf16", "int8", "fp8-1x128", "mxfp8", "mxfp4-ceil", "nvfp4"])
@@ -199,6 +201,18 @@ def test_out(backend):
     assert_product(out, q.T, x.T)
     with pytest.raises(ValueError, match="out overlaps x"):
         lp.matmul(x, quantized(backend, (128, 128)), out=x)
+
+
+def test_an_out_whose_elements_meet_is_refused():
+    out = np.lib.stride_tricks.as_strided(np.zeros(8, np.float32), (4, 8), (0, 4))
+    with pytest.raises(ValueError, match="share memory"):
+        lp.matmul(sample((4, 64)), quantized(NUMPY, (64, 8)), out=out)
+
+
+def test_unsigned_offsets_do_not_wrap(any_backend):
+    x, q = dense(any_backend, (6, 64)), quantized(any_backend, (2, 8, 64)).mT
+    offsets = any_backend.array(np.uint32([2, 2**32 - 1]))
+    assert_product(lp.matmul(x, q, offsets=offsets), x, q, offsets=offsets)
 
 
 def test_float64_is_summed_in_float64(backend):

@@ -6,7 +6,7 @@ Each setup fixes all that a kernel depends on, its tiling included, and is tried
 import numpy as np
 import pytest
 from backends import CUPY, NUMPY
-from checks import Poisoned, assert_same_values, fields_of, rebuilt
+from checks import FIELDS, Poisoned, assert_same_values, fields_of, rebuilt
 from exact_products import assert_product
 from samples import DTYPES, awkward
 from test_fuzz import draw_format, pick
@@ -43,12 +43,13 @@ def placed(backend, values, shift=0, spare=0):
 def try_setup(rng, backend, patch):
     format, length = draw_format(rng), pick(rng, LENGTHS)
     dtype = pick(rng, ["bfloat16"] * 7 + ["float16"] * 4 + ["float32", "float64"])
-    out_dtype, bias_dtype = pick(rng, ["float32", "float32", dtype, *DTYPES]), pick(rng, DTYPES)
+    out_dtype, bias_dtype = pick(rng, ["float32", dtype, dtype, *DTYPES]), pick(rng, DTYPES)
     experts, has_bias = pick(rng, [(), (), (1,), (5,)]), rng.random() < 0.5
     options = {"axis": pick(rng, [-2] * 9 + [-1]), "scale_layout": pick(rng, ["compact", "gemm"])}
     if experts and format._scheme.needs_tensor_amax:
         options["batch_dims"] = pick(rng, [0, 1])
-    shift, spare, ragged = pick(rng, [0] * 7 + [1]), pick(rng, [0, 0, 8, 4, 1]), rng.integers(2)
+    shifts = {name: int(rng.random() < 0.1) for name in (*FIELDS, "x", "out")}
+    spare, ragged = pick(rng, [0, 0, 8, 4, 1]), rng.integers(2)
     offsets_dtype, bias_experts = pick(rng, [np.int32, np.int64]), pick(rng, [(), experts])
     turn, split, tokens_seen = rng.integers(1 << 20), pick(rng, [1, 1, 2, 4]), []
 
@@ -62,19 +63,21 @@ def try_setup(rng, backend, patch):
         tokens = pick(rng, [2, 3, 8, 17, 64, 150])
         rows = pick(rng, [4, 16, 68, 228, 300]) // (3 if experts else 1) // 4 * 4 + 4 + ragged
         q, factor = draw_weights(rng, (*experts, length, rows), format, options)
-        q = rebuilt(q, **{name: placed(backend, f, shift) for name, f in fields_of(q).items()})
+        q = rebuilt(
+            q, **{name: placed(backend, f, shifts[name]) for name, f in fields_of(q).items()}
+        )
         values = (rng.standard_normal((tokens, length)) * factor).astype(dtype)
-        x, bias, offsets = placed(backend, values, shift, spare), None, None
+        x, bias, offsets = placed(backend, values, shifts["x"], spare), None, None
         if has_bias:
             bias = backend.array(rng.standard_normal((*bias_experts, rows)).astype(bias_dtype))
         if experts:
             ends = rng.integers(-3, tokens + 4, experts).astype(offsets_dtype)
             offsets = backend.array(np.sort(ends) if rng.random() < 0.8 else ends)
-        outputs = Poisoned(backend, shift)
+        outputs = Poisoned(backend, shifts["out"])
         out, again = (outputs.like(np.empty((tokens, rows), out_dtype)) for _ in range(2))
         for each in (out, again):
             lp.matmul(x, q, bias=bias, offsets=offsets, out=each)
-        is_int4 = isinstance(format, lp.Int4) and dtype == "bfloat16"
+        is_int4 = isinstance(format, lp.Int4) and dtype == out_dtype == "bfloat16"
         rounds = is_int4 and max(tokens_seen, default=0) >= 32
         label = f"{dtype} {x.shape} {x.strides} @ {q!r}, tile {tokens_seen[-1:]}, split {split}"
         assert_product(out, x, q, bias, offsets, rounds, label)

@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 import torch
 from exact_products import assert_product
+from jax.sharding import PartitionSpec as P
 from samples import sample
+from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 from torch_helpers import on_each_device, randn, relative_error
 
 import lowprec as lp
+import lowprec.jax
 
 ENDS = [4, 4, 9]  # Of 11 rows.
 
@@ -76,6 +79,35 @@ def test_pytorch_gradient_of_a_dense_right_operand_and_of_a_gradient(device):
     )
 
 
+def test_pytorch_forward_mode():
+    x, tangent, q = randn(4, 128), randn(4, 128, seed=1), lp.quantize(randn(8, 128), "int4")
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, tangent)
+        product = lp.matmul(dual, q.T, bias=randn(8))
+        assert_product(forward_ad.unpack_dual(product).tangent, tangent, q.T)
+        assert torch.equal(forward_ad.unpack_dual(lp.fake_quantize(dual, "int4")).tangent, tangent)
+
+
+def test_an_infinite_gradient_spoils_only_its_own_experts_bias():
+    q, bias = lp.quantize(randn(2, 8, 64), "int4").mT, randn(2, 8).requires_grad_()
+    gradient = torch.ones(4, 8)
+    gradient[0, 0] = torch.inf
+    lp.matmul(randn(4, 64), q, bias=bias, offsets=torch.tensor([2, 4])).backward(gradient)
+    assert bias.grad.isfinite().sum() == 15 and (bias.grad[1] == 2).all()
+
+
+def test_freed_tensors_and_other_functions_are_refused():
+    q, x = lp.quantize(randn(64, 64), "int4"), randn(64, 64)
+    freed = randn(64, 64)
+    row = freed[0]
+    freed.untyped_storage().resize_(0)
+    for a, b, options in [(q, q.T, {"bias": row}), (q, x, {"out": freed}), (q, freed, {})]:
+        with pytest.raises(ValueError, match="freed"):
+            lp.matmul(a, b, **options)
+    with pytest.raises(TypeError, match=r"linear takes no QuantizedArray.*x @ q\.T"):
+        torch.nn.functional.linear(x, q)
+
+
 def test_pytorch_keeps_no_dense_weight_and_notices_a_changed_one():
     x, weights = randn(4, 128).requires_grad_(), randn(48, 128)
     q = lp.quantize(weights, "int4")
@@ -114,6 +146,11 @@ def test_one_compiled_graph_serves_any_number_of_rows(device):
                 assert torch.equal(got, wanted)
 
 
+def multiply_in_place(a, b):
+    a @= b
+    return a
+
+
 @pytest.mark.parametrize("mode", [contextlib.nullcontext(), torch.device("cpu")], ids=["", "mode"])
 @pytest.mark.parametrize("kinds", ["qx", "xq", "qq"])
 def test_compiling_keeps_the_order_of_square_operands(kinds, mode):
@@ -126,6 +163,7 @@ def test_compiling_keeps_the_order_of_square_operands(kinds, mode):
     with mode:
         compiled = torch.compile(lambda a, b: a @ b, fullgraph="x" in kinds, backend="eager")
         assert_product(compiled(a, b), a, b)
+        assert_product(torch.compile(multiply_in_place, backend="eager")(a, b), a, b)
 
 
 def test_an_exported_product_is_saved_and_counted():
@@ -192,6 +230,29 @@ def test_jax_gradients(case):
     for gradient in (jax.grad(ours, (0, 1)), jax.jit(jax.grad(ours, (0, 1)))):
         for one, other in zip(gradient(x, bias, q), wanted, strict=True):
             np.testing.assert_allclose(one, other, atol=1e-4)
+
+
+@pytest.mark.parametrize("split", ["weights", "tokens", "explicitly"])
+def test_jax_gradients_on_several_devices(split):
+    kind = jax.sharding.AxisType.Explicit if split == "explicitly" else jax.sharding.AxisType.Auto
+    mesh = jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])
+    x, bias, q = sample((4, 64)), sample((8,)), lp.quantize(sample((8, 64)), "int8")
+    wanted = np.tile(q.dequantize().sum(0), (4, 1)), np.full(8, 4)
+
+    def layer(x, bias, q):
+        return lp.matmul(x, q.T, bias=bias)
+
+    with jax.set_mesh(mesh), jax.default_device(jax.devices("cpu")[0]):
+        q = jax.tree.map(jnp.asarray, q)
+        if split == "weights":
+            layer = jax.shard_map(layer, in_specs=(P(), P("d"), P("d")), out_specs=P(None, "d"))
+        elif split == "tokens":
+            layer = jax.shard_map(layer, in_specs=(P("d"), P(), P()), out_specs=P("d"))
+        else:
+            x = jax.device_put(x, P("d"))
+        got = jax.jit(jax.grad(lambda *arguments: layer(*arguments).sum(), (0, 1)))(x, bias, q)
+    for one, other in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-4)
 
 
 def test_jax_maps_and_scans():

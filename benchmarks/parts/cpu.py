@@ -39,11 +39,27 @@ def _seconds(call: Callable[[], Any]) -> float:
     return statistics.median(timings)
 
 
-def _row(name: str, x: np.ndarray, with_torchao: bool) -> dict:
+def _with_spare_mib(call: Callable[[], Any]) -> tuple[Any, float]:
     tracemalloc.start()
-    q = lp.quantize(x, name)
-    spare = (tracemalloc.get_traced_memory()[1] - q.nbytes) / 2**20
+    result = call()
+    spare = (tracemalloc.get_traced_memory()[1] - result.nbytes) / 2**20
     tracemalloc.stop()
+    return result, spare
+
+
+def _product_row(weights: np.ndarray, tokens: int) -> dict:
+    """Beside NumPy's product with weights that are already float32."""
+    q, x = lp.quantize(weights, "nvfp4"), weights[:tokens]
+    dense, wide = q.dequantize("float32"), x.astype(np.float32)
+    product, spare = _with_spare_mib(lambda: x @ q.T)
+    assert np.allclose(product.astype(np.float32), wide @ dense.T, rtol=0.01, atol=0.01)
+    row = {"job": f"cpu product M={tokens}", "ms": 1e3 * _seconds(lambda: x @ q.T)}
+    row["float32 ms"] = 1e3 * _seconds(lambda: wide @ dense.T)
+    return row | {"spare MiB": spare, "met": spare <= SPARE_MIB}
+
+
+def _row(name: str, x: np.ndarray, with_torchao: bool) -> dict:
+    q, spare = _with_spare_mib(lambda: lp.quantize(x, name))
     assert np.mean((q.dequantize("float32") - x) ** 2) < 0.02  # x has a variance of 1.
     rate = x.size / _seconds(functools.partial(lp.quantize, x, name)) / 1e6
     row = {"job": f"cpu {name}", "M values/s": rate, "spare MiB": spare, "met": spare <= SPARE_MIB}
@@ -62,3 +78,4 @@ def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
     with _two_cores():
         names = [name for name in ("mxfp8", "mxfp4", "nvfp4") if wanted(f"cpu {name}")]
         yield from (_row(name, x, with_torchao) for name in names)
+        yield from (_product_row(x, n) for n in (1, 4096) if wanted(f"cpu product M={n}"))

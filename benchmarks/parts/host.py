@@ -148,11 +148,16 @@ def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
             yield _against(job, *steps, 2.0)
     if wanted(job := "Linear on a new row count"):
         yield _against(job, *map(_new_token_counts, (lpt.Linear, torch.nn.Linear)), None)
-    if wanted(job := "x @ q.T against torch.mm"):
-        weights = _randn(512, 7168)
-        q = lp.quantize(weights, "int4")
-        calls = (lambda: x @ q.T), functools.partial(torch.mm, x, weights.T)
-        yield _against(job, *(functools.partial(_eager, call) for call in calls), 1.0)
+    weights = _randn(512, 7168)
+    q = lp.quantize(weights, "int4")
+    units = {
+        "torch.mm": functools.partial(torch.mm, x, weights.T),
+        "x @ w.T": lambda: x @ weights.T,
+    }
+    for (name, unit), most in zip(units.items(), (1.0, None), strict=True):
+        if wanted(job := f"x @ q.T against {name}"):
+            calls = (functools.partial(_eager, call) for call in (lambda: x @ q.T, unit))
+            yield _against(job, *calls, most)
     if wanted("in a graph"):
         quantize = functools.partial(lp.quantize, x, FORMAT)
         quantize()

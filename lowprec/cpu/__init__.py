@@ -20,8 +20,10 @@ _STEPS: dict[type, Callable[[Task, dict[str, Any]], None]] = {
 }
 
 
-def run(tasks: Sequence[Task], operands_of_each: Sequence[dict[str, Any]]) -> None:
-    shared: dict[str, Any] = {}
+def run(
+    tasks: Sequence[Task], operands_of_each: Sequence[dict[str, Any]], matmul: Callable = np.matmul
+) -> None:
+    shared: dict[str, Any] = {"matmul": matmul}
     for task, operands in zip(tasks, operands_of_each, strict=True):
         if operands.get("noop"):
             continue

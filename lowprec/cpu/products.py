@@ -1,4 +1,4 @@
-"""Multiplying by packed weights: NumPy's product, on one dequantized panel at a time."""
+"""Multiplying by packed weights: a dense product, on one dequantized panel at a time."""
 
 import itertools
 from collections.abc import Iterator
@@ -58,7 +58,8 @@ def multiply(task: Task, operands: dict[str, Any]) -> None:
             places: Any = np.unravel_index(np.arange(own.start, own.stop), x.shape[:-1])
             sums = np.zeros(product[own, columns].shape, dtype)
             for part in along:
-                sums += x[*places, part].astype(dtype, copy=False) @ panel(expert, columns, part)
+                left = x[*places, part].astype(dtype, copy=False)
+                sums += operands["matmul"](left, panel(expert, columns, part))
             if "bias" in operands:
                 sums += operands["bias"][*expert * operation.is_bias_stacked, columns].astype(dtype)
             product[own, columns] = sums

@@ -52,7 +52,7 @@ class DirectCall(Call):
         else:
             row = [*map(framework.to_numpy, (*inputs, *outputs)), *numbers]
             run = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else cpu.run
-            run(self._tasks, self._slots.named(row))
+            run(self._tasks, self._slots.named(row), framework.host_matmul)
         return outputs
 
 

@@ -44,7 +44,7 @@ def on_gpu(
         launcher.run(row, context.stream, _Reserved(scratch))
 
     task = Task(operation, shape)
-    nbytes = kernels.program_for(task, True).scratch_bytes
+    nbytes = kernels.program_for(task).scratch_bytes
     scratch = jax.ShapeDtypeStruct((nbytes,), np.uint8) if nbytes else None
     return buffer_callback(callback, (_output_types(task), scratch))(*inputs)[0]
 

@@ -19,7 +19,7 @@ from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize
 from lowprec.core.tasks import Task
 from lowprec.dispatch import jax_callback
 from lowprec.dispatch.call import Call, Request
-from lowprec.interop.jax import check_width
+from lowprec.interop.jax import check_width, gathered
 
 _primitive = Primitive("lowprec")
 _primitive.multiple_results = True
@@ -97,7 +97,7 @@ def _batch(
     numbers: Any,
 ) -> tuple[Sequence[Any], list[int]]:
     mapped = {
-        index: jnp.moveaxis(_gathered(inputs[index]), axis, 0)
+        index: jnp.moveaxis(gathered(inputs[index]), axis, 0)
         for index, axis in enumerate(axes)
         if axis is not None
     }
@@ -115,14 +115,6 @@ def _batch(
     else:
         outputs = bind(stacked, (count, *shape), mapped)
     return outputs, [0] * len(outputs)
-
-
-def _gathered(array: Any) -> Any:
-    """A loop cannot run along an explicitly sharded axis."""
-    sharding = jax.typeof(array).sharding
-    if not any(sharding.spec):
-        return array
-    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
 
 
 def _stacked(operation: Operation, shape: Shape) -> Operation | None:

@@ -62,7 +62,7 @@ class MemoryCheck:
     def _all_bytes(self) -> list[int]:
         for index, name in self._slots.outputs:
             if name in self._tasks[index].operation.strided:
-                _refuse_shared_elements(self._view(index, name))
+                refuse_shared_elements(self._view(index, name))
         return self._input_bytes + list(starmap(self._reach, self._slots.outputs))
 
     @functools.cached_property
@@ -86,7 +86,7 @@ class MemoryCheck:
             if nbytes and (capacities[place] < nbytes or not addresses[place]):
                 raise ValueError(
                     f"the storage of {self._label(place)} was freed or shrunk: it needs {nbytes} "
-                    f"bytes, and has {max(capacities[place], 0) if addresses[place] else 0}"
+                    f"bytes, and has {capacities[place] if addresses[place] else 0}"
                 )
 
     def _refuse_overlaps(self, addresses: list[int]) -> None:
@@ -141,7 +141,7 @@ def _share_memory(one: np.ndarray, other: np.ndarray) -> bool:
         return True
 
 
-def _refuse_shared_elements(view: View) -> None:
+def refuse_shared_elements(view: View) -> None:
     """If any two elements meet, so do two that first differ in being at 0 along some axis."""
     array = array_at(1 << 40, view)
     for _ in range(array.ndim if math.prod(view.shape) else 0):

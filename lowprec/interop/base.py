@@ -19,7 +19,7 @@ class Framework(ABC):
     """The caller's framework allocates every array, and its current stream runs every kernel."""
 
     name: str
-    namespace: Any  # The module that has its `where`.
+    namespace: Any  # The module that has its `where` and the like.
     mutable = True  # Whether its arrays can be written to.
     has_quick_product = False  # Whether its own product on a GPU is there to be relied on.
     is_traced = False  # Whether PyTorch is recording calls, whose sizes may then be symbols.
@@ -134,6 +134,10 @@ class Framework(ABC):
     def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
         (array,) = _scratch_allocator(self, nbytes, device)()
         return self.address(array), array
+
+    def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """On the threads that its other work uses. Two pools would spin in each other's way."""
+        return a @ b
 
     def write(self, array: Any, index: Any, values: Any) -> None:
         """`values` are this framework's."""

@@ -36,9 +36,10 @@ def __rmatmul__(b: Any, a: Any) -> Any:
 
 @torch.compiler.assume_constant_result
 def mend_reflected_matmul() -> bool:
-    """Dynamo swaps the operands of `q @ x`, and without this entry does not say that it has."""
+    """Dynamo swaps the operands of `q @ x`, and without these entries does not say that it has."""
     if operator.matmul not in BUILTIN_TO_TENSOR_RFN_MAP:
-        BUILTIN_TO_TENSOR_RFN_MAP[operator.matmul] = __rmatmul__
+        for function in (operator.matmul, operator.imatmul):
+            BUILTIN_TO_TENSOR_RFN_MAP[function] = __rmatmul__
         InstructionTranslator.current_tx().speculation_log.clear()
         raise RestartAnalysis(restart_reason="lowprec told Dynamo how to reflect @")
     return True

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.sharding import PartitionSpec
 
 from lowprec import kernels
 from lowprec.core.layout import HOST, Field, View, contiguous_strides
@@ -58,6 +59,20 @@ def check_width(dtype: Any, what: str) -> None:
             f"{what} is {dtype}, which JAX holds only with jax_enable_x64; turn that on, or use "
             f"{narrow}"
         )
+
+
+def gathered(array: Any) -> Any:
+    """Without explicit sharding, along which no loop or callback can run."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+
+
+def varying_along(array: Any, axes: frozenset[Any]) -> Any:
+    """Inside `shard_map`, marked as differing from device to device along these axes too."""
+    gained = axes - jax.typeof(array).manual_axis_type.varying
+    return jax.lax.pcast(array, tuple(gained), to="varying") if gained else array
 
 
 @jax.jit
@@ -160,9 +175,7 @@ class Jax(Framework):
             y = jax.sharding.reshard(y, x_type.sharding)
         if not isinstance(x, Tracer):
             return y
-        if gained := y_type.manual_axis_type.varying - x_type.manual_axis_type.varying:
-            x = jax.lax.pcast(x, tuple(gained), to="varying")
-        return _with_gradient_of(x, y)
+        return _with_gradient_of(varying_along(x, y_type.manual_axis_type.varying), y)
 
 
 FRAMEWORK = Jax()

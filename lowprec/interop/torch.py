@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
@@ -68,6 +69,10 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, Any, None]:
         return torch.zeros_like(gradient) if ctx.needs_input_grad[0] else None, gradient, None
+
+    @staticmethod
+    def jvp(ctx: Any, of_out: Any, of_x: Any, _: None) -> Any:
+        return of_x.clone() if of_out is None else of_out.copy_(of_x)
 
 
 # As an operator, it keeps its gradient in an exported program. Compiling leaves nothing of it.
@@ -131,13 +136,16 @@ class PyTorch(Framework):
         return list(zip(names, shapes, strides, device * len(arrays), strict=True))
 
     def contiguous(self, array: Any) -> Any:
-        return array.contiguous()
+        return array if array.is_contiguous() else self.backed(array).contiguous()
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         return torch.cat([self.backed(array) for array in arrays], axis).contiguous()
 
+    def copy(self, array: Any) -> Any:
+        return self.backed(array).clone(memory_format=torch.contiguous_format)
+
     def astype(self, array: Any, dtype: str) -> Any:
-        return array if array.dtype == DTYPES[dtype] else array.to(DTYPES[dtype])
+        return array if array.dtype == DTYPES[dtype] else self.backed(array).to(DTYPES[dtype])
 
     def arange(self, count: int, like: Any) -> Any:
         return torch.arange(count, device=like.device)
@@ -151,9 +159,9 @@ class PyTorch(Framework):
 
     def is_followed(self, *arrays: Any) -> bool:
         for array in arrays:
-            if array is not None and array.requires_grad:
-                return torch.is_grad_enabled()
-        return False
+            if array is not None and array.requires_grad and torch.is_grad_enabled():
+                return True
+        return forward_ad._current_level >= 0
 
     def repeat(self, vector: Any, times: int) -> Any:
         return vector[:, None].expand(-1, times).reshape(-1)
@@ -205,14 +213,15 @@ class PyTorch(Framework):
         return super().selecting(device) if device == HOST else torch.cuda.device(device)
 
     def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
-        if _wants_gradient(x, out):
+        if _wants_gradient(x, out) or forward_ad._current_level >= 0:
             return _StraightThrough.apply(out, x, functools.partial(function, out))
         return function(out)
 
     def capacities(self, arrays: Sequence[Any]) -> list[int]:
         sizes = list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, arrays)))
         if any(offsets := list(map(Tensor.storage_offset, arrays))):
-            return list(map(sub, sizes, map(mul, offsets, map(_ITEMSIZE, arrays))))
+            left = map(sub, sizes, map(mul, offsets, map(_ITEMSIZE, arrays)))
+            return [nbytes if nbytes > 0 else 0 for nbytes in left]  # An empty view may lie beyond.
         return sizes
 
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
@@ -226,6 +235,9 @@ class PyTorch(Framework):
             return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
 
         return allocate
+
+    def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return self.product(torch.from_numpy(a), torch.from_numpy(b)).numpy()
 
     def assign(self, array: Any, values: np.ndarray) -> None:
         with torch.inference_mode(array.is_inference()):
@@ -255,6 +267,9 @@ class TracedPyTorch(PyTorch):
 
     describe_all = Framework.describe_all
     selecting = Framework.selecting
+
+    def contiguous(self, array: Any) -> Any:
+        return array.contiguous()
 
     def is_followed(self, *arrays: Any) -> bool:
         return True

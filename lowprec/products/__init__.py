@@ -6,6 +6,7 @@ every other case to that one or to the framework's own product.
 
 from typing import Any
 
+from lowprec.core.layout import HOST
 from lowprec.interop import is_compiling, leaves_graph, untraced
 from lowprec.products import routes
 from lowprec.products.problem import Problem, read
@@ -22,22 +23,25 @@ def matmul(a: Any, b: Any, bias: Any, offsets: Any, out_dtype: Any, out: Any) ->
     problem, a, b, bias, offsets, target = read(a, b, bias, offsets, out_dtype, out)
     if problem.is_packed:
         product = routes.by_packed(problem, a, b, bias, offsets, target)
-    elif not (isinstance(a, QuantizedArray) or isinstance(b, QuantizedArray)):
-        raise TypeError("neither a nor b is quantized; use their framework's own product")
-    elif _may_be_native(problem, a, b):
-        import lowprec.products.pytorch.scaled as scaled
-
-        product = routes.with_bias(problem, bias, lambda dtype: scaled.multiply(a, b.T, dtype))
     else:
         with problem.framework.selecting(problem.device):
-            product = routes.multiply(a, b, bias, offsets, problem.dtype)
+            product = _by_other_routes(problem, a, b, bias, offsets)
     if out is None:
         return product
     if product is not target:
-        problem.framework.write(target, ..., product)
+        problem.framework.write(problem.framework.backed(target), ..., product)
     return out
 
 
-def _may_be_native(problem: Problem, a: Any, b: Any) -> bool:
-    are_quantized = isinstance(a, QuantizedArray) and isinstance(b, QuantizedArray)
-    return are_quantized and problem.framework.name == "torch" and b.ndim == 2
+def _by_other_routes(problem: Problem, a: Any, b: Any, bias: Any, offsets: Any) -> Any:
+    dense = [each for each in (a, b) if not isinstance(each, QuantizedArray)]
+    if len(dense) == 2:
+        raise TypeError("neither a nor b is quantized; use their framework's own product")
+    for array in (*dense, bias, offsets):
+        if array is not None:
+            problem.framework.backed(array)
+    if dense or problem.framework.name != "torch" or problem.device == HOST or b.ndim != 2:
+        return routes.multiply(a, b, bias, offsets, problem.dtype)
+    import lowprec.products.pytorch.scaled as scaled
+
+    return routes.with_bias(problem, bias, lambda dtype: scaled.multiply(a, b.T, dtype))

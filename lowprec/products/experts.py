@@ -1,5 +1,6 @@
 """Routing by `offsets` in the framework's own operations, which never read them on the host."""
 
+import math
 from typing import Any
 
 from lowprec.interop import Framework
@@ -7,7 +8,11 @@ from lowprec.interop import Framework
 
 def as_ends(framework: Framework, offsets: Any) -> Any:
     """In one of the two dtypes that the kernels take."""
-    return framework.astype(offsets, ends_dtype(offsets.dtype.itemsize))
+    ends = framework.astype(offsets, ends_dtype(offsets.dtype.itemsize))
+    if ends is offsets or "uint" not in str(offsets.dtype):
+        return ends
+    with framework.selecting(framework.describe(ends).device):
+        return framework.namespace.where(ends < 0, (1 << 31) - 1, ends)
 
 
 def ends_dtype(itemsize: int) -> str:
@@ -27,9 +32,9 @@ def _owners(framework: Framework, offsets: Any, tokens: int) -> Any:
 
 def dense_product(framework: Framework, x: Any, weights: Any, bias: Any, offsets: Any) -> Any:
     """Every expert multiplies every row, so it takes E times the work."""
-    where, (experts, length, columns) = framework.namespace.where, weights.shape
+    where, (experts, _, columns) = framework.namespace.where, weights.shape
     owners = _owners(framework, offsets, x.shape[0])[:, :, None]
-    product = framework.product(x[:, :0], weights.reshape(experts * length, columns)[:0])  # Zeros.
+    product = framework.product(x[:, :0], weights[:, :0].reshape(0, columns))  # Zeros.
     for expert in range(experts):
         own_bias = bias[expert] if bias is not None and bias.ndim == 2 else bias
         own = framework.product(where(owners[expert], x, 0), weights[expert], own_bias)
@@ -45,7 +50,13 @@ def bias_gradient(framework: Framework, gradient: Any, rank: int, dtype: str, of
         owners = _owners(framework, offsets, gradient.shape[0])
         gradient = framework.namespace.where(owners.any(0)[:, None], gradient, 0)
     if rank == 2:
-        total = framework.product(framework.astype(owners, summed_in), gradient)
+        # The other experts would multiply an infinity by 0, so those are counted apart.
+        where, is_finite = framework.namespace.where, framework.namespace.isfinite(gradient)
+        total, spoilt = (
+            framework.product(framework.astype(owners, summed_in), terms)
+            for terms in (where(is_finite, gradient, 0), framework.astype(~is_finite, summed_in))
+        )
+        total = where(spoilt > 0, math.nan, total)
     else:
         total = gradient[None].sum(tuple(range(gradient.ndim)))
     return framework.astype(total, dtype)

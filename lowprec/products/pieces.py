@@ -9,7 +9,7 @@ from lowprec.products.problem import Problem
 from lowprec.quantized import QuantizedArray
 from lowprec.results.fields import Blocks
 
-_HOST_VALUES, _GPU_VALUES = 1 << 20, 1 << 26
+_HOST_VALUES, _GPU_VALUES = 1 << 21, 1 << 26
 _TIDY = 256  # Matrix libraries are fastest on multiples of it.
 
 

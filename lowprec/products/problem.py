@@ -3,12 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-from lowprec import interop
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, View
 from lowprec.dispatch.caching import prepared
+from lowprec.dispatch.memory import refuse_shared_elements
 from lowprec.engine import outputs
-from lowprec.interop import Framework, device_label
+from lowprec.interop import Framework, adopt, device_label
 from lowprec.quantized import QuantizedArray
 from lowprec.results.placement import Placement
 
@@ -57,20 +57,36 @@ class Problem:
             outputs.check_mutable(framework)
             if out.shape != self.shape:
                 raise ValueError(f"out is {out.shape}, but the product is {self.shape}")
+            if not framework.is_traced:
+                refuse_shared_elements(out.view)
         # Blocks that run across experts leave no expert whole.
         is_stored_so = isinstance(b, Placement) and len(b.shape) > 1 and b.header.axis > -3
         self.is_packed = isinstance(a, Dense) and is_stored_so
 
 
-_problem_for = prepared(Problem)
+@prepared
+def _problem_for(framework: Framework, dtype: Any, *sides: Any) -> Problem:
+    """Dense sides come as plain pairs, which are quicker to make."""
+    a, b, bias, offsets, out = [Dense(*side) if type(side) is tuple else side for side in sides]
+    return Problem(framework, a, b, bias, offsets, dtype, out)
 
 
 def read(
     a: Any, b: Any, bias: Any, offsets: Any, dtype: Any, out: Any = None
 ) -> tuple[Problem, Any, Any, Any, Any, Any]:
     """The problem, and its arrays as their framework's own."""
-    (left, a), (right, b) = _read_operand(a, "a"), _read_operand(b, "b")
-    framework = right.framework if right.framework.is_traced else left.framework
+    left: Any
+    right: Any
+    if isinstance(a, QuantizedArray):
+        framework = (left := a._placed()).framework
+    else:
+        framework, a = adopt(a, "a")
+        left = framework, framework.describe(a)
+    if isinstance(b, QuantizedArray):
+        other = (right := b._placed()).framework
+    else:
+        other, b = adopt(b, "b")
+        right = other, other.describe(b)
     added = routed = written = None
     if bias is not None:
         added, bias = _read_array(bias, "bias")
@@ -79,19 +95,14 @@ def read(
     if out is not None:
         written, out = _read_array(out, "out")
     name = None if dtype is None else dtypes.float_name(dtype, "out_dtype")
-    problem = _problem_for(framework, left, right, added, routed, name, written)
+    framework = other if other.is_traced else framework
+    problem = _problem_for(framework, name, left, right, added, routed, written)
     return problem, a, b, bias, offsets, out
 
 
-def _read_operand(value: Any, argument: str) -> tuple[Side, Any]:
-    if isinstance(value, QuantizedArray):
-        return value._placed(), value
-    return _read_array(value, argument)
-
-
-def _read_array(value: Any, argument: str) -> tuple[Dense, Any]:
-    framework, array = interop.adopt(value, argument)
-    return Dense(framework, framework.describe(array)), array
+def _read_array(value: Any, argument: str) -> tuple[tuple[Framework, View], Any]:
+    framework, array = adopt(value, argument)
+    return (framework, framework.describe(array)), array
 
 
 def _check_together(name: str, side: Side, a: Side) -> None:

@@ -55,6 +55,11 @@ def _changing_layout(format: Format | str, axis: int, *layouts: str) -> Rearrang
     return RearrangeScales(scheme, (axis, axis), (old, new)) if is_needed else None
 
 
+def copied(q: Placement, arrays: Sequence[Any]) -> list[Any]:
+    """If one field must be a copy, all are: rewriting the source would change only the others."""
+    return [q.framework.copy(array) if q.framework.mutable else array for array in arrays]
+
+
 def relaid(q: Placement, arrays: Sequence[Any], old: str, new: str) -> list[Any]:
     """The fields, with their scales taken from one layout to another."""
     data, scale, *rest = arrays

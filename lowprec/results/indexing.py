@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lowprec.core.arguments import is_integer, is_size
 from lowprec.core.layout import Shape, ceil_div, move_to_end, packed_bytes
-from lowprec.results.fields import Blocks, Derived, relaid
+from lowprec.results.fields import Blocks, Derived, copied, relaid
 from lowprec.results.placement import Header, Placement
 
 
@@ -52,25 +52,20 @@ def part(q: Placement, arrays: Sequence[Any], key: Any) -> Derived:
         scale_key += [along.key(blocks.columns)] if blocks.columns else []
     special = {"data": data_key, blocks.tensor_wide_field: keys[: q.stacked_dims]}
     arrays = [
-        q.framework.contiguous(array[(*special.get(name, scale_key), ...)])
+        array[(*special.get(name, scale_key), ...)]
         for name, array in zip(header.names, arrays, strict=True)
     ]
-    if cuts_matrices and blocks.has_gemm_layout and header.scale_layout != "compact":
-        placement = Placement(new, shape, q.framework, q.device)
-        return Derived(new, relaid(placement, arrays, "compact", header.scale_layout), False)
-    return Derived(new, arrays, _is_view(stored, blocks, q.stacked_dims))
-
-
-def _is_view(stored: Sequence[_Range], blocks: Blocks, stacked_dims: int) -> bool:
-    """Whether it is one stretch of memory, and shares no scale with the rest."""
     cuts = [place for place, each in enumerate(stored) if not each.is_whole]
-    if not cuts:
-        return True
-    if blocks.tensor_wide_field and cuts[-1] >= stacked_dims:
-        return False
-    if not blocks.columns and not stored[-1].is_whole:
-        return False
-    return not any(each.length > 1 for each in stored[: cuts[-1]])
+    is_relaid = cuts_matrices and blocks.has_gemm_layout and header.scale_layout != "compact"
+    if is_relaid or (cuts and any(each.length > 1 for each in stored[: cuts[-1]])):
+        arrays = copied(q, arrays)
+        if is_relaid:
+            placement = Placement(new, shape, q.framework, q.device)
+            arrays = relaid(placement, arrays, "compact", header.scale_layout)
+        return Derived(new, arrays, False)
+    shares_tensor_scale = blocks.tensor_wide_field and cuts and cuts[-1] >= q.stacked_dims
+    shares_row_scale = not blocks.columns and not along.is_whole
+    return Derived(new, arrays, not (shares_tensor_scale or shares_row_scale))
 
 
 def _read_key(key: Any, shape: Shape) -> tuple[_Range, ...]:

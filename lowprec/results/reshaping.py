@@ -6,7 +6,7 @@ from typing import Any
 
 from lowprec.core.arguments import is_integer, is_size
 from lowprec.core.layout import Shape, ceil_div, most_stacked_dims, move_to_end, packed_bytes
-from lowprec.results.fields import Blocks, Derived, relaid
+from lowprec.results.fields import Blocks, Derived, copied, relaid
 from lowprec.results.placement import Header, Placement
 
 
@@ -137,6 +137,8 @@ def _reshaped(
             if is_moved:
                 array = _moved(array, len(q.shape) + header.axis, wanted[-1])
         fields.append(framework.contiguous(array.reshape(wanted)))
+    if not is_view:
+        fields = copied(q, fields)
     if is_relaid:
         placement = Placement(new, shape, framework, q.device)
         fields = relaid(placement, fields, "compact", header.scale_layout)
@@ -157,4 +159,4 @@ def _along_last_axis(q: Placement, arrays: Sequence[Any]) -> tuple[Placement, li
     data = data.reshape(before, after, header.length).swapaxes(1, 2).reshape(shape)
     new = Header(header.format, header.dtype, -1, header.scale_layout, shape[-1], header.names)
     placement = Placement(new, shape, q.framework, q.device, q.stacked_dims)
-    return placement, [q.framework.contiguous(data), scale]
+    return placement, copied(q, [data, scale])

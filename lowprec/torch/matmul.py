@@ -16,7 +16,7 @@ def scaled_mm(
     """`a @ b.T`, for `a` of shape `[..., K]` and `b` of shape `[N, K]`. It has no gradient.
 
     The tensor cores take both as they are where the formats and the GPU allow. Otherwise
-    `a` is dequantized first, unless `native` is true, which raises a ValueError that says why.
+    they are dequantized, unless `native` is true, which raises a ValueError that says why.
     `out_dtype` is by default `a.dtype`.
     """
     check_flag("native", native)

@@ -36,7 +36,8 @@ class Pass(NamedTuple):
     operands: tuple[str, ...]
     walk: RowWalk | TileWalk | None = None  # With one, alike tensors can share a launch.
     threads: int = THREADS
-    cluster: int = 0  # Unless 0, its blocks come in clusters of so many, and may start early.
+    starts_early: bool = False  # Before the kernel in front has ended, which it then waits for.
+    cluster: int = 1  # Only one that starts early can have more blocks in each.
 
 
 class Launch(NamedTuple):

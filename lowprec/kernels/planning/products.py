@@ -20,8 +20,8 @@ _SIZES = struct.Struct("15Q")  # The CUDA text's `Product`, after its operands.
 
 def is_quicker_packed(operation: Multiply, tokens: int, length: int, gpu: Gpu) -> bool:
     """Than dequantizing for a dense product, whose cost enough tokens make up for."""
-    most_tokens = 768 if gpu.has_warpgroups else 256
-    return tokens <= most_tokens and tilings.suits_tensor_cores(operation, length, gpu)
+    is_few = tokens <= tilings.most_packed_tokens(operation, gpu)
+    return is_few and tilings.suits_tensor_cores(operation, length, gpu)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -37,7 +37,7 @@ def _define(name: str, operation: Multiply, constants: tuple[tuple[str, Any], ..
     return Kernel.define(name, slots, operation.given, _SIZES.size // 8, shared | dict(constants))
 
 
-def launches_for(operation: Multiply, task: Task, aligned: bool, gpu: Gpu) -> list[Launch]:
+def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu) -> list[Launch]:
     experts, tokens, length, rows = sizes = operation.sizes(task.shape)
     if not tokens * rows:
         return []
@@ -67,20 +67,21 @@ def launches_for(operation: Multiply, task: Task, aligned: bool, gpu: Gpu) -> li
         kernel = _define("multiply_plainly", operation, tuple(constants.items()))
         return [Launch(Pass(kernel, operation.operands), *grid(side, side))]
 
-    candidates = tilings.fitting(operation, gpu, plan.grid.columns % 16 if aligned else None)
+    groups = None if off & {"scale", "offset"} else plan.grid.columns % 16
+    candidates = tilings.fitting(operation, gpu, groups)
     fitted, split = tilings.choose(candidates, plan.scheme.element.bits, sizes, gpu)
     constants = {
         "SPLIT": split,
-        "CODE_ALIGNMENT": math.gcd(16, line_bytes) if aligned else 1,
-        "X_ALIGNMENT": 2 * math.gcd(8, length, stride) if aligned else 2,
-        "PRODUCT_ALIGNED": aligned and rows % 4 == 0,
+        "CODE_ALIGNMENT": 1 if "data" in off else math.gcd(16, line_bytes),
+        "X_ALIGNMENT": 2 if "x" in off else 2 * math.gcd(8, length, stride),
+        "PRODUCT_ALIGNED": "product" not in off and rows % 4 == 0,
     }
     kernel = _define("multiply_tiles", operation, (*fitted.constants, *constants.items()))
     tiles, packed = grid(fitted.tiling.tokens, fitted.tiling.rows)
-    cluster, shared = split * (gpu.capability >= 90), fitted.shared_bytes
-    if cluster:  # Blocks that start early would crowd onto the multiprocessors that are free first.
+    starts_early, shared = gpu.capability >= 90, fitted.shared_bytes
+    if starts_early:  # Blocks would otherwise crowd onto the multiprocessors that are free first.
         shared = max(
             shared, gpu.shared_bytes_to_admit(ceil_div(tiles * split, gpu.multiprocessors))
         )
-    step = Pass(kernel, operation.operands, None, fitted.tiling.threads, cluster)
+    step = Pass(kernel, operation.operands, None, fitted.tiling.threads, starts_early, split)
     return [Launch(step, tiles * split, packed, shared)]

@@ -21,11 +21,11 @@ class Program(NamedTuple):
     scratch_bytes: int = 0  # For the operand "statistics", where that is no output.
 
 
-def program_for(task: Task, aligned: bool, gpu: Gpu = ANY_GPU) -> Program:
-    """`aligned` says that the operation's wide operands start at multiples of 16 bytes."""
+def program_for(task: Task, off: frozenset[str] = frozenset(), gpu: Gpu = ANY_GPU) -> Program:
+    """`off` names the operation's wide operands that do not start at a multiple of 16 bytes."""
     if isinstance(task.operation, ops.Multiply):  # No other kernel is chosen for its GPU.
-        return Program(products.launches_for(task.operation, task, aligned, gpu))
-    return _BUILDERS[type(task.operation)](task.operation, task, aligned)
+        return Program(products.launches_for(task.operation, task, off, gpu))
+    return _BUILDERS[type(task.operation)](task.operation, task, not off)
 
 
 def _launch(chosen: Pass, framing: Framing) -> Launch:

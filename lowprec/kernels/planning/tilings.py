@@ -31,13 +31,17 @@ class Tiling(NamedTuple):
 
 
 # The fastest of some hundreds on an H100. Tall tiles read x less often; short ones fill the GPU.
+# Of two that the model cannot tell apart, the first is taken if its registers and memory fit.
 _FOR_FEW_TOKENS = [
     Tiling(1, 16, 1, 4, 1024, 3),
-    Tiling(1, 64, 2, 4, 1024, 2),
+    Tiling(1, 64, 2, 4, 512, 4),
     Tiling(1, 224, 7, 2, 512, 5),
     *(Tiling(tokens, 32, 1, 4, 512, 4) for tokens in (8, 16)),
     *(Tiling(tokens, 64, 2, 2, 512, 3) for tokens in (8, 16)),
+    Tiling(8, 64, 2, 2, 512, 2),
+    Tiling(16, 128, 4, 2, 512, 2),
     *(Tiling(tokens, 224, 7, 2, 512, 5) for tokens in (8, 16)),
+    Tiling(16, 224, 7, 1, 512, 5),
 ]
 _BY_WARPGROUPS = [
     Tiling(32, 64, 4, 2, 512, 4, True),
@@ -45,6 +49,7 @@ _BY_WARPGROUPS = [
     Tiling(32, 256, 8, 1, 256, 4, True),
     Tiling(64, 64, 4, 2, 256, 5, True),
     Tiling(64, 128, 8, 1, 256, 4, True),
+    Tiling(64, 256, 16, 1, 256, 3, True),
     Tiling(64, 256, 8, 1, 256, 4, True),
     Tiling(128, 128, 8, 1, 128, 5, True),
     Tiling(128, 256, 8, 1, 128, 4, True),
@@ -100,17 +105,28 @@ class Fitted(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
 
 
-def _scales_weights(operation: Multiply, tiling: Tiling) -> bool:
-    """Where that is exact; and for int4 once a second set of sums would take too many registers."""
-    scheme, is_wide = operation.scheme, operation.dtype == "bfloat16"
+def _scales_weights(operation: Multiply, tokens: int) -> bool:
+    """A one-byte scale times a code is exact, unless it is subnormal in bfloat16.
+
+    int4's is rounded, so it is for a result that is rounded as much, and for so many tokens that a
+    second set of sums would take too many registers.
+    """
+    scheme = operation.scheme
     if scheme.scale_storage == "uint8":
-        return is_wide or scheme.has_global_scale
-    return is_wide and scheme.element.bits == 4 and group_of(operation) > 0 and tiling.tokens >= 32
+        return operation.dtype == "bfloat16" or scheme.has_global_scale
+    is_rounded = operation.dtype == operation.product == "bfloat16"
+    return is_rounded and scheme.element.bits == 4 and group_of(operation) > 0 and tokens >= 32
+
+
+def most_packed_tokens(operation: Multiply, gpu: Gpu) -> int:
+    """Beyond these, dequantizing for a dense 16-bit product is quicker."""
+    is_best_case = operation.scheme.element.bits == 4 and _scales_weights(operation, 128)
+    return 768 if gpu.has_warpgroups and is_best_case else 320
 
 
 def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> Fitted | None:
     scheme, group, bits = operation.scheme, group_of(operation), operation.scheme.element.bits
-    scales_weights = _scales_weights(operation, tiling)
+    scales_weights = _scales_weights(operation, tiling.tokens)
     scales_sums = group > 0 and not scales_weights
     run = math.gcd(128 // bits, group // 4 * scales_sums)
 
@@ -120,7 +136,7 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
     registers += row_tiles * (32 if tiling.by_warpgroups else 16)
     at_launch = min(512 // ceil_div(tiling.threads, 128) // 8 * 8, 255)
     kept, taken = _SHARED_REGISTERS if tiling.by_warpgroups and registers > 144 else (0, 0)
-    if registers > (taken or at_launch):
+    if registers + 24 * (not tiling.by_warpgroups) > (taken or at_launch):  # Warps load x too.
         return None
 
     def staged(size: int, depth: int) -> Staging:
@@ -139,13 +155,13 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
         offsets = staged(4, depth) if scheme.has_offset else Staging()
         row_bytes = depth * bits // 8 + scales.pitch + offsets.pitch
         stage = round_up(tiling.tokens * depth * 2 + tiling.rows * row_bytes + (not group), unit)
-        spare = round_up(8 * tiling.rows + 20 * tiling.stages, unit)
+        spare = round_up(8 * tiling.rows + 12 * tiling.stages, unit)
         stages = min((gpu.shared_bytes - spare) // stage, tiling.stages)
         if stages >= min(tiling.stages, 3) or depth == shallowest:
             break
         depth //= 2
     stored_sums = round_up(4 * tiling.warps_deep * tiling.tokens * (tiling.rows + 4), unit)
-    shared = max(stages * stage, stored_sums) + round_up(8 * tiling.rows + 20 * stages, unit)
+    shared = max(stages * stage, stored_sums) + round_up(8 * tiling.rows + 12 * stages, unit)
     if stages < 2 or shared > gpu.shared_bytes:
         return None
 
@@ -178,7 +194,7 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
 
 @functools.lru_cache(maxsize=1024)
 def fitting(operation: Multiply, gpu: Gpu, groups: int | None) -> list[Fitted]:
-    """`groups` counts a row's scales, as far as alignment goes. None says that arrays are off."""
+    """`groups` counts a row's scales, as far as alignment goes. None says that the first is off."""
     tilings = _FOR_FEW_TOKENS + (_BY_WARPGROUPS if gpu.has_warpgroups else _BY_WARPS)
     return [fitted for tiling in tilings if (fitted := _fit(operation, tiling, gpu, groups))]
 
@@ -193,17 +209,20 @@ def choose(
     reading = busy * rows * length * bits / 8 / 3.1e6
 
     def microseconds(choice: tuple[Fitted, int]) -> float:
-        """Fitted to an H100. A token costs a little more than a 4-bit row, until products bind."""
+        """Fitted to an H100. A token costs as much as a 4-bit row, until the products bind."""
         (tiling, _, resident, _), split = choice
         blocks = busy * ceil_div(each, tiling.tokens) * ceil_div(rows, tiling.rows) * split
         # Clusters of four leave some multiprocessors over.
         turns = math.ceil(blocks / (gpu.multiprocessors * (0.9 if split > 2 else 1)))
         positions = ceil_div(ceil_div(length, tiling.depth), split) * tiling.depth
-        pace = 1.83e-5 * (1 + (tiling.tokens / 150) ** 2)
-        summing = positions * (tiling.rows * bits / 4 + 1.3 * tiling.tokens) * pace
-        ending = 0.3 + 1e-4 * tiling.rows * tiling.tokens + 1.2 * (split > 1)
-        refilling = 2 * (resident == 1)  # No other block keeps memory busy meanwhile.
-        return max(turns * summing, reading) + turns * ending + (turns - 1) * refilling
+        pace = 1.8e-5 * (1 + (tiling.tokens / 150) ** 2)
+        summing = positions * (tiling.rows * bits / 4 + tiling.tokens) * pace
+        ending = 0.3 + 1.1e-4 * tiling.rows * tiling.tokens + 1.2 * math.log2(split)
+        # Memory is not kept busy while the first stages fill, nor as one block follows another.
+        idling = tiling.rows / 200 + 1.2 * max(turns / resident - 1, 0)
+        return max(turns * summing, reading) + turns * ending + idling
 
+    useful = [fitted for fitted in candidates if fitted.tiling.tokens < max(2 * each, 16)]
     splits = (1, 2, 4) if gpu.has_warpgroups else (1,)
-    return min(((fitted, split) for split in splits for fitted in candidates), key=microseconds)
+    choices = [(fitted, split) for split in splits for fitted in useful or candidates]
+    return min(choices, key=microseconds)

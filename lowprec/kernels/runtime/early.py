@@ -7,6 +7,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
+from typing import Any
 
 from lowprec.kernels.runtime.availability import driver_version, load_driver
 
@@ -21,13 +22,17 @@ def launcher(cluster: int) -> Callable[..., None]:
     wanted = [_pack_attribute(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
     if (driver_version() or 0) >= 12030:  # Older drivers cannot capture it in a graph.
         wanted.append(_pack_attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
-    attributes, count = ctypes.create_string_buffer(b"".join(wanted)), len(wanted)
-    launch_kernel = load_driver().cuLaunchKernelEx
-    launch_kernel.argtypes = [ctypes.c_char_p, *[ctypes.c_void_p] * 3]
+    attributes = ctypes.create_string_buffer(b"".join(wanted))
+    launch_kernel, pointer = load_driver().cuLaunchKernelEx, ctypes.c_void_p
 
-    def launch(function: int, *arguments: int) -> None:
-        config = _pack_config(*arguments[:8], ctypes.addressof(attributes), count)
-        if status := launch_kernel(config, function, arguments[8], None):
+    @functools.lru_cache(maxsize=4096)
+    def converted(function: int, *arguments: int) -> tuple[Any, ...]:
+        *sizes_and_stream, parameters, _ = arguments
+        config = _pack_config(*sizes_and_stream, ctypes.addressof(attributes), len(wanted))
+        return config, pointer(function), pointer(parameters), None
+
+    def launch(*arguments: int) -> None:
+        if status := launch_kernel(*converted(*arguments)):
             raise RuntimeError(f"cuLaunchKernelEx failed with CUDA error {status}")
 
     return launch

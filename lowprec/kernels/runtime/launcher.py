@@ -111,7 +111,9 @@ def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]
             picks = [place for _, n, places in jobs for place in (*places, sizes_at + n)]
             steps.append(
                 _Step(
-                    early.launcher(first.cluster) if first.cluster else _cuda().driver.launchKernel,
+                    early.launcher(first.cluster)
+                    if first.starts_early
+                    else _cuda().driver.launchKernel,
                     _load(first.kernel, room, device).ptr,
                     first.threads,
                     [n for _, n, _ in jobs],
@@ -122,6 +124,9 @@ def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]
     return steps
 
 
+_Offs = tuple[frozenset[str], ...]  # Each task's misaligned operands; empty if there are none.
+
+
 class _Schedule(NamedTuple):
     steps: list[tuple[_Step, int, int]]  # Each with its count of blocks, and their shared memory.
     constants: list[bytes]
@@ -129,13 +134,13 @@ class _Schedule(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _special_places(slots: Slots) -> tuple[list[list[int]], Callable, list[int], int]:
+def _special_places(slots: Slots) -> tuple[list[dict[str, int]], Callable, list[int], int]:
     """Each task's widely accessed operands, a getter of them all, outputs that start as 0, and the
     bytes of any draw.
     """
     tasks = zip(slots.operations, slots.places, strict=True)
-    wide = [[places[name] for name in operation.wide] for operation, places in tasks]
-    every = [place for places in wide for place in places]
+    wide = [{name: places[name] for name in operation.wide} for operation, places in tasks]
+    every = [place for places in wide for place in places.values()]
     all_wide = operator.itemgetter(*every, every[0]) if every else lambda row: ()
     zeroed = [places["statistics"] for places in slots.places if "statistics" in places]
     return wide, all_wide, zeroed, 16 * ("random_state" in slots.places[0])
@@ -148,7 +153,7 @@ class Launcher:
         self._tasks, self._slots, self._device = tasks, slots, device
         self._wide, self._all_wide, self._zeroed, self._draw_bytes = _special_places(slots)
         self._runtime = _cuda().runtime
-        self._schedules: dict[tuple[bool, ...], _Schedule] = {}  # By which tasks are aligned.
+        self._schedules: dict[_Offs, _Schedule] = {}
 
     def run(self, row: list[Any], stream: int, memory: Scratch) -> None:
         """`row` has the slots: addresses, then numbers. It is used up."""
@@ -160,10 +165,10 @@ class Launcher:
             runtime.setDevice(self._device)
             _thread.parts = buffer, pointers, True
 
-        aligned: tuple[bool, ...] = ()
+        offs: _Offs = ()
         if math.gcd(16, *self._all_wide(row)) != 16:
-            aligned = tuple([all(row[at] % 16 == 0 for at in places) for places in self._wide])
-        steps, constants, offsets = self._schedules.get(aligned) or self._schedule(aligned)
+            offs = tuple([frozenset([n for n in own if row[own[n]] % 16]) for own in self._wide])
+        steps, constants, offsets = self._schedules.get(offs) or self._schedule(offs)
 
         row += constants
         if offsets[-1]:
@@ -177,12 +182,12 @@ class Launcher:
             pack(buffer, _PARAMETERS_AT, *pick(row))
             launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, 0)
 
-    def _schedule(self, aligned: tuple[bool, ...]) -> _Schedule:
+    def _schedule(self, offs: _Offs) -> _Schedule:
         programs, steps, gpu = [], [], compiler.gpu_of(self._device)
         launches: list[Launch] = []
         offsets = [0, self._draw_bytes]
         for index, task in enumerate(self._tasks):
-            own, scratch_bytes = program_for(task, not aligned or aligned[index], gpu)
+            own, scratch_bytes = program_for(task, offs[index] if offs else frozenset(), gpu)
             programs.append(tuple([launch.step for launch in own]))
             launches += own
             offsets.append(offsets[-1] + scratch_bytes)
@@ -192,5 +197,5 @@ class Launcher:
             *firsts, count = itertools.accumulate(blocks, initial=0)
             constants.append(struct.pack(f"{len(firsts)}I", *firsts))
             steps.append((step, count, launches[step.members[0]].shared_bytes))
-        schedule = self._schedules[aligned] = _Schedule(steps, constants, offsets)
+        schedule = self._schedules[offs] = _Schedule(steps, constants, offsets)
         return schedule

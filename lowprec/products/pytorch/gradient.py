@@ -37,12 +37,18 @@ class _Multiply(torch.autograd.Function):
         ctx: Any, x: Tensor, bias: Any, offsets: Any, header: Header, dtype: str, *arrays: Tensor
     ) -> Tensor:
         ctx.save_for_backward(offsets, *arrays)
-        ctx.header, ctx.x_dtype = header, dtypes.float_name(x.dtype)
+        ctx.save_for_forward(offsets, *arrays)
+        ctx.header, ctx.dtype, ctx.x_dtype = header, dtype, dtypes.float_name(x.dtype)
         ctx.bias = None if bias is None else (bias.ndim, dtypes.float_name(bias.dtype))
         q = QuantizedArray._wrap(header, arrays)
         if _is_traced(x, q.data):
             return _through(torch.ops.lowprec.multiply, x, q, bias, offsets, dtype)
         return packed.multiply(x, q, bias, offsets, dtype)
+
+    @staticmethod
+    def jvp(ctx: Any, of_x: Tensor, of_bias: Any, *_: Any) -> Tensor:
+        offsets, *arrays = ctx.saved_tensors
+        return multiply(of_x, QuantizedArray._wrap(ctx.header, arrays), of_bias, offsets, ctx.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.core.layout import View
+from lowprec.core.layout import HOST, View
 from lowprec.dispatch.caching import SIGNATURES, prepared
 from lowprec.dispatch.torch_operators import define, detached
 from lowprec.interop import Framework, device_label
@@ -55,8 +55,10 @@ def product_of(a: Placement, b: Placement, dtype: str, native: bool = False) -> 
 
 
 def _multiply_values(a: Placement, b: Placement, dtype: str, left: Any, right: Any) -> Tensor:
-    turned = QuantizedArray._wrap(b.header.transposed(), right, b.transposed())
-    product = routes.multiply(QuantizedArray._wrap(a.header, left, a), turned, None, None, dtype)
+    factors = [QuantizedArray._wrap(q.header, own, q) for q, own in ((a, left), (b, right))]
+    if a.device == HOST:  # With a in pieces, b would be decoded again for each.
+        factors = [q.dequantize("float64" if dtype == "float64" else "float32") for q in factors]
+    product = routes.multiply(factors[0], factors[1].T, None, None, dtype)
     return product.detach()  # So that it is no view, which a caller could not change in place.
 
 

@@ -114,7 +114,7 @@ inline void fetch_to_cache(const void* source, u32 bytes) {
         asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 }
 
-// Opens each time that a number of threads have arrived. Others may wait for that.
+// Opens each time that a number of threads have arrived. Others may wait for that, each alone.
 struct Gate {
     u64 state;
 
@@ -127,7 +127,7 @@ struct Gate {
         asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
-    // `parity` is 0 for the first opening, 1 for the second, and so on. A new gate is open to 1.
+    // `parity` is 0 for the first opening, 1 for the second, and so on.
     void await(u32 parity) {
         #define AWAIT(how)                                                                     \
             asm volatile("{ .reg .pred open; again: mbarrier." how ".parity.shared.b64 open, " \
@@ -137,6 +137,16 @@ struct Gate {
         else AWAIT("test_wait");
     }
 };
+
+// A barrier of the hardware's own, which costs less than a gate. COUNT threads take part, and only
+// those that wait are held up. Numbers 0 and 1 have other uses.
+template <int COUNT> inline void pass_barrier(int number) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 + number), "n"(COUNT) : "memory");
+}
+
+template <int COUNT> inline void await_barrier(int number) {
+    asm volatile("bar.sync %0, %1;" ::"r"(2 + number), "n"(COUNT) : "memory");
+}
 
 // For the COUNT threads that have not ended, in each of SIZE thread blocks. Several blocks make a
 // cluster, in which each can read the others' shared memory. That needs sm_90.

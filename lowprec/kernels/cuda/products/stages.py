@@ -14,7 +14,7 @@ template <int N> struct alignas(N < 4 ? 4 * N : 16) Words {
     u32 words[N];
 };
 
-// DEPTH positions of a tile. Past any end, codes, x and scales are zeros.
+// DEPTH positions of a tile. Past the length, codes, x and scales are zeros.
 struct alignas(BY_WARPGROUPS ? 1024 : 128) Stage {
     static constexpr int CODE_PIECES = DEPTH * BITS / 128, X_PIECES = DEPTH / 8;  // Of 16 bytes.
 

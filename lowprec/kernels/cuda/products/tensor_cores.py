@@ -181,15 +181,15 @@ struct Shared {
         Sums::Stored sums;
     };
     float line_scales[ROWS], biases[ROWS];
-    Gate filled[STAGES], emptied[STAGES];
+    Gate filled[STAGES];  // The barrier of a stage's number says that it has been emptied.
     bool has_large_scale[STAGES][FEEDERS / 32];  // As each feeding warp saw it.
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "Python sets other shared memory aside");
 
 // Which stage is next, and which opening of its gate.
 struct Turn {
-    u32 parity;
     int stage = 0;
+    u32 parity = 0;
 
     void advance() {
         if (++stage == STAGES) stage = 0, parity ^= 1;
@@ -202,7 +202,7 @@ inline void feed(Shared& shared, const Product& product, const Tile& tile, int s
     Feed feed(product, tile, start);
     if (start < end) feed.scales.fetch(product, start);
     await_earlier_kernel();
-    Turn filling = {1}, arriving = {0};
+    Turn filling, arriving;
     #pragma unroll 1
     for (int position = start - IN_FLIGHT * DEPTH; position < end; position += DEPTH) {
         if (position >= start) {
@@ -219,7 +219,7 @@ inline void feed(Shared& shared, const Product& product, const Tile& tile, int s
             arriving.advance();
         }
         if (feed.start < end) {
-            shared.emptied[filling.stage].await(filling.parity);
+            if (position > start) await_barrier<THREADS>(filling.stage);
             feed.fill(shared.stages[filling.stage], product);
             filling.advance();
         }
@@ -279,14 +279,14 @@ inline void work(Shared& shared, const Product& product, const Tile& tile, int s
     }
     Sums sums(product, tile);
     #pragma unroll 1
-    for (Turn turn = {0}; start < end; start += DEPTH, turn.advance()) {
+    for (Turn turn; start < end; start += DEPTH, turn.advance()) {
         Stage& stage = shared.stages[turn.stage];
         shared.filled[turn.stage].await(turn.parity);
         // Asked of the whole warp, so that the compiler knows that the lanes agree.
         if (WATCHES_SCALES && !__any_sync(ALL_LANES, *(u32*)shared.has_large_scale[turn.stage]))
             sums.add<WATCHES_SCALES>(stage, start);
         else sums.add<IS_FLOAT4 && HAS_GLOBAL_SCALE>(stage, start);
-        shared.emptied[turn.stage].arrive();
+        if (start + STAGES * DEPTH < end) pass_barrier<THREADS>(turn.stage);
     }
     sync_threads<WORKERS>();
     sums.store(shared.sums);
@@ -306,10 +306,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     u32 stages = ((u32)product.length + DEPTH - 1) / DEPTH * tile.has_weights;
     u32 rank = blockIdx.x % SPLIT;
     int start = stages * rank / SPLIT * DEPTH, end = stages * (rank + 1) / SPLIT * DEPTH;
-    if (threadIdx.x < STAGES) {
-        shared.filled[threadIdx.x].expect(FEEDERS);
-        shared.emptied[threadIdx.x].expect(WORKERS);
-    }
+    if (threadIdx.x < STAGES) shared.filled[threadIdx.x].expect(FEEDERS);
     __syncthreads();
     if (__shfl_sync(ALL_LANES, threadIdx.x, 0) >= WORKERS) feed(shared, product, tile, start, end);
     else work(shared, product, tile, start, end);
