@@ -106,7 +106,7 @@ class StandIn(ModuleType):
     def _launch_early(self, config, function, pointers, _):
         *sizes, stream, first, count = struct.unpack_from("7IPPI", config)
         attributes = dict(struct.iter_unpack("I4xI60x", ctypes.string_at(first, 72 * count)))
-        self._launch(function.value, *sizes, stream, pointers.value, 0)
+        self._launch(function.value or 0, *sizes, stream, pointers.value, 0)
         self.events[-1].attributes.update(attributes)
 
     def _launch(self, function, blocks, _y, _z, threads, _ty, _tz, shared, stream, pointers, _):

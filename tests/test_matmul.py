@@ -215,6 +215,17 @@ def test_unsigned_offsets_do_not_wrap(any_backend):
     assert_product(lp.matmul(x, q, offsets=offsets), x, q, offsets=offsets)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_weights_beyond_four_gigabytes(dtype):
+    x = dense(CUPY, (2, 8192), dtype)
+    experts = lp.empty((1025, 512, 8192), "int8", like=x)
+    last = lp.quantize(dense(CUPY, (512, 8192), dtype), "int8", out=experts[-1]).T
+    offsets = CUPY.array(np.int32([0] * 1024 + [2]))
+    assert_product(lp.matmul(x, experts.mT, offsets=offsets), x, last)
+    assert_product((x @ experts.reshape(-1, 8192).T)[:, -512:], x, last)
+
+
 def test_float64_is_summed_in_float64(backend):
     x, q = dense(backend, (3, 200), "float64"), quantized(backend, (20, 200), "int8").T
     exact = host(x) @ host(q.dequantize("float64"))

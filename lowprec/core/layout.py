@@ -59,7 +59,7 @@ def row_stride(shape: Shape, strides: Shape) -> int | None:
     steps = [axis for axis in zip(shape[:-1], strides[:-1], strict=True) if axis[0] > 1]
     is_even = all(outer == size * step for (_, outer), (size, step) in itertools.pairwise(steps))
     stride = steps[-1][1] if steps else 0
-    return stride if is_even and 0 <= stride < 1 << 30 and 1 in (shape[-1], strides[-1]) else None
+    return stride if is_even and stride >= 0 and 1 in (shape[-1], strides[-1]) else None
 
 
 def most_stacked_dims(rank: int, is_square: bool) -> int:

@@ -91,9 +91,8 @@ def _on_values(
         own = q if len(parts) == 1 else q[:, part]
         weights = own.T.dequantize(dtype).T if own.axis == -2 else own.dequantize(dtype)
         own_bias = None if bias is None else bias[part]
-        product = framework.product(
-            x, weights, own_bias, target if dtype == problem.dtype else None
-        )
+        target = target if dtype == problem.dtype else None
+        product = framework.product(x, weights, own_bias, target)
         return framework.astype(product, problem.dtype)
 
     product = pieces.joined(problem, (problem.tokens, columns), 1, parts, work)

@@ -1,5 +1,6 @@
 """Every product, in terms of `packed` and of the framework's own. Gradients flow through them."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -70,8 +71,12 @@ def _inner_dtype(problem: Problem) -> str:
     return "float64" if _is_double(problem) else "float32"
 
 
+def _turned(a: QuantizedArray, b: Any, dtype: str) -> Any:
+    return multiply(b.T, a.T, None, None, dtype).T
+
+
 def _of_quantized(problem: Problem, a: QuantizedArray, b: Any, bias: Any, offsets: Any) -> Any:
-    """Some rows of `a` at a time. Against a dense matrix it stays packed, as `(b.T @ a.T).T`."""
+    """Some rows of `a` at a time. Against a dense matrix it stays packed."""
     framework, columns, inner = problem.framework, b.shape[-1], _inner_dtype(problem)
     if a.ndim == 1 or (a.ndim > 2 and a.axis == -1 and Blocks.of(a.format).rows == 1):
         a = a.reshape(problem.tokens, a.shape[-1])
@@ -83,10 +88,8 @@ def _of_quantized(problem: Problem, a: QuantizedArray, b: Any, bias: Any, offset
     def work(part: slice, target: Any) -> Any:
         own = whole if len(parts) == 1 else whole[part]
         if is_turned:
-            turned = with_bias(
-                problem, bias, lambda dtype: multiply(b.T, own.T, None, None, dtype).T
-            )
-            return framework.contiguous(turned)
+            product_in = functools.partial(_turned, own, b)
+            return framework.contiguous(with_bias(problem, bias, product_in))
         ends = offsets
         if offsets is not None and part.start:
             ends = experts.shifted(framework, offsets, part.start)

@@ -60,7 +60,7 @@ def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu)
         return row_tiles * turns, packed
 
     constants: dict[str, Any]
-    if not tilings.suits_tensor_cores(operation, length, gpu):
+    if not tilings.suits_tensor_cores(operation, max(length, stride), gpu):
         side = 16 if tokens <= 16 * experts else 64
         constants = {"THREADS": THREADS, "TOKENS": side, "ROWS": side}
         constants |= {"GROUP": plan.scheme.block_columns or 0, "ACROSS_ROWS": plan.axis == -1}
@@ -80,8 +80,7 @@ def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu)
     tiles, packed = grid(fitted.tiling.tokens, fitted.tiling.rows)
     starts_early, shared = gpu.capability >= 90, fitted.shared_bytes
     if starts_early:  # Blocks would otherwise crowd onto the multiprocessors that are free first.
-        shared = max(
-            shared, gpu.shared_bytes_to_admit(ceil_div(tiles * split, gpu.multiprocessors))
-        )
+        each = ceil_div(tiles * split, gpu.multiprocessors)
+        shared = max(shared, gpu.shared_bytes_to_admit(each))
     step = Pass(kernel, operation.operands, None, fitted.tiling.threads, starts_early, split)
     return [Launch(step, tiles * split, packed, shared)]

@@ -124,45 +124,65 @@ def most_packed_tokens(operation: Multiply, gpu: Gpu) -> int:
     return 768 if gpu.has_warpgroups and is_best_case else 320
 
 
+class _Stages(NamedTuple):
+    depth: int
+    number: int
+    scales: Staging
+    offsets: Staging
+    shared_bytes: int  # The size of the CUDA text's `Shared`.
+
+
+def _stages(
+    operation: Multiply, tiling: Tiling, depth: int, gpu: Gpu, groups: int | None
+) -> _Stages:
+    """As many of this depth as fit."""
+    scheme, group = operation.scheme, group_of(operation)
+    is_compact = operation.scale_layout == "compact" or not scheme.has_gemm_layout
+
+    def staged(size: int) -> Staging:
+        alignment = 0 if groups is None else math.gcd(16, groups * size) if is_compact else 4
+        return Staging.of(size, group, depth, alignment)
+
+    scales = staged(dtypes.itemsize(scheme.scale_storage)) if group else Staging()
+    offsets = staged(4) if scheme.has_offset else Staging()
+    unit = 1024 if tiling.by_warpgroups else 128
+    row_bytes = depth * scheme.element.bits // 8 + scales.pitch + offsets.pitch
+    stage = round_up(tiling.tokens * depth * 2 + tiling.rows * row_bytes + (not group), unit)
+    sums = round_up(4 * tiling.warps_deep * tiling.tokens * (tiling.rows + 4), unit)
+    for number in range(tiling.stages, 0, -1):
+        shared = max(number * stage, sums) + round_up(8 * tiling.rows + 12 * number, unit)
+        if shared <= gpu.shared_bytes:
+            break
+    return _Stages(depth, number, scales, offsets, shared)
+
+
+def _registers(tiling: Tiling, scales_sums: bool, has_offset: bool) -> int:
+    """About as many as a worker needs for its sums and weights."""
+    row_tiles = tiling.rows // tiling.warps_down // 16
+    sums = row_tiles * (1 + scales_sums) + (scales_sums and has_offset)
+    weights = row_tiles * (32 if tiling.by_warpgroups else 16)
+    return 4 * ceil_div(tiling.tokens, 8) * sums + weights + 16
+
+
 def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> Fitted | None:
-    scheme, group, bits = operation.scheme, group_of(operation), operation.scheme.element.bits
+    group, bits = group_of(operation), operation.scheme.element.bits
     scales_weights = _scales_weights(operation, tiling.tokens)
     scales_sums = group > 0 and not scales_weights
     run = math.gcd(128 // bits, group // 4 * scales_sums)
 
-    row_tiles = tiling.rows // tiling.warps_down // 16
-    sums = row_tiles * (1 + scales_sums) + (scales_sums and scheme.has_offset)
-    registers = 4 * ceil_div(tiling.tokens, 8) * sums + 16
-    registers += row_tiles * (32 if tiling.by_warpgroups else 16)
+    registers = _registers(tiling, scales_sums, operation.scheme.has_offset)
     at_launch = min(512 // ceil_div(tiling.threads, 128) // 8 * 8, 255)
     kept, taken = _SHARED_REGISTERS if tiling.by_warpgroups and registers > 144 else (0, 0)
     if registers + 24 * (not tiling.by_warpgroups) > (taken or at_launch):  # Warps load x too.
         return None
 
-    def staged(size: int, depth: int) -> Staging:
-        if not group:
-            return Staging()
-        if groups is None:
-            return Staging.of(size, group, depth, 0)
-        is_compact = operation.scale_layout == "compact" or not scheme.has_gemm_layout
-        return Staging.of(size, group, depth, math.gcd(16, groups * size) if is_compact else 4)
-
-    unit, depth = (1024, tiling.depth) if tiling.by_warpgroups else (128, tiling.depth * 4 // bits)
     shallowest = max(128, 4 * run * tiling.warps_deep)
-    depth = max(depth, shallowest)
-    while True:
-        scales = staged(dtypes.itemsize(scheme.scale_storage), depth)
-        offsets = staged(4, depth) if scheme.has_offset else Staging()
-        row_bytes = depth * bits // 8 + scales.pitch + offsets.pitch
-        stage = round_up(tiling.tokens * depth * 2 + tiling.rows * row_bytes + (not group), unit)
-        spare = round_up(8 * tiling.rows + 12 * tiling.stages, unit)
-        stages = min((gpu.shared_bytes - spare) // stage, tiling.stages)
-        if stages >= min(tiling.stages, 3) or depth == shallowest:
-            break
-        depth //= 2
-    stored_sums = round_up(4 * tiling.warps_deep * tiling.tokens * (tiling.rows + 4), unit)
-    shared = max(stages * stage, stored_sums) + round_up(8 * tiling.rows + 12 * stages, unit)
-    if stages < 2 or shared > gpu.shared_bytes:
+    depth = max(tiling.depth if tiling.by_warpgroups else tiling.depth * 4 // bits, shallowest)
+    stages = _stages(operation, tiling, depth, gpu, groups)
+    while stages.number < min(tiling.stages, 3) and stages.depth > shallowest:
+        stages = _stages(operation, tiling, stages.depth // 2, gpu, groups)
+    depth, number, scales, offsets, shared = stages
+    if number < 2:
         return None
 
     by_registers = 1 if tiling.by_warpgroups else at_launch // (registers + 16)
@@ -177,7 +197,7 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
         "WARPS_DEEP": tiling.warps_deep,
         "BY_WARPGROUPS": tiling.by_warpgroups,
         "DEPTH": depth,
-        "STAGES": stages,
+        "STAGES": number,
         "RUN": run,
         "GROUP": group,
         "SCALES_WEIGHTS": scales_weights,
