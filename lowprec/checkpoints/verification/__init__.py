@@ -1,6 +1,5 @@
 """Whether transformers makes of a converted model something close to the original."""
 
-import importlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +9,10 @@ import numpy as np
 
 from lowprec.checkpoints import configs
 from lowprec.checkpoints.devices import gpu_ordinal
+from lowprec.checkpoints.extras import needing
 from lowprec.checkpoints.locate import CONFIG, CONFIG_LIMIT, locate
-from lowprec.checkpoints.verification.text import read_text
+from lowprec.checkpoints.text import read_text
+from lowprec.checkpoints.verification.text import BUILT_IN
 from lowprec.files.documents import read_object
 
 LARGEST_KL = 1.0
@@ -26,15 +27,17 @@ def verify(
     original: str, converted: str, text_file: Path | None, device_name: str, largest_kl: float
 ) -> dict[str, Any]:
     """One model is in memory at a time. `failures` in the result is empty if all is well."""
-    ordinal, text = gpu_ordinal(device_name), read_text(text_file)
-    running = _import_running()
+    ordinal, text = gpu_ordinal(device_name), read_text(text_file) if text_file else BUILT_IN
+    with needing("verify", "torch transformers compressed-tensors accelerate"):
+        from lowprec.checkpoints.hosting import Failure
+        from lowprec.checkpoints.verification import running
     device = running.choose_device(device_name, ordinal)
     folders = _folder(original), _folder(converted)
     try:
         before = running.Loaded(folders[0], device)
         batches, notes = running.batches_for(before, folders, text)
         wanted = before.observe(batches)
-    except running.Failure as failure:
+    except Failure as failure:
         raise ValueError(f"the original, {original}, {failure}") from None
     if not all(np.isfinite(output).all() for output in wanted.outputs):
         raise ValueError(f"the original, {original}, gives values that are not finite")
@@ -50,7 +53,7 @@ def verify(
     try:
         got = running.Loaded(folders[1], device).observe(batches)
         has_same_tokens = running.has_same_tokens(folders, text)
-    except running.Failure as failure:
+    except Failure as failure:
         return report | {"failures": [f"{converted} {failure}"]}
     report["missing"] = _new_names(got.missing, wanted.missing)
     report["unexpected"] = _new_names(got.unexpected, wanted.unexpected)
@@ -80,16 +83,6 @@ def verify(
         if report[key] is not None and report[key] > limit
     ]
     return report | {"failures": failures}
-
-
-def _import_running() -> Any:
-    try:
-        return importlib.import_module("lowprec.checkpoints.verification.running")
-    except ImportError as error:
-        raise ImportError(
-            f"verify needs {error.name}; run: pip install torch transformers compressed-tensors "
-            "accelerate"
-        ) from None
 
 
 def _folder(model: str) -> Path:

@@ -1,19 +1,21 @@
 """Loading and running one model with transformers, just as its user would."""
 
-import contextlib
-import importlib
 import inspect
-import io
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-# By name, so that a type check does not have to read all of it.
-transformers: Any = importlib.import_module("transformers")
+from lowprec.checkpoints.hosting import (
+    class_of,
+    quietly,
+    token_arguments,
+    tokenizer_in,
+    transformers,
+    window_length,
+)
 
 _WINDOW, _MOST_WINDOWS = 256, 8  # Tokens.
 _MASK_EVERY = 7
@@ -21,10 +23,6 @@ _SAMPLE_SIZE = 1 << 14  # Values of each weight.
 _QUANTIZER_FIELDS = ("weight_scale", "_scale_inv", "_global_scale", "_zero_point", "input_scale")
 
 Batch = dict[str, Any]
-
-
-class Failure(Exception):
-    """Its text follows the name of a model."""
 
 
 class Observation(NamedTuple):
@@ -44,33 +42,18 @@ def choose_device(name: str, ordinal: int) -> str:
     return f"cuda:{ordinal}"
 
 
-@contextlib.contextmanager
-def _quietly(failure: str) -> Iterator[None]:
-    """The loaders' own reports and progress bars would bury ours."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            yield
-    except Exception as error:  # A model's own code may raise anything.
-        reason = " ".join(str(error).split())[:400]
-        raise Failure(f"{failure} in transformers: {type(error).__name__}: {reason}") from None
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
 class Loaded:
     def __init__(self, folder: Path, device: str) -> None:
-        with _quietly("does not load"):
+        with quietly("does not load"):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             torch.manual_seed(0)  # For any weights that both models lack.
-            self.model, self._report = _class_of(config).from_pretrained(
+            self.model, self._report = class_of(config).from_pretrained(
                 folder, device_map=device, output_loading_info=True, trust_remote_code=False
             )
 
     def observe(self, batches: Sequence[Batch]) -> Observation:
         missing, model = sorted(self._report["missing_keys"]), self.model
-        with _quietly("does not run"), torch.no_grad():
+        with quietly("does not run"), torch.no_grad():
             results = [self._run(batch) for batch in batches]
             # Only now, since compressed-tensors unpacks its weights in the first call.
             weights = {name: w for name, w in model.named_parameters() if w.is_floating_point()}
@@ -100,14 +83,6 @@ class Loaded:
         return rows, key in keys[:2] and rows.shape[1] > 1
 
 
-def _class_of(config: Any) -> Any:
-    for name in config.architectures or ():
-        if hasattr(transformers, name):
-            return getattr(transformers, name)
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
-
-
 def _sample(weight: Any) -> np.ndarray:
     places = np.random.default_rng(0).integers(weight.numel(), size=_SAMPLE_SIZE)
     return weight.reshape(-1)[torch.from_numpy(places)].double().cpu().numpy()
@@ -118,17 +93,14 @@ def batches_for(
 ) -> tuple[list[Batch], list[str]]:
     """The arguments of each call, and notes on what they are."""
     model, notes = loaded.model, []
-    with _quietly("cannot be given input"):
+    with quietly("cannot be given input"):
         takes = inspect.signature(model.forward).parameters
         signal = _signal(model, takes)
         if signal:
             notes.append(f"its {' and '.join(signal)} are seeded noise")
-        names = ["input_ids"] if model.main_input_name == "input_ids" else []
-        if model.config.is_encoder_decoder and "decoder_input_ids" in takes:
-            names.append("decoder_input_ids")
-        if not names:
+        if not (names := token_arguments(model)):
             return [signal], notes
-        tokenizer = next(filter(None, map(_tokenizer, folders)), None)
+        tokenizer = next(filter(None, map(tokenizer_in, folders)), None)
         if tokenizer is None:
             notes.append("there is no tokenizer, so the text's bytes stand for tokens")
         windows = _windows(model, tokenizer, text)
@@ -137,28 +109,16 @@ def batches_for(
 
 def has_same_tokens(folders: Sequence[Path], text: str) -> bool:
     """Whether the second folder's tokenizer agrees with the first's, if that has one."""
-    with _quietly("cannot be given input"):
-        original, converted = map(_tokenizer, folders)
+    with quietly("cannot be given input"):
+        original, converted = map(tokenizer_in, folders)
         if original is None or converted is None:
             return original is None
         return original(text).input_ids == converted(text).input_ids
 
 
-def _tokenizer(folder: Path) -> Any:
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception:  # It fails in many ways where there are no files to build one from.
-        return None
-    # For some models it then makes one that knows nothing but its special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 8 else None
-
-
 def _windows(model: Any, tokenizer: Any, text: str) -> list[Any]:
     config = model.config.get_text_config(decoder=True)
-    limits = (
-        getattr(config, f"max_{key}", None) for key in ("position_embeddings", "target_positions")
-    )
-    length = min([_WINDOW, *(limit - 2 for limit in limits if limit and limit > 2)])
+    length = window_length(model, _WINDOW)
     if tokenizer is None:
         tokens = torch.tensor([byte % config.vocab_size for byte in text.encode()])
     else:

@@ -1,12 +1,6 @@
-"""The text that two models are compared on."""
+"""The text that two models are compared on, unless the user gives another."""
 
-import codecs
-from pathlib import Path
-
-from lowprec.files.documents import blaming
-
-_MOST_BYTES = 1 << 20  # Far more than the tokens that are used.
-_BUILT_IN = """\
+BUILT_IN = """\
 The ferry leaves the harbour at seven each morning, whatever the weather. Most of its passengers \
 work on the mainland, and they know one another well enough to sit in silence. In winter the \
 crossing takes almost an hour, because the captain steers wide of the sandbank to the north.
@@ -35,19 +29,3 @@ Thank you for your letter of 14 March. We have looked into the matter, and we ag
 charged twice. The money will be back in your account within five working days. \
 Please let us know if there is anything else that we can do.
 """
-
-
-def read_text(path: Path | None) -> str:
-    if path is None:
-        return _BUILT_IN
-    with blaming(path):
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES)
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:  # An incremental decoder lets the last character be cut short.
-            text = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")().decode(data)
-        except UnicodeDecodeError:
-            raise ValueError("it is not UTF-8 or UTF-16 text") from None
-        if "\0" in text or not text.strip():
-            raise ValueError("it is not text" if text.strip() else "it holds no text")
-    return text
