@@ -5,6 +5,7 @@ from lowprec.api import (
     dequantize,
     empty,
     fake_quantize,
+    gptq,
     matmul,
     quantize,
     quantize_both,
@@ -12,7 +13,7 @@ from lowprec.api import (
 )
 from lowprec.blocked import from_blocked, to_blocked
 from lowprec.files import load, save
-from lowprec.formats import FP8, MXFP4, MXFP6, MXFP8, NVFP4, Format, Int4, Int8
+from lowprec.formats import FP8, MXFP4, MXFP6, MXFP8, MXINT8, NF4, NVFP4, Format, Int, Int4, Int8
 from lowprec.interop.safe_globals import allow_in_torch_load as _allow_in_torch_load
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import QuantizedArray
@@ -26,9 +27,12 @@ __all__ = [
     "MXFP4",
     "MXFP6",
     "MXFP8",
+    "MXINT8",
+    "NF4",
     "NVFP4",
     "DelayedScaling",
     "Format",
+    "Int",
     "Int4",
     "Int8",
     "QuantizedArray",
@@ -41,6 +45,7 @@ __all__ = [
     "empty",
     "fake_quantize",
     "from_blocked",
+    "gptq",
     "load",
     "matmul",
     "quantize",

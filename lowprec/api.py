@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lowprec import engine, products
+from lowprec import engine, feedback, products
 from lowprec.core.arguments import check_flag, is_integer
 from lowprec.dispatch.caching import format_of
 from lowprec.engine import BOTH, Options
@@ -25,6 +25,10 @@ def quantize(
     scale_layout: str = "compact",
     batch_dims: int = 0,
     amax: Any = None,
+    search: bool = False,
+    importance: Any = None,
+    scale: Any = None,
+    offset: Any = None,
     rounding: str = "nearest",
     seed: Any = None,
     out: QuantizedArray | None = None,
@@ -38,14 +42,20 @@ def quantize(
         axis: The axis that blocks run along. The result stores it last.
         scale_layout: "compact", or "gemm" for the order that matrix multiplies read.
         batch_dims: Each index of this many first dimensions gets its own tensor-wide scale.
-        amax: For per-tensor FP8 and NVFP4, a number or scalar array to use as x's amax. With
+        amax: For per-tensor formats and NVFP4, a number or scalar array to use as x's amax. With
             `batch_dims`, an array has the shape of those dimensions.
+        search: Whether each block takes, of a few scales, the one with the least squared error.
+        importance: With `search`, a weight for the squared error at each position along the axis.
+        scale: Scales to use as they are, shaped and typed as those of a compact result.
+        offset: The same for the offsets of an asymmetric format, which needs both.
         rounding: "nearest" or "stochastic".
         seed: For stochastic rounding, an int, a `RandomState` or a JAX key.
         out: A matching result to overwrite and return.
         noop: With `out`, a bool or a scalar array. When true, nothing changes.
     """
-    options = Options(scale_layout, amax, rounding, seed, noop, batch_dims)
+    options = Options(
+        scale_layout, amax, rounding, seed, noop, batch_dims, search, importance, scale, offset
+    )
     outs = None if out is None else [out]
     return engine.quantize(x, format, (_one_axis(axis),), options, outs)[0]
 
@@ -68,6 +78,10 @@ def quantize_both(
     scale_layout: str = "compact",
     batch_dims: int = 0,
     amax: Any = None,
+    search: bool = False,
+    importance: Any = None,
+    scale: Any = None,
+    offset: Any = None,
     rounding: str = "nearest",
     seed: Any = None,
     out: QuantizedPair | None = None,
@@ -76,10 +90,13 @@ def quantize_both(
 ) -> QuantizedPair:
     """Quantize along axes -1 and -2 from one read of x. Options are those of `quantize`.
 
-    A direction that `out` has dropped is skipped.
+    A direction that `out` has dropped is skipped. `importance`, and a `scale` that is not the whole
+    tensor's, belong to one axis and are refused.
     """
     _both_axes(axis)
-    options = Options(scale_layout, amax, rounding, seed, noop, batch_dims)
+    options = Options(
+        scale_layout, amax, rounding, seed, noop, batch_dims, search, importance, scale, offset
+    )
     if out is None:
         return QuantizedPair._wrap(*engine.quantize(x, format, BOTH, options))
     halves = kept_halves(out)
@@ -96,6 +113,10 @@ def quantize_many(
     scale_layout: str = "compact",
     batch_dims: int = 0,
     amax: Iterable[Any] | None = None,
+    search: bool = False,
+    importance: Iterable[Any] | None = None,
+    scale: Iterable[Any] | None = None,
+    offset: Iterable[Any] | None = None,
     rounding: str = "nearest",
     seed: Any = None,
     out: Iterable[Any] | None = None,
@@ -103,8 +124,8 @@ def quantize_many(
 ) -> list[Any]:
     """Quantize several arrays in a few launches, to results or, with `both`, to pairs.
 
-    `formats` is one format or one for each array; `amax` and `out` have an entry for each. Other
-    options are those of `quantize`.
+    `formats` is one format or one for each array; `amax`, `importance`, `scale`, `offset` and `out`
+    have an entry for each. Other options are those of `quantize`.
     """
     check_flag("both", both)
     if both:
@@ -116,10 +137,11 @@ def quantize_many(
         formats = [formats]
     else:
         formats = _listed(formats, "formats", len(xs))
-    amax = None if amax is None else _listed(amax, "amax", len(xs))
+    given = {"amax": amax, "importance": importance, "scale": scale, "offset": offset}
+    own = {name: _listed(each, name, len(xs)) for name, each in given.items() if each is not None}
     out = None if out is None else _listed(out, "out", len(xs))
-    options = Options(scale_layout, None, rounding, seed, noop, batch_dims)
-    return engine.quantize_many(xs, formats, axes, options, amax, out)
+    options = Options(scale_layout, None, rounding, seed, noop, batch_dims, search)
+    return engine.quantize_many(xs, formats, axes, options, own, out)
 
 
 def _listed(items: Any, argument: str, count: int | None = None) -> list[Any]:
@@ -141,6 +163,10 @@ def fake_quantize(
     scale_layout: str = "compact",
     batch_dims: int = 0,
     amax: Any = None,
+    search: bool = False,
+    importance: Any = None,
+    scale: Any = None,
+    offset: Any = None,
     rounding: str = "nearest",
     seed: Any = None,
     out: Any = None,
@@ -150,7 +176,9 @@ def fake_quantize(
 
     `out` is a plain array, which sets the dtype and may be x itself.
     """
-    options = Options(scale_layout, amax, rounding, seed, noop, batch_dims)
+    options = Options(
+        scale_layout, amax, rounding, seed, noop, batch_dims, search, importance, scale, offset
+    )
     return engine.fake_quantize(x, format, _one_axis(axis), options, out)
 
 
@@ -203,6 +231,27 @@ def matmul(
     return products.matmul(a, b, bias, offsets, out_dtype, out)
 
 
-def amax(x: Any) -> Any:
-    """The largest magnitude in x, as a float32 scalar array on x's device; NaN if x holds one."""
-    return engine.amax(x)
+def gptq(
+    w: Any, format: Format | str, hessian: Any, *, damping: float = 0.01, amax: Any = None
+) -> QuantizedArray:
+    """Quantize a weight so that `x @ w.T` changes least, by feeding each column's error forward.
+
+    The result is an ordinary one along axis -1. This cannot be traced, and waits for the device.
+
+    Args:
+        w: A matrix `[N, K]`.
+        format: A format or a name.
+        hessian: `x.T @ x` at any scale, `[K, K]`, in the framework of w and on its device.
+        damping: The part of its mean diagonal to add to the diagonal. It is raised if the Hessian
+            is too near to singular.
+        amax: As for `quantize`.
+    """
+    return feedback.gptq(w, format, hessian, damping, amax)
+
+
+def amax(x: Any, *, hadamard: int | None = None) -> Any:
+    """The largest magnitude in x, as a float32 scalar array on x's device; NaN if x holds one.
+
+    With `hadamard` it is that of a copy rotated along the last axis, as such a format's `amax=` is.
+    """
+    return engine.amax(x, hadamard)

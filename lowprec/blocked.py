@@ -4,7 +4,7 @@ from typing import Any
 
 from lowprec import dispatch, interop
 from lowprec.core.arguments import is_integer
-from lowprec.core.elements import FLOAT_ELEMENTS
+from lowprec.core.elements import E4M3
 from lowprec.core.layout import ScaleGrid
 from lowprec.core.operations import RearrangeScales
 from lowprec.core.scheme import Scheme
@@ -48,7 +48,7 @@ def _matrix_shape(array: Any, argument: str) -> tuple[int, int]:
 @constant
 def _operation(old: str, new: str) -> RearrangeScales:
     """As for a result with a one-byte scale for each value."""
-    scheme = Scheme(FLOAT_ELEMENTS["e4m3"], (1, 1), "mx", "float8_e8m0fnu")
+    scheme = Scheme(E4M3, (1, 1), "mx", "float8_e8m0fnu")
     return RearrangeScales(scheme, (-1, -1), (old, new))
 
 

@@ -122,10 +122,12 @@ class QuantizedPair:
             if hasattr(wanted, "__len__") or wanted not in (None, True, False):
                 raise TypeError(f"{name} is {wanted!r}; it must be True, False or None")
             if wanted and halves[index] is None:
-                if not (source.format._scheme.is_square or source.format._scheme.is_per_tensor):
+                scheme = source.format._scheme
+                if scheme.hadamard or not (scheme.is_square or scheme.is_per_tensor):
                     raise ValueError(
                         f"the {name} half of {source.format} cannot be derived: only square blocks "
-                        "and per-tensor FP8 are the same both ways. Quantize the input again"
+                        "and per-tensor scales, unrotated, are the same both ways. Quantize the "
+                        "input again"
                     )
                 halves[index] = _other_direction(source)
             elif wanted is not None and not wanted:

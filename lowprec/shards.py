@@ -107,10 +107,11 @@ def _alike(
 
 def _check_cuts(shards: Sequence[QuantizedArray], plan: Plan) -> None:
     scheme, rank = plan.scheme, len(plan.shape)
-    if plan.axis == -rank and not scheme.is_per_tensor:
-        block = scheme.block_columns
-    else:
-        block = scheme.block_rows if rank == 2 else 1
+    blocks = Blocks.of(shards[0].format)
+    block: int | None = blocks.rows if rank == 2 else 1
+    if plan.axis == -rank:
+        block = blocks.grain if blocks.columns or scheme.is_per_tensor else None
+    unit = blocks.grain_name if plan.axis == -rank else "block"
     filled = [(index, q.shape[0]) for index, q in enumerate(shards) if q.shape[0]]
     for index, size in filled[:-1]:
         if block is None:
@@ -120,6 +121,6 @@ def _check_cuts(shards: Sequence[QuantizedArray], plan: Plan) -> None:
             )
         if size % block:
             raise ValueError(
-                f"qs[{index}] cuts a block: its first dimension is {size}, and in every shard but "
+                f"qs[{index}] cuts a {unit}: its first dimension is {size}, and in every shard but "
                 f"the last it must be a multiple of {block}"
             )

@@ -153,6 +153,11 @@ class DelayedScaling(_State):
         scheme = self._format._scheme
         if not scheme.is_per_tensor:
             raise ValueError(f"format is {self._format}; it must be per-tensor FP8, such as 'fp8'")
+        if scheme.hadamard or not scheme.element.has_nan:
+            raise ValueError(
+                f"format is {self._format}; a delayed scale needs a code for NaN, which e4m3 and "
+                "e5m2 have, and one amax for both directions, which a rotation does not leave"
+            )
         if not is_integer(history) or history < 1:
             raise ValueError(f"history is {history!r}; it must be an integer, 1 or more")
         if not (is_integer(margin) or isinstance(margin, float)) or not -100 <= margin <= 100:

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import typing
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import pytest
 
 import lowprec as lp
 from lowprec.core import operations as ops
-from lowprec.core.elements import FLOAT_ELEMENTS, IntElement
+from lowprec.core.elements import ELEMENTS, Element, IntElement
 from lowprec.core.tasks import Task
 from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning import programs, source
@@ -37,10 +38,11 @@ def quantize(
     layout="compact",
     fake=False,
     stacked=0,
+    search=False,
     **given,
 ):
     restored = dtype if fake else None
-    settings = dtype, axes, layout, (*given.items(),), restored, stacked
+    settings = dtype, axes, layout, (*given.items(),), restored, stacked, search
     return Task(ops.Quantize(scheme(name), *settings), shape)
 
 
@@ -76,6 +78,14 @@ TASKS = [
     quantize("nvfp4", noop="int32", random_state=None, tensor_index=None),
     quantize("fp8", stacked=1),
     quantize("nvfp4", shape=(3, 64, 64), axes=(-1, -2), stacked=1, amax="bfloat16"),
+    quantize("int3-asym-had32", search=True, importance="bfloat16"),
+    quantize("nf4-row", shape=(3, 40001), search=True),
+    quantize("nvfp4-16x16-had16", axes=(-1, -2), search=True),
+    quantize("mxfp6-e5m0", axes=(-2,), fake=True, search=True),
+    quantize("int7-g8-zp", given_scale=None, given_offset=None),
+    dequantize("mxint8-had128"),
+    Task(ops.Rotate(64, "float16", "float32", is_inverse=True), SHAPE),
+    Task(ops.RoundWithFeedback(scheme("nvfp4")), (*SHAPE, 128)),
     Task(ops.Dequantize(scheme("nvfp4"), -1, "gemm", "bfloat16", stacked_dims=1), SHAPE),
     dequantize("fp8-1x128", "float16"),
     dequantize("nvfp4", "float32", axis=-2),
@@ -98,7 +108,8 @@ def test_the_sample_has_every_kernel_rule_and_element():
     assert {kernel.name for kernel in KERNELS + products} == set(source._PIECES)
     assert {kernel.rule for kernel in KERNELS} == {None, *RULES}
     elements = {plan.scheme.element for task in TASKS for plan in task.plans}
-    assert elements >= set(FLOAT_ELEMENTS.values())
+    assert elements >= {ELEMENTS[name] for name in ("e4m3", "e5m2", "e2m3", "e3m2", "e2m1")}
+    assert {type(element) for element in elements} == set(typing.get_args(Element))
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_100a"])
@@ -142,9 +153,9 @@ def test_a_compile_error_carries_the_log():
 
 
 def test_an_element_that_cannot_be_packed_is_refused_by_the_piece_that_packs():
-    three_bits = dataclasses.replace(scheme("int4"), element=IntElement(3))
-    (kernel,) = kernels_of(Task(ops.Quantize(three_bits, "bfloat16", (-1,)), SHAPE))
-    with pytest.raises(RuntimeError, match=r"elements\.ELEMENTS\(1\).*4, 6 and 8 bits"):
+    nine_bits = dataclasses.replace(scheme("int4"), element=IntElement(9))
+    (kernel,) = kernels_of(Task(ops.Quantize(nine_bits, "bfloat16", (-1,)), SHAPE))
+    with pytest.raises(RuntimeError, match=r"elements\.ELEMENTS\(1\).*held in a byte"):
         compiler.compile_source(kernel.source("sm_90"), "sm_90")
 
 

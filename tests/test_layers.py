@@ -18,7 +18,7 @@ LAYERS = [
     {"quantized", "state", "blocked"},
     {"pair", "shards"},
     {"engine", "files"},
-    {"products"},
+    {"products", "feedback"},
     {"api"},
     {"checkpoints", "compat", "jax", "torch"},
     {"cli", "__init__"},
@@ -86,7 +86,7 @@ def test_planning_needs_nothing_of_the_runtime():
 
 def test_results_and_formats_are_reached_through_the_package_interface():
     """The underscored members that docs/architecture.md lists, and no others."""
-    interface = {"_scheme", "_family", "_bits", "_header", "_arrays", "_wrap", "_field"}
+    interface = {"_scheme", "_family", "_header", "_arrays", "_wrap", "_field"}
     interface |= {"_placed", "_placement", "_is_writable"}
     owners = [path for name, path in MODULES.items() if part_of(name) in ("formats", "quantized")]
 

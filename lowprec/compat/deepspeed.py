@@ -29,7 +29,7 @@ def to_deepspeed(q: QuantizedArray) -> tuple[Any, Any]:
         raise ValueError(f"q is in {format}; DeepSpeed's arrays hold only int4 and int8")
     if q.axis != -1:
         raise ValueError(f"q has axis {q.axis}; DeepSpeed's groups run along axis -1")
-    step = 8 // format._bits if format.group_size == "row" else format.group_size
+    step = 8 // format.bits if format.group_size == "row" else format.group_size
     if length % step:
         raise ValueError(
             f"q has rows of {length}; DeepSpeed has no partial groups or bytes, so in {format} "
@@ -37,12 +37,12 @@ def to_deepspeed(q: QuantizedArray) -> tuple[Any, Any]:
         )
     framework, scale = q._placed().framework, q.scale
     if format.rule == "integer":
-        scale = _on_host(framework, scale, lambda d: _group_limits(d, format._bits))
+        scale = _on_host(framework, scale, lambda d: _group_limits(d, format.bits))
     elif format.scale_dtype != "float32":
         scale = _on_host(framework, scale, lambda d: d.astype(np.float32))
     groups = math.prod(scale.shape)
     columns = [field.reshape(groups, 1) for field in (scale, q.offset) if field is not None]
-    data = _swap_nibbles(q.data) if format._bits == 4 else q.data
+    data = _swap_nibbles(q.data) if format.bits == 4 else q.data
     return framework.reinterpret(data, "int8"), framework.concatenate(columns, 1)
 
 

@@ -41,6 +41,13 @@ OPERANDS = {
     "product": Operand("codes"),
     "bias": Operand("typed"),
     "offsets": Operand("typed"),
+    "originals": Operand("plain"),
+    "feedback": Operand("plain"),
+    "columns": Operand("plain"),
+    "errors": Operand("plain"),
+    "given_scale": Operand("plain"),  # Compact, like the next.
+    "given_offset": Operand("plain"),
+    "importance": Operand("typed"),
     "noop": Operand("scalar"),
     "amax": Operand("scalar"),
     "amax_bits": Operand("number"),  # Those of a float32.

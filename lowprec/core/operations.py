@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lowprec.core.elements import FloatElement, IntElement
+from lowprec.core.elements import FloatElement, IntElement, TableElement
 from lowprec.core.layout import Field, Plan, Shape, make_plan
 from lowprec.core.operands import OPERANDS, Given, field_operand
 from lowprec.core.scheme import Scheme
@@ -92,8 +92,17 @@ class Quantize(Operation):
     given: Given = ()
     restored: str | None = None
     stacked_dims: int = 0  # An `amax` array has these dimensions of x.
+    search: bool = False
 
     _required = ("x",)
+
+    @cached_property
+    def measures_tensor(self) -> bool:
+        """For its amax, or else for a NaN that no code and no block's scale could show."""
+        scheme, sources = self.scheme, {"amax", "amax_bits", "multiplier"}
+        if scheme.is_per_tensor:
+            return not scheme.element.has_nan or {*sources, "given_scale"}.isdisjoint(self.operands)
+        return scheme.has_global_scale and sources.isdisjoint(self.operands)
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:
@@ -113,6 +122,12 @@ class Quantize(Operation):
         named |= self._given_fields
         if self.stacked_dims and "amax" in named:
             named["amax"] = Field(shape[: self.stacked_dims], named["amax"].dtype)
+        if "importance" in named:
+            named["importance"] = Field((shape[self.axes[0]],), named["importance"].dtype)
+        if "given_scale" in named:
+            compact = make_plan(self.scheme, shape, self.axes[0], "compact")
+            own = compact.stacked_fields(self.stacked_dims)
+            named |= {f"given_{name}": own[name] for name in ("scale", "offset") if name in own}
         return named
 
 
@@ -202,6 +217,53 @@ class Amax(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Rotate(Operation):
+    """The rotation of a format with `hadamard`, or its inverse, along the last axis of `x`."""
+
+    hadamard: int
+    dtype: str
+    restored: str
+    is_inverse: bool = False
+
+    inputs, outputs = ("x",), ("restored",)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        return {"x": Field(shape, self.dtype), "restored": Field(shape, self.restored)}
+
+
+@dataclass(frozen=True, eq=False)
+class RoundWithFeedback(Operation):
+    """GPTQ's inner loop, on the listed `columns` of a matrix whose scales are known.
+
+    Its shape is the matrix's and then their count. Each is a row of the other arrays. From the last
+    to the first, k is rounded from `source[k] + Σ feedback[j, k] · errors[j]` over j > k, giving
+    `target[k]`, and `errors[k]` is `originals[k] − target[k]`, or 0 where that is not finite.
+    """
+
+    scheme: Scheme
+
+    MOST_COLUMNS = 128
+    outputs = ("target", "errors")
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return ("source", "originals", "feedback", "columns", *self.scheme.field_names[1:])
+
+    def plans(self, shape: Shape) -> tuple[Plan, ...]:
+        return (make_plan(self.scheme, shape[:2], -1, "compact"),)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        rows, _, count = shape
+        values = ("source", "originals", *self.outputs)
+        return {
+            **plans[0].fields,
+            **dict.fromkeys(values, Field((count, rows), "float32")),
+            "feedback": Field((count, count), "float32"),
+            "columns": Field((count,), "int32"),
+        }
+
+
+@dataclass(frozen=True, eq=False)
 class RearrangeScales(Operation):
     """Copy scales from one layout to another, or to the other of the last two axes."""
 
@@ -250,9 +312,8 @@ class UpdateScale(Operation):
         return self._given_fields | {"history": Field(shape, "float32")}
 
 
-_KINDS = {
-    kind.__name__: kind for kind in (*Operation.__subclasses__(), Scheme, FloatElement, IntElement)
-}
+_PARTS = Scheme, FloatElement, IntElement, TableElement
+_KINDS = {kind.__name__: kind for kind in (*Operation.__subclasses__(), *_PARTS)}
 
 
 def _as_json(value: Any) -> dict[str, Any]:

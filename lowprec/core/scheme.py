@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lowprec.core.elements import Element, IntElement
+from lowprec.core.elements import Element
 
 Block = tuple[int, int] | Literal["row", "tensor"]
 
@@ -21,6 +21,7 @@ class Scheme:
     power_of_two: bool = False
     epsilon: float = 0.0
     exponent_carry: int = 0  # MX: added to the bits of an amax before its exponent is taken.
+    hadamard: int = 0  # The length of the runs that are rotated first, if any are.
 
     @property
     def block_rows(self) -> int:
@@ -30,6 +31,10 @@ class Scheme:
     def block_columns(self) -> int | None:
         """None where a block takes in whole rows, whatever their length."""
         return self.block[1] if isinstance(self.block, tuple) else None
+
+    @property
+    def has_zero_point(self) -> bool:
+        return self.rule == "zero_point"
 
     @property
     def is_square(self) -> bool:
@@ -46,7 +51,7 @@ class Scheme:
     @property
     def has_gemm_layout(self) -> bool:
         """Whether `scale_layout="gemm"` differs from the compact layout."""
-        return isinstance(self.block, tuple) and not isinstance(self.element, IntElement)
+        return isinstance(self.block, tuple) and self.rule in ("fp8", "mx", "nvfp4")
 
     @property
     def field_names(self) -> tuple[str, ...]:

@@ -1,19 +1,19 @@
 """Quantizing and dequantizing, a piece at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from lowprec.core import dtypes
-from lowprec.core.elements import FloatElement, IntElement
-from lowprec.core.layout import Plan, Shape, round_up
+from lowprec.core.elements import FloatElement
+from lowprec.core.layout import Plan, ScaleGrid, Shape, make_plan, round_up
 from lowprec.core.operands import field_operand
-from lowprec.core.operations import Quantize
+from lowprec.core.operations import Quantize, Rotate
 from lowprec.core.scheme import Scheme
 from lowprec.core.tasks import Task
-from lowprec.cpu import elements, rules, shifting, statistics
+from lowprec.cpu import elements, rotation, rules, shifting, statistics
 from lowprec.cpu.noise import Noise
 from lowprec.cpu.pieces import (
     PIECE_VALUES,
@@ -28,37 +28,61 @@ from lowprec.cpu.pieces import (
 )
 from lowprec.cpu.rearrange import ScalePlaces, byte_range
 from lowprec.cpu.rules import Scale
+from lowprec.cpu.search import Search
 
 spread = Blocking.spread
+_Parts = Iterable[tuple[Piece, np.ndarray]]  # All the values of some blocks, loaded.
 
 
 def amax(task: Task, operands: dict[str, Any]) -> None:
     operands["statistics"][()] = statistics.tensor_amax(operands["x"])[0]
 
 
+def rotate(task: Task, operands: dict[str, Any]) -> None:
+    operation = task.operation
+    assert isinstance(operation, Rotate)
+    x, restored = as_matrices(operands["x"]), as_matrices(operands["restored"])
+
+    def rotate_piece(piece: Piece) -> None:
+        values = statistics.load(x, piece)
+        rotation.rotate(values, operation.hadamard, operation.is_inverse)
+        restored[piece] = values
+
+    for_each(rotate_piece, _cut_for(x, (1, operation.hadamard)))
+
+
 def quantize(task: Task, operands: dict[str, Any]) -> None:
-    assert isinstance(task.operation, Quantize)
-    scheme = task.operation.scheme
-    tensor_amax = tensor_scale = None
-    if "history" in operands:
-        tensor_scale = _delayed_scale(operands)
-    elif scheme.needs_tensor_amax:
-        tensor_amax = _tensor_amax(operands, task.operation.stacked_dims)
-        if scheme.is_per_tensor:
-            tensor_scale = rules.scale_for(scheme, (tensor_amax,), None)
+    operation = task.operation
+    assert isinstance(operation, Quantize)
     for direction, plan in enumerate(task.plans):
+        if direction == 0 or plan.scheme.hadamard:  # Each direction has its own rotated values.
+            tensor_wide = _tensor_wide(operation, plan, operands)
         fields = {name: operands.get(field_operand(name, direction)) for name in plan.fields}
-        _Quantizer(plan, operands, fields, tensor_amax, tensor_scale).run()
+        _Quantizer(plan, operands, fields, operation.search, *tensor_wide).run()
 
 
-def _tensor_amax(operands: dict[str, Any], stacked_dims: int) -> np.ndarray:
-    """Like all that is tensor-wide, it is a vector with an entry for each stacked tensor."""
+def _tensor_wide(operation: Quantize, plan: Plan, operands: dict[str, Any]) -> tuple[Any, Any]:
+    """The amax of a global scale, or else the tensor's one scale, each with an entry for each
+    stacked tensor.
+    """
+    scheme, dims, x = plan.scheme, operation.stacked_dims, operands["x"]
+    if "history" in operands:
+        return None, _delayed_scale(operands)
+    measured: rules.Statistics = ()
+    if operation.measures_tensor:
+        measured = (statistics.tensor_amax(np.moveaxis(x, plan.axis, -1), dims, scheme.hadamard),)
+    amax = measured[0] if measured else None
     if "amax_bits" in operands:
-        tensors = math.prod(operands["x"].shape[:stacked_dims])
-        return np.full(tensors, operands["amax_bits"], np.uint32).view(np.float32)
-    if "amax" in operands:
-        return np.abs(operands["amax"].astype(np.float32).reshape(-1))
-    return statistics.tensor_amax(operands["x"], stacked_dims)
+        amax = np.full(math.prod(x.shape[:dims]), operands["amax_bits"], np.uint32).view("f4")
+    elif "amax" in operands:
+        amax = np.abs(operands["amax"].astype(np.float32).reshape(-1))
+    if not scheme.is_per_tensor:
+        return amax, None
+    if "given_scale" in operands:
+        stored = operands["given_scale"].reshape(-1)
+        return None, rules.from_stored(scheme, stored, None, None, measured)
+    assert amax is not None
+    return None, rules.scale_for(scheme, (amax,), measured[0] if measured else None)
 
 
 def _delayed_scale(operands: dict[str, Any]) -> Scale:
@@ -100,13 +124,21 @@ def _cut_for(values: np.ndarray, unit: tuple[int, int]) -> Iterator[Piece]:
     return cut(whole(values.shape), unit, _widest(values))
 
 
+def _unit(scheme: Scheme, block: tuple[int, int] = (1, 8)) -> tuple[int, int]:
+    """What pieces are made of: whole blocks, bytes and rotated runs."""
+    return block[0], round_up(block[1], scheme.hadamard or 1)
+
+
 def _restore(
-    codes: np.ndarray, scheme: Scheme, step: np.ndarray, offset: np.ndarray | None, dtype: np.dtype
+    codes: np.ndarray, scheme: Scheme, step: np.ndarray, offset: Any, piece: Piece, dtype: np.dtype
 ) -> np.ndarray:
     values = elements.decode(codes, scheme.element)
     values *= spread(step)
     if offset is not None:
         values += spread(offset)
+    values = Blocking.join(values, piece)
+    if scheme.hadamard:
+        rotation.rotate(values, scheme.hadamard, is_inverse=True)
     largest = dtypes.LARGEST[dtype.name]
     return np.clip(values, -largest, largest, out=values)
 
@@ -119,6 +151,7 @@ class _Quantizer:
         plan: Plan,
         operands: dict[str, Any],
         fields: dict[str, Any],
+        searches: bool,
         tensor_amax: np.ndarray | None,
         tensor_scale: Scale | None,
     ) -> None:
@@ -130,6 +163,11 @@ class _Quantizer:
         self.blocking = _blocking(plan.scheme, self.x.shape[-1])
         self.noise = _noise(operands, plan.axis)
         self.tensor_amax, self.tensor_scale = tensor_amax, tensor_scale
+        self.searches, self.importance = searches, operands.get("importance")
+        self.given: tuple[Any, Any] = operands.get("given_scale"), operands.get("given_offset")
+        self.given_grid: ScaleGrid | None = None
+        if "given_scale" in operands:
+            self.given_grid = make_plan(plan.scheme, plan.shape, plan.axis, "compact").grid
         self.global_scale = None
         if tensor_amax is not None and plan.scheme.has_global_scale:
             self.global_scale = rules.global_scale_for(plan.scheme, tensor_amax)
@@ -137,14 +175,16 @@ class _Quantizer:
     def run(self) -> None:
         if self.restored is None:
             self._prefill()
+        is_plain = self.noise is None and not self.searches and self.given_grid is None
+        unit = _unit(self.scheme, self.blocking)
         if self.tensor_scale is not None:
-            for_each(self._under_tensor_scale, _cut_for(self.x, (1, 8)))
+            for_each(self._under_tensor_scale, _cut_for(self.x, _unit(self.scheme)))
         elif self.blocking.columns > PIECE_VALUES:
-            for_each(self._long_block, _cut_for(self.x, self.blocking))
-        elif self.noise is None and shifting.applies(self.scheme, self.x):
-            for_each(self._by_shifting, _cut_for(self.x, self.blocking))
+            for_each(self._long_block, _cut_for(self.x, unit))
+        elif is_plain and shifting.applies(self.scheme, self.x):
+            for_each(self._by_shifting, _cut_for(self.x, unit))
         else:
-            for_each(self._short_blocks, _cut_for(self.x, self.blocking))
+            for_each(self._short_blocks, _cut_for(self.x, unit))
 
     def _prefill(self) -> None:
         """Write what no piece covers: tensor-wide scales, padding, and scales of empty rows."""
@@ -157,6 +197,8 @@ class _Quantizer:
         elif self.x.shape[-1] == 0 and self.fields["scale"].size:
             zeros = np.zeros((1, 1), np.float32)
             scale = rules.scale_for(self.scheme, (zeros, zeros), None)
+            if self.given_grid:
+                scale = rules.from_stored(self.scheme, *self.given, None)
             self.fields["scale"][...] = scale.stored
             if scale.offset is not None:
                 self.fields["offset"][...] = scale.offset
@@ -165,7 +207,7 @@ class _Quantizer:
         return _for_blocks(tensor_wide, piece, self.x.shape, self.blocking)
 
     def _load(self, piece: Piece) -> np.ndarray:
-        return self.blocking.split(statistics.load(self.x, piece))
+        return self.blocking.split(statistics.load(self.x, piece, self.scheme.hadamard))
 
     def _measure(self, blocks: np.ndarray) -> rules.Statistics:
         return statistics.measure(blocks, self.scheme.has_offset)
@@ -177,7 +219,8 @@ class _Quantizer:
 
     def _short_blocks(self, piece: Piece) -> None:
         blocks = self._load(piece)
-        self._write(piece, blocks, self._settle_scale(piece, self._measure(blocks)))
+        scale = self._settle_scale(piece, self._measure(blocks), [(piece, blocks)])
+        self._write(piece, blocks, scale)
 
     def _by_shifting(self, piece: Piece) -> None:
         element = self.scheme.element
@@ -186,18 +229,34 @@ class _Quantizer:
         amax = shifting.measure(blocks)
         if not shifting.can_shift(amax, element):
             return self._short_blocks(piece)
-        scale = self._settle_scale(piece, (amax,))
+        scale = self._settle_scale(piece, (amax,), [])
         self._store(piece, shifting.encode(blocks, scale.stored, element), scale)
 
     def _long_block(self, block: Piece) -> None:
-        parts = list(cut(block, (1, 8)))
+        parts = list(cut(block, _unit(self.scheme)))
         merged = statistics.merge(self._measure(self._load(part)) for part in parts)
-        scale = self._settle_scale(block, merged)
+        scale = self._settle_scale(block, merged, ((part, self._load(part)) for part in parts))
         for part in parts:
             self._write(part, self._load(part), scale)
 
-    def _settle_scale(self, piece: Piece, measured: rules.Statistics) -> Scale:
-        scale = rules.scale_for(self.scheme, measured, self._own(self.tensor_amax, piece))
+    def _choose_scale(self, piece: Piece, measured: rules.Statistics, parts: _Parts) -> Scale:
+        tensor_amax, global_scale = (
+            self._own(n, piece) for n in (self.tensor_amax, self.global_scale)
+        )
+        if self.given_grid:
+            places = ScalePlaces(self.given_grid, self.blocking, piece, self.x.shape)
+            stored, offset = self.given
+            stored, offset = places.read(stored), None if offset is None else places.read(offset)
+            return rules.from_stored(self.scheme, stored, offset, global_scale, measured)
+        if not self.searches:
+            return rules.scale_for(self.scheme, measured, tensor_amax)
+        search = Search(self.scheme, measured, tensor_amax, global_scale)
+        for part, blocks in parts:
+            search.add(part, blocks, self.importance)
+        return search.best()
+
+    def _settle_scale(self, piece: Piece, measured: rules.Statistics, parts: _Parts) -> Scale:
+        scale = self._choose_scale(piece, measured, parts)
         if self.restored is None:
             places = ScalePlaces(self.grid, self.blocking, piece, self.x.shape)
             places.write(self.fields["scale"], scale.stored)
@@ -218,8 +277,8 @@ class _Quantizer:
             data[*piece[:-1], byte_range(piece[-1], bits)] = packed
         else:
             step = rules.step_of(scale.stored, self.scheme, self._own(self.global_scale, piece))
-            values = _restore(codes, self.scheme, step, scale.offset, self.restored.dtype)
-            self.restored[piece] = Blocking.join(values, piece)
+            dtype = self.restored.dtype
+            self.restored[piece] = _restore(codes, self.scheme, step, scale.offset, piece, dtype)
 
     def _encode(self, piece: Piece, blocks: np.ndarray, scale: Scale) -> np.ndarray:
         if scale.center is not None:
@@ -228,11 +287,8 @@ class _Quantizer:
         noise = None
         if self.noise is not None:
             noise = self.blocking.split(self.noise.over(piece, self.x.shape))
-        element = self.scheme.element
-        if isinstance(element, IntElement):
-            zero = None if scale.zero is None else spread(scale.zero)
-            return elements.encode_integers(blocks, element, noise, zero)
-        return elements.encode_floats(blocks, element, noise)
+        zero = None if scale.zero is None else spread(scale.zero)
+        return elements.encode(blocks, self.scheme.element, noise, zero)
 
 
 class Restorer:
@@ -246,14 +302,15 @@ class Restorer:
 
     def fill(self, target: np.ndarray, region: Piece) -> None:
         """The region may also lie within one block."""
+        scheme, is_long = self._plan.scheme, self.blocking.columns > PIECE_VALUES
 
         def restore(piece: Piece) -> None:
-            for part in cut(piece, (1, 8)) if self.blocking.columns > PIECE_VALUES else [piece]:
+            for part in cut(piece, _unit(scheme)) if is_long else [piece]:
                 ends = zip(part, region, strict=True)
                 place = [slice(own.start - at.start, own.stop - at.start) for own, at in ends]
                 target[*place] = self._piece(part, target.dtype)
 
-        for_each(restore, cut(region, self.blocking, _widest(target)))
+        for_each(restore, cut(region, _unit(scheme, self.blocking), _widest(target)))
 
     def values(self, region: Piece, dtype: np.dtype) -> np.ndarray:
         values = np.empty(extents(region), dtype)
@@ -273,7 +330,7 @@ class Restorer:
             global_scale = _for_blocks(fields.get("global_scale"), piece, shape, blocking)
             step = rules.step_of(places.read(fields["scale"]), scheme, global_scale)
             offset = places.read(fields["offset"]) if scheme.has_offset else None
-        return Blocking.join(_restore(codes, scheme, step, offset, dtype), piece)
+        return _restore(codes, scheme, step, offset, piece, dtype)
 
 
 def dequantize(task: Task, operands: dict[str, Any]) -> None:

@@ -2,32 +2,40 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
-from lowprec.core.elements import Element, FloatElement, IntElement
+from lowprec.core.elements import Element, FloatElement, IntElement, TableElement
 from lowprec.core.layout import packed_bytes, round_up
 
 
 @functools.cache
 def code_values(element: Element) -> np.ndarray:
     """The value of every code."""
+    if isinstance(element, TableElement):
+        return np.array(element.levels, np.float32)
     codes = np.arange(1 << element.bits)
     sign = 1 << (element.bits - 1)
     if isinstance(element, IntElement):
-        return ((codes ^ sign) - sign).astype(np.float32)
-    exponent, mantissa = np.divmod(codes % sign, 1 << element.mantissa_bits)
-    significand = (exponent > 0) + mantissa / (1 << element.mantissa_bits)
-    magnitude = np.ldexp(significand, np.maximum(exponent, 1) - element.bias)
+        return np.ldexp((codes ^ sign) - sign, -element.mantissa_bits).astype(np.float32)
+    mantissa = codes % (1 << element.mantissa_bits)
+    magnitude = np.array([element.magnitude(code % sign) for code in codes.tolist()])
     beyond = magnitude > element.largest
     magnitude[beyond] = np.where(mantissa[beyond] == 0, np.inf, np.nan)
     return np.where(codes < sign, magnitude, -magnitude).astype(np.float32)
 
 
+def undeciding_bits(element: FloatElement) -> int:
+    """How many of a float32's low bits matter to its rounding only by whether any is set."""
+    return min(21 - element.mantissa_bits, 16)
+
+
 @functools.cache
 def nearest_codes(element: FloatElement) -> np.ndarray:
-    """The nearest code to every float32 whose low 16 bits are zero."""
-    values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+    """The nearest code to every float32 whose undeciding bits are zero."""
+    low = undeciding_bits(element)
+    values = (np.arange(1 << (32 - low), dtype=np.uint32) << low).view(np.float32)
     sign = 1 << (element.bits - 1)
     grid = code_values(element)[:sign]
     grid = grid[grid <= element.largest]
@@ -38,32 +46,71 @@ def nearest_codes(element: FloatElement) -> np.ndarray:
     return np.where(np.isnan(values), sign - 1, codes).astype(np.uint8)
 
 
-def encode_floats(
-    values: np.ndarray, element: FloatElement, noise: np.ndarray | None = None
-) -> np.ndarray:
-    """Round to the nearest code, saturating. `noise`, in steps, is added to each magnitude."""
+def _spacing(magnitude: np.ndarray, element: FloatElement) -> np.ndarray:
+    binade = (magnitude.view(np.uint32) & 0x7F800000).view(np.float32)
+    return np.maximum(binade, 2.0 ** (1 - element.bias)) * 2.0**-element.mantissa_bits
+
+
+def _encode_floats(values: np.ndarray, element: FloatElement, noise: np.ndarray | None) -> Any:
     if noise is not None:
         magnitude = np.minimum(np.abs(values), np.float32(element.largest))
-        binade = (magnitude.view(np.uint32) & 0x7F800000).view(np.float32)
-        step = np.maximum(binade, 2.0 ** (1 - element.bias)) * 2.0**-element.mantissa_bits
-        values = np.copysign(np.rint((magnitude + noise * step) / step) * step, values)
-    # The top 16 bits decide the rounding, once the lowest of them says whether any below is set.
-    bits = values.view(np.uint32)
-    index = bits & 0xFFFF
-    index += 0xFFFF
+        step = _spacing(magnitude, element)
+        steps = (magnitude + noise * step) / step
+        if not element.mantissa_bits:  # The exponent then says which of two codes is even.
+            steps[(steps == 1.5) & ((np.frexp(step)[1] + element.bias) % 2 == 1)] = 1
+        values = np.copysign(np.rint(steps) * step, values)
+    # The top bits decide the rounding, once the lowest of them says whether any below is set.
+    bits, low = values.view(np.uint32), undeciding_bits(element)
+    index = bits & ((1 << low) - 1)
+    index += (1 << low) - 1
     index |= bits
-    index >>= 16
+    index >>= low
     return nearest_codes(element).take(index)
 
 
-def encode_integers(
-    values: np.ndarray, element: IntElement, noise: np.ndarray | None, zero: np.ndarray | None
-) -> np.ndarray:
+def _whole_steps(values: np.ndarray, element: IntElement, noise: Any, zero: Any) -> np.ndarray:
+    if element.mantissa_bits:
+        values = values * (1 << element.mantissa_bits)
     rounded = np.rint(values if noise is None else values + noise)
     if zero is not None:
         rounded += zero
-    np.clip(rounded, element.lowest, element.largest, out=rounded)
-    return rounded.astype(np.int8).view(np.uint8) & ((1 << element.bits) - 1)
+    sign = 1 << (element.bits - 1)
+    return np.clip(rounded, -sign, sign - 1, out=rounded)
+
+
+def _look_up(values: np.ndarray, element: TableElement, noise: np.ndarray | None) -> np.ndarray:
+    """A binary search among the midpoints. A tie goes down."""
+    midpoints, gaps = np.array(element.midpoints, np.float32), np.diff(code_values(element))
+    codes = np.zeros(values.shape, np.uint8)
+    for power in reversed(range(element.bits)):
+        probe = codes + np.uint8((1 << power) - 1)
+        moved = values if noise is None else values + noise * gaps.take(probe)
+        codes += (moved > midpoints.take(probe)) * np.uint8(1 << power)
+    return codes
+
+
+def encode(values: np.ndarray, element: Element, noise: Any = None, zero: Any = None) -> np.ndarray:
+    """Round to the nearest code, saturating. `noise` is in steps, and `zero` is the code of 0."""
+    if isinstance(element, FloatElement):
+        return _encode_floats(values, element, noise)
+    if isinstance(element, TableElement):
+        return _look_up(values, element, noise)
+    codes = _whole_steps(values, element, noise, zero).astype(np.int8).view(np.uint8)
+    return codes & ((1 << element.bits) - 1)
+
+
+def nearest(values: np.ndarray, element: Element, zero: np.ndarray | None) -> np.ndarray:
+    """What the nearest code is worth above that of 0, sooner than by encoding and decoding."""
+    if isinstance(element, TableElement):
+        return decode(_look_up(values, element, None), element)
+    if isinstance(element, FloatElement):
+        values = np.clip(values, -element.largest, element.largest)
+        step = _spacing(values, element)
+        return np.rint(values / step) * step
+    steps = _whole_steps(values, element, None, zero)
+    if zero is not None:
+        steps -= zero
+    return steps / (1 << element.mantissa_bits) if element.mantissa_bits else steps
 
 
 def decode(codes: np.ndarray, element: Element) -> np.ndarray:
@@ -78,7 +125,7 @@ def _regroup(items: np.ndarray, bits: int, new_bits: int) -> np.ndarray:
     old, new = word_bits // bits, word_bits // new_bits
     if spare := round_up(items.shape[-1], old) - items.shape[-1]:
         items = np.concatenate([items, np.zeros((*items.shape[:-1], spare), np.uint8)], axis=-1)
-    word_dtype = np.uint8 if word_bits == 8 else np.uint32
+    word_dtype = np.min_scalar_type((1 << word_bits) - 1).type
     words: np.ndarray = items[..., ::old].astype(word_dtype)
     for place in range(1, old):
         words |= items[..., place::old] * word_dtype(1 << (place * bits))

@@ -7,16 +7,15 @@ import ml_dtypes
 import numpy as np
 
 from lowprec.core import dtypes
-from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
+from lowprec.core.elements import E4M3, emax_of
 from lowprec.core.scheme import Scheme
-from lowprec.cpu.elements import code_values, encode_floats
+from lowprec.cpu.elements import code_values, encode
 
 MAX = np.float32(dtypes.FLOAT32_MAX)
 SMALLEST_NORMAL = np.float32(2.0**-126)
 NAN = np.float32("nan")
 _ONE = np.float32(1)
-_E4M3 = FLOAT_ELEMENTS["e4m3"]
-_NAN_BYTES = {"float8_e8m0fnu": np.uint8(0xFF), "float8_e4m3fn": np.uint8(0x7F)}
+NAN_BYTES = {"float8_e8m0fnu": np.uint8(0xFF), "float8_e4m3fn": np.uint8(0x7F)}
 
 # The statistics of a block: (amax,), or (max, −min) where the format has an offset.
 Statistics = tuple[np.ndarray, ...]
@@ -97,19 +96,19 @@ def _fp8(scheme: Scheme, statistics: Statistics, tensor_amax: Any) -> Scale:
 
 
 def _mx(scheme: Scheme, statistics: Statistics, tensor_amax: Any) -> Scale:
-    assert isinstance(scheme.element, FloatElement)
     binade = (statistics[0].view(np.int32) + scheme.exponent_carry) >> 23
-    exponent = np.maximum(binade - scheme.element.emax, 0)
-    return Scale(((254 - exponent) << 23).view(np.float32), exponent.astype(np.uint8))
+    exponent = np.minimum(np.maximum(binade - emax_of(scheme.element), 0), 254)
+    multiplier = np.maximum((254 - exponent) << 23, 1 << 22)  # The least is subnormal.
+    return Scale(multiplier.view(np.float32), exponent.astype(np.uint8))
 
 
 def _global_multiplier(scheme: Scheme, tensor_amax: np.ndarray) -> np.ndarray:
-    return _ratio(_E4M3.largest * scheme.element.largest, tensor_amax)
+    return _ratio(E4M3.largest * scheme.element.largest, tensor_amax)
 
 
 def _nvfp4(scheme: Scheme, statistics: Statistics, tensor_amax: Any) -> Scale:
     factor = _global_multiplier(scheme, tensor_amax) * np.float32(1 / scheme.element.largest)
-    stored = encode_floats(statistics[0] * factor, _E4M3)
+    stored = encode(statistics[0] * factor, E4M3)
     step = step_of(stored, scheme, global_scale_for(scheme, tensor_amax))
     return Scale(np.minimum(1 / step, MAX), stored)
 
@@ -127,14 +126,35 @@ _RULES: dict[str, Callable[[Scheme, Statistics, Any], Scale]] = {
 
 def scale_for(scheme: Scheme, statistics: Statistics, tensor_amax: np.ndarray | None) -> Scale:
     scale = _RULES[scheme.rule](scheme, statistics, tensor_amax)
+    return _checked(scheme, scale, *statistics, tensor_amax)
+
+
+def from_stored(
+    scheme: Scheme, stored: np.ndarray, offset: Any, global_scale: Any, statistics: Statistics = ()
+) -> Scale:
+    """A scale that no rule chose. The statistics only tell which blocks are broken."""
+    if scheme.has_global_scale:  # The tensor cores ignore its sign.
+        stored = stored & np.uint8(0x7F)
+    step = step_of(stored, scheme, global_scale)
+    scale = Scale(np.where(step == 0, MAX, np.clip(1 / step, -MAX, MAX)), stored, offset, offset)
+    if scheme.has_zero_point:
+        largest = scheme.element.largest
+        zero = np.where(step == 0, -MAX, np.rint((0 - offset) * scale.multiplier))
+        zero = np.clip(zero, -largest - 1, largest)
+        scale = Scale(scale.multiplier, stored, 0 - zero * step, zero=zero)
+    return _checked(scheme, scale, step, offset, *statistics)
+
+
+def _checked(scheme: Scheme, scale: Scale, first: np.ndarray, *others: np.ndarray | None) -> Scale:
+    """A block is broken unless all of these numbers are finite."""
     stored, offset = scale.stored.astype(scheme.scale_storage, copy=False), scale.offset
-    finite = np.isfinite(statistics[0])
-    for other in (*statistics[1:], tensor_amax):
+    finite = np.isfinite(first)
+    for other in others:
         if other is not None:
             finite &= np.isfinite(other)
     if finite.all():
         return scale._replace(stored=stored)
-    stored = np.where(finite, stored, _NAN_BYTES.get(scheme.scale_dtype, NAN).astype(stored.dtype))
+    stored = np.where(finite, stored, NAN_BYTES.get(scheme.scale_dtype, NAN).astype(stored.dtype))
     if offset is not None:
         offset = np.where(finite, offset, NAN)
     return scale._replace(stored=stored, offset=offset, broken=~finite)
@@ -147,7 +167,7 @@ def global_scale_for(scheme: Scheme, tensor_amax: np.ndarray) -> np.ndarray:
 def step_of(stored: np.ndarray, scheme: Scheme, global_scale: np.ndarray | None) -> np.ndarray:
     """What a code of 1 is worth under a stored scale."""
     if scheme.scale_dtype == "float8_e4m3fn":
-        step = code_values(_E4M3).take(stored)
+        step = code_values(E4M3).take(stored)
     elif scheme.scale_dtype == "float8_e8m0fnu":
         step = stored.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
     else:

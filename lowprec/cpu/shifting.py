@@ -8,9 +8,9 @@ import functools
 import ml_dtypes
 import numpy as np
 
-from lowprec.core.elements import FloatElement
+from lowprec.core.elements import FloatElement, emax_of
 from lowprec.core.scheme import Scheme
-from lowprec.cpu.elements import nearest_codes
+from lowprec.cpu.elements import nearest_codes, undeciding_bits
 
 _BIAS, _MANTISSA_BITS, _SIGN = 127, 7, 0x8000
 # Zeros and subnormals have no exponent to add to. Shifted this far, they still round to zero.
@@ -18,7 +18,11 @@ _LARGEST_SHIFT = 100
 
 
 def applies(scheme: Scheme, x: np.ndarray) -> bool:
-    return scheme.rule == "mx" and x.dtype == ml_dtypes.bfloat16
+    element = scheme.element
+    is_narrow = isinstance(element, FloatElement) and element.exponent_bits <= 5
+    return (
+        scheme.rule == "mx" and x.dtype == ml_dtypes.bfloat16 and is_narrow and not scheme.hadamard
+    )
 
 
 def measure(blocks: np.ndarray) -> np.ndarray:
@@ -33,7 +37,7 @@ def measure(blocks: np.ndarray) -> np.ndarray:
 
 
 def can_shift(amax: np.ndarray, element: FloatElement) -> bool:
-    return not np.any((amax > 0) & (amax < 2.0 ** (element.emax - _LARGEST_SHIFT)))
+    return not np.any((amax > 0) & (amax < 2.0 ** (emax_of(element) - _LARGEST_SHIFT)))
 
 
 def encode(blocks: np.ndarray, scale_bytes: np.ndarray, element: FloatElement) -> np.ndarray:
@@ -46,6 +50,7 @@ def encode(blocks: np.ndarray, scale_bytes: np.ndarray, element: FloatElement) -
 @functools.cache
 def _codes(element: FloatElement) -> np.ndarray:
     """An exponent that underflows borrows from the sign, and lands above every scaled value."""
-    codes, first = nearest_codes(element).copy(), (_BIAS + 1 + element.emax) << _MANTISSA_BITS
+    codes = nearest_codes(element)[:: 1 << (16 - undeciding_bits(element))].copy()
+    first = (_BIAS + 1 + emax_of(element)) << _MANTISSA_BITS
     codes[first:_SIGN], codes[_SIGN + first :] = codes[_SIGN], codes[0]
     return codes

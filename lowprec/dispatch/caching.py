@@ -5,6 +5,7 @@ guards on other objects nor calls their methods. So a format crosses as its name
 as its text.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 from lowprec import formats
 from lowprec.core.operations import Operation
 from lowprec.formats import Format
+from lowprec.formats.base import FAMILIES
 from lowprec.interop import Framework, is_compiling
 
 T = TypeVar("T")
@@ -61,22 +63,25 @@ def format_of(format: Format | str) -> Format:
     if not (is_compiling() and isinstance(format, str)):
         return formats.as_format(format)
     kind, keywords, values = _declaration(format)
-    # By keyword, because PyTorch 2.11 misplaces the positional arguments of MXFP4.
     return getattr(formats, kind)(**dict(zip(keywords, values, strict=True)))
 
 
 def _arguments(format: Format) -> tuple[Any, ...]:
-    names: tuple[str, ...] = format.__match_args__
-    return tuple([getattr(format, name) for name in names])
+    return tuple([getattr(format, name) for name in _keywords(format._family)])
+
+
+@constant
+def _keywords(family: str) -> tuple[str, ...]:
+    return tuple(each.name for each in dataclasses.fields(FAMILIES[family]) if each.init)
 
 
 @constant
 def _spell(family: str, *arguments: Any) -> str:
-    return str(type(Format.parse(family))(*arguments))
+    return str(FAMILIES[family](**dict(zip(_keywords(family), arguments, strict=True))))
 
 
 @constant
 def _declaration(name: str) -> tuple[Any, ...]:
     """A format's class name, and the names and values of its arguments."""
     format = Format.parse(name)
-    return type(format).__name__, format.__match_args__, _arguments(format)
+    return type(format).__name__, _keywords(format._family), _arguments(format)

@@ -110,6 +110,7 @@ class MemoryCheck:
         # Each value is read before it is restored, and both directions agree on a tensor's scale.
         is_in_place = (name, out_name) == ("x", "restored")
         is_one_scale = out_name == f"second_{name}" and not out.ndim
+        is_one_scale = is_one_scale and not self._tasks[index].plans[0].scheme.hadamard
         if is_same and index == out_index and (is_in_place or is_one_scale):
             return
         if not _share_memory(one, out):

@@ -7,7 +7,7 @@ Everything is checked before anything runs, so that a refused call changes nothi
 from lowprec.engine.many import quantize_many
 from lowprec.engine.options import Options
 from lowprec.engine.quantizing import BOTH, empty, fake_quantize, quantize
-from lowprec.engine.values import amax, dequantize
+from lowprec.engine.values import amax, dequantize, rotate
 
 __all__ = [
     "BOTH",
@@ -18,4 +18,5 @@ __all__ = [
     "fake_quantize",
     "quantize",
     "quantize_many",
+    "rotate",
 ]

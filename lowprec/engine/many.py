@@ -95,15 +95,18 @@ def quantize_many(
     formats: list[Any],
     axes: tuple[int, ...],
     options: Options,
-    amaxes: list[Any] | None,
+    own_options: dict[str, list[Any]],
     out: list[Any] | None,
 ) -> list[Any]:
-    """`formats` has one entry, or one for each of xs. Results are pairs if `axes` are BOTH."""
+    """`formats` has one entry, or one for each of xs as all `own_options` have.
+
+    Results are pairs if `axes` are BOTH.
+    """
     if is_compiling() and must_leave(xs, formats, options, out):
-        return untraced(quantize_many, xs, formats, axes, options, amaxes, out)
+        return untraced(quantize_many, xs, formats, axes, options, own_options, out)
     fresh: list[Any] = []
     try:
-        return _quantize_many(xs, formats, axes, options, amaxes, out, fresh)
+        return _quantize_many(xs, formats, axes, options, own_options, out, fresh)
     except Exception:
         unbind(fresh)
         raise
@@ -114,7 +117,7 @@ def _quantize_many(
     formats: list[Any],
     axes: tuple[int, ...],
     options: Options,
-    amaxes: list[Any] | None,
+    own_options: dict[str, list[Any]],
     out: list[Any] | None,
     fresh: list[Any],
 ) -> list[Any]:
@@ -125,20 +128,12 @@ def _quantize_many(
     check_noop(options, frameworks[0], out)
 
     def read(index: int) -> Any:
-        amax = None if amaxes is None else amaxes[index]
-        own = Options(
-            options.scale_layout,
-            amax,
-            options.rounding,
-            options.seed,
-            options.noop,
-            options.batch_dims,
-        )
+        own = options.changed({name: values[index] for name, values in own_options.items()})
         format, view = formats[index % len(formats)], View(*views[index])
-        return read_operands(own, format, frameworks[index], view, index, fresh)
+        return read_operands(own, format, frameworks[index], view, axes, index, fresh)
 
     operands = [NO_OPERANDS]
-    if has_options or amaxes or DelayedScaling in map(type, formats):
+    if has_options or own_options or DelayedScaling in map(type, formats):
         operands = _each(read, range(count))
     outs = _each(outputs.kept_halves, out) if both and out else out
     kept = [tuple([q.axis for q in halves]) for halves in outs] if both and outs else [axes]
@@ -152,6 +147,7 @@ def _quantize_many(
         tuple([each.given for each in operands]),
         (None,),
         (options.batch_dims,),
+        (options.search,),
     )
 
     runs = []

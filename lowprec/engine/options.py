@@ -10,10 +10,11 @@ import numpy as np
 
 from lowprec import interop
 from lowprec.core import dtypes
-from lowprec.core.arguments import check_choice, is_integer
+from lowprec.core.arguments import check_choice, check_flag, is_integer
 from lowprec.core.layout import HOST, SCALE_LAYOUTS, Shape, View
 from lowprec.core.operands import OPERANDS, Given
 from lowprec.dispatch.caching import constant
+from lowprec.engine import arrays as array_options
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, device_label
 from lowprec.state import DelayedScaling, RandomState, check_seed
@@ -32,6 +33,16 @@ class Options:
     seed: Any = None
     noop: Any = None
     batch_dims: int = 0
+    search: bool = False
+    importance: Any = None
+    scale: Any = None
+    offset: Any = None
+
+    def changed(self, own: dict[str, Any]) -> "Options":
+        """With one tensor's own amax, importance, scale and offset."""
+        shared = self.rounding, self.seed, self.noop, self.batch_dims, self.search
+        fields = own.get("importance"), own.get("scale"), own.get("offset")
+        return Options(self.scale_layout, own.get("amax"), *shared, *fields)
 
     def check(self) -> bool:
         """Check the choices, and say whether any option needs an operand."""
@@ -52,7 +63,10 @@ class Options:
             if not is_integer(self.batch_dims):
                 raise TypeError(f"batch_dims is {self.batch_dims!r}; it must be an integer")
             self.batch_dims = int(self.batch_dims)
-        return not (self.amax is None and seed is None and self.noop is None)
+        if type(self.search) is not bool:
+            check_flag("search", self.search)
+        has_fields = not (self.importance is None and self.scale is None and self.offset is None)
+        return has_fields or not (self.amax is None and seed is None and self.noop is None)
 
 
 class Operands(NamedTuple):
@@ -75,7 +89,13 @@ def plain_format(format: Any) -> Format | str:
 
 
 def read_operands(
-    options: Options, format: Any, framework: Framework, x: View, index: int, fresh: list[Any]
+    options: Options,
+    format: Any,
+    framework: Framework,
+    x: View,
+    axes: tuple[int, ...],
+    index: int,
+    fresh: list[Any],
 ) -> Operands:
     """State that this gives its first home is noted in `fresh`, so that a refusal can undo it."""
     named: dict[str, Any] = {}
@@ -83,6 +103,16 @@ def read_operands(
     if options.amax is not None:
         stack = tuple(x.shape)[: max(options.batch_dims, 0)]
         named.update(_read_amax(options.amax, format, framework, device, stack))
+    if options.importance is not None:
+        if not options.search:
+            raise ValueError("importance is given, but search is False; add search=True")
+        named["importance"] = array_options.read_importance(options.importance, framework, x, axes)
+    if options.scale is not None or options.offset is not None:
+        if options.search or isinstance(format, DelayedScaling):
+            other = "search=True" if options.search else "a DelayedScaling"
+            raise ValueError(f"scale is given with {other}, which chooses its own; drop one")
+        fields = {"scale": options.scale, "offset": options.offset}
+        named |= array_options.read_fields(fields, format, framework, x, axes, options.batch_dims)
     if isinstance(format, DelayedScaling):
         if options.batch_dims:
             raise ValueError("batch_dims is given with a DelayedScaling, which has only one scale")
@@ -101,7 +131,8 @@ def read_operands(
     integers: list[int] = []
     for name, value in named.items():
         kind = OPERANDS[name].kind
-        given.append((name, str(value.dtype).removeprefix("torch.") if kind == "scalar" else None))
+        is_typed = kind in ("scalar", "typed")
+        given.append((name, str(value.dtype).removeprefix("torch.") if is_typed else None))
         (integers if kind == "number" else arrays).append(value)
     return Operands(tuple(given), arrays, integers, is_skipped)
 
@@ -115,7 +146,9 @@ def _read_amax(
     if isinstance(amax, bool) or (isinstance(amax, numbers.Real) and amax < 0):
         raise ValueError(f"amax is {amax}; it must be a magnitude, 0 or more")
     if stack and not isinstance(amax, numbers.Real):
-        return {"amax": _read_amaxes(amax, framework, device, stack)}
+        wanted = f"with batch_dims it must be a number, or real numbers of shape {stack}"
+        expected = array_options.Expected(stack, _SCALAR_DTYPES, wanted)
+        return {"amax": array_options.read(amax, "amax", expected, framework, device)}
     amax = _read_scalar(amax, "amax", framework, device)
     if not isinstance(amax, float):
         return {"amax": amax}
@@ -123,22 +156,6 @@ def _read_amax(
         return {"amax_bits": _float32_bits(amax)}
     # JAX compiles numbers in, so it is given data, and a new value compiles nothing.
     return {"amax": np.full(stack, _float32_bits(amax), np.uint32).view(np.float32)}
-
-
-def _read_amaxes(amax: Any, framework: Framework, device: int, stack: Shape) -> Any:
-    owner, array = interop.adopt(amax, "amax")
-    dtype, shape, _, where = owner.describe(array)
-    if tuple(shape) != stack or dtype not in _SCALAR_DTYPES:
-        raise ValueError(
-            f"amax is {dtype} {tuple(shape)}; with batch_dims it must be a number, or real "
-            f"numbers of shape {stack}"
-        )
-    if owner.name != framework.name or (where != device and framework.mutable):
-        raise ValueError(
-            f"amax is in {owner.name} on {device_label(where)}; with batch_dims it must be in "
-            f"{framework.name} on {device_label(device)} with x"
-        )
-    return framework.contiguous(array)
 
 
 @constant

@@ -39,6 +39,7 @@ def plan_cast(
     given: Given,
     restored: View | None = None,
     batch_dims: int = 0,
+    search: bool = False,
 ) -> Cast:
     dtype, shape = dtypes.float_name(x.dtype, "the dtype of x"), tuple(x.shape)
     if len(shape) < len(axes):
@@ -47,7 +48,7 @@ def plan_cast(
     axes = tuple([negative_axis(axis, shape) for axis in axes])
     dims = _stacked_dims(format, len(shape), axes, batch_dims) if batch_dims else 0
     restored_dtype = restored and restored.dtype
-    operation = _operation(format, dtype, axes, scale_layout, given, restored_dtype, dims)
+    operation = _operation(format, dtype, axes, scale_layout, given, restored_dtype, dims, search)
     if restored:
         return Cast(Request(operation, shape, (x.strides, restored.strides)), ())
     format = format_of(format)
@@ -78,13 +79,22 @@ def _operation(
     given: Given,
     restored: str | None,
     stacked_dims: int,
+    search: bool,
 ) -> Quantize:
     format = as_format(format)
     check_axis(axes[0], format)
-    if not format._scheme.needs_tensor_amax and {"amax", "amax_bits"} & dict(given).keys():
-        raise ValueError(f"amax is given for {format}; only per-tensor FP8 and NVFP4 take one")
+    scheme, names = format._scheme, dict(given).keys()
+    if {"amax", "amax_bits"} & names:
+        if not scheme.needs_tensor_amax:
+            raise ValueError(
+                f"amax is given for {format}; only per-tensor formats and NVFP4 take one"
+            )
+        if scheme.is_per_tensor and "given_scale" in names:
+            raise ValueError(f"amax and scale are both given, but {format} has one scale; drop one")
+    if search and scheme.is_per_tensor:
+        raise ValueError(f"search needs blocks or rows to choose for, and {format} has one scale")
     restored = restored and dtypes.float_name(restored, "the dtype of out")
-    return Quantize(format._scheme, dtype, axes, scale_layout, given, restored, stacked_dims)
+    return Quantize(scheme, dtype, axes, scale_layout, given, restored, stacked_dims, search)
 
 
 @prepared
@@ -126,12 +136,20 @@ def _cast(
     try:
         if options.check() or isinstance(format, DelayedScaling):
             check_noop(options, framework, out)
-            operands = read_operands(options, format, framework, view, 0, fresh)
+            operands = read_operands(options, format, framework, view, axes, 0, fresh)
         given, arrays, numbers, is_skipped = operands
         layout = "compact" if restored else options.scale_layout
         plain = format if type(format) is str else plain_format(format)
         call, placements = _prepare(
-            framework, view, plain, axes, layout, given, restored, options.batch_dims
+            framework,
+            view,
+            plain,
+            axes,
+            layout,
+            given,
+            restored,
+            options.batch_dims,
+            options.search,
         )
         if out is not None and not restored:
             results, out = out, []

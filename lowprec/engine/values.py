@@ -1,11 +1,12 @@
-"""The functions that give plain arrays and take no options: `dequantize` and `amax`."""
+"""The functions that give plain arrays and take no options: `dequantize`, `amax` and `rotate`."""
 
 from typing import Any
 
 from lowprec import dispatch, interop
 from lowprec.core import dtypes
+from lowprec.core.hadamard import read_run
 from lowprec.core.layout import View
-from lowprec.core.operations import Amax, Dequantize
+from lowprec.core.operations import Amax, Dequantize, Rotate
 from lowprec.dispatch import Call, Request
 from lowprec.dispatch.caching import constant, prepared
 from lowprec.engine import outputs
@@ -54,10 +55,30 @@ def _prepare_amax(framework: Framework, x: View) -> Call:
     return dispatch.prepare(framework, x.device, [request])
 
 
-def amax(x: Any) -> Any:
+def amax(x: Any, hadamard: int | None = None) -> Any:
     if is_compiling() and leaves_graph(x):
-        return untraced(amax, x)
+        return untraced(amax, x, hadamard)
     framework, x = interop.adopt(x)
     if x.ndim == 0:
         x = x.reshape(1)
+    if run := read_run(hadamard):
+        x = rotate(framework, x, run)
     return _prepare_amax(framework, framework.describe(x)).run([x])[0]
+
+
+@constant
+def _rotating(run: int, dtype: str, restored: str | None, is_inverse: bool) -> Rotate:
+    return Rotate(run, dtypes.float_name(dtype, "the dtype of x"), restored or dtype, is_inverse)
+
+
+@prepared
+def _prepare_rotate(framework: Framework, x: View, run: int, *settings: Any) -> Call:
+    request = Request(_rotating(run, x.dtype, *settings), x.shape, (x.strides,))
+    return dispatch.prepare(framework, x.device, [request])
+
+
+def rotate(
+    framework: Framework, x: Any, run: int, dtype: str | None = None, is_inverse: bool = False
+) -> Any:
+    """Along the last axis, as a format with `hadamard=run` does, and rounded to `dtype` or x's."""
+    return _prepare_rotate(framework, framework.describe(x), run, dtype, is_inverse).run([x])[0]

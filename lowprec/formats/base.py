@@ -4,36 +4,61 @@ import difflib
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 from lowprec.core import dtypes
 from lowprec.core.arguments import is_integer
-from lowprec.core.scheme import Scheme
+from lowprec.core.hadamard import read_run
+from lowprec.core.scheme import Block, Scheme
 
-_FAMILIES: dict[str, type["Format"]] = {}
+FAMILIES: dict[str, type["Format"]] = {}
+# What a name can start with: a family, and any arguments that the word stands for.
+_HEADS: dict[str, tuple[type["Format"], dict[str, Any]]] = {}
 _LONGEST_NAME = 200
 # A hyphen parts modifiers, unless it is the sign of an exponent, as in "eps1e-12".
 _SEPARATOR = re.compile(r"(?<![0-9.]e)-")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Format:
-    """The base class of all formats. `Format.parse(str(f)) == f` for each of them."""
+    """The base class of all formats. `Format.parse(str(f)) == f` for each of them.
+
+    With `hadamard`, each run of that many values along the axis is rotated before it is quantized.
+    """
+
+    hadamard: int | None = field(default=None, kw_only=True)
 
     _family: ClassVar[str]
     _examples: ClassVar[tuple[str, ...]]  # Modifiers to suggest after a wrong name.
 
     def __init_subclass__(cls) -> None:
         if "_family" in vars(cls):
-            _FAMILIES[cls._family] = cls
+            FAMILIES[cls._family] = cls
+            heads = vars(cls).get("_heads", {cls._family: {}})
+            _HEADS.update({head: (cls, arguments) for head, arguments in heads.items()})
+
+    def _check_rotation(self, block: Block) -> None:
+        """A kernel's threads share a run as they share a block, 16 values to each."""
+        run = read_run(self.hadamard)
+        object.__setattr__(self, "hadamard", run)
+        if (
+            run
+            and isinstance(block, tuple)
+            and block[1] % run
+            and (run % block[1] or block[1] < 16)
+        ):
+            raise ValueError(
+                f"hadamard is {run} and blocks are {block[1]} long; they must be a multiple of "
+                f"{run}, or a power of two from 16 up"
+            )
 
     @property
     def _scheme(self) -> Scheme:
         raise TypeError("Format is a base class; use one such as lowprec.FP8() or Format.parse()")
 
-    def _modifiers(self) -> Iterator[str]:
-        """The parts of the name after the family, defaults left out."""
+    def _words(self) -> Iterator[str]:
+        """The parts of the name, apart from defaults and the rotation."""
         raise NotImplementedError
 
     @classmethod
@@ -67,7 +92,15 @@ class Format:
         return lowprec.dequantize(q, dtype, out=out)
 
     def __str__(self) -> str:
-        return "-".join((self._family, *self._modifiers()))
+        return "-".join((*self._words(), *[f"had{self.hadamard}"] * bool(self.hadamard)))
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{each.name}={getattr(self, each.name)!r}"
+            for each in sorted(fields(self), key=lambda each: each.kw_only is True)
+            if each.init and not (each.kw_only and getattr(self, each.name) == each.default)
+        ]
+        return f"{type(self).__qualname__}({', '.join(shown)})"
 
     @staticmethod
     def parse(name: str) -> "Format":
@@ -81,15 +114,17 @@ class Format:
 def _parse(name: str) -> Format:
     if len(name) > _LONGEST_NAME:
         raise ValueError(f"format name {name[:40]!r}... is over {_LONGEST_NAME} characters long")
-    family, *words = _SEPARATOR.split(name.strip().lower())
-    if family not in _FAMILIES:
-        raise _unknown(name, f"the families are {', '.join(_FAMILIES)}")
+    head, *words = _SEPARATOR.split(name.strip().lower())
+    if head not in _HEADS:
+        raise _unknown(name, f"the families are {', '.join(sorted(_HEADS))}")
+    family, implied = _HEADS[head]
     arguments: dict[str, Any] = {}
     set_by: dict[str, str] = {}
     for word in words:
-        meaning = _FAMILIES[family]._read_modifier(word)
+        is_rotation = re.fullmatch("had[0-9]+", word)
+        meaning = {"hadamard": int(word[3:])} if is_rotation else family._read_modifier(word)
         if meaning is None:
-            raise _unknown(name, f"{family} has no modifier {word!r}")
+            raise _unknown(name, f"{head} has no modifier {word!r}")
         for argument, value in meaning.items():
             if arguments.setdefault(argument, value) != value:
                 raise ValueError(
@@ -97,14 +132,14 @@ def _parse(name: str) -> Format:
                 )
             set_by[argument] = word
     try:
-        return _FAMILIES[family](**arguments)
+        return family(**implied, **arguments)
     except ValueError as error:
         raise ValueError(f"format {name!r}: {error}") from None
 
 
 def _unknown(name: str, reason: str) -> ValueError:
-    known = list(_FAMILIES)
-    known += [f"{family}-{word}" for family, cls in _FAMILIES.items() for word in cls._examples]
+    known = list(_HEADS)
+    known += [f"{head}-{word}" for head, (cls, _) in _HEADS.items() for word in cls._examples]
     near = difflib.get_close_matches(name.lower(), known, n=4, cutoff=0.5)
     hint = f". Near names: {', '.join(near)}" if near else ""
     return ValueError(f"unknown format {name!r}: {reason}{hint}")
@@ -122,6 +157,31 @@ def as_format(format: object) -> Format:
 
 def is_group_size(value: Any) -> bool:
     return is_integer(value) and 0 < value < 1 << 48 and value % 8 == 0
+
+
+def read_group_size(value: Any, words: tuple[str, ...]) -> Any:
+    if is_group_size(value):
+        return int(value)
+    if not isinstance(value, str) or value not in words:
+        raise ValueError(
+            f"group_size is {value!r}; it must be a positive multiple of 8, or "
+            + " or ".join(map(repr, words))
+        )
+    return value
+
+
+def block_of_groups(group_size: Any) -> Block:
+    return group_size if isinstance(group_size, str) else (1, group_size)  # type: ignore[return-value]
+
+
+def group_word(group_size: int | str) -> str:
+    return group_size if isinstance(group_size, str) else f"g{group_size}"
+
+
+def read_group(word: str) -> dict[str, Any] | None:
+    if word in ("row", "tensor"):
+        return {"group_size": word}
+    return {"group_size": int(word[1:])} if re.fullmatch("g[0-9]+", word) else None
 
 
 def as_block(value: Any) -> tuple[int, int] | None:

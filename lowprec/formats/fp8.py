@@ -8,23 +8,21 @@ from typing import Any
 
 from lowprec.core.arguments import check_choice, check_flag
 from lowprec.core.dtypes import FLOAT32_MAX
-from lowprec.core.elements import FLOAT_ELEMENTS
+from lowprec.core.elements import ELEMENTS, names_of_width
 from lowprec.core.scheme import Block, Scheme
 from lowprec.formats.base import Format, as_block, is_group_size, read_block
 
-_ELEMENTS = tuple(name for name, element in FLOAT_ELEMENTS.items() if element.bits == 8)
 _SQUARES = ((32, 32), (64, 64), (128, 128))
 _WORDS: dict[str, dict[str, Any]] = {
     "tensor": {"block": "tensor"},
     "row": {"block": "row"},
     "pow2": {"power_of_two": True},
-    **{name: {"element": name} for name in _ELEMENTS},
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FP8(Format):
-    """e4m3 or e5m2, scaled by TransformerEngine's rule.
+    """e4m3, e5m2 or another split of 8 bits, scaled by TransformerEngine's rule.
 
     `block` is "tensor", "row", `(1, n)` with n a multiple of 8, or `(n, n)` with n 32, 64 or 128.
     `power_of_two` rounds scales up to powers of two, and `epsilon` is a floor under each amax.
@@ -39,7 +37,7 @@ class FP8(Format):
     _examples = ("e5m2", "row", "1x128", "128x128", "1x128-pow2", "128x128-pow2", "eps1e-12")
 
     def __post_init__(self) -> None:
-        check_choice("element", self.element, _ELEMENTS)
+        check_choice("element", self.element, names_of_width(8))
         check_flag("power_of_two", self.power_of_two)
         block = as_block(self.block)
         if block and (block in _SQUARES or (block[0] == 1 and is_group_size(block[1]))):
@@ -52,18 +50,21 @@ class FP8(Format):
         if not isinstance(self.epsilon, numbers.Real) or not 0 <= self.epsilon <= FLOAT32_MAX:
             raise ValueError(f"epsilon is {self.epsilon!r}; it must be a finite float32, 0 or more")
         object.__setattr__(self, "epsilon", abs(float(self.epsilon)))
+        self._check_rotation(self.block)
 
     @property
     def _scheme(self) -> Scheme:
         return Scheme(
-            FLOAT_ELEMENTS[self.element],
+            ELEMENTS[self.element],
             self.block,
             "fp8",
             power_of_two=self.power_of_two,
             epsilon=self.epsilon,
+            hadamard=self.hadamard or 0,
         )
 
-    def _modifiers(self) -> Iterator[str]:
+    def _words(self) -> Iterator[str]:
+        yield self._family
         if self.element != "e4m3":
             yield self.element
         if self.block != "tensor":
@@ -77,4 +78,6 @@ class FP8(Format):
     def _read_modifier(cls, word: str) -> dict[str, Any] | None:
         if re.fullmatch(r"eps([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?", word):
             return {"epsilon": float(word[3:])}
+        if word in names_of_width(8):
+            return {"element": word}
         return _WORDS.get(word) or read_block(word)

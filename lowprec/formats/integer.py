@@ -1,19 +1,17 @@
 """Grouped integers."""
 
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from lowprec.core.arguments import check_choice, check_flag
+from lowprec.core.arguments import check_choice, check_flag, is_integer
 from lowprec.core.elements import IntElement
 from lowprec.core.scheme import Scheme
-from lowprec.formats.base import Format, is_group_size
+from lowprec.formats.base import Format, block_of_groups, group_word, read_group, read_group_size
 
 _RULES = ("standard", "zero_point", "deepspeed", "integer")
 _SCALE_WORDS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _WORDS: dict[str, dict[str, Any]] = {
-    "row": {"group_size": "row"},
     "sym": {"symmetric": True},
     "asym": {"symmetric": False},
     "zp": {"rule": "zero_point", "symmetric": False},
@@ -22,23 +20,31 @@ _WORDS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Integer(Format):
-    group_size: int | Literal["row"] = 128
+@dataclass(frozen=True, repr=False, eq=False)
+class Int(Format):
+    """Integers of 2 to 8 bits with a scale, and an offset unless `symmetric`, for each group.
+
+    `group_size` is a multiple of 8, "row" or "tensor". The rules are "standard" (within half a step
+    of every value), "zero_point" (asymmetric with an exact zero, as in GPTQ checkpoints),
+    "deepspeed" (its Symmetric and Asymmetric) and "integer" (its IntegerSymmetric). The first two
+    also take a `scale_dtype` of "float16" or "bfloat16".
+    """
+
+    bits: int
+    group_size: int | Literal["row", "tensor"] = 128
     symmetric: bool = True
     rule: str = "standard"
     scale_dtype: str = "float32"
 
-    _bits: ClassVar[int]
+    _family = "int"
+    _heads: ClassVar = {f"int{bits}": {"bits": bits} for bits in (2, 3, 5, 6, 7)}
     _examples = ("g32", "g64", "row", "asym", "asym-zp", "deepspeed", "integer", "fp16", "bf16")
 
     def __post_init__(self) -> None:
-        if is_group_size(self.group_size):
-            object.__setattr__(self, "group_size", int(self.group_size))
-        elif not isinstance(self.group_size, str) or self.group_size != "row":
-            raise ValueError(
-                f"group_size is {self.group_size!r}; it must be a positive multiple of 8, or 'row'"
-            )
+        if not (is_integer(self.bits) and 2 <= self.bits <= 8):
+            raise ValueError(f"bits is {self.bits!r}; it must be an integer from 2 to 8")
+        object.__setattr__(self, "bits", int(self.bits))
+        object.__setattr__(self, "group_size", read_group_size(self.group_size, ("row", "tensor")))
         check_flag("symmetric", self.symmetric)
         check_choice("rule", self.rule, _RULES)
         check_choice("scale_dtype", self.scale_dtype, _SCALE_WORDS)
@@ -49,20 +55,43 @@ class _Integer(Format):
                 f"scale_dtype {self.scale_dtype!r} needs rule 'standard' or 'zero_point'; "
                 f"rule {self.rule!r} keeps float32 scales"
             )
+        if self.group_size == "tensor" and not (self.symmetric and self.scale_dtype == "float32"):
+            raise ValueError(
+                "group_size 'tensor' keeps one float32 scale and no offset; use 'row' or groups"
+            )
+        self._check_rotation(block_of_groups(self.group_size))
+
+    def _key(self) -> tuple[Any, ...]:
+        return (
+            self.bits,
+            self.group_size,
+            self.symmetric,
+            self.rule,
+            self.scale_dtype,
+            self.hadamard,
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Int) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
 
     @property
     def _scheme(self) -> Scheme:
         return Scheme(
-            IntElement(self._bits),
-            "row" if self.group_size == "row" else (1, self.group_size),
+            IntElement(self.bits),
+            block_of_groups(self.group_size),
             self.rule,
             self.scale_dtype,
             has_offset=not self.symmetric,
+            hadamard=self.hadamard or 0,
         )
 
-    def _modifiers(self) -> Iterator[str]:
+    def _words(self) -> Iterator[str]:
+        yield f"int{self.bits}"
         if self.group_size != 128:
-            yield "row" if self.group_size == "row" else f"g{self.group_size}"
+            yield group_word(self.group_size)
         if not self.symmetric:
             yield "asym"
         if self.rule != "standard":
@@ -72,26 +101,22 @@ class _Integer(Format):
 
     @classmethod
     def _read_modifier(cls, word: str) -> dict[str, Any] | None:
-        return {"group_size": int(word[1:])} if re.fullmatch("g[0-9]+", word) else _WORDS.get(word)
+        return _WORDS.get(word) or read_group(word)
 
 
-@dataclass(frozen=True)
-class Int8(_Integer):
-    """8-bit integers with a scale, and an offset unless `symmetric`, for each group.
+@dataclass(frozen=True, repr=False, eq=False)
+class Int8(Int):
+    """`Int(8, ...)`."""
 
-    `group_size` is a multiple of 8 or "row". The rules are "standard" (within half a step of every
-    value), "zero_point" (asymmetric with an exact zero, as in GPTQ checkpoints), "deepspeed" (its
-    Symmetric and Asymmetric) and "integer" (its IntegerSymmetric). The first two also take a
-    `scale_dtype` of "float16" or "bfloat16".
-    """
+    bits: int = field(default=8, init=False)
 
     _family = "int8"
-    _bits = 8
 
 
-@dataclass(frozen=True)
-class Int4(_Integer):
-    """4-bit integers, two to a byte with the first in the low bits. Arguments are as for Int8."""
+@dataclass(frozen=True, repr=False, eq=False)
+class Int4(Int):
+    """`Int(4, ...)`: two to a byte, with the first in the low bits."""
+
+    bits: int = field(default=4, init=False)
 
     _family = "int4"
-    _bits = 4

@@ -1,12 +1,12 @@
-"""OCP microscaling: blocks of 32 small floats that share a power of two."""
+"""OCP microscaling: blocks of 32 small numbers that share a power of two."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from lowprec.core.arguments import check_choice
-from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
+from lowprec.core.elements import ELEMENTS, Element, IntElement, names_of_width
 from lowprec.core.scheme import Scheme
 from lowprec.formats.base import Format
 
@@ -19,7 +19,7 @@ def _mantissa_field(value: float) -> int:
 
 # A rule decides when an amax is given the next exponent up. Each is a number added to the amax's
 # float32 bits, which then carry into the exponent or do not.
-_CARRIES: dict[str, Callable[[FloatElement], int]] = {
+_CARRIES: dict[str, Callable[[Element], int]] = {
     "floor": lambda element: 0,  # Never: the OCP specification.
     "ceil": lambda element: _FULL_MANTISSA,  # Unless it is a power of two.
     "even": lambda element: 1 << (22 - element.mantissa_bits),  # If it would round up to one.
@@ -27,7 +27,12 @@ _CARRIES: dict[str, Callable[[FloatElement], int]] = {
 }
 
 
-@dataclass(frozen=True)
+def _scheme_of(element: Element, rule: str, hadamard: int | None) -> Scheme:
+    carry, run = _CARRIES[rule](element), hadamard or 0
+    return Scheme(element, (1, 32), "mx", "float8_e8m0fnu", exponent_carry=carry, hadamard=run)
+
+
+@dataclass(frozen=True, repr=False)
 class _MX(Format):
     element: str
     rule: str
@@ -35,36 +40,30 @@ class _MX(Format):
     _bits: ClassVar[int]
 
     def __post_init__(self) -> None:
-        check_choice("element", self.element, self._elements())
+        check_choice("element", self.element, names_of_width(self._bits))
         check_choice("rule", self.rule, _CARRIES)
-
-    @classmethod
-    def _elements(cls) -> list[str]:
-        return [name for name, element in FLOAT_ELEMENTS.items() if element.bits == cls._bits]
+        self._check_rotation((1, 32))
 
     @property
     def _scheme(self) -> Scheme:
-        element = FLOAT_ELEMENTS[self.element]
-        carry = _CARRIES[self.rule](element)
-        return Scheme(element, (1, 32), "mx", "float8_e8m0fnu", exponent_carry=carry)
+        return _scheme_of(ELEMENTS[self.element], self.rule, self.hadamard)
 
-    def _modifiers(self) -> Iterator[str]:
-        for argument in fields(self):
-            if (value := getattr(self, argument.name)) != argument.default:
+    def _words(self) -> Iterator[str]:
+        yield self._family
+        for name in ("element", "rule"):
+            if (value := getattr(self, name)) != getattr(type(self), name):
                 yield value
 
     @classmethod
     def _read_modifier(cls, word: str) -> dict[str, Any] | None:
         if word in _CARRIES:
             return {"rule": word}
-        if word in cls._elements():
-            return {"element": word} if len(cls._elements()) > 1 else {}
-        return None
+        return {"element": word} if word in names_of_width(cls._bits) else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class MXFP8(_MX):
-    """e4m3 or e5m2 in blocks of 32 that share a power of two.
+    """e4m3, e5m2 or another split of 8 bits, in blocks of 32 that share a power of two.
 
     `rule` picks that power: "rceil" (TransformerEngine's; never clips), "floor" (the OCP
     specification's), "ceil" or "even" (vLLM's for MXFP4).
@@ -78,9 +77,9 @@ class MXFP8(_MX):
     _examples = ("e5m2", "floor", "ceil", "even")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class MXFP6(_MX):
-    """e2m3 or e3m2, four to three bytes. The rules are those of MXFP8."""
+    """e2m3, e3m2 or another split of 6 bits, four to three bytes. The rules are those of MXFP8."""
 
     element: str = "e2m3"
     rule: str = "even"
@@ -90,13 +89,40 @@ class MXFP6(_MX):
     _examples = ("e3m2", "floor", "ceil", "rceil")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class MXFP4(_MX):
-    """e2m1, two to a byte. The rules are those of MXFP8."""
+    """e2m1 or another split of 4 bits, two to a byte. The rules are those of MXFP8."""
 
-    element: str = field(default="e2m1", init=False, repr=False)
+    element: str = field(default="e2m1", kw_only=True)
     rule: str = "even"
 
     _family = "mxfp4"
     _bits = 4
-    _examples = ("floor", "ceil", "rceil")
+    _examples = ("e3m0", "floor", "ceil", "rceil", "had32")
+
+
+@dataclass(frozen=True, repr=False)
+class MXINT8(Format):
+    """Multiples of 1/64 from −2 up, a byte each. The rules are those of MXFP8."""
+
+    rule: str = "floor"
+
+    _family = "mxint8"
+    _examples = ("ceil", "even", "rceil")
+
+    def __post_init__(self) -> None:
+        check_choice("rule", self.rule, _CARRIES)
+        self._check_rotation((1, 32))
+
+    @property
+    def _scheme(self) -> Scheme:
+        return _scheme_of(IntElement(8, mantissa_bits=6), self.rule, self.hadamard)
+
+    def _words(self) -> Iterator[str]:
+        yield self._family
+        if self.rule != "floor":
+            yield self.rule
+
+    @classmethod
+    def _read_modifier(cls, word: str) -> dict[str, Any] | None:
+        return {"rule": word} if word in _CARRIES else None

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.core.elements import FLOAT_ELEMENTS
+from lowprec.core.elements import E2M1
 from lowprec.core.scheme import Scheme
 from lowprec.formats.base import Format, as_block, read_block
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class NVFP4(Format):
     """e2m1 with an e4m3 scale for each block, `(1, 16)` or `(16, 16)`, under one float32 scale."""
 
@@ -23,13 +23,21 @@ class NVFP4(Format):
         if block not in ((1, 16), (16, 16)):
             raise ValueError(f"block is {self.block!r}; it must be (1, 16) or (16, 16)")
         object.__setattr__(self, "block", block)
+        self._check_rotation(self.block)
 
     @property
     def _scheme(self) -> Scheme:
-        element = FLOAT_ELEMENTS["e2m1"]
-        return Scheme(element, self.block, "nvfp4", "float8_e4m3fn", has_global_scale=True)
+        return Scheme(
+            E2M1,
+            self.block,
+            "nvfp4",
+            "float8_e4m3fn",
+            has_global_scale=True,
+            hadamard=self.hadamard or 0,
+        )
 
-    def _modifiers(self) -> Iterator[str]:
+    def _words(self) -> Iterator[str]:
+        yield self._family
         if self.block != (1, 16):
             yield "16x16"
 

@@ -59,6 +59,14 @@ class Framework(ABC):
         """`a @ b + bias` for matrices of one dtype, summed in float32 or more. It may use `out`."""
         return a @ b if bias is None else a @ b + bias
 
+    def cholesky(self, matrix: Any) -> Any:
+        """The lower factor. Unless the matrix is positive definite, None or one that holds NaN."""
+        linalg = self.namespace.linalg
+        try:
+            return linalg.cholesky(matrix)
+        except getattr(linalg, "LinAlgError", np.linalg.LinAlgError):
+            return None
+
     def backed(self, array: Any) -> Any:
         """The array, once its memory is known to be there."""
         return array

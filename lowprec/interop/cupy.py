@@ -1,5 +1,6 @@
 """CuPy arrays, and GPU arrays of any other DLPack producer."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,6 +52,10 @@ class CuPy(Framework):
             return super().product(a, b, bias)
         wide = [None if each is None else self.astype(each, "float32") for each in (a, b, bias)]
         return self.astype(super().product(*wide), "bfloat16")
+
+    def cholesky(self, matrix: Any) -> Any:
+        with importlib.import_module("cupyx").errstate(linalg="raise"):  # Or a failure is silent.
+            return super().cholesky(matrix)
 
     def write(self, array: Any, index: Any, values: Any) -> None:
         with array.device:

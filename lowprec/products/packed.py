@@ -10,7 +10,7 @@ from lowprec.core.layout import HOST, View, row_stride
 from lowprec.core.operations import Multiply
 from lowprec.dispatch import Request
 from lowprec.dispatch.caching import SIGNATURES
-from lowprec.products import experts, pieces
+from lowprec.products import experts, pieces, rotated
 from lowprec.products.problem import Dense, Problem, read
 from lowprec.quantized import QuantizedArray
 from lowprec.results.placement import Placement
@@ -28,6 +28,8 @@ def multiply(x: Any, q: QuantizedArray, bias: Any, offsets: Any, dtype: str) -> 
 def route_for(problem: Problem) -> Route:
     assert isinstance(problem.a, Dense) and isinstance(problem.b, Placement)
     x, q, framework = problem.a.view, problem.b, problem.framework
+    if q.header.format.hadamard:
+        return functools.partial(rotated.multiply, multiply, problem)
     operation, dtype = _operation(problem, x, q), _dense_dtype(problem, x, q)
     if problem.device == HOST or problem.offsets or not framework.has_quick_product:
         return _OnCodes(problem, x, operation)

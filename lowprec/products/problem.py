@@ -62,6 +62,8 @@ class Problem:
         # Blocks that run across experts leave no expert whole.
         is_stored_so = isinstance(b, Placement) and len(b.shape) > 1 and b.header.axis > -3
         self.is_packed = isinstance(a, Dense) and is_stored_so
+        if isinstance(a, Dense) and isinstance(b, Placement) and a.view.dtype == "float64":
+            self.is_packed = is_stored_so and not b.header.format.hadamard  # Rotating is float32.
 
 
 @prepared

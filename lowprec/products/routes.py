@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lowprec.core.layout import HOST
-from lowprec.products import experts, packed, pieces
+from lowprec.products import experts, packed, pieces, rotated
 from lowprec.products.problem import Dense, Problem, read
 from lowprec.quantized import QuantizedArray
 from lowprec.results.fields import Blocks
@@ -28,6 +28,8 @@ def by_packed(
 
 
 def multiply(a: Any, b: Any, bias: Any, offsets: Any, dtype: str) -> Any:
+    if rotated.cancel(a, b):
+        a, b = rotated.as_stored(a), rotated.as_stored(b)
     problem, a, b, bias, offsets, _ = read(a, b, bias, offsets, dtype)
     if problem.is_packed:
         return by_packed(problem, a, b, bias, offsets, None)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lowprec import dispatch
+from lowprec.core.layout import Shape, ceil_div
 from lowprec.core.operations import RearrangeScales
 from lowprec.dispatch.caching import constant
 from lowprec.formats import Format, as_format
@@ -25,6 +26,7 @@ class Blocks(NamedTuple):
     columns: int | None  # None where a scale covers whole rows.
     tensor_wide_field: str | None
     has_gemm_layout: bool
+    hadamard: int
 
     @classmethod
     def of(cls, format: Format) -> "Blocks":
@@ -32,20 +34,32 @@ class Blocks(NamedTuple):
 
     @property
     def grain(self) -> int:
-        """Cuts of the blocked axis at its multiples leave blocks and bytes whole."""
-        return self.columns or 8 // math.gcd(8, self.bits)
+        """Cuts of the blocked axis at its multiples leave blocks, bytes and rotated runs whole."""
+        return max(self.columns or 8 // math.gcd(8, self.bits), self.hadamard)
+
+    @property
+    def grain_name(self) -> str:
+        if self.hadamard > (self.columns or 0):
+            return "rotated run"
+        return "block" if self.columns else "byte"
 
     @property
     def has_free_codes(self) -> bool:
         """Whether each code is a byte that belongs to no block, so any axis may be stored last."""
-        return self.bits == 8 and self.tensor_wide_field == "scale"
+        return self.grain == 1 and self.tensor_wide_field == "scale"
+
+    def scale_shape(self, stored_shape: Shape) -> Shape:
+        """That of the compact scales of blocks or rows, for values with the blocked axis last."""
+        rows = [ceil_div(size, self.rows) for size in stored_shape[-2:-1]]
+        columns = ceil_div(stored_shape[-1], self.columns) if self.columns else 1
+        return (*stored_shape[:-2], *rows, columns)
 
 
 @constant
 def _block_facts(format: Format | str) -> tuple[Any, ...]:
     scheme = as_format(format)._scheme
     sizes = scheme.element.bits, scheme.block_rows, scheme.block_columns
-    return *sizes, scheme.tensor_wide_field, scheme.has_gemm_layout
+    return *sizes, scheme.tensor_wide_field, scheme.has_gemm_layout, scheme.hadamard
 
 
 @constant

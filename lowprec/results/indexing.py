@@ -116,7 +116,7 @@ def _integer(item: Any) -> int:
 def _check_cuts(q: Placement, blocks: Blocks, leading: Sequence[_Range], along: _Range) -> None:
     format, kept = q.header.format, [each.is_kept for each in leading]
     if along.is_kept:
-        _check_cut(along, blocks.grain, f"a {'block' if blocks.columns else 'byte'} of {format}")
+        _check_cut(along, blocks.grain, f"a {blocks.grain_name} of {format}")
     elif not any(kept):
         raise ValueError("the index leaves one value, but a result has an axis; dequantize first")
     elif not blocks.has_free_codes or not any(kept[q.stacked_dims :]):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowprec.core.arguments import is_integer, is_size
-from lowprec.core.layout import Shape, ceil_div, most_stacked_dims, move_to_end, packed_bytes
+from lowprec.core.layout import Shape, most_stacked_dims, move_to_end, packed_bytes
 from lowprec.results.fields import Blocks, Derived, copied, relaid
 from lowprec.results.placement import Header, Placement
 
@@ -77,7 +77,7 @@ def _obstacle(q: Placement, shape: Shape, axis: int, blocks: Blocks) -> str:
             return f"each row of {length} values has one scale, and must stay a row"
     if math.prod(shape) > 0:
         if length != new_length and (length % blocks.grain or new_length % blocks.grain):
-            unit = "block" if blocks.columns else "byte"
+            unit = blocks.grain_name
             return f"it would cut a {unit}; both lengths must be multiples of {blocks.grain}"
         if blocks.rows > 1:
             if axis == q.header.axis == -1 and length == new_length:
@@ -120,8 +120,7 @@ def _reshaped(
     is_relaid = is_gemm and _matrix(shape, axis) != _matrix(q.shape, header.axis)
     if is_relaid:
         arrays = relaid(q, arrays, header.scale_layout, "compact")
-    rows = [ceil_div(size, blocks.rows) for size in leading[-1:]]
-    grid = (*rows, ceil_div(length, blocks.columns) if blocks.columns else 1)
+    grid = blocks.scale_shape((*leading, length))[-2:]
 
     fields, is_view = [], not (is_moved or is_relaid)
     for name, array in zip(header.names, arrays, strict=True):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lowprec import interop
-from lowprec.core.elements import FloatElement
+from lowprec.core.elements import FloatElement, IntElement
 from lowprec.core.layout import Shape, most_stacked_dims, move_to_end
 from lowprec.dispatch.caching import constant
 from lowprec.formats import Format, as_format
@@ -21,10 +21,15 @@ def _typed_dtype(format: Format | str, name: str) -> str | None:
     return scheme.scale_dtype if is_disguised else None
 
 
+@constant
+def _is_int8(format: Format | str) -> bool:
+    return as_format(format)._scheme.element == IntElement(8)
+
+
 def as_typed(q: Placement, data: Any, scale: Any) -> tuple[Any, Any]:
     format = q.header.format
     data_dtype, scale_dtype = _typed_dtype(format, "data"), _typed_dtype(format, "scale")
-    if data_dtype is None and Blocks.of(format).bits != 8:
+    if data_dtype is None and not _is_int8(format):
         raise TypeError(f"no framework has a dtype for packed {format}; use .data")
     try:
         data = q.framework.reinterpret(data, data_dtype or "int8")

@@ -18,12 +18,12 @@ from lowprec.torch.matmul import check_tensors
 _ALIGNMENT = 16  # Of each field in a message, so that it can be viewed as its own dtype.
 
 
-def all_reduce_amax(x: Tensor, group: Any = None) -> Tensor:
-    """The largest magnitude in any rank's x, or NaN if one holds a NaN. Pass it as `amax=`."""
+def all_reduce_amax(x: Tensor, group: Any = None, *, hadamard: int | None = None) -> Tensor:
+    """The largest of the ranks' `lowprec.amax`, or NaN if one holds a NaN. Pass it as `amax=`."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x is of type {type(x).__name__}; it must be a PyTorch tensor")
     _check_member(group)
-    largest = amax(x).abs()
+    largest = amax(x, hadamard=hadamard).abs()
     # A float maximum may drop a NaN. As integers, magnitudes keep their order and NaN is on top.
     dist.all_reduce(largest.view(torch.int32), dist.ReduceOp.MAX, group)
     return largest

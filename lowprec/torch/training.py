@@ -58,7 +58,8 @@ def _layer(
     if not in_graph:
         texts = text(["x", "w"], ["y", *x_t, *w_t]), text(["dy", *x_t, *w_t], gradients)
         return _Layer(None, *texts, (), needs_dx, needs_dw)
-    measured = [name for name in named if Format.parse(named[name])._scheme.needs_tensor_amax]
+    schemes = {name: Format.parse(format)._scheme for name, format in named.items()}
+    measured = [name for name, own in schemes.items() if own.needs_tensor_amax and not own.hadamard]
     x, w, dy = ([name, f"{name}.amax"] if name in measured else [name] for name in named)
     return _Layer(
         text(x, ["x.rows", *x_t]),

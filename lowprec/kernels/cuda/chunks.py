@@ -85,14 +85,18 @@ template <Dtype TYPE> struct Chunk {
         else return float_of(words[i]);
     }
 
-    // Values i and i + 1, for an even i, saturated and rounded to TYPE.
-    void set_pair(int i, float low, float high) {
-        if constexpr (PAIRED) {
-            words[i / 2] = narrow_pair<TYPE>(low, high);
-        } else {
-            words[i] = bits_of(saturate(low, FLOAT32_MAX));
-            words[i + 1] = bits_of(saturate(high, FLOAT32_MAX));
+    // Beyond TYPE's range a value becomes its largest, or else infinity.
+    template <bool SATURATES> static Chunk of(const float (&values)[WIDTH]) {
+        Chunk chunk;
+        #pragma unroll
+        for (int i = 0; i < WORDS; i++) {
+            const float* own = values + (PAIRED ? 2 * i : i);
+            u32& word = chunk.words[i];
+            if constexpr (!PAIRED) word = bits_of(SATURATES ? saturate(*own, FLOAT32_MAX) : *own);
+            else if constexpr (SATURATES) word = narrow_pair<TYPE>(own[0], own[1]);
+            else word = round_pair<TYPE>(own[0], own[1]);
         }
+        return chunk;
     }
 
     // A partial chunk repeats its last value, which changes no statistic.

@@ -10,6 +10,7 @@ using i64 = long long;
 enum Dtype {
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, BITS8, BITS16, BITS32, BITS64
 };
+enum Kind { INTEGER, FLOAT, TABLE };  // Of an element.
 enum Order { ROW_MAJOR, COLUMN_MAJOR, BLOCKED };
 """
 
@@ -18,6 +19,12 @@ constexpr u32 ALL_LANES = 0xFFFFFFFF;
 constexpr u32 NAN_BITS = 0x7FC00000;
 constexpr float FLOAT32_MAX = 0x1.fffffep127f;
 constexpr float SMALLEST_NORMAL = 0x1p-126f;
+
+constexpr float two_to(int power) {
+    float value = 1;
+    for (int i = 0; i < (power < 0 ? -power : power); i++) value *= power < 0 ? 0.5f : 2;
+    return value;
+}
 
 inline u32 bits_of(float value) { return __float_as_uint(value); }
 inline float float_of(u32 bits) { return __uint_as_float(bits); }
@@ -88,16 +95,26 @@ template <Dtype TYPE> inline u32 narrow_pair(float low, float high) {
     return pair;
 }
 
+// The same, to infinity beyond the range.
+template <Dtype TYPE> inline u32 round_pair(float low, float high) {
+    u32 pair;
+    if constexpr (ARCH < 80) pair = round_to<TYPE>(low) | (u32)round_to<TYPE>(high) << 16;
+    else if constexpr (TYPE == FLOAT16)
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
 // Fetch a sector into the L2 cache, as the last thing that it would evict.
 inline void hold_in_cache(const void* address) {
     if constexpr (ARCH >= 80) asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
 }
 
-// Whether this GPU converts to a float with E exponent and M mantissa bits.
-constexpr bool converts_natively(int E, int M) {
+// Whether this GPU converts to a float with E exponent and M mantissa bits, finite up to code TOP.
+constexpr bool converts_natively(int E, int M, int TOP) {
     int type = 10 * E + M;
-    if (type == 43 || type == 52) return ARCH >= 89;
-    return HAS_FP4 && (type == 23 || type == 32 || type == 21);
+    if (type == 43 || type == 52) return ARCH >= 89 && TOP == (type == 43 ? 0x7E : 0x7B);
+    return HAS_FP4 && (type == 23 || type == 32 || type == 21) && TOP + 1 == 1 << (E + M);
 }
 
 // Two codes, one in each byte: nearest, saturating, and 0x7F for an 8-bit NaN.

@@ -4,32 +4,22 @@ QUANTIZER = r"""
 constexpr bool DELAYED = HISTORY >= 0, FAKE = RESTORED >= 0;
 static_assert(!DELAYED || (PER_TENSOR && MULTIPLIER >= 0), "a delayed scale covers the tensor");
 static_assert(!(PER_TENSOR || HAS_GLOBAL_SCALE) || DELAYED || AMAX_BITS >= 0 || AMAX >= 0 ||
-                  STATISTICS >= 0,
+                  STATISTICS >= 0 || (PER_TENSOR && GIVEN_SCALE >= 0),
               "a tensor-wide scale needs an amax");
 static_assert(!DELAYED || !STACKED, "a delayed scale is one number");
+static_assert(!SEARCHES || !(PER_TENSOR || LONG_BLOCKS), "a search sees all of its block");
 static_assert(!LONG_BLOCKS || STATISTICS >= 0, "long blocks need an earlier pass");
-
-inline Scale scale_for(const Statistics& statistics, const GlobalScale& global) {
-    constexpr u32 NAN_SCALE = SCALE_IS_E8M0             ? 0xFF
-                              : SCALE_DTYPE == BITS8    ? 0x7F
-                              : SCALE_DTYPE == FLOAT16  ? 0x7E00
-                              : SCALE_DTYPE == BFLOAT16 ? NAN_BITS >> 16
-                                                        : NAN_BITS;
-    Scale scale = apply_rule(statistics.top, global);
-    scale.is_broken = HAS_GLOBAL_SCALE && !is_finite(global.step);
-    for (float top : statistics.top) scale.is_broken |= !is_finite(top);
-    if (scale.is_broken) scale.stored = NAN_SCALE, scale.step = scale.offset = float_of(NAN_BITS);
-    return scale;
-}
 
 // What all chunks of a tensor share.
 struct Quantizer {
     const Job& job;
     NoiseSource noise_source;
+    Index first_amax;  // Where its measured amaxes start.
     GlobalScale global = {};
     Scale tensor_scale = {};
 
-    explicit Quantizer(const Job& job) : job(job), noise_source(NoiseSource::of(job.operands)) {
+    explicit Quantizer(const Job& job, Index first_amax = 0)
+        : job(job), noise_source(NoiseSource::of(job.operands)), first_amax(first_amax) {
         if (DELAYED) tensor_scale = from_multiplier(*job.operands.array<float>(MULTIPLIER));
         else if (!STACKED) take_amax_of(0);
     }
@@ -43,7 +33,11 @@ struct Quantizer {
 
     void take_amax_of(Index tensor) {
         if (PER_TENSOR) {
-            tensor_scale = scale_for({tensor_amax(tensor)}, global);
+            // It is measured even if it is given, where no code could stand for a NaN.
+            Statistics measured = {STATISTICS >= 0 ? measured_amax(tensor) : 0};
+            Scale scale =
+                GIVEN_SCALE >= 0 ? given_scale(tensor) : scale_for({tensor_amax(tensor)}, global);
+            tensor_scale = checked(scale, measured);
         } else if (HAS_GLOBAL_SCALE) {
             float amax = tensor_amax(tensor), multiplier = ratio(448 * LARGEST, amax);
             global = {multiplier, is_finite(amax) ? 1 / multiplier : float_of(NAN_BITS)};
@@ -53,7 +47,25 @@ struct Quantizer {
     float tensor_amax(Index tensor) const {
         if (AMAX_BITS >= 0) return float_of(job.operands.number(AMAX_BITS));
         if (AMAX >= 0) return fabsf(job.operands.scalar(AMAX, AMAX_DTYPE, tensor));
-        return job.operands.array<float>(STATISTICS)[tensor];
+        return measured_amax(tensor);
+    }
+
+    float measured_amax(Index tensor) const {
+        return job.operands.array<float>(STATISTICS)[first_amax + tensor];
+    }
+
+    Scale given_scale(Unsigned index) const {
+        float offset = HAS_OFFSET ? job.operands.array<float>(GIVEN_OFFSET)[index] : 0;
+        return from_stored(read_scale_bits(job, GIVEN_SCALE, index), offset, global.step);
+    }
+
+    template <typename S> Scale given_scale(const Place& place) const {
+        constexpr int HEIGHT = SQUARE ? GROUP : 1;
+        const Extent& extent = S::extent(job);
+        if (place.row >= extent.rows || place.group() >= extent.groups) return {};
+        Unsigned rows = ((Unsigned)extent.rows + HEIGHT - 1) / HEIGHT;
+        Unsigned row = place.matrix * rows + (Unsigned)place.row / HEIGHT;
+        return given_scale(row * extent.groups + place.group());
     }
 
     // Each of a job's first threads stores one tensor's scale, so that empty tensors get theirs.
@@ -69,12 +81,15 @@ struct Quantizer {
 
     // The scale of the block at `place`, which is stored if that is the block's first chunk.
     // `statistics` are ignored where the tensor has one scale or an earlier pass measured them.
+    // `choice` is the candidate that any search found.
     template <typename S>
-    Scale settle_scale(Statistics statistics, const Place& place, bool is_first) const {
+    Scale settle_scale(Statistics statistics, int choice, const Place& place, bool is_first) const {
         if (PER_TENSOR) return tensor_scale;
         if (LONG_BLOCKS && place.count) statistics = Statistics::read(block_keys<S>(job, place));
         if (GROUP == 0 && S::extent(job).length == 0) statistics = {};  // As if it held zeros.
-        Scale scale = scale_for(statistics, global);
+        Scale scale = GIVEN_SCALE >= 0 ? checked(given_scale<S>(place), statistics)
+                      : SEARCHES       ? candidate(choice, statistics, global)
+                                       : scale_for(statistics, global);
         if (!FAKE && is_first) store_scale<S>(job, place, scale);
         return scale;
     }
@@ -93,6 +108,12 @@ struct Quantizer {
         return codes;
     }
 };
+
+// Every lane of the warp must call it.
+template <typename S>
+inline Output restore(const Job& job, const Place& place, const Codes& codes, const Scale& scale) {
+    return restore(codes, scale.step, scale.offset, is_rotated<S>(job, place));
+}
 
 // Blocks that are known before the chunk is seen need no statistics from it.
 constexpr bool MEASURES_BLOCKS = !PER_TENSOR && !LONG_BLOCKS;

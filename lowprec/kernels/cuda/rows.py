@@ -7,6 +7,8 @@ SPANS spans. A span is a whole block where one fits, so its statistics never lea
 WALK = r"""
 static_assert((TEAM & (TEAM - 1)) == 0 && THREADS % TEAM == 0, "teams merge by halves");
 static_assert(SIDES == 1, "rows are never turned");
+static_assert(TEAM >= RUN_LANES || (CHUNKS == 1 && GROUP == TEAM * WIDTH), "runs must lie in turn");
+constexpr int SPAN = TEAM * CHUNKS * WIDTH;
 
 struct Span {
     Index matrix, row, start, end;
@@ -24,7 +26,7 @@ struct Span {
         Division part = !SPAN_PER_GROUP ? Division{0, span}
                         : LONG_BLOCKS   ? job.segments.divide(span)
                                         : Division{span, 0};
-        start = part.quotient * GROUP + part.remainder * (TEAM * CHUNKS * WIDTH);
+        start = part.quotient * GROUP + part.remainder * SPAN;
         end = row < extent.rows ? extent.length.value : 0;
         if (SPAN_PER_GROUP) end = min(end, Index((part.quotient + 1) * GROUP));
     }
@@ -46,12 +48,18 @@ struct Share {
     Span spans[SPANS];
     Input chunks[SPANS][CHUNKS];
 
-    Share(const Job& job, u32 block) {
+    // `skip` moves each span along its block.
+    Share(const Job& job, u32 block, Index skip = 0) {
         #pragma unroll
         for (int s = 0; s < SPANS; s++) {
-            spans[s] = Span(job, block, s);
+            spans[s] = Span(job, block, s), spans[s].start += skip;
             #pragma unroll
             for (int c = 0; c < CHUNKS; c++) chunks[s][c] = load_input(job, spans[s].place(c));
+        }
+        #pragma unroll
+        for (int i = 0; i < SPANS * CHUNKS; i++) {
+            Input& chunk = chunks[i / CHUNKS][i % CHUNKS];
+            chunk = rotated<Straight>(job, spans[i / CHUNKS].place(i % CHUNKS), chunk);
         }
     }
 
@@ -94,9 +102,41 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 """
 
-QUANTIZE = r"""
+CAST = r"""
 static_assert(!SQUARE, "square blocks need tiles");
-static_assert(!MEASURES_BLOCKS || GROUP <= TEAM * CHUNKS * WIDTH, "a team must hold a whole block");
+
+struct SpanSamples {
+    Sample samples[CHUNKS];
+
+    SpanSamples(const Job& job, const Search& search, const Share& share, int s) {
+        #pragma unroll
+        for (int c = 0; c < CHUNKS; c++)
+            samples[c] = search.sample(job, share.spans[s].place(c), share.chunks[s][c]);
+    }
+
+    float operator()(const Scale& scale) const {
+        float errors[CHUNKS];
+        #pragma unroll
+        for (int c = 0; c < CHUNKS; c++) errors[c] = samples[c].error(scale);
+        sum_over_team<TEAM>(errors);
+        return sum_in_pairs<CHUNKS>(errors);
+    }
+};
+
+inline void cast_span(const Quantizer& quantizer, const Share& share, int s, const Scale& scale) {
+    const Job& job = quantizer.job;
+    #pragma unroll
+    for (int c = 0; c < CHUNKS; c++) {
+        Place place = share.spans[s].place(c);
+        Codes codes = quantizer.encode<Straight>(share.chunks[s][c], scale, place);
+        if (FAKE) store_restored(job, place, restore<Straight>(job, place, codes, scale));
+        else Packed::of(codes).store<Straight>(job, place);
+    }
+}
+"""
+
+QUANTIZE = r"""
+static_assert(!MEASURES_BLOCKS || GROUP <= SPAN, "a team must hold a whole block");
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     quantize_rows(const __grid_constant__ JobTable table) {
@@ -112,17 +152,66 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         if (MEASURES_BLOCKS) merge_team<TEAM, SPANS>(statistics = share.of_span(s), s);
         bool is_first = threadIdx.x % TEAM == 0 && span.starts_block();
         Quantizer own = quantizer.at<Straight>(span.first());
-        Scale scale = own.settle_scale<Straight>(statistics, span.first(), is_first);
-        #pragma unroll
-        for (int c = 0; c < CHUNKS; c++) {
-            Place place = span.place(c);
-            Codes codes = quantizer.encode<Straight>(share.chunks[s][c], scale, place);
-            if (FAKE) store_restored(job, place, restore(codes, scale.step, scale.offset));
-            else Packed::of(codes).store<Straight>(job, place);
+        int choice = 0;
+        if constexpr (SEARCHES) {
+            Search search(statistics, own.global);
+            choice = search.best(SpanSamples(job, search, share, s));
         }
+        Scale scale = own.settle_scale<Straight>(statistics, choice, span.first(), is_first);
+        cast_span(quantizer, share, s, scale);
     }
     quantizer.store_tensor_wide<Straight>(block);
     if (DELAYED) publish_tensor_amax(share.of_all(), job.operands.array<u32>(HISTORY));
+}
+"""
+
+SEARCH = r"""
+static_assert(SEARCHES && TEAM == THREADS && SPANS == 1, "a thread block searches one long block");
+static_assert(SPAN == SUMMED_IN_PAIRS, "the errors of spans are added in order");
+
+// For a block that no team can hold. It is read again for each candidate, mostly from a cache.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    search_rows(const __grid_constant__ JobTable table) {
+    u32 block = blockIdx.x;
+    const Job& job = table.find(block);
+    if (job.operands.is_noop()) return;
+    Span whole(job, block, 0);
+    auto for_each_span = [&](auto work) {
+        for (Index skip = 0; skip < whole.end - whole.start; skip += SPAN)
+            work(Share(job, block, skip));
+    };
+    Statistics statistics = Statistics::of_nothing();
+    for_each_span([&](const Share& share) { statistics.merge(share.of_span(0)); });
+    merge_team<TEAM>(statistics);
+    Quantizer quantizer(job);
+    Search search(statistics, quantizer.global);
+    int choice = search.best([&](const Scale& scale) {
+        float error = 0;
+        for_each_span([&](const Share& share) {
+            error += SpanSamples(job, search, share, 0)(scale);
+        });
+        return error;
+    });
+    bool is_first = threadIdx.x == 0;
+    Scale scale = quantizer.settle_scale<Straight>(statistics, choice, whole.first(), is_first);
+    for_each_span([&](const Share& share) { cast_span(quantizer, share, 0, scale); });
+}
+"""
+
+ROTATE = r"""
+extern "C" __global__ void __launch_bounds__(THREADS)
+    rotate_rows(const __grid_constant__ JobTable table) {
+    u32 block = blockIdx.x;
+    const Job& job = table.find(block);
+    #pragma unroll
+    for (int i = 0; i < SPANS * CHUNKS; i++) {
+        Place place = Span(job, block, i / CHUNKS).place(i % CHUNKS);
+        Input chunk = load_input(job, place);
+        float values[WIDTH];
+        for (int j = 0; j < WIDTH; j++) values[j] = chunk[j];
+        bool is_wanted = is_rotated<Straight>(job, place);
+        store_restored(job, place, rotated<OUTPUT, INVERSE>(values, is_wanted));
+    }
 }
 """
 
@@ -139,6 +228,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         stored[i] = StoredChunk::load<Straight>(job, places[i]);
     }
     #pragma unroll
-    for (int i = 0; i < SPANS * CHUNKS; i++) store_restored(job, places[i], restore(stored[i]));
+    for (int i = 0; i < SPANS * CHUNKS; i++)
+        store_restored(job, places[i], restore(job, places[i], stored[i]));
 }
 """

@@ -1,6 +1,6 @@
 """Scale rules. Each defines `apply_rule`, one float32 operation at a time, as `cpu.rules` does."""
 
-RULE_TOOLS = r"""
+SCALE = r"""
 // A value's code is round((x - center) * multiplier) + zero, and a code is worth
 // code * step + offset. `stored` holds the bits that go in the scale array.
 struct Scale {
@@ -10,6 +10,26 @@ struct Scale {
     bool is_broken = false;  // The block holds a NaN or an infinity.
 };
 
+inline float reciprocal(float step) {
+    return step == 0 ? FLOAT32_MAX : saturate(1 / step, FLOAT32_MAX);
+}
+
+// A scale that no rule chose. The tensor cores ignore the sign of one under a global scale.
+inline Scale from_stored(u32 stored, float offset, float global_step) {
+    if (HAS_GLOBAL_SCALE) stored &= 0x7F;
+    float step = HAS_GLOBAL_SCALE ? decode_scale(stored) * global_step : decode_scale(stored);
+    Scale scale = {reciprocal(step), step, stored, offset, HAS_ZERO_POINT ? 0 : offset};
+    if (HAS_ZERO_POINT) {
+        float zero = step == 0 ? -FLOAT32_MAX : rintf((0.0f - offset) * scale.multiplier);
+        scale.zero = fminf(fmaxf(zero, -LARGEST - 1), LARGEST);
+        scale.offset = 0.0f - scale.zero * step;
+    }
+    scale.is_broken = !is_finite(step) || !is_finite(offset);
+    return scale;
+}
+"""
+
+RULE_TOOLS = r"""
 // The upper level of a format with two levels of scale.
 struct GlobalScale {
     float multiplier, step;
@@ -17,9 +37,6 @@ struct GlobalScale {
 
 inline float ratio(float top, float amax) {
     return fminf(top / (amax == 0 ? top : amax), FLOAT32_MAX);
-}
-inline float reciprocal(float step) {
-    return step == 0 ? FLOAT32_MAX : fminf(1 / step, FLOAT32_MAX);
 }
 inline float clear_mantissa(float value) { return float_of(bits_of(value) & 0xFF800000); }
 
@@ -85,14 +102,36 @@ _BODIES = {
 """,
     "mx": r"""
     u32 exponent = max(int((bits_of(top[0]) + EXPONENT_CARRY) >> 23) - EMAX, 0);
-    return {float_of((254 - exponent) << 23), decode_scale(exponent), exponent};
+    if (EMAX < 1) exponent = min(exponent, 254u);
+    u32 multiplier = (254 - exponent) << 23;
+    if (EMAX < 2) multiplier = max(multiplier, 1u << 22);  // The least is subnormal.
+    return {float_of(multiplier), decode_scale(exponent), exponent};
 """,
     "nvfp4": r"""
     float wanted[4] = {top[0] * (global.multiplier * (1 / LARGEST))};
-    u32 stored = Minifloat<4, 3>::encode<false>(wanted, nullptr, 448) & 0xFF;
+    u32 stored = E4M3::encode<false>(wanted, nullptr) & 0xFF;
     float step = decode_scale(stored) * global.step;
     return {reciprocal(step), step, stored};
 """,
 }
 
 RULES = {name: f"\n{_SIGNATURE} {{{body}}}\n" for name, body in _BODIES.items()}
+
+CHECKED = r"""
+inline Scale checked(Scale scale, const Statistics& statistics) {
+    constexpr u32 NAN_SCALE = SCALE_IS_E8M0             ? 0xFF
+                              : SCALE_DTYPE == BITS8    ? 0x7F
+                              : SCALE_DTYPE == FLOAT16  ? 0x7E00
+                              : SCALE_DTYPE == BFLOAT16 ? NAN_BITS >> 16
+                                                        : NAN_BITS;
+    for (float top : statistics.top) scale.is_broken |= !is_finite(top);
+    if (scale.is_broken) scale.stored = NAN_SCALE, scale.step = scale.offset = float_of(NAN_BITS);
+    return scale;
+}
+
+inline Scale scale_for(const Statistics& statistics, const GlobalScale& global) {
+    Scale scale = apply_rule(statistics.top, global);
+    scale.is_broken = HAS_GLOBAL_SCALE && !is_finite(global.step);
+    return checked(scale, statistics);
+}
+"""

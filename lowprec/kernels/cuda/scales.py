@@ -67,18 +67,19 @@ struct StoredChunk {
     }
 };
 
-inline Output restore(const Codes& codes, float step, float offset) {
-    auto value = [&](int i) {
-        float scaled = Element::decode(codes.fours[i / 4], i % 4) * step;
-        return HAS_OFFSET ? scaled + offset : scaled;
-    };
-    Output chunk;
+// Every lane of the warp must call these.
+inline Output restore(const Codes& codes, float step, float offset, bool is_rotated) {
+    float values[WIDTH];
     #pragma unroll
-    for (int i = 0; i < WIDTH; i += 2) chunk.set_pair(i, value(i), value(i + 1));
-    return chunk;
+    for (int i = 0; i < WIDTH; i++) {
+        float scaled = Element::decode(codes.fours[i / 4], i % 4) * step;
+        values[i] = HAS_OFFSET ? scaled + offset : scaled;
+    }
+    return rotated<OUTPUT, true, true>(values, is_rotated);
 }
 
-inline Output restore(const StoredChunk& stored) {
-    return restore(stored.packed.codes(), stored.step(), stored.offset);
+inline Output restore(const Job& job, const Place& place, const StoredChunk& stored) {
+    bool rotates = is_rotated<Straight>(job, place);
+    return restore(stored.packed.codes(), stored.step(), stored.offset, rotates);
 }
 """

@@ -10,6 +10,14 @@ constexpr int TILE = 128, LANES = TILE / WIDTH, DEPTH = TILE * LANES / THREADS;
 static_assert(THREADS == 256 && SIDES == 2, "turning a tile takes eight warps and two extents");
 static_assert(TILE_ROWS <= TILE && TILE_COLUMNS <= TILE && TEAM <= LANES, "a tile is 128 x 128");
 
+static_assert(TILE_ROWS % (RUN_LANES * WIDTH) + TILE_COLUMNS % (RUN_LANES * WIDTH) == 0,
+              "a tile holds whole runs");
+
+// With a rotation each side has its own tensor-wide amaxes, the turned side's after the straight's.
+template <typename S> inline Index first_amax(const Job& job) {
+    return HADAMARD && S::IS_TURNED && Straight::AXIS ? job.tensors() : 0;
+}
+
 inline int lane_across() { return threadIdx.x % LANES; }
 inline int first_row_in_tile() { return threadIdx.x / LANES * DEPTH; }
 
@@ -45,6 +53,11 @@ struct Tile {
                 at.row = extent.rows - 1, at.count = count_before(extent.length, at.column);
             chunks[i] = load_input(job, at);
         }
+    }
+
+    template <typename S> void rotate(Input (&chunks)[DEPTH], const Input (&loaded)[DEPTH]) const {
+        #pragma unroll
+        for (int i = 0; i < DEPTH; i++) chunks[i] = rotated<S>(job, place<S>(i), loaded[i]);
     }
 
     template <typename S> void store(const Output (&chunks)[DEPTH]) const {
@@ -113,14 +126,20 @@ inline Statistics measure_all(const Tile& tile, const Input (&chunks)[DEPTH]) {
 """
 
 MEASURE = r"""
-template <typename S> inline void publish_side(const Tile& tile, const Input (&chunks)[DEPTH]) {
+template <typename S> inline void publish_side(const Tile& tile, const Input (&loaded)[DEPTH]) {
+    const Job& job = tile.job;
+    Input chunks[DEPTH];
+    tile.rotate<S>(chunks, loaded);
+    u32* amaxes = job.operands.array<u32>(STATISTICS) + first_amax<S>(job);
+    if (!LONG_BLOCKS && !STACKED) return publish_tensor_amax(measure_all<S>(tile, chunks), amaxes);
     #pragma unroll
     for (int i = 0; i < DEPTH; i++) {
         Place place = tile.place<S>(i);
         Statistics statistics = measure(chunks[i], place);
         merge_along_row(statistics);
         if (place.count && lane_across() % TEAM == 0)
-            statistics.publish(block_keys<S>(tile.job, place));
+            statistics.publish(LONG_BLOCKS ? block_keys<S>(job, place)
+                                           : amaxes + tensor_of<S>(job, place));
     }
 }
 
@@ -173,10 +192,54 @@ template <typename S> inline void fetch_scales(const Tile& tile) {
     }
 }
 
+// In the order of `sum_in_pairs`, for a TEAM that need not be a power of two.
+inline float sum_along_row(float error) {
+    int member = lane_across() % TEAM;
+    for (int distance = 1; distance < TEAM; distance *= 2) {
+        float next = __shfl_down_sync(ALL_LANES, error, distance);
+        if (member + distance < TEAM) error += next;
+    }
+    return TEAM > 1 ? __shfl_sync(ALL_LANES, error, threadIdx.x % 32 - member) : error;
+}
+
+// A square's errors are summed along each of its rows, and then down them.
+template <typename S>
+inline int search_square(const Search& search, const Tile& tile, const Input (&chunks)[DEPTH]) {
+    __shared__ float warps[LANES][THREADS / 32];
+    Sample samples[DEPTH];
+    #pragma unroll
+    for (int i = 0; i < DEPTH; i++)
+        samples[i] = search.sample(tile.job, tile.place<S>(i), chunks[i]);
+    return search.best([&](const Scale& scale) {
+        float rows[DEPTH];
+        #pragma unroll
+        for (int i = 0; i < DEPTH; i++) rows[i] = sum_along_row(samples[i].error(scale));
+        float error = sum_in_pairs<DEPTH>(rows);
+        for (int distance = LANES; distance < 32; distance *= 2)
+            error += __shfl_xor_sync(ALL_LANES, error, distance);
+        if (TEAM == 1) return error;
+        __syncthreads();
+        if (threadIdx.x % 32 < LANES) warps[lane_across()][threadIdx.x / 32] = error;
+        __syncthreads();
+        return sum_in_pairs<TEAM>(warps[lane_across()] + threadIdx.x / 32 / TEAM * TEAM);
+    });
+}
+
+// A tile that is one block has the same statistics on both sides.
+constexpr bool MEASURES_ONCE = SQUARE && GROUP == TILE && !HADAMARD;
+
 template <typename S>
 inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
-                          const Input (&chunks)[DEPTH], Statistics statistics) {
-    if constexpr (SQUARE && GROUP < TILE) statistics = measure_square<S>(tile, chunks);
+                          const Input (&loaded)[DEPTH], Statistics statistics) {
+    const Job& job = tile.job;
+    Input chunks[DEPTH];
+    tile.rotate<S>(chunks, loaded);
+    int choice = 0;
+    if constexpr (SQUARE && !MEASURES_ONCE) statistics = measure_square<S>(tile, chunks);
+    if constexpr (SQUARE && SEARCHES) {
+        Search search(statistics, quantizer.at<S>(tile.place<S>(0)).global);
+        choice = search_square<S>(search, tile, chunks);
+    }
     Output restored[DEPTH];
     #pragma unroll
     for (int i = 0; i < DEPTH; i++) {
@@ -185,10 +248,15 @@ inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
         bool is_first =
             LONG_BLOCKS ? place.column == place.group() * GROUP : lane_across() % TEAM == 0;
         Quantizer own = quantizer.at<S>(place);
-        Scale scale = own.settle_scale<S>(statistics, place, is_first);
+        if constexpr (!SQUARE && SEARCHES) {
+            Search search(statistics, own.global);
+            Sample sample = search.sample(job, place, chunks[i]);
+            choice = search.best([&](Scale scale) { return sum_along_row(sample.error(scale)); });
+        }
+        Scale scale = own.settle_scale<S>(statistics, choice, place, is_first);
         Codes codes = quantizer.encode<S>(chunks[i], scale, place);
-        if (FAKE) restored[i] = restore(codes, scale.step, scale.offset);
-        else Packed::of(codes).store<S>(tile.job, place);
+        if (FAKE) restored[i] = restore<S>(job, place, codes, scale);
+        else Packed::of(codes).store<S>(job, place);
     }
     if constexpr (FAKE && TURNS_RESTORED) turn(restored, S::IS_TURNED);
     if constexpr (FAKE) tile.store<Side<S::IS_TURNED != TURNS_RESTORED>>(restored);
@@ -203,16 +271,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fetch_scales<Straight>(tile), fetch_scales<Turned>(tile);
     Input chunks[DEPTH];
     tile.load(chunks);
-    Quantizer quantizer(job);
-    quantizer.store_tensor_wide<Straight>(block);
-    quantizer.store_tensor_wide<Turned>(block);
+    Quantizer straight(job), turned = HADAMARD ? Quantizer(job, first_amax<Turned>(job)) : straight;
+    straight.store_tensor_wide<Straight>(block);
+    turned.store_tensor_wide<Turned>(block);
     if (DELAYED)
         publish_tensor_amax(measure_all<Straight>(tile, chunks), job.operands.array<u32>(HISTORY));
-    Statistics whole = {};  // A tile that is one block is measured once for both sides.
-    if constexpr (SQUARE && GROUP == TILE) whole = measure_square<Straight>(tile, chunks);
-    if constexpr (Straight::AXIS != 0) quantize_side<Straight>(quantizer, tile, chunks, whole);
+    Statistics whole = {};
+    if constexpr (MEASURES_ONCE) whole = measure_square<Straight>(tile, chunks);
+    if constexpr (Straight::AXIS != 0) quantize_side<Straight>(straight, tile, chunks, whole);
     if constexpr (Turned::AXIS != 0)
-        turn(chunks), quantize_side<Turned>(quantizer, tile, chunks, whole);
+        turn(chunks), quantize_side<Turned>(turned, tile, chunks, whole);
 }
 """
 
@@ -228,7 +296,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         stored[i] = StoredChunk::load<Straight>(job, tile.place<Straight>(i));
     Output chunks[DEPTH];
     #pragma unroll
-    for (int i = 0; i < DEPTH; i++) chunks[i] = restore(stored[i]);
+    for (int i = 0; i < DEPTH; i++) chunks[i] = restore(job, tile.place<Straight>(i), stored[i]);
     turn(chunks);
     tile.store<Turned>(chunks);
 }

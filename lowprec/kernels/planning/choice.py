@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowprec.core import dtypes
+from lowprec.core import dtypes, hadamard, search
 from lowprec.core import operations as ops
-from lowprec.core.elements import FloatElement
+from lowprec.core.elements import Element, FloatElement, TableElement, emax_of
 from lowprec.core.layout import FIELD_NAMES, Plan, ceil_div
 from lowprec.core.operands import Given, field_operand
 from lowprec.core.scheme import Scheme
@@ -24,7 +24,12 @@ from lowprec.kernels.planning.walks import (
 )
 
 # 16-bit values for each thread, and threads in each block, as measured on an H100.
-_WORKLOADS = {"measure": (64, THREADS), "convert": (16, THREADS), "small": (16, 128)}
+_WORKLOADS = {
+    "measure": (64, THREADS),
+    "convert": (16, THREADS),
+    "small": (16, 128),
+    "search": (64, 128),  # Much of a candidate's cost is for each thread, not for each value.
+}
 
 _remembered = functools.lru_cache(maxsize=4096)
 
@@ -56,6 +61,10 @@ class _Chooser:
         self.plans = sample.plans
         self.dtypes = {name: sample.fields[name].dtype for name in operation.strided}
         self.itemsize = max(map(dtypes.itemsize, self.dtypes.values()), default=2)
+        self.searches = isinstance(operation, ops.Quantize) and operation.search
+        self.run = (
+            self.plans[0].scheme.hadamard if self.plans else getattr(operation, "hadamard", 0)
+        )
         self.axes = {"straight": 0, "turned": 0}
         self.slots: dict[str, str] = {}
         for direction, plan in enumerate(self.plans):
@@ -64,11 +73,11 @@ class _Chooser:
             self.slots |= {field_operand(name, direction): f"{side}_{name}" for name in FIELD_NAMES}
 
     def chunk_width(self, scheme: Scheme) -> int:
-        """A chunk lies within one block, and its codes fill whole words."""
+        """A chunk lies within one block, and its codes fill whole words if they can."""
         block, traits = scheme.block_columns or 0, self.traits
         if block % 16:
             return 8
-        if 8 * scheme.element.bits % 32 or (traits.is_tiled and scheme.is_square):
+        if 8 * scheme.element.bits % 32 or self.run or (traits.is_tiled and scheme.is_square):
             return 16
         if traits.is_small and block >= 128 and not traits.is_tiled:
             return 8  # Latency is all that counts, and two narrow chunks of a block load sooner.
@@ -77,13 +86,17 @@ class _Chooser:
         return 16 if "restored" not in self.dtypes or fills_sectors else 8
 
     def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> RowWalk:
-        usual = "measure" if stage == "measure" else "convert"
+        usual = "measure" if stage == "measure" else "search" if self.searches else "convert"
         values, threads = _WORKLOADS["small" if self.traits.is_small else usual]
         wanted = max(values * 2 // self.itemsize // width, 1)
         chunks = max(ceil_div(group or self.traits.length, width), 1)
-        team, each = team_for(chunks, wanted, width, whole_blocks)
-        spans = max(wanted // each, 1)
-        return RowWalk(max(threads, team), team, each, spans, width, group, stage == "quantize")
+        shared = min(self.run, group or self.run)  # Of a rotated run, by one team.
+        team, each = team_for(
+            chunks, wanted, width, whole_blocks, shared // width, not self.searches
+        )
+        spans = 1 if self.searches else max(wanted // each, 1)
+        sizes = max(threads, team), team, each, spans, width, group
+        return RowWalk(*sizes, stage == "quantize", self.run // shared if shared else 1)
 
     def walk_tiles(self, team: int, span: int = TILE) -> TileWalk:
         """`span` is how much of a tile is used along a side's blocks."""
@@ -101,10 +114,12 @@ class _Chooser:
     ) -> Pass:
         traits = self.traits
         aligned = traits.aligned_width >= width
+        # As many tiles on a multiprocessor as leave each enough registers.
+        resident = 2 if self.itemsize > 2 else 4 if aligned else 3
+        resident -= len(self.plans) * bool(self.run) + 2 * self.searches
         constants = {
             "THREADS": walk.threads,
-            # As many tiles on a multiprocessor as leave each enough registers.
-            "RESIDENT_BLOCKS": 2 if self.itemsize > 2 else 4 if aligned else 3,
+            "RESIDENT_BLOCKS": max(resident, 1),
             "WIDTH": width,
             "ALIGNED": aligned,
             "INPUT": dtype_constant(self.dtypes.get("x")),
@@ -118,6 +133,10 @@ class _Chooser:
             "STACKED": traits.is_stacked,
             "GROUP": 0,
             "LONG_BLOCKS": False,
+            "HADAMARD": self.run,
+            "NORM": (self.run or 1) ** -0.5,
+            "SIGNS_WITHIN_16": hadamard.SIGNS_WITHIN_16,
+            "SIGNS_OF_SIXTEENS": hadamard.SIGNS_OF_SIXTEENS,
             **walk.constants,
             **constants,
         }
@@ -133,13 +152,33 @@ class _Chooser:
         return Pass(kernel, tuple(operands), walk, walk.threads)
 
 
-def format_constants(plan: Plan) -> dict[str, Any]:
-    scheme, element, grid = plan.scheme, plan.scheme.element, plan.grid
-    return {
+@_remembered
+def _element_constants(element: Element) -> dict[str, Any]:
+    constants = {
+        "KIND": "INTEGER",
         "BITS": element.bits,
-        "EXPONENT_BITS": element.exponent_bits if isinstance(element, FloatElement) else 0,
-        "MANTISSA_BITS": element.mantissa_bits if isinstance(element, FloatElement) else 0,
+        "MANTISSA_BITS": element.mantissa_bits,
         "LARGEST": float(element.largest),
+        **{"EXPONENT_BITS": 0, "LARGEST_CODE": 0, "LEVELS": (0, 0), "MIDPOINTS": (0,)},
+    }
+    if isinstance(element, FloatElement):
+        fields = {"EXPONENT_BITS": element.exponent_bits, "LARGEST_CODE": element.largest_code}
+        return constants | {"KIND": "FLOAT"} | fields
+    if isinstance(element, TableElement):
+        return constants | {
+            "KIND": "TABLE",
+            "LEVELS": element.levels,
+            "MIDPOINTS": element.midpoints,
+        }
+    return constants
+
+
+def format_constants(plan: Plan) -> dict[str, Any]:
+    scheme, grid = plan.scheme, plan.grid
+    return {
+        **_element_constants(scheme.element),
+        "HAS_OFFSET": scheme.has_offset,
+        "HAS_ZERO_POINT": scheme.has_zero_point,
         "PER_TENSOR": scheme.is_per_tensor,
         "HAS_GLOBAL_SCALE": scheme.has_global_scale,
         "SCALE_DTYPE": dtype_constant(scheme.scale_storage),
@@ -153,11 +192,13 @@ def format_constants(plan: Plan) -> dict[str, Any]:
 
 def _rule_constants(scheme: Scheme) -> dict[str, Any]:
     return {
-        "EMAX": math.frexp(scheme.element.largest)[1] - 1,
+        "EMAX": emax_of(scheme.element),
         "EXPONENT_CARRY": scheme.exponent_carry,
         "EPSILON": scheme.epsilon,
         "POWER_OF_TWO": scheme.power_of_two,
         "SQUARE": scheme.is_square,
+        "CANDIDATES": sum(search.candidates(scheme), ()),
+        "SUMMED_IN_PAIRS": search.SUMMED_IN_PAIRS,
     }
 
 
@@ -174,9 +215,17 @@ def tensor_amax(operation: ops.Amax | ops.Quantize, traits: Traits) -> Pass:
     return chooser.define("measure", walk, 8, _measuring_operands(operation), {})
 
 
-def _measures_tensor(operation: ops.Quantize) -> bool:
-    has_scale = not {"amax", "amax_bits", "multiplier"}.isdisjoint(operation.operands)
-    return operation.scheme.needs_tensor_amax and not has_scale
+@_remembered
+def rotated_amax(operation: ops.Quantize, traits: Traits) -> Pass:
+    """It walks as the cast will, since it needs whole runs."""
+    chooser = _Chooser(operation, traits)
+    walk = TileWalk(TILE // 16) if traits.is_tiled else chooser.walk_rows("measure", 16, 0)
+    return chooser.define("measure", walk, 16, _measuring_operands(operation), {})
+
+
+def fits_tiles(operation: ops.Quantize, traits: Traits) -> bool:
+    """A search must see all of a block at once."""
+    return not (operation.search and _group_for(operation.scheme, traits)[1])
 
 
 def _group_for(scheme: Scheme, traits: Traits) -> tuple[int, bool]:
@@ -195,9 +244,13 @@ def quantize(operation: ops.Quantize, traits: Traits) -> tuple[Pass, ...]:
     """A pass that measures blocks, if they are too long for a team or a tile, and the cast."""
     chooser, scheme = _Chooser(operation, traits), operation.scheme
     group, is_long = _group_for(scheme, traits)
-    width = chooser.chunk_width(scheme)
+    width, loops = chooser.chunk_width(scheme), is_long and operation.search
+    is_long = is_long and not loops
 
     def walk(stage: str) -> RowWalk | TileWalk:
+        if loops:
+            chunks = search.SUMMED_IN_PAIRS // THREADS // width
+            return RowWalk(THREADS, THREADS, chunks, 1, width, group, True, loops=True)
         if not traits.is_tiled:
             return chooser.walk_rows(stage, width, group, not is_long and not scheme.is_per_tensor)
         if is_long or not group:
@@ -209,12 +262,14 @@ def quantize(operation: ops.Quantize, traits: Traits) -> tuple[Pass, ...]:
         **format_constants(chooser.plans[0]),
         **_rule_constants(scheme),
         **blocks,
+        "SEARCHES": operation.search,
         "TURNS_RESTORED": any(traits.turned[1:]),
     }
     operands = [name for name in operation.operands if name != "random_state"]
     operands += ["draw"] * ("tensor_index" in operands and not {"seed", "draw"} & {*operands})
-    operands += ["statistics"] * (is_long or _measures_tensor(operation))
-    cast = chooser.define("quantize", walk("quantize"), width, operands, constants, scheme.rule)
+    operands += ["statistics"] * (is_long or operation.measures_tensor)
+    stage = "search" if loops else "quantize"
+    cast = chooser.define(stage, walk("quantize"), width, operands, constants, scheme.rule)
     if not is_long:
         return (cast,)
     measured = _measuring_operands(operation)
@@ -228,6 +283,28 @@ def dequantize(operation: ops.Dequantize, traits: Traits) -> Pass:
     walk = TileWalk() if traits.is_tiled else chooser.walk_rows("dequantize", width, 0)
     constants = {**format_constants(chooser.plans[0]), "GROUP": traits.group}
     return chooser.define("dequantize", walk, width, operation.operands, constants)
+
+
+@_remembered
+def rotate(operation: ops.Rotate, traits: Traits) -> Pass:
+    chooser = _Chooser(operation, traits)
+    walk, constants = chooser.walk_rows("rotate", 16, 0), {"INVERSE": operation.is_inverse}
+    return chooser.define("rotate", walk, 16, operation.operands, constants)
+
+
+@_remembered
+def round_with_feedback(operation: ops.RoundWithFeedback) -> Pass:
+    """A warp to a thread block spreads a few thousand rows over all multiprocessors."""
+    (plan,), operands = operation.plans((0, 0, 0)), operation.operands
+    constants = format_constants(plan) | {"GROUP": plan.scheme.block_columns or 0}
+    constants |= {"THREADS": 32, "MOST_COLUMNS": operation.MOST_COLUMNS}
+    kernel = Kernel.define("round_with_feedback", straight_slots(operands), (), 3, constants)
+    return Pass(kernel, operands, threads=32)
+
+
+def straight_slots(operands: Sequence[str]) -> list[str]:
+    """For a kernel that knows one result."""
+    return [f"straight_{name}" if name in FIELD_NAMES else name for name in operands]
 
 
 @_remembered

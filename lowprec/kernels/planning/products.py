@@ -5,11 +5,11 @@ import math
 import struct
 from typing import Any
 
-from lowprec.core.layout import FIELD_NAMES, ceil_div, row_stride
+from lowprec.core.layout import ceil_div, row_stride
 from lowprec.core.operations import Multiply
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning import tilings
-from lowprec.kernels.planning.choice import Launch, Pass, format_constants
+from lowprec.kernels.planning.choice import Launch, Pass, format_constants, straight_slots
 from lowprec.kernels.planning.geometry import divisor
 from lowprec.kernels.planning.gpu import Gpu
 from lowprec.kernels.planning.source import Kernel, dtype_constant
@@ -29,11 +29,10 @@ def _define(name: str, operation: Multiply, constants: tuple[tuple[str, Any], ..
     (plan,) = operation.plans((0,) * 4)  # No size changes a layout.
     shared = {
         **format_constants(plan),
-        "HAS_OFFSET": operation.scheme.has_offset,
         "INPUT": dtype_constant(operation.dtype),
         "OUTPUT": dtype_constant(operation.product),
     }
-    slots = [f"straight_{each}" if each in FIELD_NAMES else each for each in operation.operands]
+    slots = straight_slots(operation.operands)
     return Kernel.define(name, slots, operation.given, _SIZES.size // 8, shared | dict(constants))
 
 

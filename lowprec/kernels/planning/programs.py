@@ -1,5 +1,6 @@
 """From a task to the launches that carry it out: kernels that were chosen once, and its sizes."""
 
+import dataclasses
 import math
 import struct
 from collections.abc import Sequence
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 
 from lowprec.core import dtypes
 from lowprec.core import operations as ops
-from lowprec.core.layout import ceil_div, contiguous_strides
+from lowprec.core.layout import FIELD_NAMES, Plan, ceil_div, contiguous_strides
+from lowprec.core.operands import field_operand
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning import choice, products
 from lowprec.kernels.planning.choice import Launch, Pass
@@ -40,18 +42,54 @@ def _amax(operation: ops.Amax | ops.Quantize, task: Task, aligned: bool) -> Prog
     return Program([_launch(choice.tensor_amax(operation, framing.traits), framing)])
 
 
-def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
-    scheme, plans = operation.scheme, task.plans
-    needs_tiles = len(plans) > 1 or scheme.is_square
+def _rows_can_merge(plan: Plan, operation: ops.Operation) -> bool:
+    """Under one scale they can, unless bytes, runs or draws of noise start anew with each."""
+    scheme, length = plan.scheme, plan.shape[plan.axis]
+    unit = max(scheme.hadamard, 16 if "tensor_index" in operation.numbers else 1)
+    is_seamless = length % unit == 0 and length * scheme.element.bits % 8 == 0
+    return scheme.is_per_tensor and not operation.stacked_dims and is_seamless
+
+
+def _framing_for_cast(
+    operation: ops.Quantize, task: Task, aligned: bool, may_turn: bool
+) -> Framing:
+    plans = task.plans
+    needs_tiles = len(plans) > 1 or operation.scheme.is_square
     keep_matrices = needs_tiles or not plans[0].is_compact
     frame = Frame.of(task.shape, task.strides.values(), plans[0].axis, keep_matrices)
-    if scheme.is_per_tensor and not needs_tiles and not operation.stacked_dims:
-        # Noise is drawn for 16 values at a time, counted from the start of each row.
-        noise_allows = "tensor_index" not in operation.numbers or frame.columns[0] % 16 == 0
-        frame = frame.flattened() if noise_allows else frame
-    turned = frame.runs_down_columns()
+    if not needs_tiles and _rows_can_merge(plans[0], operation):
+        frame = frame.flattened()
+    turned = frame.runs_down_columns() if may_turn else (False,) * len(task.strides)
     is_tiled = needs_tiles or True in turned
-    framing = Framing(task, frame, aligned, plans, keep_matrices, is_tiled, turned, turned[0])
+    return Framing(task, frame, aligned, plans, keep_matrices, is_tiled, turned, turned[0])
+
+
+def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
+    framing = _framing_for_cast(operation, task, aligned, may_turn=True)
+    if framing.traits.is_tiled and not choice.fits_tiles(operation, framing.traits):
+        directions = range(len(operation.axes))
+        program = Program([_cast_by_rows(operation, task, aligned, each) for each in directions])
+    else:
+        program = _cast(operation, task, aligned, framing)
+    if "random_state" not in operation.inputs:
+        return program
+    return Program([Launch(choice.draw(operation), 1, b""), *program.launches], program[1])
+
+
+def _cast_by_rows(operation: ops.Quantize, task: Task, aligned: bool, direction: int) -> Launch:
+    """One direction, with its values gathered from wherever the strides put them."""
+    operation = dataclasses.replace(operation, axes=(operation.axes[direction],))
+    task = Task(operation, task.shape, tuple(task.strides.values()))
+    framing = _framing_for_cast(operation, task, aligned, may_turn=False)
+    (cast,) = choice.quantize(operation, framing.traits)
+    names = [
+        field_operand(each, direction) if each in FIELD_NAMES else each for each in cast.operands
+    ]
+    return _launch(cast._replace(operands=tuple(names)), framing)
+
+
+def _cast(operation: ops.Quantize, task: Task, aligned: bool, framing: Framing) -> Program:
+    scheme = operation.scheme
     launches = [_launch(each, framing) for each in choice.quantize(operation, framing.traits)]
     if operation.stacked_dims:  # A thread stores each tensor's scale, however small the tensor.
         step, blocks, sizes, _ = launches.pop()
@@ -60,11 +98,12 @@ def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     if len(launches) > 1:
         blocks = sum(rows * groups for rows, _, groups, _, _ in framing.extents)
         statistics = max(framing.matrices * blocks * (1 + scheme.has_offset), 1)
-    elif "statistics" in launches[0].step.operands:
+    elif operation.measures_tensor and scheme.hadamard:
+        launches.insert(0, _launch(choice.rotated_amax(operation, framing.traits), framing))
+        statistics = max(framing.tensors, 1) * len(task.plans)
+    elif operation.measures_tensor:
         launches = [*_amax(operation, task, aligned).launches, *launches]
         statistics = max(framing.tensors, 1)
-    if "random_state" in operation.inputs:
-        launches.insert(0, Launch(choice.draw(operation), 1, b""))
     return Program(launches, 4 * statistics)
 
 
@@ -72,11 +111,23 @@ def _dequantize(operation: ops.Dequantize, task: Task, aligned: bool) -> Program
     (plan,) = task.plans
     keep_matrices = plan.scheme.is_square or not plan.is_compact
     frame = Frame.of(task.shape, task.strides.values(), plan.axis, keep_matrices)
-    if plan.scheme.is_per_tensor and not operation.stacked_dims:
+    if _rows_can_merge(plan, operation):
         frame = frame.flattened()
     turned = frame.runs_down_columns()
     framing = Framing(task, frame, aligned, task.plans, keep_matrices, turned[0], turned)
     return Program([_launch(choice.dequantize(operation, framing.traits), framing)])
+
+
+def _rotate(operation: ops.Rotate, task: Task, aligned: bool) -> Program:
+    frame = Frame.of(task.shape, task.strides.values(), -1, keep_matrices=False)
+    framing = Framing(task, frame, aligned, turned=(False, False))
+    return Program([_launch(choice.rotate(operation, framing.traits), framing)])
+
+
+def _round_with_feedback(operation: ops.RoundWithFeedback, task: Task, aligned: bool) -> Program:
+    chosen, (rows, _, count) = choice.round_with_feedback(operation), task.shape
+    sizes = struct.pack("3Q", rows, task.plans[0].grid.columns, count)
+    return Program([Launch(chosen, ceil_div(rows, chosen.threads), sizes)])
 
 
 def _transpose_codes(operation: ops.TransposeCodes, task: Task, aligned: bool) -> Program:
@@ -127,6 +178,8 @@ _BUILDERS: dict[type, Any] = {
     ops.Quantize: _quantize,
     ops.Dequantize: _dequantize,
     ops.Amax: _amax,
+    ops.Rotate: _rotate,
+    ops.RoundWithFeedback: _round_with_feedback,
     ops.TransposeCodes: _transpose_codes,
     ops.RearrangeScales: _rearrange_scales,
     ops.UpdateScale: _update_scale,

@@ -12,10 +12,11 @@ from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning.gpu import capability_of
 
 # Each piece of text by its name in `kernels.cuda`, which is also what a compiler error calls it.
-_MEASURING = ("job.JOB", "chunks.CHUNKS", "statistics.STATISTICS")
+_MEASURING = ("job.JOB", "chunks.CHUNKS", "rotation.ROTATION", "statistics.STATISTICS")
 _PACKING = (*_MEASURING, "elements.ELEMENTS", "elements.PACKING")
-_DECODING = (*_PACKING, "rules.RULE_TOOLS", "scales.SCALES")
-_ENCODING = (*_DECODING, "rules.RULES", "noise.NOISE", "quantizer.QUANTIZER")
+_DECODING = (*_PACKING, "rules.SCALE", "scales.SCALES")
+_CHOOSING = (*_DECODING, "rules.RULE_TOOLS", "rules.RULES", "rules.CHECKED", "search.SEARCH")
+_ENCODING = (*_CHOOSING, "noise.NOISE", "quantizer.QUANTIZER")
 _MULTIPLYING = ("elements.ELEMENTS", "products.tile.TILE")
 _ON_TENSOR_CORES = (
     *("products.instructions.INSTRUCTIONS", "products.pairs.PAIRS"),
@@ -23,7 +24,9 @@ _ON_TENSOR_CORES = (
 )
 _PIECES = {
     "measure_rows": (*_MEASURING, "rows.WALK", "rows.MEASURE"),
-    "quantize_rows": (*_ENCODING, "rows.WALK", "rows.QUANTIZE"),
+    "quantize_rows": (*_ENCODING, "rows.WALK", "rows.CAST", "rows.QUANTIZE"),
+    "search_rows": (*_ENCODING, "rows.WALK", "rows.CAST", "rows.SEARCH"),
+    "rotate_rows": (*_MEASURING, "rows.WALK", "rows.ROTATE"),
     "dequantize_rows": (*_DECODING, "rows.WALK", "rows.DEQUANTIZE"),
     "measure_tiles": (*_MEASURING, "tiles.WALK", "tiles.MEASURE"),
     "quantize_tiles": (*_ENCODING, "tiles.WALK", "tiles.QUANTIZE"),
@@ -31,6 +34,7 @@ _PIECES = {
     "transpose_tiles": (*_PACKING, "tiles.WALK", "tiles.TRANSPOSE"),
     "multiply_tiles": (*_MULTIPLYING, *_ON_TENSOR_CORES, "products.tensor_cores.MULTIPLY"),
     "multiply_plainly": (*_MULTIPLYING, "products.plain.MULTIPLY"),
+    "round_with_feedback": ("elements.ELEMENTS", "rules.SCALE", "feedback.ROUND"),
     "rearrange_scales": ("rearrange.REARRANGE_SCALES",),
     "update_scale": ("state.UPDATE_SCALE",),
     "draw": ("state.DRAW",),
@@ -57,7 +61,13 @@ def _constants(values: Mapping[str, Any]) -> str:
             return f"{float(np.float32(value)).hex()}f"
         return str(value).lower() if isinstance(value, bool) else str(value)
 
-    return "".join(f"constexpr auto {key} = {literal(value)};\n" for key, value in values.items())
+    def declaration(key: str, value: Any) -> str:
+        if isinstance(value, tuple):
+            entries = ", ".join(literal(float(entry)) for entry in value)
+            return f"__device__ constexpr float {key}[] = {{{entries}}};\n"
+        return f"constexpr auto {key} = {literal(value)};\n"
+
+    return "".join(declaration(key, value) for key, value in values.items())
 
 
 def _labelled(name: str, text: str) -> str:

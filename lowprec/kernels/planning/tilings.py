@@ -5,12 +5,14 @@ import math
 from typing import Any, NamedTuple
 
 from lowprec.core import dtypes
+from lowprec.core.elements import E2M1, E4M3, E5M2, IntElement
 from lowprec.core.layout import ceil_div, round_up
 from lowprec.core.operations import Multiply
 from lowprec.kernels.planning.gpu import Gpu
 
 FEEDERS = 128
 LONGEST = 1 << 30  # Positions along x are 32-bit counts of bytes.
+_PAIRED_ELEMENTS = IntElement(4), IntElement(8), E2M1, E4M3, E5M2  # See `cuda.products.pairs`.
 _SHARED_REGISTERS = (88, 208)  # What feeders keep, and what each of two warpgroups can then take.
 
 
@@ -90,7 +92,7 @@ def suits_tensor_cores(operation: Multiply, length: int, gpu: Gpu) -> bool:
         gpu.capability >= 80
         and dtypes.itemsize(operation.dtype) == 2
         and operation.axis == -2
-        and scheme.element.bits in (4, 8)
+        and scheme.element in _PAIRED_ELEMENTS
         and has_whole_steps
         and length < LONGEST
     )

@@ -28,6 +28,8 @@ class RowWalk(NamedTuple):
     width: int
     group: int
     covers_padding: bool  # Only a walk that writes scales has work there.
+    teams_per_run: int = 1  # A rotated run may take in several blocks.
+    loops: bool = False  # Whether one team takes all of a block, however long.
 
     @property
     def constants(self) -> dict[str, int]:
@@ -35,10 +37,11 @@ class RowWalk(NamedTuple):
         return sizes | {"SPAN_PER_GROUP": self.group > 0}
 
     def grid(self, matrices: int, extent: Extent) -> Grid:
-        threads, team, chunks, spans, width, group, covers_padding = self
+        threads, team, chunks, spans, width, group, covers_padding, teams_per_run, loops = self
         rows, length, _, padded_rows, _ = extent
-        segments = ceil_div(group or length, team * chunks * width) or 1
+        segments = 1 if loops else ceil_div(group or length, team * chunks * width) or 1
         across = (ceil_div(length, group) or 1 if group else 1) * segments
+        across += -across % teams_per_run
         down = max(rows, padded_rows * covers_padding, 1)
         blocks = ceil_div(matrices * down * across, spans * threads // team)
         return blocks or 1, across, down, segments
@@ -60,14 +63,16 @@ class TileWalk(NamedTuple):
         return matrices * down * across or 1, across, down, 1
 
 
-def team_for(chunks: int, wanted: int, width: int, whole_blocks: bool) -> tuple[int, int]:
-    """Threads, and chunks for each near to `wanted`, that leave the fewest lanes idle."""
+def team_for(
+    chunks: int, wanted: int, width: int, whole_blocks: bool, least: int, minds_scatter: bool
+) -> tuple[int, int]:
+    """`least` threads or more, and chunks for each near to `wanted`, with the fewest lanes idle."""
     if not whole_blocks and chunks > 32 * wanted:
         return 32, wanted
     choices = []
     for each in range(1, MOST_VALUES_PER_THREAD // width + 1):
-        team = 1 << (ceil_div(chunks, each) - 1).bit_length()
+        team = max(1 << (ceil_div(chunks, each) - 1).bit_length(), least)
         if team <= (THREADS if whole_blocks else 32):
-            is_scattered = each > 1 and team < SMALLEST_FULL_TEAM
+            is_scattered = minds_scatter and each > 1 and team < SMALLEST_FULL_TEAM
             choices.append((team * each, is_scattered, abs(each - wanted), team, each))
     return min(choices)[-2:]

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from lowprec.core.elements import FLOAT_ELEMENTS, FloatElement
+from lowprec.core.elements import E4M3, E5M2, FloatElement
 from lowprec.core.layout import HOST, Field, plan_for, round_up
 from lowprec.core.scheme import Scheme
 from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current
 from lowprec.products.pytorch import cublas
 from lowprec.products.pytorch.cublas import ALIGNMENT
 from lowprec.quantized import Placement, QuantizedArray
-
-_E4M3 = FLOAT_ELEMENTS["e4m3"]
 
 # By scale rule and block. 16×16 scales are repeated for each row in the GEMM layout.
 _SCALINGS = {
@@ -61,14 +59,16 @@ def obstacle(a: Placement, b: Placement, out_dtype: Any, gpu: Gpu | None) -> str
     schemes = format._scheme, b.header.format._scheme
     scalings, elements = set(map(_scaling, schemes)), {scheme.element for scheme in schemes}
     if scalings == {ScalingType.TensorWise}:
-        has_kernel = _E4M3 in elements
+        has_kernel = elements in ({E4M3}, {E4M3, E5M2})
     elif scalings == {ScalingType.BlockWise1x16}:
         has_kernel = True
     else:
         alike = len(scalings) == 1 and not scalings & {None, ScalingType.BlockWise128x128}
-        has_kernel = elements == {_E4M3} and (alike or scalings == _FP8_BLOCKS)
+        has_kernel = elements == {E4M3} and (alike or scalings == _FP8_BLOCKS)
     if not has_kernel:
         return f"PyTorch has no kernel for {format} times {b.header.format}"
+    if schemes[0].hadamard != schemes[1].hadamard:
+        return "their rotations differ, and so do not cancel"
     if a.header.axis != -1 or b.header.axis != -1:
         return "both must be quantized along their last axis"
     if len(a.shape) != 2 and schemes[0].is_square:

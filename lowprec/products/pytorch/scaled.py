@@ -12,7 +12,7 @@ from lowprec.dispatch.caching import SIGNATURES, prepared
 from lowprec.dispatch.torch_operators import define, detached
 from lowprec.interop import Framework, device_label
 from lowprec.interop.torch import DTYPES, FRAMEWORK
-from lowprec.products import routes
+from lowprec.products import rotated, routes
 from lowprec.products.pytorch import native as tensor_cores
 from lowprec.products.pytorch.labels import label_of, read_label
 from lowprec.quantized import QuantizedArray
@@ -56,6 +56,8 @@ def product_of(a: Placement, b: Placement, dtype: str, native: bool = False) -> 
 
 def _multiply_values(a: Placement, b: Placement, dtype: str, left: Any, right: Any) -> Tensor:
     factors = [QuantizedArray._wrap(q.header, own, q) for q, own in ((a, left), (b, right))]
+    if rotated.cancel(factors[0], factors[1].T):
+        factors = [rotated.as_stored(q) for q in factors]
     if a.device == HOST:  # With a in pieces, b would be decoded again for each.
         factors = [q.dequantize("float64" if dtype == "float64" else "float32") for q in factors]
     product = routes.multiply(factors[0], factors[1].T, None, None, dtype)

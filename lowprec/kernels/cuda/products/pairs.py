@@ -4,15 +4,9 @@ PAIRS = r"""
 static_assert(BITS == 4 || BITS == 8, "a lane's codes must fill whole words");
 static_assert(INPUT == FLOAT16 || INPUT == BFLOAT16, "the tensor cores take 16-bit floats");
 
-constexpr bool IS_HALF = INPUT == FLOAT16, IS_FLOAT4 = BITS == 4 && !Element::IS_INTEGER;
+constexpr bool IS_HALF = INPUT == FLOAT16, IS_FLOAT4 = BITS == 4 && KIND == FLOAT;
 constexpr int INPUT_BIAS = IS_HALF ? 15 : 127, INPUT_MANTISSA = IS_HALF ? 10 : 7;
 static_assert(!SCALES_WEIGHTS || !IS_HALF || HAS_GLOBAL_SCALE, "float16 cannot hold any weight");
-
-constexpr float two_to(int power) {
-    float value = 1;
-    for (int i = 0; i < (power < 0 ? -power : power); i++) value *= power < 0 ? 0.5f : 2;
-    return value;
-}
 
 constexpr u32 pair_of_two_to(int power) {
     return EACH_HALF * ((INPUT_BIAS + power) << INPUT_MANTISSA);
@@ -35,7 +29,7 @@ inline u32 pair_of_x(const u32* x, int i, bool flips) {
 
 // Moving a 4-bit float's fields into x's dtype gives 2^MOVED times its value. A scale can make up
 // for that in its own multiplication, if it is small enough to stay finite: then codes STAY_LOW.
-constexpr int MOVED = Element::Float::BIAS - INPUT_BIAS;
+constexpr int MOVED = Floats::BIAS - INPUT_BIAS;
 
 template <bool STAY_LOW> inline u32 pair_of_codes(const u32* codes, int i) {
     if constexpr (BITS == 8) {

@@ -1,0 +1,28 @@
+"""The Hadamard rotation, as sums and differences of neighbours, then of pairs, and so on."""
+
+import functools
+
+import numpy as np
+
+from lowprec.core.hadamard import SIGNS_OF_SIXTEENS, SIGNS_WITHIN_16
+
+
+@functools.cache
+def _factors(run: int) -> np.ndarray:
+    sixteen, place = np.divmod(np.arange(run)[:, None], 16)
+    is_negated = (SIGNS_WITHIN_16 >> place ^ SIGNS_OF_SIXTEENS >> sixteen) & 1
+    return ((1 - 2 * is_negated) * run**-0.5).astype(np.float32)
+
+
+def rotate(values: np.ndarray, run: int, is_inverse: bool = False) -> None:
+    """In place, for float32 whose last axis starts where a run does. A short run is left."""
+    whole = values[..., : values.shape[-1] // run * run]
+    lanes = whole.reshape(-1, run).T.copy()  # With the runs side by side, NumPy's loops are long.
+    if not is_inverse:
+        lanes *= _factors(run)
+    for power in range(run.bit_length() - 1):
+        low, high = lanes.reshape(run >> (power + 1), 2, lanes.shape[1] << power).swapaxes(0, 1)
+        low[...], high[...] = low + high, low - high
+    if is_inverse:
+        lanes *= _factors(run)
+    whole[...] = lanes.T.reshape(whole.shape)

@@ -1,0 +1,114 @@
+"""Choosing among a block's candidate scales, with the arithmetic of `cpu.search`."""
+
+SEARCH = r"""
+constexpr int CANDIDATE_COUNT = sizeof(CANDIDATES) / sizeof(Statistics);
+
+// `core.search` says what the numbers mean.
+inline Scale candidate(int number, const Statistics& statistics, const GlobalScale& global) {
+    const float* numbers = CANDIDATES + number * Statistics::COUNT;
+    Statistics changed = statistics;
+    if constexpr (SCALE_DTYPE == BITS8) {
+        int stored = scale_for(statistics, global).stored + (int)numbers[0];
+        stored = min(max(stored, 0), SCALE_IS_E8M0 ? 0xFE : 0x7E);
+        return checked(from_stored(stored, 0, global.step), statistics);
+    } else if constexpr (HAS_OFFSET) {
+        float half = statistics.top[0] * 0.5f + statistics.top[Statistics::COUNT - 1] * 0.5f;
+        for (int i = 0; i < Statistics::COUNT; i++) changed.top[i] -= half * numbers[i];
+        return scale_for(changed, global);
+    } else {
+        changed.top[0] *= fabsf(numbers[0]);
+        Scale scale = scale_for(changed, global);
+        if (KIND == INTEGER && numbers[0] < 0) {
+            scale.multiplier = -scale.multiplier, scale.step = -scale.step;
+            scale.stored ^= 1u << (8 * SCALE_BYTES - 1);
+        }
+        return scale;
+    }
+}
+
+// Errors are added as neighbours, then pairs of those, and so on. So their sum is the same however
+// a block is divided among threads.
+template <int N> inline float sum_in_pairs(const float* terms) {
+    constexpr int FIRST = N > 8 ? 8 : N > 4 ? 4 : N > 2 ? 2 : 1;
+    static_assert(N <= 16, "the first part is the largest power of two below N");
+    if constexpr (N == 1) return terms[0];
+    else return sum_in_pairs<FIRST>(terms) + sum_in_pairs<N - FIRST>(terms + FIRST);
+}
+
+// Each of SIZE neighbouring threads gets the sums of them all. Every thread must call it.
+template <int SIZE, int N> inline void sum_over_team(float (&errors)[N]) {
+    for (int distance = 1; distance < SIZE && distance < 32; distance *= 2)
+        for (float& error : errors) error += __shfl_xor_sync(ALL_LANES, error, distance);
+    if constexpr (SIZE > 32) {
+        __shared__ float warps[N][THREADS / 32];
+        __syncthreads();
+        if (threadIdx.x % 32 == 0)
+            for (int i = 0; i < N; i++) warps[i][threadIdx.x / 32] = errors[i];
+        __syncthreads();
+        for (int i = 0; i < N; i++)
+            errors[i] = sum_in_pairs<SIZE / 32>(warps[i] + threadIdx.x / SIZE * (SIZE / 32));
+    }
+}
+
+// A chunk in the units of a search, and the weights of its errors.
+struct Sample {
+    float values[WIDTH], weights[WIDTH];
+    int count;
+
+    float error(const Scale& scale) const {
+        float squares[WIDTH];
+        #pragma unroll
+        for (int i = 0; i < WIDTH; i++) {
+            float value = HAS_OFFSET ? values[i] - scale.center : values[i];
+            float nearest = Element::nearest(value * scale.multiplier, scale.zero);
+            float miss = nearest * scale.step - value;
+            squares[i] = IMPORTANCE >= 0 ? miss * miss * weights[i] : miss * miss;
+            if (!ALIGNED && i >= count) squares[i] = 0;
+        }
+        return count ? sum_in_pairs<WIDTH>(squares) : 0;
+    }
+};
+
+// It works in units of a power of two near the amax, so that squares stay in range.
+struct Search {
+    Statistics statistics;
+    GlobalScale global;
+    float size, unit;
+
+    Search(const Statistics& statistics, const GlobalScale& global)
+        : statistics(statistics), global(global) {
+        float reach = fmaxf(fabsf(statistics.top[0]), fabsf(statistics.top[Statistics::COUNT - 1]));
+        size = fminf(fmaxf(clear_mantissa(reach), SMALLEST_NORMAL), 0x1p126f);
+        unit = float_of((254 << 23) - bits_of(size));
+    }
+
+    Sample sample(const Job& job, const Place& place, const Input& chunk) const {
+        Sample sample;
+        sample.count = place.count;
+        #pragma unroll
+        for (int i = 0; i < WIDTH; i++) {
+            sample.values[i] = (KIND == FLOAT ? fabsf(chunk[i]) : chunk[i]) * unit;
+            sample.weights[i] =
+                IMPORTANCE >= 0 && i < place.count
+                    ? fabsf(job.operands.scalar(IMPORTANCE, IMPORTANCE_DTYPE, place.column + i))
+                    : 0;
+        }
+        return sample;
+    }
+
+    // The number of the first candidate for which `error_of` is least.
+    template <typename Error> int best(Error error_of) const {
+        int choice = 0;
+        float least = 0;
+        #pragma unroll 1
+        for (int number = 0; number < CANDIDATE_COUNT; number++) {
+            Scale scale = candidate(number, statistics, global);
+            scale.multiplier = saturate(scale.multiplier * size, FLOAT32_MAX);
+            scale.step *= unit, scale.center *= unit;
+            float error = error_of(scale);
+            if (number == 0 || error < least) least = error, choice = number;
+        }
+        return choice;
+    }
+};
+"""
