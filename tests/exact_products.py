@@ -31,7 +31,12 @@ def assert_product(got, a, b, bias=None, offsets=None, rounds=False, label=""):
     exact, sizes = routed(x, weights, offsets), np.abs(weights)
     if getattr(b, "offset", None) is not None and sizes.size:  # Codes and offsets may cancel.
         sizes = sizes + np.nanmax(sizes, b.axis, keepdims=True, initial=0)
-    error = 3e-5 * routed(np.abs(x), sizes, offsets)
+    if getattr(getattr(b, "format", None), "hadamard", None) and sizes.size:  # So may a run's.
+        sizes = sizes + np.nanmax(sizes, b.axis, keepdims=True, initial=0)
+        x_sizes = np.abs(x).max(-1, keepdims=True, initial=0) + np.abs(x)
+    else:
+        x_sizes = np.abs(x)
+    error = 3e-5 * routed(x_sizes, sizes, offsets)
     error += 2.0**-130 * routed(np.abs(x), np.ones_like(sizes), offsets) + 2.0**-132
     if rounds:
         error += 2.0**-6 * np.sqrt(routed(x**2, sizes**2, offsets))

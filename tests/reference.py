@@ -1,7 +1,9 @@
 """The formulas of docs/formats.md, written out plainly and sharing no code with lowprec.
 
-Every operation is one float32 operation. Element rounding is ml_dtypes'.
+Every operation is one float32 operation. The standard elements are rounded by ml_dtypes.
 """
+
+import functools
 
 import ml_dtypes
 import numpy as np
@@ -17,8 +19,15 @@ ELEMENTS = {
     "e3m2": ml_dtypes.float6_e3m2fn,
     "e2m1": ml_dtypes.float4_e2m1fn,
 }
-INTEGERS = (lp.Int4, lp.Int8)
-MX = (lp.MXFP8, lp.MXFP6, lp.MXFP4)
+MX = (lp.MXFP8, lp.MXFP6, lp.MXFP4, lp.MXINT8)
+# bitsandbytes 0.51's, by their bits.
+NF4_LEVELS = np.frombuffer(
+    bytes.fromhex(
+        "bf800000 bf3239b1 bf066b30 beca32a0 be91a24d be3d353f bdba7871 00000000 "
+        "3da2faff 3e24cae3 3e7c04dd 3ead033a 3ee1a4b8 3f1007ab 3f3913b3 3f800000"
+    ),
+    ">f4",
+).astype(f32)
 
 
 def parse(format):
@@ -26,19 +35,40 @@ def parse(format):
 
 
 def element_of(format):
-    return "e2m1" if isinstance(format, (lp.MXFP4, lp.NVFP4)) else format.element
+    if isinstance(format, lp.Int):
+        return f"int{format.bits}"
+    return {lp.NVFP4: "e2m1", lp.MXINT8: "mxint8", lp.NF4: "nf4"}.get(
+        type(format)
+    ) or format.element
+
+
+@functools.cache
+def levels(element):
+    """What each code is worth."""
+    if element == "nf4":
+        return NF4_LEVELS
+    if "int" in element:
+        half = 2 ** (int(element[-1]) - 1)
+        return (np.roll(np.arange(-half, half), half) / (64 if element == "mxint8" else 1)).astype(
+            f32
+        )
+    e, m = int(element[1]), int(element[3])
+    if element in ELEMENTS:
+        return np.arange(2 ** (1 + e + m), dtype=np.uint8).view(ELEMENTS[element]).astype(f32)
+    exponent, mantissa = np.divmod(np.arange(2 ** (e + m)), 2**m)
+    bias = 2 ** (e - 1) - 1 if e else 0
+    magnitudes = ((exponent > 0) + mantissa / 2**m) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    return np.concatenate([magnitudes, -magnitudes]).astype(f32)
 
 
 def bits_of(format):
-    if isinstance(format, INTEGERS):
-        return 8 if isinstance(format, lp.Int8) else 4
-    return ml_dtypes.finfo(ELEMENTS[element_of(format)]).bits
+    return len(levels(element_of(format))).bit_length() - 1
 
 
 def block_of(format):
     """(rows, columns), "row" or "tensor"."""
-    if isinstance(format, INTEGERS):
-        return "row" if format.group_size == "row" else (1, format.group_size)
+    if isinstance(format, lp.Int | lp.NF4):
+        return format.group_size if isinstance(format.group_size, str) else (1, format.group_size)
     return (1, 32) if isinstance(format, MX) else format.block
 
 
@@ -52,15 +82,44 @@ def takes_amax(format):
 
 
 def largest(element):
-    return f32(ml_dtypes.finfo(ELEMENTS[element]).max)
+    return levels(element)[np.isfinite(levels(element))].max()
 
 
 def encode(values, element):
-    return np.clip(values, -largest(element), largest(element)).astype(ELEMENTS[element]).view("u1")
+    if element in ELEMENTS:
+        values = np.clip(values, -largest(element), largest(element))
+        return values.astype(ELEMENTS[element]).view("u1")
+    if element == "mxint8":
+        return np.nan_to_num(np.clip(np.rint(values * 64), -128, 127)).astype("i1").view("u1")
+    grid = levels(element)
+    if element == "nf4":
+        return np.searchsorted((grid[:-1] + grid[1:]) / 2, values).astype("u1")
+    grid = grid[: len(grid) // 2]
+    lower = np.clip(np.searchsorted(grid, abs(values)) - 1, 0, len(grid) - 2)
+    middle = (grid[lower] + grid[lower + 1]) / 2
+    goes_up = np.where(abs(values) == middle, lower % 2, abs(values) > middle)
+    return (lower + goes_up + len(grid) * np.signbit(values)).astype("u1")
 
 
 def decode(codes, element):
-    return np.asarray(codes, np.uint8).view(ELEMENTS[element]).astype(f32)
+    return levels(element)[codes]
+
+
+def rotate(x, run, inverse=False):
+    """Along the last axis, in float32."""
+    y, count = x.copy(), x.shape[-1] // run
+    places = np.arange(run)
+    signs = [(-1) ** ((0xD7E8 >> i % 16) + (0x48 >> i // 16)) for i in range(run)]
+    factors = f32(signs) * f32(1 / np.sqrt(run))
+    runs = x[..., : count * run].reshape(*x.shape[:-1], count, run)
+    runs = runs if inverse else runs * factors
+    for distance in 2 ** np.arange(run.bit_length() - 1):
+        low, high = runs[..., places & ~distance], runs[..., places | distance]
+        runs = np.where(places & distance, low - high, low + high)
+    y[..., : count * run] = (runs * factors if inverse else runs).reshape(
+        *x.shape[:-1], count * run
+    )
+    return y
 
 
 def pack(codes, bits):
@@ -158,6 +217,12 @@ def _integers(x, format, a, spread):
     return codes, broken, fields
 
 
+def _nf4(x, format, a, spread):
+    d, broken = np.where(a > 0, np.maximum(a, f32(2.0**-126)), a), ~np.isfinite(a)
+    codes = encode(x * spread(np.minimum(1 / d, MAX)), "nf4")
+    return codes, broken, {"scale": np.where(broken, f32("nan"), d)}
+
+
 def fp8_codes(x, element, s):
     return np.where(np.isnan(x), np.uint8(0x7F), encode(x * s, element))
 
@@ -180,10 +245,10 @@ def _mx(x, format, a, spread):
     k = {
         "floor": 0,
         "ceil": 0x7FFFFF,
-        "even": 2 ** (22 - ml_dtypes.finfo(ELEMENTS[element]).nmant),
+        "even": 2 ** (22 - (6 if element == "mxint8" else int(element[3]))),
         "rceil": 0x7FFFFF - (top & 0x7FFFFF),
     }[format.rule]
-    e = np.maximum(((a.view(np.uint32).astype(np.int64) + k) >> 23) - ((top >> 23) - 127), 0)
+    e = np.clip(((a.view(np.uint32).astype(np.int64) + k) >> 23) - ((top >> 23) - 127), 0, 254)
     broken = ~np.isfinite(a)
     codes = encode(x * spread((2.0 ** (127 - e)).astype(f32)), element)
     return codes, broken, {"scale": np.where(broken, 255, e).astype(np.uint8)}
@@ -208,28 +273,32 @@ def _quantize_matrices(x, format, amax):
 
     tensor_amax = _per_block(np.maximum, abs(x), "tensor") if amax is None else abs(f32(amax))
     a = tensor_amax if block == "tensor" else _per_block(np.maximum, abs(x), block)
+    if block == "tensor" and element_of(format) not in ELEMENTS and not np.isfinite(x).all():
+        a = f32("nan")
     if isinstance(format, lp.NVFP4):
         codes, broken, fields = _nvfp4(x, tensor_amax, a, spread)
     else:
-        rule = (
-            _integers if isinstance(format, INTEGERS) else _mx if isinstance(format, MX) else _fp8
-        )
+        rules = {lp.Int: _integers, MX: _mx, lp.FP8: _fp8, lp.NF4: _nf4}
+        (rule,) = [rule for kind, rule in rules.items() if isinstance(format, kind)]
         codes, broken, fields = rule(x, format, a, spread)
     return np.where(spread(broken), np.uint8(0), codes), fields
 
 
 @np.errstate(all="ignore")
-def _as_matrices(x, axis):
-    return np.atleast_2d(np.moveaxis(np.asarray(x), axis, -1)).astype(f32)
+def as_matrices(x, format, axis):
+    """The values that get rounded."""
+    matrices = np.atleast_2d(np.moveaxis(np.asarray(x), axis, -1)).astype(f32)
+    run = parse(format).hadamard
+    return rotate(matrices, run).astype(x.dtype).astype(f32) if run else matrices
 
 
 def quantize(x, format, axis=-1, scale_layout="compact", amax=None):
     """The fields of a result, by name."""
-    format, matrices = parse(format), _as_matrices(x, axis)
+    format, matrices = parse(format), as_matrices(x, format, axis)
     codes, fields = _quantize_matrices(matrices, format, amax)
     data = pack(codes, bits_of(format))
-    fields = {"data": data.view(np.int8) if isinstance(format, lp.Int8) else data, **fields}
-    has_blocks = not isinstance(block_of(format), str) and not isinstance(format, INTEGERS)
+    fields = {"data": data.view(np.int8) if "int8" in element_of(format) else data, **fields}
+    has_blocks = not isinstance(block_of(format), str) and not isinstance(format, lp.Int | lp.NF4)
     is_gemm = scale_layout == "gemm" and has_blocks
     if is_gemm:
         fields["scale"] = _gemm_scale(fields["scale"], format, matrices.shape[-2])
@@ -242,13 +311,9 @@ def quantize(x, format, axis=-1, scale_layout="compact", amax=None):
 @np.errstate(all="ignore")
 def round_trip(x, format, axis=-1, amax=None, dtype=None):
     """The values that quantizing and then dequantizing gives."""
-    format, matrices = parse(format), _as_matrices(x, axis)
+    format, matrices = parse(format), as_matrices(x, format, axis)
     codes, fields = _quantize_matrices(matrices, format, amax)
-    if isinstance(format, INTEGERS):
-        spare = 8 - bits_of(format)
-        values = ((codes << spare).view(np.int8) >> spare).astype(f32)
-    else:
-        values = decode(codes, element_of(format))
+    values = decode(codes, element_of(format))
     scale = fields["scale"]
     if isinstance(format, MX):
         d = np.where(scale == 255, np.nan, 2.0 ** (scale.astype(int) - 127)).astype(f32)
@@ -259,6 +324,8 @@ def round_trip(x, format, axis=-1, amax=None, dtype=None):
     values = values * _per_value(d, block_of(format), values.shape)
     if "offset" in fields:
         values = values + _per_value(fields["offset"], block_of(format), values.shape)
+    if format.hadamard:
+        values = rotate(values, format.hadamard, inverse=True)
     dtype = np.dtype(dtype or x.dtype)
     limit = f32(min(float(MAX), float(ml_dtypes.finfo(dtype).max)))
     values = np.clip(values, -limit, limit).astype(dtype)

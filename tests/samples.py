@@ -19,6 +19,7 @@ EVERY_RULE = [
     *("fp8-32x32-eps1e-12", "fp8-e5m2-64x64-pow2"),
     *("mxfp8-floor", "mxfp8-e5m2", "mxfp8-e5m2-even", "mxfp6-ceil", "mxfp6-e3m2"),
     *("mxfp6-e3m2-rceil", "mxfp4-floor", "mxfp4-ceil", "mxfp4-rceil"),
+    *("int3-g24", "int8-tensor", "nf4", "mxint8", "mxfp4-e3m0", "nvfp4-had16"),
 ]
 
 

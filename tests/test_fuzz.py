@@ -5,6 +5,7 @@ kernel depends on, is tried on many shapes and values. LOWPREC_FUZZ_CASES sets t
 """
 
 import importlib
+import contextlib
 import math
 import os
 from dataclasses import dataclass, replace
@@ -36,22 +37,37 @@ def pick(rng, choices):
 
 
 def draw_format(rng):
-    family = pick(rng, ["int"] * 3 + ["fp8"] * 3 + ["mx"] * 3 + ["nvfp4"] * 2)
+    format = draw_unrotated(rng)
+    with contextlib.suppress(ValueError):  # Not every block suits every run.
+        return replace(format, hadamard=pick(rng, [None] * 9 + [16, 32, 64, 128]))
+    return format
+
+
+def draw_split(rng, bits, standard):
+    exponent = rng.integers(bits)
+    return pick(rng, standard) if rng.random() < 0.7 else f"e{exponent}m{bits - 1 - exponent}"
+
+
+def draw_unrotated(rng):
+    family = pick(rng, ["int"] * 8 + ["fp8"] * 6 + ["mx"] * 6 + ["nvfp4"] * 4 + ["nf4"])
     lengths = [8, 16, 24, 32, 64, 96, 128, 128, 136, 256, 512, 4096]
+    if family == "nf4":
+        return lp.NF4(pick(rng, [*lengths, "row"]))
     if family == "int":
         rule = pick(rng, ["standard", "standard", "zero_point", "deepspeed", "integer"])
         symmetric = {"zero_point": False, "integer": True}.get(rule, pick(rng, [True, False]))
         narrow = ["float16", "bfloat16"] if rule in ("standard", "zero_point") else []
-        return pick(rng, [lp.Int4, lp.Int8])(
-            pick(rng, [*lengths, "row"]), symmetric, rule, pick(rng, ["float32"] * 2 + narrow)
-        )
+        bits, dtype = pick(rng, [4, 8] * 3 + [2, 3, 5, 6, 7]), pick(rng, ["float32"] * 2 + narrow)
+        whole = ["tensor"] * 3 * (symmetric and dtype == "float32")
+        return lp.Int(bits, pick(rng, [*lengths, "row", *whole]), symmetric, rule, dtype)
     if family == "fp8":
         square = pick(rng, [32, 64, 128])
         block = pick(rng, ["tensor", "tensor", "row", (1, pick(rng, lengths)), (square, square)])
-        element, epsilon = pick(rng, ["e4m3", "e5m2"]), pick(rng, [0, 0, 0, 1e-12, 0.5])
+        element, epsilon = draw_split(rng, 8, ["e4m3", "e5m2"]), pick(rng, [0, 0, 0, 1e-12, 0.5])
         return lp.FP8(element, block, pick(rng, [True, False]), epsilon)
     if family == "mx":
-        name = pick(rng, ["mxfp8", "mxfp8-e5m2", "mxfp6", "mxfp6-e3m2", "mxfp4", "mxfp4"])
+        bits, standard = pick(rng, [(8, ["e4m3", "e5m2"]), (6, ["e2m3", "e3m2"]), (4, ["e2m1"])])
+        name = f"mxfp{bits}-{draw_split(rng, bits, standard)}" if rng.random() < 0.9 else "mxint8"
         return lp.Format.parse(f"{name}-{pick(rng, ['floor', 'ceil', 'even', 'rceil'])}")
     return lp.NVFP4(pick(rng, [(1, 16), (16, 16)]))
 
@@ -72,6 +88,7 @@ class Setup:
     seed: str | None
     out_shift: int | None
     noop: str | None
+    choice: str  # How scales come: by "rule", "search", "weighted" search, or "given".
     batch_dims: int = 0
 
     @classmethod
@@ -82,7 +99,13 @@ class Setup:
         scalings = ["current"]
         if reference.takes_amax(format):
             scalings += ["current", "number", pick(rng, DTYPES)]
-            scalings += ["delayed"] * 2 * isinstance(format, lp.FP8)
+            is_standard = reference.element_of(format) in ("e4m3", "e5m2") and not format.hadamard
+            scalings += ["delayed"] * 2 * is_standard
+        scaling, choices = pick(rng, scalings), ["rule"] * 5
+        if reference.block_of(format) != "tensor":
+            choices += ["search"] + ["search", "weighted", "given"] * ("both" not in verb)
+        elif scaling == "current":
+            choices += ["given"] * 3
         dtype = pick(rng, ["bfloat16", *DTYPES])
         out_shift = pick(rng, [None, None, 0, 0, 1])
         setup = cls(
@@ -99,10 +122,11 @@ class Setup:
                 {1: [64, 512, 40000], 2: [64, 256, 256, 512, 4096], 3: [64, 256], 4: [64]}[rank],
             ),
             pick(rng, ["compact", "gemm"]),
-            pick(rng, scalings),
+            scaling,
             pick(rng, [None] * 4 + ["int", "state"]),
             out_shift,
             None if out_shift is None else pick(rng, [None] * 3 + ["bool", "int32", "float32"]),
+            pick(rng, choices),
         )
         if not reference.takes_amax(format) or setup.scaling == "delayed":
             return setup
@@ -175,6 +199,24 @@ class Case:
         self.skip = setup.noop is not None and rng.random() < 0.25
         if setup.scaling in DTYPES:
             self.amax = np.array(self.amax).astype(setup.scaling)
+        self.arrays = [self.draw_arrays(rng, item) for item in self.inputs]
+
+    def draw_arrays(self, rng, item):
+        """The options that hold an array for each input."""
+        setup = self.setup
+        if setup.choice == "weighted":
+            weights = rng.lognormal(0, 2, item.shape[setup.axis]) * (rng.random() < 0.95)
+            return {"importance": weights.astype(setup.restored_dtype)}
+        if setup.choice != "given":
+            return {}
+        with np.errstate(all="ignore"):
+            like = (item.on(NUMPY) * pick(rng, [1, 0.7, -1.5])).astype(setup.dtype)
+        if rng.random() < 0.3:
+            like = awkward(rng, item.shape, setup.dtype, "any bits")
+        axis = -1 if "both" in setup.verb else setup.axis
+        q = lp.quantize(like, setup.format, axis=axis, batch_dims=setup.batch_dims)
+        scale = q.scale if q.scale.dtype == np.uint8 or rng.random() < 0.8 else -q.scale
+        return {"scale": scale} | ({} if q.offset is None else {"offset": q.offset})
 
     def amax_for(self, item):
         """An array has a different value for each stacked tensor."""
@@ -194,6 +236,10 @@ class Case:
         options["batch_dims"] = setup.batch_dims
         xs = [item.on(backend) for item in self.inputs]
         formats = [setup.format] * len(xs)
+        options["search"] = setup.choice in ("search", "weighted")
+        for name in self.arrays[0]:
+            arrays = [backend.array(each[name]) for each in self.arrays]
+            options[name] = arrays if "many" in setup.verb else arrays[0]
         if setup.scaling == "delayed":
             states = [lp.DelayedScaling(setup.format, history=2, like=x) for x in xs]
             formats = list(states)
@@ -252,7 +298,7 @@ def check_gpu_against_cpu(case):
 
 def check_cpu_against_formulas(case):
     setup, (results, _) = case.setup, case.run_as_drawn(NUMPY)
-    if case.skip or setup.seed or setup.scaling == "delayed":
+    if case.skip or setup.seed or setup.scaling == "delayed" or setup.choice != "rule":
         return
     for item, result in zip(case.inputs, results, strict=True):
         x, amax = host(item.on(NUMPY)), None if setup.scaling == "current" else case.amax_for(item)

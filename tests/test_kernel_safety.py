@@ -6,12 +6,14 @@ This file stays small, and free of PyTorch and JAX, because a sanitizer slows ev
 
 import numpy as np
 import pytest
-from backends import CUPY
+from backends import CUPY, NUMPY
 from checks import Poisoned, assert_same_bits, assert_same_fields, assert_same_values
 from exact_products import assert_product
 from samples import sample
 
 import lowprec as lp
+from lowprec import dispatch, interop
+from lowprec.core.operations import RoundWithFeedback
 
 pytestmark = pytest.mark.gpu
 
@@ -73,6 +75,55 @@ def test_block_lengths(name, shape, axis):
     x, on_cpu = on_both(shape)
     assert_same_fields(lp.quantize(x, name, axis=axis), lp.quantize(on_cpu, name, axis=axis))
     assert_same_values(*(lp.fake_quantize(array, name, axis=axis) for array in (x, on_cpu)))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("int3-g24-asym", (2, 35, 131)),
+        ("int7-g8", (48, 128)),
+        ("int5-had32", (48, 256)),
+        ("nvfp4-had64", (70, 131)),
+        ("fp8-64x64-had16", (70, 131)),
+        ("nf4-row", (3, 5003)),
+        ("int4-row-asym-had128", (2, 20001)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("walks", ["large"], indirect=True)
+def test_searched_rotated_and_given(name, shape):
+    def results(x, importance):
+        weighted = lp.quantize(x, name, search=True, importance=importance)
+        given = lp.quantize(x, name, scale=weighted.scale, offset=weighted.offset)
+        return weighted, given, *lp.quantize_both(x, name, search=True, scale_layout="gemm")
+
+    for q, wanted in zip(*map(results, on_both(shape), on_both(shape[-1:])), strict=True):
+        assert_same_fields(q, wanted)
+    assert_same_values(q.dequantize(), wanted.dequantize())
+
+
+@pytest.mark.parametrize("walks", ["small"], indirect=True)
+def test_rotating_and_rounding_with_feedback():
+    x, on_cpu = on_both((35, 131))
+    assert_same_values(lp.amax(x, hadamard=32), lp.amax(on_cpu, hadamard=32))
+    q, rng = lp.quantize(on_cpu, "int3-g24-asym"), np.random.default_rng(0)
+    columns = rng.permutation(131)[:77].astype(np.int32)
+    values = on_cpu.T[columns].astype(np.float32)
+    # One entry in each column, a power of two, leaves no sum whose order could matter.
+    feedback = np.eye(77, k=-1, dtype=np.float32) / 2
+    inputs = values, values, feedback, columns, q.scale, q.offset
+
+    def outputs(backend):
+        arrays = list(map(backend.array, inputs))
+        framework, _ = interop.adopt(arrays[0])
+        operation, device = (
+            RoundWithFeedback(q.format._scheme),
+            framework.describe(arrays[0]).device,
+        )
+        return dispatch.run(framework, device, operation, (35, 131, 77), *arrays)
+
+    for got, wanted in zip(outputs(CUPY), outputs(NUMPY), strict=True):
+        assert_same_values(got, wanted)
 
 
 @pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x[::-2, ::3]], ids=["turned", "stepped"])

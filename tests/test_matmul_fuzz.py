@@ -26,7 +26,10 @@ def draw_weights(rng, shape, format, options):
     if kind == "normal":
         values = np.clip(values, -8, 8) * np.float32(pick(rng, [0.02, 1, 30]))
     is_huge = np.abs(values[np.isfinite(values)]).max(initial=0) > 2.0**100
-    return lp.quantize(values, format, **options), 2.0**-14 if is_huge else 1
+    if is_huge and format.hadamard:  # Sums of a run would overflow.
+        values /= 2**20
+    search = rng.random() < 0.3 and not format._scheme.is_per_tensor
+    return lp.quantize(values, format, search=search, **options), 2.0**-14 if is_huge else 1
 
 
 def placed(backend, values, shift=0, spare=0):
@@ -41,7 +44,9 @@ def placed(backend, values, shift=0, spare=0):
 
 
 def try_setup(rng, backend, patch):
-    format, length = draw_format(rng), pick(rng, LENGTHS)
+    formats = [draw_format(rng) for _ in range(2)]  # Most cases go to the tensor cores.
+    format = max(formats, key=lambda each: each._scheme.element in tilings._PAIRED_ELEMENTS)
+    length = pick(rng, LENGTHS)
     dtype = pick(rng, ["bfloat16"] * 7 + ["float16"] * 4 + ["float32", "float64"])
     out_dtype, bias_dtype = pick(rng, ["float32", dtype, dtype, *DTYPES]), pick(rng, DTYPES)
     experts, has_bias = pick(rng, [(), (), (1,), (5,)]), rng.random() < 0.5
@@ -77,8 +82,8 @@ def try_setup(rng, backend, patch):
         out, again = (outputs.like(np.empty((tokens, rows), out_dtype)) for _ in range(2))
         for each in (out, again):
             lp.matmul(x, q, bias=bias, offsets=offsets, out=each)
-        is_int4 = isinstance(format, lp.Int4) and dtype == out_dtype == "bfloat16"
-        rounds = is_int4 and max(tokens_seen, default=0) >= 32
+        is_int4 = getattr(format, "bits", 0) == 4 and max(tokens_seen, default=0) >= 32
+        rounds = dtype == out_dtype == "bfloat16" and (is_int4 or format.hadamard is not None)
         label = f"{dtype} {x.shape} {x.strides} @ {q!r}, tile {tokens_seen[-1:]}, split {split}"
         assert_product(out, x, q, bias, offsets, rounds, label)
         assert_same_values(again, out, label)
