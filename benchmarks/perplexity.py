@@ -12,6 +12,8 @@ import platform
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -32,34 +34,57 @@ CASES = [
     ("int4-g64", "compressed-tensors"),
     ("mxfp4", "compressed-tensors"),
 ]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MANUAL = " ".join((topics["execmodel"] + " " + topics["objects"]).split())
 
 
-def perplexity(folder: Path) -> float:
-    text = " ".join((topics["execmodel"] + " " + topics["objects"]).split())
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
-    windows = tokens[0, : WINDOWS * WINDOW].reshape(WINDOWS, 1, WINDOW)
+@contextmanager
+def converted(model: str, *options: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "lowprec", "convert", model, out, *options]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        yield Path(out)
+
+
+def windows_of(text: str, model: str) -> Sequence[torch.Tensor]:
+    tokens = transformers.AutoTokenizer.from_pretrained(model)(text, return_tensors="pt").input_ids
+    return tokens[:, : WINDOWS * WINDOW].split(WINDOW, dim=1)
+
+
+@torch.no_grad()
+def in_float32(folder: Path | str) -> torch.nn.Module:
+    """So that only the formats' rounding is measured."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    with torch.no_grad():
-        model(windows[0, :, :1])  # compressed-tensors decodes its weights at the first call.
-        model = torch.nn.Module.float(model)  # So that only the weights' rounding is measured.
-        losses = [model(window, labels=window).loss.item() for window in windows]
-    return math.exp(sum(losses) / WINDOWS)
+    model(torch.tensor([[1]]))  # compressed-tensors decodes its weights at the first call.
+    return torch.nn.Module.float(model)
+
+
+@torch.no_grad()
+def log_probabilities(model: torch.nn.Module, windows: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A row for each token but the last of its window."""
+    return torch.cat([model(window).logits[0, :-1].log_softmax(-1) for window in windows])
+
+
+def perplexity(predicted: torch.Tensor, windows: Sequence[torch.Tensor]) -> float:
+    following = torch.cat([window[0, 1:] for window in windows])
+    return math.exp(torch.nn.functional.nll_loss(predicted, following))
+
+
+def versions() -> str:
+    return f"Python {platform.python_version()}, transformers {transformers.__version__}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=MODEL)
     model = parser.parse_args().model
-    print(f"{model}, Python {platform.python_version()}, transformers {transformers.__version__}")
+    windows = windows_of(MANUAL, model)
+    print(f"{model}, {versions()}")
     print(f"{'format':15}{'target':20}{'MB':>7}{'perplexity':>12}")
     for format, target in CASES:
-        with tempfile.TemporaryDirectory() as out:
-            command = ["convert", model, out, "--format", format, "--target", target]
-            subprocess.run(
-                [sys.executable, "-m", "lowprec", *command], check=True, stdout=subprocess.DEVNULL
-            )
-            size = sum(path.stat().st_size for path in Path(out).glob("*.safetensors"))
-            score = perplexity(Path(out))
+        with converted(model, "--format", format, "--target", target) as out:
+            size = sum(path.stat().st_size for path in out.glob("*.safetensors"))
+            score = perplexity(log_probabilities(in_float32(out), windows), windows)
         print(f"{format:15}{target:20}{size / 1e6:7.1f}{score:12.2f}", flush=True)
 
 

@@ -5,6 +5,7 @@ import inspect
 import io
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
 
@@ -64,6 +65,16 @@ def write_small_model(folder, class_name, fused=False, **changes):
                     weight[-1] /= 2
     with quietly():
         model.bfloat16().save_pretrained(folder, save_original_format=not fused)
+    return folder
+
+
+def write_tokenizer(folder):
+    """The word "w7" is token 7, and token 1 starts every input."""
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(SMALL["vocab_size"])}, "w0")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("w1 $A", None, [("w1", 1)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     return folder
 
 

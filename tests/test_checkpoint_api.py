@@ -40,6 +40,8 @@ def test_convert_is_the_command(tmp_path):
         ({"overrides": {"a": "mxpf4"}}, "unknown format"),
         ({"skip": [3]}, "must be a string"),
         ({"max_shard_size": -1}, "not a size"),
+        ({"search": "yes"}, "search is 'yes'"),
+        ({"calibrate": True}, "must be a file's path"),
         ({"force": "no"}, "force is 'no'"),
     ],
 )

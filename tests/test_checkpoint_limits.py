@@ -35,9 +35,10 @@ def small_bands(monkeypatch):
 
 @pytest.mark.parametrize("shape", [(300, 200), (5, 130, 64)])
 @pytest.mark.parametrize(
-    "old", ["fp8-128x128", "nvfp4", "int4-g32-asym", "mxfp6", "int8-row", "fp8"]
+    "old",
+    ["fp8-128x128", "nvfp4", "int4-g32-asym", "mxfp6", "int8-row", "fp8", "int3-g16-had64"],
 )
-@pytest.mark.parametrize("new", ["nvfp4-16x16", "fp8", "int8-row-asym"])
+@pytest.mark.parametrize("new", ["nvfp4-16x16", "fp8", "int8-row-asym", "int8-tensor-had32"])
 @on_each_device
 def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new, device):
     x = matrix(*shape) * np.arange(1, shape[-2] + 1).astype("bfloat16")[:, None]
@@ -51,6 +52,22 @@ def test_bands_change_no_byte(tmp_path, small_bands, shape, old, new, device):
     report("convert", source, out, "--format", new, "--target", "lowprec", device=device)
     for name, q in lp.load(out).items():
         assert_same_fields(q, lp.quantize(saved[name].dequantize("float32"), new))
+
+
+def test_rotation_may_put_the_amax_in_a_band_of_smaller_scales(tmp_path, small_bands):
+    x = np.zeros((256, 128), np.float32)
+    x[0, 0], x[128:] = 2, np.sign(matrix(128, 128))
+    spike = lp.quantize(np.eye(1, 128, dtype=np.float32) * 8, "int8-row-had128")
+    sources = {
+        "raised": lp.quantize(x, "int8-row"),
+        "lowered": lp.concatenate([lp.quantize(x, "int8-row-had128"), spike]),
+    }
+    source, out = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
+    lp.save(source, sources)
+    for new in ("nvfp4", "nvfp4-had64"):
+        report("convert", source, out, "--format", new, "--target", "lowprec", "--force")
+        for name, q in lp.load(out).items():
+            assert_same_fields(q, lp.quantize(sources[name].dequantize("float32"), new))
 
 
 @pytest.mark.parametrize("new", ["nvfp4", "fp8-row"])
@@ -67,9 +84,11 @@ def test_a_nan_in_a_band_of_small_values_is_found(tmp_path, small_bands, new):
 def test_bands_change_no_figure_of_compare(tmp_path, request, shape, device):
     x = matrix(*shape, dtype="float32")
     np.save(tmp_path / "x.npy", x * np.arange(x.size).reshape(shape))
-    whole = report("compare", tmp_path / "x.npy")["formats"]
+    rotated = ["--formats", "nvfp4-had64", "int3-row-had32", "nf4"]
+    commands = [("compare", tmp_path / "x.npy", *options) for options in ([], rotated)]
+    whole = [each for command in commands for each in report(*command)["formats"]]
     request.getfixturevalue("small_bands")
-    banded = report("compare", tmp_path / "x.npy", device=device)["formats"]
+    banded = [each for command in commands for each in report(*command, device=device)["formats"]]
     for got, wanted in zip(banded, whole, strict=True):
         for key in ("bits_per_value", "snr_db", "largest_error", "clipped", "flushed"):
             assert got[key] == pytest.approx(wanted[key]), (got["format"], key)

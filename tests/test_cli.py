@@ -140,7 +140,7 @@ def test_bad_input_gets_one_line(tmp_path):
     assert "no floating-point array" in refusal("compare", tmp_path / "integers.npy")
     assert "no .safetensors file" in refusal("compare", tmp_path)
     assert "No such file" in refusal("compare", tmp_path / "absent")
-    assert "unknown format" in refusal("compare", "--formats", "int5")
+    assert "unknown format" in refusal("compare", "--formats", "int9")
     assert "auto, cpu, cuda" in refusal("compare", device="tpu")
     assert "required: OUT, --format" in refusal("convert", "model")
 

@@ -71,10 +71,24 @@ def test_other_integer_results_keep_their_values(name, shape):
     assert_same_values(back.dequantize(), q.dequantize())
 
 
+@pytest.mark.parametrize("rule", ["standard", "deepspeed", "integer"])
+def test_negative_scales_pass_through_deepspeeds_arrays(rule):
+    q = lp.quantize(20 * X, lp.Int(4, 16, rule=rule), search=True)
+    assert (q.scale < 0).any()
+    assert_same_values(
+        compat.from_deepspeed(*compat.to_deepspeed(q), 4).dequantize(), q.dequantize()
+    )
+
+
 @pytest.mark.parametrize(
     ("q", "message"),
     [
         (lp.quantize(X, "fp8"), "only int4 and int8"),
+        (lp.quantize(X, "int3-g32"), "only int4 and int8"),
+        (lp.quantize(X, "mxint8"), "only int4 and int8"),
+        (lp.quantize(X, "int4-g32-had32"), "drop -had32"),
+        (lp.quantize(X, "int8-tensor"), "groups or of rows"),
+        (lp.quantize(X, "int8-row-integer", scale=np.full((2, 3, 1), 0.3, "f4")), "whole number"),
         (lp.quantize(X, "int8", axis=0), "along axis -1"),
         (lp.quantize(X, "int8"), "multiple of 128"),
         (lp.quantize(X[..., :5], "int4-row"), "multiple of 2"),
@@ -153,6 +167,12 @@ def test_what_transformer_engine_cannot_hold_is_refused():
         compat.to_transformer_engine(lp.quantize_both(X, "fp8-1x128"))
     with pytest.raises(ValueError, match="1x128 or 128x128"):
         compat.to_transformer_engine(lp.quantize(X[0], "fp8-1x64"))
+    storage = compat.to_transformer_engine(lp.quantize(X[0], "fp8-1x128"))
+    for format in ("fp8-1x128-had16", "fp8-e3m4-1x128"):
+        with pytest.raises(ValueError, match="e4m3 or e5m2, with no rotation"):
+            compat.to_transformer_engine(lp.quantize(X[0], format))
+        with pytest.raises(ValueError, match="e4m3 or e5m2, with no rotation"):
+            compat.from_transformer_engine(storage, format)
     with pytest.raises(TypeError, match="must be a QuantizedArray"):
         compat.to_transformer_engine(X)
 

@@ -12,7 +12,7 @@ from lowprec.checkpoints.loaders.vllm import GROUP_SIZES
 from lowprec.checkpoints.model import Model
 from lowprec.checkpoints.request import Request, Storage
 from lowprec.checkpoints.steps import Step
-from lowprec.formats import FP8, MXFP4, NVFP4, Format, Int4, Int8
+from lowprec.formats import FP8, MXFP4, NVFP4, Format, Int
 
 _FITS_ANY_SHAPE = FP8(block="row")
 
@@ -107,9 +107,9 @@ def _kind_of(step: Step) -> str:
 def _near(format: Storage) -> list[Format]:
     """Formats to try in its place, the most alike first."""
     near: list[Format] = []
-    if isinstance(format, Int4 | Int8):
+    if isinstance(format, Int):
         for symmetric in dict.fromkeys([format.symmetric, True]):
-            near += [type(format)(size, symmetric) for size in GROUP_SIZES]  # type: ignore[arg-type]
+            near += [Int(format.bits, size, symmetric) for size in GROUP_SIZES]  # type: ignore[arg-type]
     elif isinstance(format, MXFP4 | NVFP4):
         near += [MXFP4(), NVFP4()]
     return [*near, _FITS_ANY_SHAPE]

@@ -4,16 +4,20 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 from lowprec.checkpoints.advice import plan_with_advice
-from lowprec.checkpoints.devices import choose_device
+from lowprec.checkpoints.conversion import Conversion
+from lowprec.checkpoints.devices import Device, choose_device
 from lowprec.checkpoints.dialects import TARGETS
+from lowprec.checkpoints.extras import needing
 from lowprec.checkpoints.model import open_model
 from lowprec.checkpoints.output import Output
 from lowprec.checkpoints.request import Request, name_of, parse_request
+from lowprec.checkpoints.steps import Stage
+from lowprec.checkpoints.text import MOST_BYTES, read_text
 from lowprec.core.arguments import check_choice, check_flag
 from lowprec.formats import Format
 
@@ -46,6 +50,8 @@ def convert(
     activations: str | None = None,
     skip: Iterable[str] = (),
     overrides: Mapping[str, Format | str] | None = None,
+    search: bool = False,
+    calibrate: str | os.PathLike[str] | None = None,
     max_shard_size: int | str = SHARD_SIZE,
     dry_run: bool = False,
     force: bool = False,
@@ -62,9 +68,17 @@ def convert(
         check_choice("target", target, TARGETS)
     if activations is not None:
         check_choice("activations", activations, ACTIVATIONS)
+    if not isinstance(calibrate, str | os.PathLike | None):
+        raise TypeError(
+            f"calibrate is of type {type(calibrate).__name__}; it must be a file's path"
+        )
+    check_flag("search", search)
     check_flag("dry_run", dry_run)
     check_flag("force", force)
-    request = parse_request(format, target, activations, skip, (overrides or {}).items())
+    text_file = None if calibrate is None else Path(calibrate)
+    request = parse_request(
+        format, target, activations, skip, (overrides or {}).items(), search, text_file
+    )
     shard_bytes = byte_count(str(max_shard_size))
     report = run(
         os.fspath(model), Path(out), request, shard_bytes, device, dry_run=dry_run, force=force
@@ -97,14 +111,19 @@ def run(
     force: bool,
 ) -> dict[str, Any]:
     device = choose_device(device_name)
+    # Before a download that a wrong file or a missing package would waste.
+    calibrator_for = _calibration(request.calibrate, device) if request.calibrate else None
     conversion = plan_with_advice(open_model(model), request)
     output = Output(conversion, out, force)
     if conversion.model.location.incomplete:
         raise ValueError(conversion.model.location.incomplete)
-    if not dry_run:
-        with progress(conversion.nbytes) as advance:
-            output.write(device, shard_bytes, advance)
     steps = conversion.steps
+    calibrator = calibrator_for(conversion) if calibrator_for else None
+    if not dry_run:
+        staging = closing(calibrator.stages()) if calibrator else nullcontext([Stage(steps, {})])
+        with progress(conversion.nbytes) as advance, staging as stages:
+            output.write(stages, device, shard_bytes, advance)
+    parts: list[Any] = [conversion, output, *filter(None, [calibrator])]
     return {
         "model": model,
         "out": str(out),
@@ -112,6 +131,8 @@ def run(
         "target": conversion.target_name,
         "device": device.label,
         "dry_run": dry_run,
+        "rounding": "calibrated" if calibrator else "searched" if request.search else "nearest",
+        "calibration_tokens": calibrator.tokens if calibrator else 0,
         "input_bytes": sum(weight.nbytes for weight in conversion.model.weights),
         "output_bytes": conversion.nbytes,
         "converted": [step.weight.name for step in steps if not step.skipped],
@@ -121,6 +142,13 @@ def run(
             if not step.skipped and step.storage != conversion.format
         },
         "skipped": {step.weight.name: step.skipped for step in steps if step.skipped},
-        "notes": [*conversion.notes, *output.notes],
-        "warnings": [*conversion.warnings, *output.warnings],
+        "notes": [note for part in parts for note in part.notes],
+        "warnings": [warning for part in parts for warning in part.warnings],
     }
+
+
+def _calibration(path: Path, device: Device) -> Callable[[Conversion], Any]:
+    text, is_cut = read_text(path), path.stat().st_size > MOST_BYTES
+    with needing("--calibrate", "torch transformers"):
+        from lowprec.checkpoints.calibration.calibrator import Calibrator
+    return lambda conversion: Calibrator(conversion, text, is_cut, device)

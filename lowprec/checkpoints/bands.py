@@ -43,10 +43,10 @@ def _is_blocked(q: QuantizedArray, axis: int) -> bool:
 
 
 def _grain(q: QuantizedArray, axis: int) -> int:
-    """Cuts of the first or the blocked axis at its multiples leave blocks and bytes whole."""
+    """Cuts of the first or the blocked axis at its multiples leave blocks, bytes and runs whole."""
     scheme = q.format._scheme
     if _is_blocked(q, axis):
-        return math.lcm(scheme.block_columns or 1, 8)
+        return math.lcm(scheme.block_columns or 1, scheme.hadamard or 1, 8)
     return scheme.block_rows if len(q.shape) == 2 else 1
 
 

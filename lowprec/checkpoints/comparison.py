@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowprec import api
+from lowprec import api, engine, interop
 from lowprec.checkpoints import bands, experts, selection
 from lowprec.checkpoints.devices import Device, finite_amax
 from lowprec.checkpoints.families import family_of
@@ -80,32 +80,43 @@ def generated_weights(device: Device) -> Iterator[tuple[str, np.ndarray]]:
         yield name, np.tile((0.02 * values).astype("bfloat16"), (32 if device.is_gpu else 1, 1))
 
 
+class Method(NamedTuple):
+    format: Format
+    search: bool = False
+
+
 def measure(
-    name: str, value: Value, formats: Iterable[Format], device: Device
-) -> Iterator[tuple[Format, Tally]]:
+    name: str, value: Value, methods: Iterable[Method], device: Device
+) -> Iterator[tuple[Method, Tally]]:
     """A band at a time, so that the float32 copies stay small."""
-    tallies = dict.fromkeys(formats, Tally())
-    spans = bands.spans(value, device.band_values, tallies)
+    tallies = dict.fromkeys(methods, Tally())
+    formats = [method.format for method in tallies]
+    spans = bands.spans(value, device.band_values, formats)
 
     def pieces() -> Iterator[np.ndarray]:
         for span in spans:
             band = bands.cut(value, *span)
             yield band if isinstance(band, np.ndarray) else band.dequantize()
 
-    amax = max(finite_amax(name, device.upload(piece)) for piece in pieces())
+    amaxes = {
+        run: max(finite_amax(name, device.upload(piece), run) for piece in pieces())
+        for run in {format.hadamard for format in formats}
+    }
     for piece in pieces():
         x = device.upload(piece)
-        for format in tallies:
-            is_shared = len(spans) > 1 and format._scheme.needs_tensor_amax
-            tallies[format] += _measure(x, piece, format, amax if is_shared else None, device)
-    for format, tally in tallies.items():
-        fields = Record(format, value.shape, "float32").fields().values()
-        yield format, replace(tally, stored_bytes=sum(field.nbytes for field in fields))
+        for method in tallies:
+            is_shared = len(spans) > 1 and method.format._scheme.needs_tensor_amax
+            amax = amaxes[method.format.hadamard] if is_shared else None
+            tallies[method] += _measure(x, piece, method, amax, device)
+    for method, tally in tallies.items():
+        fields = Record(method.format, value.shape, "float32").fields().values()
+        yield method, replace(tally, stored_bytes=sum(field.nbytes for field in fields))
 
 
-def _measure(x: Any, host: np.ndarray, format: Format, amax: float | None, device: Device) -> Tally:
+def _measure(x: Any, host: np.ndarray, method: Method, amax: float | None, device: Device) -> Tally:
     """`x` is on the device, and `host` is the same in NumPy."""
-    q, seconds = _timed(partial(api.quantize, x, format, amax=amax), device)
+    format, search = method
+    q, seconds = _timed(partial(api.quantize, x, format, amax=amax, search=search), device)
     tally = Tally(x.size, x.nbytes, quantize_seconds=seconds)
     chunk = 1 << (24 if device.is_gpu else 16)
     for start, stop in bands.column_spans(q, device.band_values):
@@ -113,7 +124,11 @@ def _measure(x: Any, host: np.ndarray, format: Format, amax: float | None, devic
         assert isinstance(part, QuantizedArray)
         tally += Tally(dequantize_seconds=_timed(part.dequantize, device)[1])
         reference = device.upload(np.ascontiguousarray(host[..., start:stop], np.float32))
-        arrays = [reference, part.dequantize("float32"), *_range_of(part, device)]
+        rounded = reference
+        if format.hadamard:
+            rounded = engine.rotate(*interop.adopt(x[..., start:stop]), format.hadamard)
+            rounded = rounded.astype(np.float32)
+        arrays = [reference, part.dequantize("float32"), rounded, *_range_of(part, device)]
         arrays = [array.reshape(-1) for array in arrays]
         for first in range(0, reference.size, chunk):
             tally += _errors(*(array[first : first + chunk] for array in arrays))
@@ -135,7 +150,7 @@ def _timed(work: Callable[..., Any], device: Device) -> tuple[Any, float]:
 
 
 def _range_of(q: QuantizedArray, device: Device) -> Iterator[Any]:
-    """The least and the greatest value that q's scales allow at each position."""
+    """The ends of the range that q's scales allow at each position, in any rotation's terms."""
     element = q.format._scheme.element
     values = elements.code_values(element)
     values = np.where(np.isfinite(values), values, 0)
@@ -143,7 +158,7 @@ def _range_of(q: QuantizedArray, device: Device) -> Iterator[Any]:
         row = elements.pack(np.full(q.shape[-1], code, np.uint8), element.bits)
         data = np.broadcast_to(row, q.data.shape).copy().view(q.data.dtype)
         yield (
-            Record(q.format, q.shape, "float32")
+            Record(replace(q.format, hadamard=None), q.shape, "float32")
             .assemble(
                 data=device.upload(data),
                 scale=q.scale,
@@ -154,13 +169,14 @@ def _range_of(q: QuantizedArray, device: Device) -> Iterator[Any]:
         )
 
 
-def _errors(x: Any, restored: Any, least: Any, greatest: Any) -> Tally:
-    """Only operators and methods are used here, which NumPy and CuPy arrays share."""
+def _errors(x: Any, restored: Any, rounded: Any, first: Any, last: Any) -> Tally:
+    """`rounded` is x after any rotation. All of this serves NumPy and CuPy arrays alike."""
+    least, greatest = np.minimum(first, last), np.maximum(first, last)  # A scale may be negative.
     wide = x.astype(np.float64)
     error = abs(wide - restored)
     slack = abs(least) * _ROUNDING_SLACK + abs(greatest) * _ROUNDING_SLACK
     with np.errstate(over="ignore"):
-        is_clipped = (x - greatest > slack) | (least - x > slack)
+        is_clipped = (rounded - greatest > slack) | (least - rounded > slack)
     return Tally(
         signal=float((wide * wide).sum()),
         noise=float((error * error).sum()),

@@ -1,6 +1,7 @@
 """Planning a conversion from headers alone, so that whatever is refused is refused at once."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lowprec.checkpoints import configs, experts, loaders, selection, steps
@@ -62,6 +63,7 @@ class _Planner:
         self.formats = [format for format in asked if isinstance(format, Format)]
         self.dtype = request.format if isinstance(request.format, str) else model.dtype
         self.targets: dict[tuple[Format, bool], Target] = {}
+        self.searches = request.search or request.calibrate is not None
         self.notes: list[str] = []
         self.target_name = self._choose_target()
         self.dialect = TARGETS[self.target_name] if self.target_name else None
@@ -101,6 +103,7 @@ class _Planner:
         steps.check_names(planned)
 
         warnings = [*model.warnings, *chosen.warnings, *self._dense_experts(planned)]
+        warnings += self._unimproved(planned)
         config, findings = configs.dense(model.config, model.dtype, self.dtype), []
         contents = self._contents(planned, chosen)
         if self.dialect and not contents.quantized:
@@ -130,16 +133,34 @@ class _Planner:
     def _target(self, format: Format, for_experts: bool) -> Target:
         assert self.dialect is not None
         if (format, for_experts) not in self.targets:
-            activations, takes = self.request.activations, self.dialect.takes_activations
-            if activations == "dynamic" and not takes(format) and any(map(takes, self.formats)):
-                activations = None
-                self.notes.append(f"the layers in {format} quantize no activations")
+            activations = self._activations(format)
             dtype = self.dialect.model_dtype(self.formats, self.dtype)
             target = self.dialect(format, activations, dtype, for_experts)
             # Two names may come to one format, as int4 and int4-bf16 do.
             target = self.targets.setdefault((target.format, for_experts), target)
             self.targets[format, for_experts] = target
         return self.targets[format, for_experts]
+
+    def _activations(self, format: Format) -> str | None:
+        """Where only some of the formats can have them quantized, the others go without."""
+        dialect, asked = self.dialect, self.request.activations
+        assert dialect is not None
+
+        def lacks_scale(format: Format) -> bool:
+            return dialect.calibrates_activations(format) and not self.request.calibrate
+
+        able = [f for f in self.formats if dialect.takes_activations(f) and not lacks_scale(f)]
+        if asked != "dynamic" or format in able:
+            return asked
+        if able:
+            self.notes.append(f"the layers in {format} quantize no activations")
+            return None
+        if lacks_scale(format):
+            raise ValueError(
+                f"activations in {format} need a global scale, which only running the model can "
+                "give; add --calibrate TEXT_FILE, or drop --activations"
+            )
+        return asked  # For the target to refuse.
 
     def _declines(self, weight: Weight, default: Default | None) -> str | None:
         if self.dialect is None:
@@ -160,7 +181,7 @@ class _Planner:
             format, stack = chosen.formats.get(weight.name), self.stacks.get(weight.name)
             if isinstance(format, Format):
                 target = self._target(format, experts.module_of(weight) is not None)
-                planned += steps.quantized(weight, target, stack)
+                planned += steps.quantized(weight, target, stack, self.searches)
             else:
                 dtype, reason = format or weight.dtype, chosen.reasons.get(weight.name)
                 weights = stack.split() if stack and apart else [weight]
@@ -176,7 +197,20 @@ class _Planner:
         targets = sorted(filter(None, by_target), key=lambda t: (t.for_experts, -len(by_target[t])))
         quantized = {target: by_target[target] for target in targets}
         ties_head = configs.ties_head(self.model.config)
-        return Contents(self.family, quantized, by_target[None], chosen.asked, ties_head)
+        dense = by_target[None]
+        return Contents(self.family, quantized, dense, chosen.asked, ties_head, self.searches)
+
+    def _unimproved(self, planned: list[Step]) -> Iterator[str]:
+        """Where searching or calibrating was asked for, and can do nothing."""
+        quantized = [step for step in planned if step.target and self.searches]
+        if kept := [step.weight for step in quantized if step.weight.format == step.storage]:
+            yield (
+                f"{len(kept)} weights, such as {kept[0].name}, are in their format already, so "
+                "they cannot be rounded any better; convert the dense model instead"
+            )
+        if not self.request.calibrate:
+            for format in dict.fromkeys(step.storage for step in quantized if not step.search):
+                yield f"{format} has one scale for a whole tensor, which --search leaves alone"
 
     def _dense_experts(self, planned: list[Step]) -> list[str]:
         if not (size := sum(step.nbytes for step in planned if step.skipped == FUSED_EXPERTS)):

@@ -16,7 +16,7 @@ from lowprec.quantized import QuantizedArray
 
 class Cpu:
     is_gpu = False
-    label = "cpu"
+    name = label = "cpu"
     band_values = 1 << 22  # How many values to take at a time, where they need float32 copies.
 
     def empty(self, shape: Shape, dtype: str) -> np.ndarray:
@@ -43,7 +43,8 @@ class Gpu:
         if ordinal >= count:
             raise ValueError(f"there is no cuda:{ordinal}; the last GPU is cuda:{count - 1}")
         self._ordinal = ordinal
-        self.label = f"cuda:{ordinal} ({kernels.device_name(ordinal)})"
+        self.name = f"cuda:{ordinal}"
+        self.label = f"{self.name} ({kernels.device_name(ordinal)})"
 
     def empty(self, shape: Shape, dtype: str) -> np.ndarray:
         size = math.prod(shape) * dtypes.itemsize(dtype)
@@ -96,8 +97,12 @@ def map_arrays(function: Callable[[Any], Any], q: QuantizedArray) -> QuantizedAr
     return QuantizedArray._wrap(q._header, [function(array) for array in q._arrays])
 
 
-def finite_amax(name: str, values: Any) -> float:
-    amax = float(api.amax(values))
+def finite_amax(name: str, values: Any, hadamard: int | None = None) -> float:
+    """With `hadamard`, that of the values once they are rotated along the last axis."""
+    amax = float(api.amax(values, hadamard=hadamard))
     if not math.isfinite(amax):
+        if hadamard:
+            largest = finite_amax(name, values)
+            raise ValueError(f"{name} holds {largest:g}, which is too large to rotate in its dtype")
         raise ValueError(f"{name} holds {'NaN' if math.isnan(amax) else 'infinity'}")
     return amax

@@ -4,11 +4,11 @@ import errno
 import filecmp
 import json
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from lowprec.checkpoints import companions
+from lowprec.checkpoints import companions, sharding
 from lowprec.checkpoints.companions import DESCRIPTIONS, is_named, listing
 from lowprec.checkpoints.conversion import Conversion
 from lowprec.checkpoints.devices import Device
@@ -22,8 +22,8 @@ from lowprec.checkpoints.locate import (
     locate,
 )
 from lowprec.checkpoints.pipeline import Pipeline
-from lowprec.checkpoints.steps import Step
-from lowprec.files import atomic, container
+from lowprec.checkpoints.steps import Stage, Step
+from lowprec.files import atomic
 
 
 class Output:
@@ -99,31 +99,32 @@ class Output:
             reason = f"No space for {needed:,} bytes ({free:,} are free)"
             raise OSError(errno.ENOSPC, reason, str(out))
 
-    def write(self, device: Device, shard_bytes: int, advance: Callable[[int], Any]) -> None:
-        """`advance` is told of each number of bytes that has been dealt with."""
+    def write(
+        self,
+        stages: Iterable[Stage],
+        device: Device,
+        shard_bytes: int,
+        advance: Callable[[int], Any],
+    ) -> None:
+        """The stages hold every step. `advance` is told of each number of bytes that is done."""
         conversion, out, pipeline = self._conversion, self._out, Pipeline(device)
 
-        def write_shard(path: Path, steps: Sequence[Step]) -> None:
-            fields = {name: field for step in steps for name, field in step.fields.items()}
-            metadata = {"format": "pt"}  # transformers asks for it.
-            if conversion.dialect:
-                records = {step.weight.name: step.record for step in steps if step.target}
-                metadata |= conversion.dialect.metadata(records)
-            with container.writing(path, fields, metadata) as write:
-                pipeline.run(steps, write, advance)
+        def write_shards(shards: dict[Path, list[Step]]) -> None:
+            with sharding.writing(shards, conversion.dialect) as write:
+                for stage in stages:
+                    pipeline.run(stage, write, advance)
 
         out.parent.mkdir(parents=True, exist_ok=True)
         if self._is_file:
             with atomic.replacing(out) as staged:
-                write_shard(staged, conversion.steps)
+                write_shards({staged: conversion.steps})
             return
 
         # An existing folder may be a mount point, so its files are staged inside it.
         with atomic.staging(out if out.is_dir() else out.parent, out) as staged:
             staged.mkdir()
-            shards = _split(conversion.steps, shard_bytes)
-            for name, steps in shards.items():
-                write_shard(staged / name, steps)
+            shards = sharding.split(conversion.steps, shard_bytes)
+            write_shards({staged / name: steps for name, steps in shards.items()})
             for place, path in self._copies.items():
                 (staged / place).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, staged / place)
@@ -134,23 +135,6 @@ class Output:
             if conversion.config:
                 _write_json(staged / CONFIG, conversion.config)
             _publish(staged, out)
-
-
-def _split(steps: Sequence[Step], limit: int) -> dict[str, list[Step]]:
-    shards: list[list[Step]] = [[]]
-    used = 0
-    for step in steps:
-        if used and used + step.nbytes > limit:
-            shards.append([])
-            used = 0
-        shards[-1].append(step)
-        used += step.nbytes
-    if len(shards) == 1:
-        return {SINGLE_SHARD: shards[0]}
-    return {
-        f"model-{number:05}-of-{len(shards):05}.safetensors": shard
-        for number, shard in enumerate(shards, 1)
-    }
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Carrying out steps: while one weight is on the device, the next is read and the last written."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from lowprec import api
 from lowprec.checkpoints import bands
 from lowprec.checkpoints.devices import Device, finite_amax, map_arrays
-from lowprec.checkpoints.steps import Step
+from lowprec.checkpoints.steps import Observed, Stage, Step
 from lowprec.checkpoints.weight import Value
 from lowprec.core import dtypes
 from lowprec.cpu import elements
@@ -24,22 +24,25 @@ class Pipeline:
         self._amaxes: dict[str, float | None] = {}
 
     def run(
-        self,
-        steps: Sequence[Step],
-        write: Callable[[str, np.ndarray], None],
-        advance: Callable[[int], Any],
+        self, stage: Stage, write: Callable[[str, np.ndarray], None], advance: Callable[[int], Any]
     ) -> None:
         def store(step: Step, result: Any) -> None:
             arrays = step.target.pack(result) if step.target else [result]
+            if step.target and (observed := stage.observed.get(step.weight.name)):
+                arrays += step.target.pack_inputs(observed.input_amax)
             for name, array in zip(step.fields, arrays, strict=True):
                 write(name, array)
 
+        steps = stage.steps
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
             reads = _one_ahead(reader.submit(self._read, step) for step in steps)
             stored: Future[None] | None = None
             for step, read in zip(steps, reads, strict=True):
-                convert = self._quantize if step.target else self._make_dense
-                result = convert(step, read.result())
+                result = (
+                    self._quantize(step, read.result(), stage.observed.get(step.weight.name))
+                    if step.target
+                    else self._make_dense(step, read.result())
+                )
                 if stored:
                     stored.result()  # Or a slow disk would let results pile up in memory.
                 stored = writer.submit(store, step, result)
@@ -64,7 +67,7 @@ class Pipeline:
             raise ValueError(f"{weight.name} holds {amax:g}, which is too large for {dtype}")
         return value.astype(dtype, copy=False)
 
-    def _quantize(self, step: Step, value: Value) -> QuantizedArray:
+    def _quantize(self, step: Step, value: Value, observed: Observed | None) -> QuantizedArray:
         amax = self._shared_amax(step) if step.joined else None
         if amax is None and (kept := _already_quantized(step, value)):
             for span in self._spans(kept):
@@ -72,22 +75,33 @@ class Pipeline:
             return kept
         if step.batch_dims:
             spans = [(index, index + 1) for index in range(value.shape[0])]
+        elif observed:  # Each band would factor the Hessian again.
+            spans = [(0, value.shape[0])]
         else:
             spans = self._spans(value, step.record.format)
             if amax is None and len(spans) > 1 and step.tensor_wide_field:
-                amax = self._amax(step.weight.name, value)
-        results = (self._round(step, bands.cut(value, *span), amax) for span in spans)
+                amax = self._amax(step, value)
+        results = (
+            self._round(step, bands.cut(value, *span), amax, observed and observed.hessian(index))
+            for index, span in enumerate(spans)
+        )
         if len(spans) == 1 and not step.batch_dims:
             return next(results)
         return bands.join(results, step.record, step.batch_dims)
 
-    def _round(self, step: Step, value: Value, amax: float | None) -> QuantizedArray:
-        values = self._on_device(value)
+    def _round(
+        self, step: Step, value: Value, amax: float | None, hessian: np.ndarray | None
+    ) -> QuantizedArray:
+        values, format = self._on_device(value), step.record.format
         # An amax that is given has shown all of a dense value to be finite.
         if amax is None or isinstance(value, QuantizedArray):
-            measured = finite_amax(step.weight.name, values)
+            measured = _finite_amax(step, values)
             amax = measured if amax is None and step.tensor_wide_field else amax
-        q = api.quantize(values, step.record.format, axis=step.axis, amax=amax)
+        if hessian is None:
+            q = api.quantize(values, format, axis=step.axis, amax=amax, search=step.search)
+        else:  # An expert's fields are those of its matrix, whichever way that lies.
+            matrix = values.swapaxes(step.axis, -1).reshape(-1, len(hessian))
+            q = api.gptq(matrix, format, self._device.upload(hessian), amax=amax)
         return map_arrays(self._device.download, q)
 
     def _spans(self, value: Value, *formats: Format) -> list[tuple[int, int]]:
@@ -100,13 +114,13 @@ class Pipeline:
         uploaded = self._device.upload(value)
         return uploaded.dequantize("float32") if isinstance(value, QuantizedArray) else uploaded
 
-    def _amax(self, name: str, value: Value) -> float:
+    def _amax(self, step: Step, value: Value) -> float:
         """Of a quantized value, few bands have scales so large that they must be dequantized."""
         ceilings = [(_ceiling(bands.cut(value, *span)), span) for span in self._spans(value)]
         amax = 0.0
         for ceiling, span in sorted(ceilings, reverse=True):
-            if ceiling > amax:
-                amax = max(amax, finite_amax(name, self._on_device(bands.cut(value, *span))))
+            if ceiling > amax or step.record.format.hadamard:  # Rotating may raise a value.
+                amax = max(amax, _finite_amax(step, self._on_device(bands.cut(value, *span))))
         return amax
 
     def _shared_amax(self, step: Step) -> float | None:
@@ -116,16 +130,24 @@ class Pipeline:
             amaxes, scales = [], set()
             for member in step.joined:
                 value = member.read(self._device.empty)
-                amaxes.append(self._amax(member.name, value))
-                kept = _already_quantized(step._replace(weight=member), value)
+                own = step._replace(weight=member)
+                amaxes.append(self._amax(own, value))
+                kept = _already_quantized(own, value)
                 scales.add(kept and getattr(kept, step.tensor_wide_field or "").item())
             self._amaxes[key] = None if len(scales) == 1 and None not in scales else max(amaxes)
         return self._amaxes[key]
 
 
+def _finite_amax(step: Step, values: Any) -> float:
+    """That of what is rounded, which in a rotated format is not the values themselves."""
+    return finite_amax(
+        step.weight.name, values.swapaxes(step.axis, -1), step.record.format.hadamard
+    )
+
+
 def _ceiling(value: Value) -> float:
     """No magnitude in it is larger, to judge by its scales alone."""
-    if isinstance(value, np.ndarray) or value.offset is not None:
+    if isinstance(value, np.ndarray) or value.offset is not None or value.format.hadamard:
         return math.inf
     scheme = value.format._scheme
     codes = np.abs(elements.code_values(scheme.element))

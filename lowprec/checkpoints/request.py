@@ -1,7 +1,8 @@
 """What a user asks of a conversion."""
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from lowprec.checkpoints import names
@@ -18,6 +19,8 @@ class Request(NamedTuple):
     activations: str | None = None
     skip: tuple[str, ...] = ()
     overrides: tuple[tuple[str, Storage], ...] = ()  # The last that matches a weight counts.
+    search: bool = False
+    calibrate: Path | None = None  # A file of text.
 
     def options_since(self, earlier: "Request") -> str:
         """What to add to the command line of `earlier`, or take from it, to ask for this."""
@@ -38,12 +41,26 @@ def name_of(storage: Storage) -> str:
     return next((name for name, dtype in DENSE_FORMATS.items() if dtype == storage), str(storage))
 
 
+def can_search(storage: Storage) -> bool:
+    return isinstance(storage, Format) and not storage._scheme.is_per_tensor
+
+
+def check_searchable(formats: Sequence[Storage]) -> None:
+    if not any(map(can_search, formats)):
+        raise ValueError(
+            f"--search chooses a scale for each block or row, and {name_of(formats[0])} has none; "
+            "drop it, or use a format such as fp8-row"
+        )
+
+
 def parse_request(
     format: Format | str,
     target: str | None,
     activations: str | None,
     skip: Iterable[str],
     overrides: Iterable[tuple[str, Format | str]],
+    search: bool,
+    calibrate: Path | None,
 ) -> Request:
     request = Request(
         _storage(format),
@@ -51,10 +68,16 @@ def parse_request(
         activations,
         (skip,) if isinstance(skip, str) else tuple(skip),
         tuple((pattern, _storage(format)) for pattern, format in overrides),
+        search,
+        calibrate,
     )
-    is_dense = all(isinstance(f, str) for f in (request.format, *dict(request.overrides).values()))
-    if is_dense and activations == "dynamic":
-        raise ValueError(f"--format {name_of(request.format)} is dense; drop --activations")
+    formats = [request.format, *dict(request.overrides).values()]
+    needing_codes = {"--activations": activations == "dynamic", "--calibrate": calibrate}
+    for option, is_given in needing_codes.items():
+        if is_given and all(isinstance(each, str) for each in formats):
+            raise ValueError(f"--format {name_of(request.format)} is dense; drop {option}")
+    if search and not calibrate:
+        check_searchable(formats)
     for pattern in (*request.skip, *dict(request.overrides)):
         if not isinstance(pattern, str):
             raise TypeError(f"the pattern {pattern!r} must be a string")

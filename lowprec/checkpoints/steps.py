@@ -1,14 +1,16 @@
 """What becomes of each weight: the tensors that take its place."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from lowprec.checkpoints import experts, names
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.experts import Stack
 from lowprec.checkpoints.families import FusedExperts
-from lowprec.checkpoints.request import Storage
+from lowprec.checkpoints.request import Storage, can_search
 from lowprec.checkpoints.selection import joined_sets
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field, move_to_end
@@ -23,6 +25,7 @@ class Step(NamedTuple):
     target: Target | None = None  # None where it stays dense.
     axis: int = -1
     joined: Sequence[Weight] = ()  # The projections, itself included, that share its amax.
+    search: bool = False
 
     @property
     def record(self) -> Record:
@@ -43,6 +46,10 @@ class Step(NamedTuple):
         return int(experts.is_fused(self.weight))
 
     @property
+    def needs_input_amax(self) -> bool:
+        return bool(self.target and self.target.needs_input_amax)
+
+    @property
     def fits(self) -> bool:
         return not self.target or self.target.fits(move_to_end(self.weight.shape, self.axis))
 
@@ -51,18 +58,36 @@ class Step(NamedTuple):
         return sum(stored_bytes(*field) for field in self.fields.values())
 
 
+class Observed(NamedTuple):
+    """What calibration saw of one weight's inputs."""
+
+    hessian: Callable[[int], np.ndarray | None]  # Of its nth matrix; None if no token reached it.
+    input_amax: float
+
+
+class Stage(NamedTuple):
+    """Steps that are carried out together."""
+
+    steps: Sequence[Step]
+    observed: Mapping[str, Observed]  # By the weight's name.
+
+
 def dense(weight: Weight, dtype: str, skipped: str | None) -> Step:
     return Step(weight, {weight.name: Field(weight.shape, dtype)}, skipped)
 
 
-def quantized(weight: Weight, target: Target, stack: Stack | None) -> Iterator[Step]:
+def quantized(weight: Weight, target: Target, stack: Stack | None, search: bool) -> Iterator[Step]:
     """One step, unless the weight is a stack of experts that the target holds apart."""
     if stack and target.splits_experts:
         steps = [Step(each, {}, target=target) for each in stack.split()]
     else:
         steps = [Step(weight, {}, target=target, axis=stack.axis if stack else -1)]
     for step in steps:
-        yield step._replace(fields=target.fields(step.weight.name, step.record, step.batch_dims))
+        fields = target.fields(step.weight.name, step.record, step.batch_dims)
+        yield step._replace(
+            fields=fields | target.input_fields(step.weight.module),
+            search=search and can_search(target.format),
+        )
 
 
 def with_shared_amaxes(steps: list[Step]) -> list[Step]:

@@ -6,9 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lowprec import kernels
-from lowprec.checkpoints.comparison import Tally, generated_weights, measure, weights_to_compare
+from lowprec.checkpoints.comparison import (
+    Method,
+    Tally,
+    generated_weights,
+    measure,
+    weights_to_compare,
+)
 from lowprec.checkpoints.devices import Device, choose_device
 from lowprec.checkpoints.model import open_model
+from lowprec.checkpoints.request import can_search, check_searchable
 from lowprec.checkpoints.weight import Value
 from lowprec.cli import plot
 from lowprec.cli.terminal import MODEL_HELP, Report, progress, say, show_table
@@ -39,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"parted by spaces or commas (default: {' '.join(_DEFAULT_FORMATS)})",
     )
+    add("--search", action="store_true", help="also show what searching for scales gains")
     add(
         "--plot",
         type=Path,
@@ -49,7 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Report:
     names = ",".join(arguments.formats).replace(",", " ").split() or [""]
-    tallies: dict[Format, dict[str, Tally]] = {Format.parse(name): {} for name in names}
+    formats = list(dict.fromkeys(map(Format.parse, names)))
+    methods = [Method(format) for format in formats]
+    if arguments.search:
+        check_searchable(formats)
+        methods += [Method(format, search=True) for format in formats if can_search(format)]
+    tallies: dict[Method, dict[str, Tally]] = {method: {} for method in methods}
     device = choose_device(arguments.device)
     if arguments.plot:
         plot.check(arguments.plot)
@@ -68,16 +81,20 @@ def run(arguments: argparse.Namespace) -> Report:
     with progress("comparing", sum(map(len, readers.values())), "tensor") as advance:
         for name, reads in readers.items():
             for read in reads:
-                for format, tally in measure(name, read(), tallies, device):
-                    tallies[format][name] = tallies[format].get(name, Tally()) + tally
+                for method, tally in measure(name, read(), tallies, device):
+                    tallies[method][name] = tallies[method].get(name, Tally()) + tally
                 advance(1)
+    results = {format: _summary(format, tallies[Method(format)]) for format in formats}
+    for format, result in results.items():
+        searched = tallies.get(Method(format, search=True))
+        result["searched"] = _summary(format, searched) if searched else None
     report = {
         "model": arguments.model or "generated weights",
         "device": device.label,
         "why_no_gpu": _why_no_gpu(arguments.device, device),
         "tensors": len(readers),
         "values": sum(tally.values for tally in next(iter(tallies.values())).values()),
-        "formats": [_summary(format, by_tensor) for format, by_tensor in tallies.items()],
+        "formats": list(results.values()),
         "warnings": warnings,
     }
     if arguments.plot:
@@ -113,6 +130,17 @@ def show(report: Report) -> None:
     def snr(item: Report) -> str:
         return "exact" if item["snr_db"] is None else f"{item['snr_db']:.1f}"
 
+    def figures(result: Report) -> list[str]:
+        return [
+            f"{result['bits_per_value']:.2f}",
+            snr(result),
+            f"{result['largest_error']:#.3g}",
+            f"{result['clipped']:.2%}",
+            f"{result['flushed']:.2%}",
+            f"{result['quantize_gb_per_s']:.2f}",
+            f"{result['dequantize_gb_per_s']:.2f}",
+        ]
+
     say(f"{report['model']}: {report['tensors']} tensors, {report['values']:,} values")
     reason = f" (GPU not used: {report['why_no_gpu']})" if report["why_no_gpu"] else ""
     say(f"Device: {report['device']}{reason}")
@@ -123,18 +151,11 @@ def show(report: Report) -> None:
     ]
     worst = [["format", "SNR dB", "worst tensors"]]
     for result in report["formats"]:
-        rows.append(
-            [
-                result["format"],
-                f"{result['bits_per_value']:.2f}",
-                snr(result),
-                f"{result['largest_error']:#.3g}",
-                f"{result['clipped']:.2%}",
-                f"{result['flushed']:.2%}",
-                f"{result['quantize_gb_per_s']:.2f}",
-                f"{result['dequantize_gb_per_s']:.2f}",
-            ]
-        )
+        rows.append([result["format"], *figures(result)])
+        if searched := result["searched"]:
+            is_exact = None in (searched["snr_db"], result["snr_db"])
+            gain = "" if is_exact else f", {searched['snr_db'] - result['snr_db']:+.1f} dB"
+            rows.append([f"  searched{gain}", *figures(searched)])
         # With few tensors, a list of the worst three would be a list of them all.
         shown = result["worst"][: 1 if report["tensors"] <= _WORST_TENSORS else None]
         for place, tensor in enumerate(shown):

@@ -37,7 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activations",
         choices=api.ACTIVATIONS,
         help="whether the loader is to quantize activations too (default: none, except in hf-fp8 "
-        "and for FP8 experts)",
+        "and for FP8 experts); nvfp4 then needs --calibrate",
+    )
+    add("--search", action="store_true", help="give each block the scale with the least error")
+    add(
+        "--calibrate",
+        type=Path,
+        metavar="TEXT_FILE",
+        help="run the model on this text, and round each weight for the least error in its output "
+        "(needs torch and transformers)",
     )
     add(
         "--skip",
@@ -88,6 +96,8 @@ def run(arguments: argparse.Namespace) -> Report:
         arguments.activations,
         arguments.skip,
         arguments.override,
+        arguments.search,
+        arguments.calibrate,
     )
     return api.run(
         arguments.model,
@@ -95,7 +105,7 @@ def run(arguments: argparse.Namespace) -> Report:
         request,
         arguments.max_shard_size,
         arguments.device,
-        lambda total: progress("converting", total, "B"),
+        lambda total: progress("calibrating" if request.calibrate else "converting", total, "B"),
         dry_run=arguments.dry_run,
         force=arguments.force,
     )
@@ -117,8 +127,12 @@ def show(report: Report) -> None:
         report["overridden"].get(name, report["format"]) for name in report["converted"]
     )
     tensors = " and ".join(f"{count} tensors in {name}" for name, count in counts.items())
+    rounding = {
+        "searched": ", with searched scales",
+        "calibrated": f", calibrated on {report['calibration_tokens']:,} tokens",
+    }.get(report["rounding"], "")
     say(
         f"{verb} {report['out']}: {tensors or 'no tensor converted'}"
-        f"{target}, {size_text(report['input_bytes'])} to {size_text(report['output_bytes'])}, "
-        f"on {report['device']}"
+        f"{target}{rounding}, {size_text(report['input_bytes'])} to "
+        f"{size_text(report['output_bytes'])}, on {report['device']}"
     )

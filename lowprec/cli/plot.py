@@ -13,6 +13,7 @@ _FAMILIES = (
     ("fp8", "FP8", "#009e73", "s"),
     ("mx", "MX", "#d55e00", "^"),
     ("nvfp4", "NVFP4", "#cc79a7", "D"),
+    ("nf4", "NF4", "#e69f00", "v"),
 )
 _LABEL_HEIGHT = 11  # Points.
 
@@ -34,9 +35,11 @@ def draw(report: Report, path: Path) -> None:
 
     figure = Figure(figsize=(8, 4.8), dpi=150, layout="constrained")
     axes = figure.subplots()
+    results = {result["format"]: result for result in report["formats"]}
+    results |= {f"{name}, searched": r["searched"] for name, r in results.items() if r["searched"]}
     points = {
-        result["format"]: (result["bits_per_value"], 100 * 10 ** (-result["snr_db"] / 20))
-        for result in report["formats"]
+        name: (result["bits_per_value"], 100 * 10 ** (-result["snr_db"] / 20))
+        for name, result in results.items()
         if result["snr_db"] is not None  # No error has no place on a logarithmic axis.
     }
     for prefix, family, colour, marker in _FAMILIES:

@@ -9,7 +9,7 @@ import numpy as np
 from lowprec import interop
 from lowprec.core.arguments import is_integer
 from lowprec.core.layout import ceil_div
-from lowprec.formats import Int4, Int8
+from lowprec.formats import Int, Int4, Int8
 from lowprec.interop import Framework
 from lowprec.quantized import QuantizedArray, check_quantized
 
@@ -25,8 +25,15 @@ def to_deepspeed(q: QuantizedArray) -> tuple[Any, Any]:
     """The `(data, params)` that DeepSpeed dequantizes to q's values, in q's framework."""
     check_quantized(q)
     format, length = q.format, q.shape[-1]
-    if not isinstance(format, Int4 | Int8):
+    if not isinstance(format, Int) or format.bits not in (4, 8):
         raise ValueError(f"q is in {format}; DeepSpeed's arrays hold only int4 and int8")
+    if format.hadamard:
+        raise ValueError(
+            f"q is in {format}, and DeepSpeed would not undo the rotation; drop "
+            f"-had{format.hadamard}"
+        )
+    if format.group_size == "tensor":
+        raise ValueError(f"q is in {format}; DeepSpeed's scales are those of groups or of rows")
     if q.axis != -1:
         raise ValueError(f"q has axis {q.axis}; DeepSpeed's groups run along axis -1")
     step = 8 // format.bits if format.group_size == "row" else format.group_size
@@ -110,8 +117,13 @@ def _highest_code(bits: int) -> np.float32:
 def _group_limits(scale: np.ndarray, bits: int) -> np.ndarray:
     """The integer rule's n, which is what DeepSpeed stores."""
     limits = np.rint(scale.astype(np.float64) * _highest_code(bits))
-    if not (limits < 1 << 31).all():
+    if not (abs(limits) < 1 << 31).all():
         raise ValueError("q has a group with NaN, infinity or values past int32, DeepSpeed's limit")
+    if not np.array_equal(limits.astype(np.float32) / _highest_code(bits), scale):
+        raise ValueError(
+            "q has a scale that is not that of a whole number, which is all that DeepSpeed stores "
+            "for the integer rule; use the standard rule for scales that are searched or given"
+        )
     return limits.astype(np.int32)
 
 

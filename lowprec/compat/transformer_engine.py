@@ -69,6 +69,11 @@ def _blockwise(format: Format) -> FP8:
             f"the format is {format}; TransformerEngine's blockwise storage is FP8 in 1x128 or "
             "128x128 blocks"
         )
+    if format.hadamard or format.element not in ("e4m3", "e5m2"):
+        raise ValueError(
+            f"the format is {format}; TransformerEngine's blockwise storage holds e4m3 or e5m2, "
+            "with no rotation"
+        )
     return format
 
 

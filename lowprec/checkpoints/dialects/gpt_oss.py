@@ -45,9 +45,10 @@ class GptOss(Target):
         self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
     ) -> None:
         super().__init__(format, activations, dtype, for_experts)
-        if not isinstance(format, MXFP4):
+        if not (isinstance(format, MXFP4) and format.element == "e2m1"):
             raise ValueError(
-                f"the gpt-oss target holds only mxfp4, not {format}; use mxfp4 in its place"
+                f"the gpt-oss target holds only mxfp4, not {format}; use mxfp4 in its place, or "
+                "--target lowprec"
             )
         if self.is_dynamic:
             raise ValueError("the gpt-oss target holds weights only; drop --activations")

@@ -36,7 +36,8 @@ class HfFp8(Target):
         super().__init__(format, "dynamic", dtype, for_experts)
         if not (isinstance(format, FP8) and format.element == "e4m3" and format._scheme.is_square):
             raise ValueError(
-                f"hf-fp8 holds square blocks of e4m3, not {format}; use fp8-128x128 in its place"
+                f"hf-fp8 holds square blocks of e4m3, not {format}; use fp8-128x128 in its place, "
+                "or --target lowprec"
             )
         if activations == "none":
             raise ValueError(

@@ -19,6 +19,7 @@ from lowprec.quantized import QuantizedArray
 class Native(Target):
     needs_config = False
     splits_experts = False
+    holds_rotations = True
 
     def __init__(
         self, format: Format, activations: str | None, dtype: str, for_experts: bool = False

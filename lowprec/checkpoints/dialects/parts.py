@@ -17,7 +17,7 @@ from lowprec.quantized import QuantizedArray
 
 FP8_ELEMENTS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 EXPONENTS = ("uint8", "float8_e8m0fnu")
-_NVFP4_RANGE = 6 * 448  # The largest code times the largest block scale.
+NVFP4_RANGE = 6 * 448  # The largest code times the largest block scale.
 
 
 def take(
@@ -107,7 +107,7 @@ def nvfp4_weight(
         given = stored.read().astype(np.float32)
         factor: Any = np.float32(1) / given if divides else given
     warning = None
-    if abs(float(factor)) > dtypes.FLOAT32_MAX / _NVFP4_RANGE and divides:
+    if abs(float(factor)) > dtypes.FLOAT32_MAX / NVFP4_RANGE and divides:
         factor = np.float32(1)
         warning = f"its global scale, {given:.3g}, is too small to divide by; 1 is used instead"
     elif abs(factor) < np.finfo(np.float32).tiny:

@@ -26,6 +26,7 @@ class Contents(NamedTuple):
     dense: list[Weight]
     asked: dict[str, str]  # Quantized weights that are dense by default, each with the reason.
     ties_head: bool
+    is_searched: bool
 
     @property
     def first(self) -> "Target":
@@ -66,10 +67,16 @@ class Target(ABC):
 
     needs_config = True  # Whether its weights are unreadable without config.json.
     splits_experts = True  # Whether it holds a matrix for each expert, rather than 3-D tensors.
+    holds_rotations = False
 
     def __init__(
         self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
     ) -> None:
+        if format.hadamard and not self.holds_rotations:
+            raise ValueError(
+                f"{format} is rotated, and the loaders of this target would not undo that; drop "
+                f"-had{format.hadamard}, or use --target lowprec"
+            )
         self.format, self.dtype, self.for_experts = format, dtype, for_experts
         self.is_dynamic = activations == "dynamic"
         self.notes: list[str] = []
@@ -82,6 +89,15 @@ class Target(ABC):
     @classmethod
     def takes_activations(cls, format: Format) -> bool:
         return True
+
+    @classmethod
+    def calibrates_activations(cls, format: Format) -> bool:
+        """Whether quantizing them in this format takes a scale that only calibration can give."""
+        return False
+
+    @property
+    def needs_input_amax(self) -> bool:
+        return self.is_dynamic and self.calibrates_activations(self.format)
 
     @classmethod
     def declines(cls, weight: Weight, is_stack: bool, family: Family) -> str | None:
@@ -107,6 +123,14 @@ class Target(ABC):
     @abstractmethod
     def pack(self, q: QuantizedArray) -> list[np.ndarray]:
         """The bytes of each of `fields`, in order."""
+
+    def input_fields(self, module: str) -> dict[str, Field]:
+        """The tensors that a module gets for its activations."""
+        return {}
+
+    def pack_inputs(self, amax: float) -> list[np.ndarray]:
+        """The bytes of each of `input_fields`, in order."""
+        return []
 
     @classmethod
     @abstractmethod

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from lowprec.checkpoints.dialects.compressed_tensors import config, words
+from lowprec.checkpoints.dialects.parts import NVFP4_RANGE
 from lowprec.checkpoints.dialects.target import Contents, Target
 from lowprec.core.dtypes import FLOAT32_MAX
 from lowprec.core.layout import Field
 from lowprec.files.manifest import Record
-from lowprec.formats import FP8, MXFP4, MXFP8, NVFP4, Format, Int4, Int8
+from lowprec.formats import FP8, MXFP4, MXFP8, NVFP4, Format, Int
 from lowprec.quantized import QuantizedArray
 
 PACKED_INTEGERS = "pack-quantized"
@@ -28,7 +29,7 @@ class CompressedTensors(Target):
                 "the experts get dynamic activations, since vLLM has no weight-only FP8 experts"
             )
         self.storage = _storage_of(format, self.is_dynamic)
-        if isinstance(format, Int4 | Int8):
+        if isinstance(format, Int):
             self._adapt_integers(format)
 
     @classmethod
@@ -38,16 +39,20 @@ class CompressedTensors(Target):
 
     @classmethod
     def takes_activations(cls, format: Format) -> bool:
-        if isinstance(format, Int8):
-            return format.symmetric and format.group_size == "row"
-        return not isinstance(format, Int4 | NVFP4)
+        if isinstance(format, Int):
+            return format.bits == 8 and format.symmetric and format.group_size == "row"
+        return True
+
+    @classmethod
+    def calibrates_activations(cls, format: Format) -> bool:
+        return isinstance(format, NVFP4)
 
     @property
     def is_packed(self) -> bool:
         """Whether `weight_packed` takes the place of `weight`."""
         return "pack" in self.storage
 
-    def _adapt_integers(self, format: Int4 | Int8) -> None:
+    def _adapt_integers(self, format: Int) -> None:
         """Loaders cast scales to the model's dtype, and hold a zero point in place of an offset."""
         rule = "standard" if format.symmetric else "zero_point"
         self.format = replace(format, rule=rule, scale_dtype=self.dtype.replace("64", "32"))
@@ -70,7 +75,7 @@ class CompressedTensors(Target):
         elif bits == 4:
             fields = {"_packed": plan.data}
         else:
-            is_integer = isinstance(self.format, Int8)
+            is_integer = isinstance(self.format, Int)
             fields = {"": Field(record.shape, "int8" if is_integer else "float8_e4m3fn")}
         scale_dtype = scheme.scale_dtype if scheme.has_global_scale else plan.scale.dtype
         fields["_scale"] = Field(plan.scale.shape or (1,), scale_dtype)
@@ -100,6 +105,15 @@ class CompressedTensors(Target):
             arrays.append(words.zero_points_to_words(np.rint(zero), bits))
         return arrays
 
+    def input_fields(self, module: str) -> dict[str, Field]:
+        field = Field((1,), "float32")
+        return {f"{module}.input_global_scale": field} if self.needs_input_amax else {}
+
+    def pack_inputs(self, amax: float) -> list[np.ndarray]:
+        if not self.needs_input_amax:
+            return []
+        return [np.array(min(NVFP4_RANGE / amax, FLOAT32_MAX), np.float32)]
+
     @classmethod
     def settings(cls, contents: Contents) -> dict[str, Any]:
         return config.settings(contents, cls._group)
@@ -115,7 +129,7 @@ class CompressedTensors(Target):
         scheme = self.format._scheme
         arguments: dict[str, Any] = {
             "num_bits": scheme.element.bits,
-            "type": "int" if isinstance(self.format, Int4 | Int8) else "float",
+            "type": "int" if isinstance(self.format, Int) else "float",
             "symmetric": not scheme.has_offset,
         }
         if scheme.is_square:
@@ -130,6 +144,8 @@ class CompressedTensors(Target):
     def _activation_arguments(self) -> dict[str, Any]:
         arguments = self._weight_arguments() | {"dynamic": True}
         arguments.pop("block_structure", None)
+        if self.needs_input_amax:  # Only the blocks' scales are found as the model runs.
+            return arguments | {"dynamic": "local"}
         if size := self.format._scheme.block_columns:
             return arguments | {"strategy": "group", "group_size": size}
         # vLLM pairs per-tensor experts with nothing but per-tensor activations.
@@ -141,19 +157,21 @@ def _storage_of(format: Format, is_dynamic: bool) -> str:
     """What compressed-tensors calls the way that it stores a format."""
     if is_dynamic and not CompressedTensors.takes_activations(format):
         raise ValueError(
-            f"--activations dynamic goes with int8-row, fp8, fp8-row, fp8-128x128, mxfp8 or "
-            f"mxfp4, not {format}"
+            f"--activations dynamic goes with int8-row, fp8, fp8-row, fp8-128x128, mxfp8, "
+            f"mxfp4 or nvfp4, not {format}"
         )
     match format:
-        case Int8() if is_dynamic:
+        case Int(group_size="tensor"):
+            pass
+        case Int() if is_dynamic:
             return "int-quantized"
-        case Int4() | Int8(symmetric=True):
+        case Int(bits=4) | Int(bits=8, symmetric=True):
             return PACKED_INTEGERS
         case FP8(element="e4m3", block="tensor" | "row" | (128, 128)):
             return "float-quantized"
         case MXFP8(element="e4m3"):
             return "mxfp8-quantized"
-        case MXFP4():
+        case MXFP4(element="e2m1"):
             return "mxfp4-pack-quantized"
         case NVFP4(block=(1, 16)):
             return "nvfp4-pack-quantized"

@@ -1,0 +1,129 @@
+"""A transformers model that holds only the weights that it is told to."""
+
+import importlib
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowprec import interop
+from lowprec.checkpoints import configs
+from lowprec.checkpoints.devices import finite_amax
+from lowprec.checkpoints.hosting import Failure, class_of, quietly, transformers
+from lowprec.checkpoints.model import Model
+from lowprec.checkpoints.weight import Weight
+
+_loading: Any = importlib.import_module("transformers.core_model_loading")
+_mapping: Any = importlib.import_module("transformers.conversion_mapping")
+_modeling: Any = importlib.import_module("transformers.modeling_utils")
+
+
+def as_tensor(weight: Weight) -> Any:
+    value = weight.read()
+    values = value if isinstance(value, np.ndarray) else value.dequantize("float32")
+    if weight.is_float and "mask" not in weight.name:  # A mask may rightly hold −∞.
+        finite_amax(weight.name, values)
+    return interop.convert(values, "torch", None)
+
+
+class Skeleton:
+    """It computes in float32. A parameter that is not held is NaN throughout, and takes no memory.
+
+    transformers' own loader puts each weight in place, since it renames, merges and splits them.
+    """
+
+    def __init__(self, source: Model, device: str) -> None:
+        self.device = device
+        with quietly("does not load"):
+            self.model = _without_weights(source)
+            self._transforms = _mapping.get_model_conversion_mapping(self.model)
+            self._state = self.model.state_dict()
+            found = {weight.name: self._place_of(weight.name) for weight in source.weights}
+        # For each weight on disk that the model has a use for, the first parameter that it goes to.
+        self.places = {name: place for name, place in found.items() if place in self._state}
+        self._sources = defaultdict(list)
+        for weight in source.weights:
+            self._sources[found[weight.name]].append(weight)
+        self.parameters = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
+        self._held: set[str] = set()
+
+    def _place_of(self, name: str) -> str:
+        renamings = [t for t in self._transforms if isinstance(t, _loading.WeightRenaming)]
+        converters = [t for t in self._transforms if isinstance(t, _loading.WeightConverter)]
+        prefix = self.model.base_model_prefix
+        place, _ = _loading.rename_source_key(name, renamings, converters, prefix, self._state)
+        return name if place not in self._state and name in self._state else place
+
+    def prepare(self) -> None:
+        """Give it its buffers, which are computed or else small, and no parameter."""
+        with quietly("does not load"):
+            for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
+                self._set(name, torch.zeros_like(buffer, device=self.device))
+            self.model.initialize_weights()
+        self._drop(self.parameters)
+        self._load(self._state.keys() - set(self.parameters))
+
+    @contextmanager
+    def holding(self, names: Iterable[str]) -> Iterator[list[str]]:
+        """Its value is those of the named parameters that the checkpoint lacks."""
+        holders = {name: self._holder_of(name) for name in names}
+        added = {*holders, *holders.values()} - self._held
+        self._held |= added
+        try:
+            self._load(added)
+            for name, holder in holders.items():
+                self._set(name, self.model.get_parameter(holder))
+            yield [name for name in holders if _is_absent(self.model.get_parameter(name))]
+        finally:
+            self._held -= added
+            self._drop(added)
+
+    def _holder_of(self, name: str) -> str:
+        """Of parameters that are tied, a checkpoint may hold any one."""
+        tied = self.model.all_tied_weights_keys
+        first = tied.get(name, name)
+        fellows = [name, first, *(other for other in tied if tied[other] == first)]
+        return next((each for each in fellows if each in self._sources), name)
+
+    def _load(self, names: Iterable[str]) -> None:
+        tensors = {w.name: as_tensor(w) for name in names for w in self._sources.get(name, ())}
+        settings = _modeling.LoadStateDictConfig(
+            device_map={"": self.device}, dtype=torch.float32, weight_mapping=self._transforms
+        )
+        with quietly("does not load"):
+            report, _ = _loading.convert_and_load_state_dict_in_model(self.model, tensors, settings)
+        if unfit := [*report.conversion_errors, *(key for key, *_ in report.mismatched_keys)]:
+            raise Failure(f"does not load in transformers: the weights do not fit {min(unfit)}")
+
+    def _drop(self, names: Iterable[str]) -> None:
+        for name in names:
+            like = self._state[name]
+            filler = math.nan if like.is_floating_point() else 0
+            one = torch.full((), filler, dtype=like.dtype, device=self.device)
+            self._set(name, torch.nn.Parameter(one.expand(like.shape), requires_grad=False))
+
+    def _set(self, name: str, tensor: Any) -> None:
+        module, _, leaf = name.rpartition(".")
+        setattr(self.model.get_submodule(module), leaf, tensor)
+
+
+def _is_absent(parameter: Any) -> bool:
+    return parameter.numel() > 1 and not any(parameter.stride())
+
+
+def _without_weights(source: Model) -> Any:
+    config = transformers.AutoConfig.from_pretrained(
+        source.location.folder, trust_remote_code=False
+    )
+    for level in (config, config.get_text_config()):
+        vars(level).pop(configs.QUANTIZATION, None)  # Its weights come dequantized.
+    kind = class_of(config)
+    build = getattr(kind, "from_config", None) or kind._from_config
+    with torch.device("meta"):
+        # Only the eager experts multiply by one matrix at a time.
+        model = build(config, dtype=torch.float32, experts_implementation="eager")
+    return model.float().eval()
