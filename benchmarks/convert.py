@@ -1,10 +1,12 @@
 """Time and peak memory of `lowprec convert` on generated checkpoints.
 
-    python benchmarks/convert.py [--device cpu] [--sizes 1 10] [--formats nvfp4 ...]
+    python benchmarks/convert.py [--device cpu] [--sizes 1 10] [--formats nvfp4 ...] [--calibrate]
 
 Size 1 has the tensors of SmolLM2-135M; size n has more layers, for n times the bytes. Then come
 one layer of fused experts, and one 480 MB matrix, which is compared and requantized. Each command
 is a fresh process, so its time includes starting Python. Runs on Linux.
+
+With --calibrate (extra `calibrate`), only the models are converted, on 2,048 random tokens.
 """
 
 import argparse
@@ -14,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,15 @@ PROJECTIONS = {
     "mlp.down_proj": (576, 1536),
 }
 EXPERTS = (256, 2048, 512)  # How many, and their outer and inner sizes.
+TOKENS = 2048
+LLAMA = {
+    "vocab_size": EMBEDDING[0],
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
 LARGE = (30000, 8000)
 # The child reports its own peak: getrusage would count this process's too, across the fork.
 CHILD = """
@@ -53,11 +64,12 @@ def matrix(*shape: int) -> np.ndarray:
 
 
 def dense_tensors(size: int) -> dict[str, np.ndarray]:
-    embedding = matrix(*EMBEDDING)
+    embedding, norm = matrix(*EMBEDDING), np.ones(EMBEDDING[1], "bfloat16")
     layer = {name: matrix(*shape) for name, shape in PROJECTIONS.items()}
     layer_values = sum(weight.size for weight in layer.values())
+    layer |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], norm)
     layers = round(size * LAYERS + (size - 1) * embedding.size / layer_values)
-    tensors = {"model.embed_tokens.weight": embedding}
+    tensors = {"model.embed_tokens.weight": embedding, "model.norm.weight": norm}
     for number in range(layers):
         tensors |= {f"model.layers.{number}.{name}.weight": layer[name] for name in layer}
     return tensors
@@ -78,14 +90,37 @@ def checkpoint(tensors: dict[str, Any], model_type: str = "llama") -> Iterator[P
         folder = Path(scratch, "model")
         folder.mkdir()
         lp.save(folder / "model.safetensors", tensors)
-        config = {"model_type": model_type, "dtype": "bfloat16"}
-        (folder / "config.json").write_text(json.dumps(config))
+        layers = sum(name.endswith("q_proj.weight") for name in tensors)
+        config = {"model_type": model_type, "dtype": "bfloat16", "num_hidden_layers": layers}
+        (folder / "config.json").write_text(json.dumps(config | LLAMA))
         yield folder
 
 
-def measure(label: str, model: Path, format: str, device: str, command: str = "convert") -> None:
+def calibration_options(model: Path) -> list[str]:
+    """Give the model a tokenizer whose words are numbers, and write a text of them."""
+    import tokenizers
+    import transformers
+
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({str(n): n for n in range(1000)}, "0")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(model)
+    text = model.with_name("text.txt")
+    text.write_text(" ".join(map(str, np.random.default_rng(0).integers(1000, size=TOKENS))))
+    return ["--calibrate", str(text)]
+
+
+def measure(
+    label: str,
+    model: Path,
+    format: str,
+    device: str,
+    command: str = "convert",
+    more: Sequence[str] = (),
+) -> None:
     out = model.with_name("out")
-    options = [out, "--format", format] if command == "convert" else ["--formats", format]
+    options = [out, "--format", format, *more] if command == "convert" else ["--formats", format]
     line = [sys.executable, "-c", CHILD, command, model, *options, "--device", device, "--json"]
     started = time.perf_counter()
     done = subprocess.run(line, capture_output=True, text=True)
@@ -109,14 +144,16 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", type=int, default=[1, 10])
     parser.add_argument("--formats", nargs="+", default=["int4-g64", "fp8-row", "nvfp4"])
     parser.add_argument("--dense-only", action="store_true", help="leave out the large tensors")
+    parser.add_argument("--calibrate", action="store_true", help="calibrate the dense models")
     arguments = parser.parse_args()
     device, formats = arguments.device, arguments.formats
     print(f"{'':15}{'format':10}{'input MB':>10}{'seconds':>9}{'CPU seconds':>13}{'peak MB':>9}")
     for size in arguments.sizes:
         with checkpoint(dense_tensors(size)) as model:
+            more = calibration_options(model) if arguments.calibrate else []
             for format in formats:
-                measure("dense", model, format, device)
-    if arguments.dense_only:
+                measure("calibrated" if more else "dense", model, format, device, more=more)
+    if arguments.dense_only or arguments.calibrate:
         return
     with checkpoint(expert_tensors(), "qwen3_5_moe") as model:
         for format in formats:

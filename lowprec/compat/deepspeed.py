@@ -90,7 +90,7 @@ def from_deepspeed(data: Any, params: Any, bits: int, dtype: Any = "float16") ->
 def _group_size(shape: tuple[int, ...], groups: int) -> int | Literal["row"]:
     count = math.prod(shape)
     if count == groups == 0:
-        return Int8.group_size  # Any size describes an empty array.
+        return 128  # Any size describes an empty array.
     if groups == math.prod(shape[:-1]) and (shape[-1] % 8 or not count):
         return "row"
     if not 0 < groups <= count or count % groups or count // groups % 8:
