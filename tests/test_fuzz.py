@@ -4,8 +4,8 @@ A kernel takes far longer to compile than to run, so each drawn `Setup`, which f
 kernel depends on, is tried on many shapes and values. LOWPREC_FUZZ_CASES sets the number of cases.
 """
 
-import importlib
 import contextlib
+import importlib
 import math
 import os
 from dataclasses import dataclass, replace

@@ -77,7 +77,7 @@ class Job(NamedTuple):
     function: str  # "quantize", "both", "dequantize" or "fake".
     format: str
     target: float | None
-    options: tuple[str, ...] = ()  # Any of: columnwise, gemm, amax, delayed, stochastic, cold.
+    options: tuple[str, ...] = ()  # Of: columnwise, gemm, amax, delayed, stochastic, search, cold.
     shape: tuple[int, ...] = (16384, 8192)
     dtype: str = "bfloat16"
 
@@ -107,13 +107,14 @@ class Job(NamedTuple):
         if "cold" in self.options:  # So many outputs that no scale is still cached when rewritten.
             xs = xs * 16
         options: dict[str, Any] = {"scale_layout": "gemm" if "gemm" in self.options else "compact"}
+        options["search"] = "search" in self.options
         format: Any = self.format
         if self.function != "both":
             options["axis"] = self.axes[0]
         if "stochastic" in self.options:
             options |= {"rounding": "stochastic", "seed": 1}
         if "amax" in self.options:
-            options["amax"] = lp.amax(xs[0])
+            options["amax"] = self._amax(self.axes[0])
         if "delayed" in self.options:
             format = lp.DelayedScaling(format, like=xs[0])
             lp.quantize(xs[0], format)
@@ -137,9 +138,9 @@ class Job(NamedTuple):
 
     def _check(self, restored: Any, host: np.ndarray, axis: int) -> None:
         """Compare the first and last lines of blocks with the NumPy backend's."""
-        options: dict[str, Any] = {"axis": axis}
+        options: dict[str, Any] = {"axis": axis, "search": "search" in self.options}
         if lp.Format.parse(self.format)._scheme.needs_tensor_amax:
-            options["amax"] = _amax(self.shape, self.dtype)
+            options["amax"] = self._amax(self.axes[0] if "amax" in self.options else axis).get()
         ends = [(0, slice(CHECKED_LINES)), (-1, slice(-CHECKED_LINES, None))]
         if "stochastic" in self.options:  # Noise depends on position, which only the start keeps.
             options, ends = options | {"rounding": "stochastic", "seed": 1}, ends[:1]
@@ -148,7 +149,6 @@ class Job(NamedTuple):
             expected = lp.fake_quantize(host[part], self.format, **options)
             expect_equal(self, restored[part].get(), expected)
 
-
-@functools.cache
-def _amax(shape: tuple[int, ...], dtype: str) -> float:
-    return float(np.abs(_normal_values()[: math.prod(shape)]).max().astype(dtype))
+    def _amax(self, axis: int) -> Any:
+        x = inputs(self.shape, self.dtype)[1][0]
+        return lp.amax(x.swapaxes(axis, -1), hadamard=lp.Format.parse(self.format).hadamard)

@@ -23,7 +23,7 @@ def candidates(scheme: Scheme) -> tuple[tuple[float, ...], ...]:
         numbers = [0, -1, -2, 1, 2, 3, 4, 5, 6] if scheme.has_global_scale else [0, -1, 1]
     elif isinstance(element, IntElement):  # A negative scale gives the spare code to the top.
         top = element.largest
-        numbers = [sign * top / (top + n / 3) for n in range(10) for sign in (1, -1)]
+        numbers = [1, *[sign * top / (top + n / 3) for n in range(1, 10) for sign in (1, -1)]]
     elif isinstance(element, TableElement):
         numbers = [1 - n / 32 for n in (0, 1, 2, 3, 4, 5, 6, -1)]
     else:  # Floats lose nothing to a larger scale, which moves their grid under the values.
