@@ -89,7 +89,8 @@ def refusal(*arguments, device="cpu"):
 
 def fatal_warnings(written, loader):
     """Those that say that a loader will fail, or compute with other weights."""
-    harmless = "rounds FP8 scales|now asks for|always quantizes|only in the first forward|is set;"
+    harmless = "rounds FP8 scales|now asks for|always quantizes|only in the first forward"
+    harmless += "|leave that unset|rounds no activations"
     texts = [text for text in written["warnings"] if text.startswith(loader)]
     return [text for text in texts if not re.search(harmless, text)]
 

@@ -233,6 +233,16 @@ def test_activation_scales_come_from_the_largest_inputs(llama, text, out):
     assert 0 < distance(logits(out, LLAMA), logits(llama, LLAMA)) < 0.7
 
 
+def test_activation_scales_that_transformers_ignores_are_warned_of(text, tmp_path, out):
+    pytest.importorskip("compressed_tensors")
+    source = small_model(tmp_path / "in", "BertForMaskedLM")
+    options = ["--format", "nvfp4", "--activations", "dynamic", "--calibrate", text]
+    (warning,) = report("convert", source, out, *options)["warnings"]
+    assert "transformers rounds no activations of bert" in warning
+    (warning,) = report("verify", source, out, "--text", text)["warnings"]
+    assert "ignores activation scales" in warning
+
+
 @pytest.mark.parametrize(
     ("class_name", "format"),
     [(LLAMA, "int4-g32"), (LLAMA, "int8-row"), ("Qwen3MoeForCausalLM", "int4-g32")],
@@ -266,10 +276,12 @@ def test_a_weight_that_the_model_does_not_run_is_searched(llama, text, tmp_path,
     assert f"1 of 15 matrices, such as {name}" in warning
     wanted = lp.quantize(read_model(source)[name], "nvfp4", search=True)
     assert_same_fields(checkpoints.load(out)[name], wanted)
+    error = refusal("convert", source, tmp_path / "none", *options, "--skip", "layers")
+    assert "was not seen to multiply" in error and not (tmp_path / "none").exists()
 
 
 def test_a_layer_that_runs_twice_is_warned_of(text, tmp_path, out):
-    source = small_model(tmp_path / "in", "AlbertModel")
+    source = small_model(tmp_path / "in", "AlbertModel", num_hidden_layers=3)
     written = report("convert", source, out, "--format", "int8", "--calibrate", text)
     assert sum("runs more than once" in each for each in written["warnings"]) == 1
 
@@ -311,8 +323,10 @@ def test_a_model_that_cannot_be_calibrated_is_refused(llama, text, tmp_path, out
     unknown = shutil.copytree(llama, tmp_path / "unknown")
     (unknown / "config.json").write_text(json.dumps({"model_type": "unheard_of"}))
     assert "does not load in transformers" in error_of(unknown)
-    lacking = edited(llama, tmp_path / "lacking", lambda t: t | {"model.embed_tokens.weight": 0})
-    assert "model.embed_tokens.weight" in error_of(lacking)
+    huge = {"model.layers.0.post_attention_layernorm.weight": np.full(128, 1e38, "bfloat16")}
+    assert "inputs that are not finite" in error_of(
+        edited(llama, tmp_path / "big", lambda t: t | huge)
+    )
     assert not out.exists()
 
 

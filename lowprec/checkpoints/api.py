@@ -118,7 +118,9 @@ def run(
     if conversion.model.location.incomplete:
         raise ValueError(conversion.model.location.incomplete)
     steps = conversion.steps
-    calibrator = calibrator_for(conversion) if calibrator_for else None
+    calibrator = None
+    if calibrator_for and any(step.target for step in steps):
+        calibrator = calibrator_for(conversion)
     if not dry_run:
         staging = closing(calibrator.stages()) if calibrator else nullcontext([Stage(steps, {})])
         with progress(conversion.nbytes) as advance, staging as stages:

@@ -62,8 +62,8 @@ class Pipeline:
             values = self._device.upload(value).dequantize(dtype)
             finite_amax(weight.name, values)
             return self._device.download(values)
-        is_checked = weight.is_float and "mask" not in weight.name  # A mask may rightly hold −∞.
-        if is_checked and (amax := finite_amax(weight.name, value)) > dtypes.LARGEST[dtype]:
+        amax = finite_amax(weight.name, value) if weight.must_be_finite else None
+        if amax and amax > dtypes.LARGEST[dtype]:
             raise ValueError(f"{weight.name} holds {amax:g}, which is too large for {dtype}")
         return value.astype(dtype, copy=False)
 

@@ -54,5 +54,10 @@ class Weight(NamedTuple):
     def is_float(self) -> bool:
         return self.dtype in dtypes.FLOATS
 
+    @property
+    def must_be_finite(self) -> bool:
+        """A mask may rightly hold −∞."""
+        return self.is_float and "mask" not in self.name
+
     def read(self, empty: Allocator = np.empty) -> Value:
         return self.assemble(**{role: part.read(empty) for role, part in self.parts.items()})

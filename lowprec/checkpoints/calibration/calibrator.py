@@ -48,7 +48,10 @@ class Calibrator:
         self._blocks = self._choose_blocks()
         self._check_amount(is_cut or has_more)
         for step in self._quantized:  # Before the long work, where that can be told.
-            if step.needs_input_amax and step.weight.name not in self._places:
+            is_unreached = step.weight.name not in self._places or names.in_tower(
+                step.weight.module
+            )
+            if step.needs_input_amax and is_unreached:
                 raise _without_activations(step)
         # The matrices, by their weight's name and their index in it.
         self._tokens_seen: dict[tuple[str, int], int] = {}
@@ -104,9 +107,11 @@ class Calibrator:
                 observed = {}
                 if wanted or not is_last:
                     observed = self._observe(lockstep, parameters[block], wanted)
-                if block in rounded:
+                if wanted:
+                    rounded.add(block)
+                elif block in rounded:
+                    rounded.remove(block)
                     self.warnings.append(f"{block} runs more than once; only the first time counts")
-                rounded |= {block} if wanted else set()
                 yield self._checked(Stage(steps, observed))
                 observed.clear()  # Or two blocks' Hessians would be in memory at once.
                 if is_last:

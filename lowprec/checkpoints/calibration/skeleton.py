@@ -25,7 +25,7 @@ _modeling: Any = importlib.import_module("transformers.modeling_utils")
 def as_tensor(weight: Weight) -> Any:
     value = weight.read()
     values = value if isinstance(value, np.ndarray) else value.dequantize("float32")
-    if weight.is_float and "mask" not in weight.name:  # A mask may rightly hold −∞.
+    if weight.must_be_finite:
         finite_amax(weight.name, values)
     return interop.convert(values, "torch", None)
 

@@ -54,6 +54,12 @@ def findings(contents: Contents, dtype: str) -> Iterator[Finding]:
         yield from _merged_experts(contents)
         if not should_dequantize(contents):
             yield from _default_way(contents)
+        elif any(target.needs_input_amax for target in contents.quantized):
+            yield Finding(
+                f"transformers rounds no activations of {contents.family.name}, and lists their "
+                "scales as unexpected; vLLM uses them",
+                is_fatal=False,
+            )
     head = next((name for name, why in contents.asked.items() if why == HEAD), None)
     if head and contents.ties_head:
         yield Finding(f"transformers ties {head} to the embedding, which is dense", skip=head)

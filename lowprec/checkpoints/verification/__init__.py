@@ -56,7 +56,12 @@ def verify(
     except Failure as failure:
         return report | {"failures": [f"{converted} {failure}"]}
     report["missing"] = _new_names(got.missing, wanted.missing)
-    report["unexpected"] = _new_names(got.unexpected, wanted.unexpected)
+    unexpected = _new_names(got.unexpected, wanted.unexpected)
+    report["unexpected"] = [name for name in unexpected if not name.endswith(".input_global_scale")]
+    if report["unexpected"] != unexpected:
+        report["warnings"].append(
+            "transformers ignores activation scales here, so they go untested"
+        )
     report |= _weight_figures(got.samples, wanted.samples)
     failures = [
         f"{len(report[kind])} weights are {kind}, such as {report[kind][0]}"
