@@ -189,7 +189,7 @@ def test_experts_that_saw_few_tokens_or_none_are_named(tmp_path, out):
     written = report("convert", source, out, *options)
     assert any("has only 5 tokens" in each for each in written["warnings"])
     assert any("saw fewer tokens than they have inputs" in each for each in written["notes"])
-    (warning,) = [each for each in written["warnings"] if "as by --search" in each]
+    (warning,) = [each for each in written["warnings"] if "get only --search" in each]
     report("convert", source, tmp_path / "searched", "--format", "nvfp4", "--search")
     got, searched = read_model(out), read_model(tmp_path / "searched")
     packed = [name for name in got if name.endswith("_packed")]

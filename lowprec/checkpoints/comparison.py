@@ -150,7 +150,7 @@ def _timed(work: Callable[..., Any], device: Device) -> tuple[Any, float]:
 
 
 def _range_of(q: QuantizedArray, device: Device) -> Iterator[Any]:
-    """The ends of the range that q's scales allow at each position, in any rotation's terms."""
+    """The ends of the range that q's scales allow at each position, with no rotation undone."""
     element = q.format._scheme.element
     values = elements.code_values(element)
     values = np.where(np.isfinite(values), values, 0)

@@ -13,6 +13,7 @@ import torch
 from lowprec.checkpoints import experts, names
 from lowprec.checkpoints.calibration import tokens
 from lowprec.checkpoints.calibration.blocks import Lockstep, in_lockstep, layers_of
+from lowprec.checkpoints.calibration.coverage import Coverage
 from lowprec.checkpoints.calibration.inputs import Inputs, Watcher
 from lowprec.checkpoints.calibration.skeleton import Skeleton, as_tensor
 from lowprec.checkpoints.conversion import Conversion
@@ -21,8 +22,6 @@ from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.hosting import Failure, quietly
 from lowprec.checkpoints.locate import CONFIG
 from lowprec.checkpoints.steps import Observed, Stage, Step
-
-_FEWEST_TOKENS = 2048
 
 
 class Calibrator:
@@ -40,21 +39,21 @@ class Calibrator:
                 text, self._skeleton.model, model.location.folder
             )
         self.tokens = sum(map(len, self._windows))
+        # The parameter that each weight goes to, and each matrix that is split from fused experts.
         self._places = dict(self._skeleton.places)
         for name, stack in experts.stacks(model.weights, family_of(model.config).experts).items():
             if name in self._places:
                 self._places |= dict.fromkeys(stack.split_names(), self._places[name])
         self._quantized = [step for step in self._steps if step.target]
         self._blocks = self._choose_blocks()
-        self._check_amount(is_cut or has_more)
+        self._coverage = Coverage(self._quantized, self.tokens)
+        self.warnings += self._coverage.warnings_of_text()
+        if is_cut or has_more:
+            self.notes.append(f"only the first {self.tokens:,} tokens of the text are used")
         for step in self._quantized:  # Before the long work, where that can be told.
-            is_unreached = step.weight.name not in self._places or names.in_tower(
-                step.weight.module
-            )
-            if step.needs_input_amax and is_unreached:
+            name = step.weight.name
+            if step.needs_input_amax and (name not in self._places or names.in_tower(name)):
                 raise _without_activations(step)
-        # The matrices, by their weight's name and their index in it.
-        self._tokens_seen: dict[tuple[str, int], int] = {}
 
     def _torch_device(self, device: Device) -> str:
         if device.is_gpu and not torch.cuda.is_available():
@@ -74,18 +73,6 @@ class Calibrator:
         others |= {name for name, module in model.named_modules() if module in large}
         leaves = (name for name in others if name and not [*model.get_submodule(name).children()])
         return layers | {name for name in leaves if not _block_of(name, layers)}
-
-    def _check_amount(self, is_cut: bool) -> None:
-        if not self.tokens:
-            raise ValueError("the calibration text gives no tokens")
-        widest = max((step.weight.shape[step.axis] for step in self._quantized), default=0)
-        if self.tokens < (enough := max(_FEWEST_TOKENS, 2 * widest)):
-            self.warnings.append(
-                f"the calibration text has only {self.tokens:,} tokens, so it gains little and may "
-                f"not be typical; give this model {enough:,} or more"
-            )
-        if is_cut:
-            self.notes.append(f"only the first {self.tokens:,} tokens of the text are used")
 
     def stages(self) -> Iterator[Stage]:
         """Every step once: those of each block as it is run, and then the others."""
@@ -116,8 +103,11 @@ class Calibrator:
                 observed.clear()  # Or two blocks' Hessians would be in memory at once.
                 if is_last:
                     break
+            if self._coverage.is_empty:
+                raise Failure("was not seen to multiply text by any weight that is to be quantized")
         yield self._checked(Stage([step for steps in waiting.values() for step in steps], {}))
-        self._report()
+        self.warnings += self._coverage.warnings_of_run()
+        self.notes += self._coverage.notes_of_run()
 
     def _by_block(self, items: Iterable[Any], places: Iterable[str]) -> dict[str | None, list[Any]]:
         found = defaultdict(list)
@@ -143,7 +133,7 @@ class Calibrator:
                 if not math.isfinite(inputs.amax):
                     raise Failure(f"gives {step.weight.name} inputs that are not finite")
                 amaxes[_kind_of(step)] = max(amaxes[_kind_of(step)], inputs.amax)
-                self._tokens_seen[step.weight.name, index] = inputs.tokens
+                self._coverage.record(step, index, inputs.tokens)
         return {
             step.weight.name: Observed(
                 partial(_hessian, found[step.weight.name]), amaxes[_kind_of(step)]
@@ -169,31 +159,6 @@ class Calibrator:
             if step.needs_input_amax and not (observed and observed.input_amax):
                 raise _without_activations(step)
         return stage
-
-    def _report(self) -> None:
-        unseen, few, total = [], [], 0
-        for step in self._quantized:
-            for index in range(step.weight.shape[0] if step.batch_dims else 1):
-                name = f"{step.weight.name}[{index}]" if step.batch_dims else step.weight.name
-                count = self._tokens_seen.get((step.weight.name, index), 0)
-                total += 1
-                if not count:
-                    unseen.append(name)
-                elif count < min(step.weight.shape[step.axis], self.tokens):
-                    few.append(name)
-        if unseen and len(unseen) == total:
-            with _refusing():
-                raise Failure("was not seen to multiply text by any weight that is to be quantized")
-        if unseen:
-            self.warnings.append(
-                f"no token was seen to reach {len(unseen)} of {total} matrices, such as "
-                f"{unseen[0]}; they are rounded as by --search"
-            )
-        if few:
-            self.notes.append(
-                f"{len(few)} of {total} matrices, such as {few[0]}, saw fewer tokens than they "
-                "have inputs, so they gain less"
-            )
 
 
 @contextmanager

@@ -32,6 +32,8 @@ def windows_of(text: str, model: Any, folder: Path) -> tuple[list[list[int]], bo
         tokens = tokenizer(text, add_special_tokens=False).input_ids
         before, after = _special_tokens(tokenizer, text.split()[0])
         length = window_length(model, _WINDOW) - len(before) - len(after)
+    if not tokens:
+        raise Failure("has a tokenizer that makes no token of the text")
     used = tokens[:MOST_TOKENS]
     starts = range(0, len(used), length)
     return [[*before, *used[at : at + length], *after] for at in starts], len(tokens) > len(used)
