@@ -78,7 +78,7 @@ TASKS = [
     quantize("nvfp4", noop="int32", random_state=None, tensor_index=None),
     quantize("fp8", stacked=1),
     quantize("nvfp4", shape=(3, 64, 64), axes=(-1, -2), stacked=1, amax="bfloat16"),
-    quantize("int3-asym-had32", search=True, importance="bfloat16"),
+    quantize("int3-asym-had32", shape=(64, 8, 8), axes=(-3,), search=True, importance="bfloat16"),
     quantize("nf4-row", shape=(3, 40001), search=True),
     quantize("nvfp4-16x16-had16", axes=(-1, -2), search=True),
     quantize("mxfp6-e5m0", axes=(-2,), fake=True, search=True),

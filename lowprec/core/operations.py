@@ -123,7 +123,7 @@ class Quantize(Operation):
         if self.stacked_dims and "amax" in named:
             named["amax"] = Field(shape[: self.stacked_dims], named["amax"].dtype)
         if "importance" in named:
-            named["importance"] = Field((shape[self.axes[0]],), named["importance"].dtype)
+            named["importance"] = Field(plans[0].stored_shape[-1:], named["importance"].dtype)
         if "given_scale" in named:
             compact = make_plan(self.scheme, shape, self.axes[0], "compact")
             own = compact.stacked_fields(self.stacked_dims)
