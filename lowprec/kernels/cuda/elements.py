@@ -99,23 +99,36 @@ struct Integers {
     }
 };
 
-// Indices into LEVELS, found by a binary search of MIDPOINTS. A tie goes down.
+// Indices into LEVELS, found by a binary search of the midpoints that follow them. A tie goes down.
 struct Levels {
-    // It counts in bytes, which spares each load a multiplication.
-    static float at(const float* table, u32 bytes) { return *(const float*)((u8*)table + bytes); }
+    static constexpr int COUNT = 1 << BITS;
 
+    // A search of global memory would spend half its instructions on 64-bit addresses.
+    static float* table() {
+        __shared__ float copy[2 * COUNT];
+        return copy;
+    }
+
+    // Every thread of the block must call it before any encodes.
+    static void prepare() {
+        for (int i = threadIdx.x; i < 2 * COUNT - 1; i += THREADS) table()[i] = LEVELS[i];
+        __syncthreads();
+    }
+
+    static const float* at(u32 bytes) { return (const float*)((u8*)table() + bytes); }
+
+    // Four times the code. It is summed as a subnormal float, since the integer units are busier.
     template <bool NOISY> static u32 find(float value, float noise) {
-        u32 found = 0;
+        float found = 0;
         #pragma unroll
-        for (u32 half = 2 << BITS; half >= 4; half /= 2) {
-            auto entry = [&](const float* table) {  // The first two need no load.
-                if (half < 1 << BITS) return at(table + half / 4 - 1, found);
-                return found ? table[half / 4 * 3 - 1] : table[half / 4 - 1];
+        for (int half = COUNT / 2; half > 0; half /= 2) {
+            auto entry = [&](int skip) {  // The first needs no load.
+                return (half < COUNT / 2 ? at(bits_of(found)) : LEVELS)[skip + half - 1];
             };
-            float moved = NOISY ? value + noise * (entry(LEVELS + 1) - entry(LEVELS)) : value;
-            if (moved > entry(MIDPOINTS)) found += half;
+            float moved = NOISY ? value + noise * (entry(1) - entry(0)) : value;
+            found = fmaf(moved > entry(COUNT), float_of(4 * half), found);
         }
-        return found;
+        return bits_of(found);
     }
 
     template <bool NOISY> static u32 encode(const float* values, const float* noise, float) {
@@ -125,7 +138,7 @@ struct Levels {
         return four;
     }
 
-    static float nearest(float value, float) { return at(LEVELS, find<false>(value, 0)); }
+    static float nearest(float value, float) { return *at(find<false>(value, 0)); }
     static float decode(u32 codes, int i) { return LEVELS[__byte_perm(codes, 0, 0x4440 + i)]; }
 };
 

@@ -12,6 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __shared__ float errors[MOST_COLUMNS][THREADS];
     const Operands& operands = job.operands;
     u64 row = (u64)blockIdx.x * THREADS + threadIdx.x;
+    if (KIND == TABLE) Levels::prepare();
     if (row >= job.rows) return;
     float global_step = HAS_GLOBAL_SCALE ? *operands.array<float>(STRAIGHT_GLOBAL_SCALE) : 1;
     int count = job.count;

@@ -18,8 +18,10 @@ struct Quantizer {
     GlobalScale global = {};
     Scale tensor_scale = {};
 
+    // Every thread of the block must construct it.
     explicit Quantizer(const Job& job, Index first_amax = 0)
         : job(job), noise_source(NoiseSource::of(job.operands)), first_amax(first_amax) {
+        if (KIND == TABLE) Levels::prepare();
         if (DELAYED) tensor_scale = from_multiplier(*job.operands.array<float>(MULTIPLIER));
         else if (!STACKED) take_amax_of(0);
     }

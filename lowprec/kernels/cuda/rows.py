@@ -105,6 +105,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 CAST = r"""
 static_assert(!SQUARE, "square blocks need tiles");
 
+constexpr int WARP_TEAM = TEAM < 32 ? TEAM : 32;
+
 struct SpanSamples {
     Sample samples[CHUNKS];
 
@@ -155,7 +157,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         int choice = 0;
         if constexpr (SEARCHES) {
             Search search(statistics, own.global);
-            choice = search.best(SpanSamples(job, search, share, s));
+            SpanSamples samples(job, search, share, s);
+            choice = search.best<WARP_TEAM>(threadIdx.x % WARP_TEAM, samples);
         }
         Scale scale = own.settle_scale<Straight>(statistics, choice, span.first(), is_first);
         cast_span(quantizer, share, s, scale);
@@ -185,7 +188,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     merge_team<TEAM>(statistics);
     Quantizer quantizer(job);
     Search search(statistics, quantizer.global);
-    int choice = search.best([&](const Scale& scale) {
+    int choice = search.best<1>(0, [&](const Scale& scale) {
         float error = 0;
         for_each_span([&](const Share& share) {
             error += SpanSamples(job, search, share, 0)(scale);

@@ -96,17 +96,28 @@ struct Search {
         return sample;
     }
 
-    // The number of the first candidate for which `error_of` is least.
-    template <typename Error> int best(Error error_of) const {
+    // The number of the first candidate for which `error_of` is least. A candidate costs as much
+    // as several values do, so SHARE neighbouring lanes with one block each work out their own.
+    template <int SHARE, typename Error> int best(int member, Error error_of) const {
         int choice = 0;
         float least = 0;
+        Scale own;
         #pragma unroll 1
-        for (int number = 0; number < CANDIDATE_COUNT; number++) {
-            Scale scale = candidate(number, statistics, global);
-            scale.multiplier = saturate(scale.multiplier * size, FLOAT32_MAX);
-            scale.step *= unit, scale.center *= unit;
+        for (int number = 0, turn = 0; number < CANDIDATE_COUNT; number++) {
+            if (turn == 0) {
+                own = candidate(min(number + member, CANDIDATE_COUNT - 1), statistics, global);
+                own.multiplier = saturate(own.multiplier * size, FLOAT32_MAX);
+                own.step *= unit, own.center *= unit;
+            }
+            auto share = [&](float& field) {
+                if (SHARE > 1) field = __shfl_sync(ALL_LANES, field, threadIdx.x - member + turn);
+            };
+            Scale scale = own;
+            share(scale.multiplier), share(scale.step);
+            if (HAS_OFFSET) share(HAS_ZERO_POINT ? scale.zero : scale.center);
             float error = error_of(scale);
             if (number == 0 || error < least) least = error, choice = number;
+            turn = turn + 1 < SHARE ? turn + 1 : 0;
         }
         return choice;
     }

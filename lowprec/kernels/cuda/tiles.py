@@ -192,14 +192,18 @@ template <typename S> inline void fetch_scales(const Tile& tile) {
     }
 }
 
-// In the order of `sum_in_pairs`, for a TEAM that need not be a power of two.
+// In the order of `sum_in_pairs`. TEAM need not be a power of two.
 inline float sum_along_row(float error) {
+    if constexpr ((TEAM & (TEAM - 1)) == 0) {
+        float errors[] = {error};
+        return sum_over_team<TEAM>(errors), errors[0];
+    }
     int member = lane_across() % TEAM;
     for (int distance = 1; distance < TEAM; distance *= 2) {
         float next = __shfl_down_sync(ALL_LANES, error, distance);
         if (member + distance < TEAM) error += next;
     }
-    return TEAM > 1 ? __shfl_sync(ALL_LANES, error, threadIdx.x % 32 - member) : error;
+    return __shfl_sync(ALL_LANES, error, threadIdx.x % 32 - member);
 }
 
 // A square's errors are summed along each of its rows, and then down them.
@@ -210,7 +214,7 @@ inline int search_square(const Search& search, const Tile& tile, const Input (&c
     #pragma unroll
     for (int i = 0; i < DEPTH; i++)
         samples[i] = search.sample(tile.job, tile.place<S>(i), chunks[i]);
-    return search.best([&](const Scale& scale) {
+    return search.best<1>(0, [&](const Scale& scale) {
         float rows[DEPTH];
         #pragma unroll
         for (int i = 0; i < DEPTH; i++) rows[i] = sum_along_row(samples[i].error(scale));
@@ -251,7 +255,8 @@ inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
         if constexpr (!SQUARE && SEARCHES) {
             Search search(statistics, own.global);
             Sample sample = search.sample(job, place, chunks[i]);
-            choice = search.best([&](Scale scale) { return sum_along_row(sample.error(scale)); });
+            auto error_of = [&](const Scale& scale) { return sum_along_row(sample.error(scale)); };
+            choice = search.best<TEAM>(lane_across() % TEAM, error_of);
         }
         Scale scale = own.settle_scale<S>(statistics, choice, place, is_first);
         Codes codes = quantizer.encode<S>(chunks[i], scale, place);

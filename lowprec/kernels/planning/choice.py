@@ -159,17 +159,13 @@ def _element_constants(element: Element) -> dict[str, Any]:
         "BITS": element.bits,
         "MANTISSA_BITS": element.mantissa_bits,
         "LARGEST": float(element.largest),
-        **{"EXPONENT_BITS": 0, "LARGEST_CODE": 0, "LEVELS": (0, 0), "MIDPOINTS": (0,)},
+        **{"EXPONENT_BITS": 0, "LARGEST_CODE": 0, "LEVELS": (0,)},
     }
     if isinstance(element, FloatElement):
         fields = {"EXPONENT_BITS": element.exponent_bits, "LARGEST_CODE": element.largest_code}
         return constants | {"KIND": "FLOAT"} | fields
     if isinstance(element, TableElement):
-        return constants | {
-            "KIND": "TABLE",
-            "LEVELS": element.levels,
-            "MIDPOINTS": element.midpoints,
-        }
+        return constants | {"KIND": "TABLE", "LEVELS": element.levels + element.midpoints}
     return constants
 
 

@@ -26,6 +26,7 @@ class Tiling(NamedTuple):
     depth: int
     stages: int
     by_warpgroups: bool = False
+    has_one_set_of_sums: bool = False  # It would spill the second, which scaling sums takes.
 
     @property
     def threads(self) -> int:
@@ -42,6 +43,7 @@ _FOR_FEW_TOKENS = [
     *(Tiling(tokens, 64, 2, 2, 512, 3) for tokens in (8, 16)),
     Tiling(8, 64, 2, 2, 512, 2),
     Tiling(16, 128, 4, 2, 512, 2),
+    Tiling(16, 224, 14, 1, 512, 4, has_one_set_of_sums=True),
     *(Tiling(tokens, 224, 7, 2, 512, 5) for tokens in (8, 16)),
     Tiling(16, 224, 7, 1, 512, 5),
 ]
@@ -170,6 +172,8 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
     group, bits = group_of(operation), operation.scheme.element.bits
     scales_weights = _scales_weights(operation, tiling.tokens)
     scales_sums = group > 0 and not scales_weights
+    if scales_sums and tiling.has_one_set_of_sums:
+        return None
     run = math.gcd(128 // bits, group // 4 * scales_sums)
 
     registers = _registers(tiling, scales_sums, operation.scheme.has_offset)
