@@ -4,7 +4,6 @@ With the Hessian as `L D Lᵀ`, a row's loss is `Σ D[k] · (e[k] + Σ e[j] · L
 columns are rounded from last to first, each to cancel what those before have left in its term.
 """
 
-import dataclasses
 import math
 import numbers
 from typing import Any
@@ -17,6 +16,7 @@ from lowprec.core.layout import round_up
 from lowprec.core.operations import RoundWithFeedback
 from lowprec.engine import Options, arrays
 from lowprec.formats import as_format
+from lowprec.formats.base import unrotated
 from lowprec.interop import Framework
 from lowprec.quantized import QuantizedArray
 
@@ -46,7 +46,7 @@ def gptq(w: Any, format: Any, hessian: Any, damping: float, amax: Any) -> Quanti
         if run := format.hadamard:
             w = engine.rotate(framework, w, run)
             hessian = engine.rotate(framework, engine.rotate(framework, hessian, run).T, run)
-        plain = dataclasses.replace(format, hadamard=None)
+        plain = unrotated(format)
         q = _Rounding(framework, device, w, plain, hessian, float(damping), amax).result()
     return QuantizedArray._wrap(q._header._replace(format=format, dtype=dtype), q._arrays)
 
@@ -58,7 +58,10 @@ def _normalized(framework: Framework, hessian: Any) -> Any:
     largest = float(abs(hessian).max())
     if not math.isfinite(largest):
         raise ValueError("hessian holds a NaN or an infinity; sum it in float32, of finite inputs")
-    return framework.astype(hessian / (largest or 1), "float32")
+    hessian = framework.astype(hessian / (largest or 1), "float32")
+    if float(abs(hessian - hessian.T).max()) > 0.01:
+        raise ValueError("hessian is not symmetric; it must be all of x.T @ x")
+    return hessian
 
 
 class _Rounding:

@@ -153,10 +153,15 @@ class DelayedScaling(_State):
         scheme = self._format._scheme
         if not scheme.is_per_tensor:
             raise ValueError(f"format is {self._format}; it must be per-tensor FP8, such as 'fp8'")
-        if scheme.hadamard or not scheme.element.has_nan:
+        if scheme.hadamard:
             raise ValueError(
-                f"format is {self._format}; a delayed scale needs a code for NaN, which e4m3 and "
-                "e5m2 have, and one amax for both directions, which a rotation does not leave"
+                f"format is {self._format}; a delayed scale has one amax for both directions, so "
+                "it takes no rotation"
+            )
+        if not scheme.element.has_nan:
+            raise ValueError(
+                f"format is {self._format}; a delayed scale needs a code for NaN, as e4m3 and e5m2 "
+                "have"
             )
         if not is_integer(history) or history < 1:
             raise ValueError(f"history is {history!r}; it must be an integer, 1 or more")

@@ -29,7 +29,7 @@ RANDOM = {"rounding": "stochastic"}
         ({"scale_layout": X}, ValueError, "scale_layout is array"),
         ({"scale_layout": np.array(["gemm"])}, ValueError, "scale_layout is array"),
         ({"rounding": X}, ValueError, "rounding is array"),
-        ({"format": "mxfp4", "amax": 1.0}, ValueError, "only per-tensor FP8 and NVFP4"),
+        ({"format": "mxfp4", "amax": 1.0}, ValueError, "only per-tensor formats and NVFP4"),
         ({"format": lp.DelayedScaling(), "amax": 1.0}, ValueError, "has its own scale"),
         ({"amax": -1.0}, ValueError, "amax is -1.0"),
         ({"amax": "big"}, TypeError, "amax is 'big'; it must be a number or a scalar array"),

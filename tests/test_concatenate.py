@@ -11,7 +11,8 @@ import lowprec as lp
 
 def shards(x, cuts, name, **options):
     if reference.takes_amax(name):
-        options["amax"] = lp.amax(x)
+        hadamard = reference.parse(name).hadamard
+        options["amax"] = lp.amax(np.moveaxis(x, options.get("axis", -1), -1), hadamard=hadamard)
     return [lp.quantize(part, name, **options) for part in np.split(x, cuts)]
 
 

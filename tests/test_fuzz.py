@@ -97,14 +97,15 @@ class Setup:
         verb = pick(rng, ["quantize"] * 4 + ["both", "both", "fake", "fake", "many", "many both"])
         rank = pick(rng, [2, 2, 2, 3, 4] + [1] * ("both" not in verb))
         scalings = ["current"]
-        if reference.takes_amax(format):
+        takes_given = not (format.hadamard and "both" in verb)
+        if reference.takes_amax(format) and takes_given:
             scalings += ["current", "number", pick(rng, DTYPES)]
             is_standard = reference.element_of(format) in ("e4m3", "e5m2") and not format.hadamard
             scalings += ["delayed"] * 2 * is_standard
         scaling, choices = pick(rng, scalings), ["rule"] * 5
         if reference.block_of(format) != "tensor":
             choices += ["search"] + ["search", "weighted", "given"] * ("both" not in verb)
-        elif scaling == "current":
+        elif scaling == "current" and takes_given:
             choices += ["given"] * 3
         dtype = pick(rng, ["bfloat16", *DTYPES])
         out_shift = pick(rng, [None, None, 0, 0, 1])

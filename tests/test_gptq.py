@@ -97,6 +97,7 @@ def test_inputs_are_left_alone_and_may_be_empty_or_want_gradients():
         ({"hessian": HESSIAN[1:]}, r"hessian is float32 \(299, 300\)"),
         ({"hessian": HESSIAN * np.nan}, "NaN or an infinity"),
         ({"hessian": -HESSIAN}, "positive semidefinite"),
+        ({"hessian": np.triu(HESSIAN)}, "not symmetric"),
         ({"damping": -1}, "damping is -1"),
         ({"amax": 1}, "amax is given for int4"),
         ({"format": lp.DelayedScaling()}, "must be a lowprec.Format"),

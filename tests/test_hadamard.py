@@ -36,6 +36,19 @@ def test_nvfp4_has_the_bytes_of_transformer_engines_formula(backend):
     assert_same_values(lp.amax(backend.array(x), hadamard=16), lp.amax(y))
 
 
+def test_importance_is_of_the_positions_before_rotating():
+    x = sample((64, 200))
+    importance = np.random.default_rng(0).lognormal(0, 2, 200).astype(np.float32)
+    plain, even, weighted = (
+        (np.square(lp.fake_quantize(x, "int4-had16", **options) - x) * importance).sum()
+        for options in ({}, {"search": True}, {"search": True, "importance": importance})
+    )
+    assert weighted < even < plain
+    importance[:192] = np.tile([0, 2], 96)
+    q = lp.quantize(x[:, :192], "int4-had16", search=True, importance=importance[:192])
+    assert_same_fields(q, lp.quantize(x[:, :192], "int4-had16", search=True))
+
+
 def test_an_outlier_costs_less():
     x = np.random.default_rng(0).standard_normal((64, 512), np.float32)
     x[:, ::128] *= 30
@@ -154,6 +167,7 @@ def test_a_compiled_layer_measures_the_rotated_values():
         (lambda: lp.Format.parse("int4-g8-had16"), "blocks are 8 long"),
         (lambda: lp.Format.parse("nf4-had16-had32"), "conflict"),
         (lambda: lp.DelayedScaling("fp8-had16"), "one amax for both directions"),
+        (lambda: lp.quantize_both(sample(), "nvfp4-had16", amax=9), "its own rotated values"),
         (lambda: lp.amax(sample(), hadamard=0), "hadamard is 0"),
     ],
 )

@@ -61,6 +61,7 @@ def test_the_public_names():
     """Whatever is exported stays for good, so a change here should be deliberate."""
     assert set(lp.__all__) == {
         *("Format", "Int8", "Int4", "FP8", "MXFP8", "MXFP6", "MXFP4", "NVFP4"),
+        *("Int", "MXINT8", "NF4", "gptq", "matmul"),
         *("QuantizedArray", "QuantizedPair", "DelayedScaling", "RandomState"),
         *("quantize", "dequantize", "quantize_both", "quantize_many", "fake_quantize", "amax"),
         *(

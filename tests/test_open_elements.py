@@ -1,5 +1,6 @@
 """Elements beyond the standard floats: against gfloat and bitsandbytes, and newly declared ones."""
 
+import dataclasses
 import os
 
 import numpy as np
@@ -96,6 +97,25 @@ def test_int_is_int4_and_int8():
     assert lp.Int(4) == lp.Int4() != lp.Int(3)
     assert len({lp.Int(8, 32, hadamard=16), lp.Int8(32, hadamard=16), lp.Int8(32)}) == 2
     assert lp.quantize(sample(), lp.Int(4), out=lp.quantize(sample(), "int4")).format == lp.Int4()
+    assert type(lp.quantize(sample((3, 5)), lp.Int(8, 56)).format) is lp.Int8
+
+
+@pytest.mark.parametrize("name", ["int4-g32", "int3", "fp8-row", "mxfp4-e3m0", "mxint8-had16"])
+def test_formats_are_plain_dataclasses(name):
+    format = lp.Format.parse(name)
+    assert type(format)(*dataclasses.astuple(format)) == format
+    assert type(format)(**dataclasses.asdict(format)) == format
+
+
+def test_formats_are_made_inside_compiled_code():
+    torch = pytest.importorskip("torch")
+
+    def each(x):
+        formats = lp.Int8(32), lp.Int(4, 32), lp.FP8("e5m2", "row"), lp.MXFP4("ceil"), lp.MXINT8()
+        return [lp.fake_quantize(x, format) for format in formats]
+
+    x = torch.from_numpy(sample())
+    assert all(map(torch.equal, torch.compile(each, fullgraph=True, backend="eager")(x), each(x)))
 
 
 @pytest.mark.parametrize("name", ["int8-tensor", "int3-tensor", "fp8-e3m4"])

@@ -180,6 +180,15 @@ def searched_and_given(x, importance):
     return lp.fake_quantize(x, q.format, scale=q.scale * 2, offset=q.offset)
 
 
+def test_a_scale_that_would_never_learn_is_refused():
+    torch = pytest.importorskip("torch")
+    x, scale = torch.from_numpy(sample()), torch.ones(37, 2, requires_grad=True)
+    with pytest.raises(ValueError, match="gives one only to x"):
+        lp.fake_quantize(x, "int4", scale=scale)
+    with torch.no_grad():
+        assert torch.equal(lp.fake_quantize(x, "int4", scale=scale), x.round().clamp(-8, 7))
+
+
 def test_under_torch_compile():
     torch = pytest.importorskip("torch")
     compiled = torch.compile(searched_and_given, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -218,7 +218,7 @@ def test_fullgraph_names_what_cannot_be_compiled():
     [
         ("mxfp5", {}, "unknown format"),
         ("mxfp4", {"axis": 2}, "axis is 2"),
-        ("mxfp4", {"amax": 1.0}, "only per-tensor FP8 and NVFP4"),
+        ("mxfp4", {"amax": 1.0}, "only per-tensor formats and NVFP4"),
         ("fp8", {"rounding": "stochastic"}, "needs a seed"),
         ("fp8", {"rounding": "stochastic", "seed": -1}, "seed is -1"),
     ],

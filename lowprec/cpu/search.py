@@ -57,7 +57,7 @@ class Search:
         values = np.multiply(np.moveaxis(blocks, (-1, -3), (0, 1)), 1 / self._size, order="C")
         weights = None
         if importance is not None:
-            weights = np.resize(np.abs(importance[piece[-1]].astype(np.float32)), (count, columns))
+            weights = np.resize(self._weights(importance[piece[-1]]), (count, columns))
             weights = weights.T.reshape(columns, *[1] * (values.ndim - 2), count).copy()
         for scale, error in zip(self._scales, self._errors, strict=True):
             squares = self._squares(values, scale)
@@ -67,6 +67,14 @@ class Search:
             squares[:, height % rows or rows :, ..., -1, :] = 0
             for start in range(0, columns, SUMMED_IN_PAIRS):
                 error += _sum_in_pairs(_sum_in_pairs(squares[start : start + SUMMED_IN_PAIRS]))
+
+    def _weights(self, importance: np.ndarray) -> np.ndarray:
+        """Dequantizing spreads a rotated value's error evenly over its run."""
+        weights = np.abs(importance.astype(np.float32))
+        if run := self._scheme.hadamard:
+            runs = weights[: len(weights) // run * run].reshape(-1, run).T
+            runs[...] = _sum_in_pairs(runs) / run
+        return weights
 
     def _squares(self, values: np.ndarray, scale: Scale) -> np.ndarray:
         unit = 1 / self._size

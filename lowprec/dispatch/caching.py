@@ -5,7 +5,6 @@ guards on other objects nor calls their methods. So a format crosses as its name
 as its text.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -62,26 +61,22 @@ def format_of(format: Format | str) -> Format:
     """`as_format`, likewise."""
     if not (is_compiling() and isinstance(format, str)):
         return formats.as_format(format)
-    kind, keywords, values = _declaration(format)
-    return getattr(formats, kind)(**dict(zip(keywords, values, strict=True)))
+    kind, arguments = _declaration(format)
+    return getattr(formats, kind)(*arguments)
 
 
 def _arguments(format: Format) -> tuple[Any, ...]:
-    return tuple([getattr(format, name) for name in _keywords(format._family)])
-
-
-@constant
-def _keywords(family: str) -> tuple[str, ...]:
-    return tuple(each.name for each in dataclasses.fields(FAMILIES[family]) if each.init)
+    names: tuple[str, ...] = format.__match_args__
+    return tuple([getattr(format, name) for name in names])
 
 
 @constant
 def _spell(family: str, *arguments: Any) -> str:
-    return str(FAMILIES[family](**dict(zip(_keywords(family), arguments, strict=True))))
+    return str(FAMILIES[family](*arguments))
 
 
 @constant
 def _declaration(name: str) -> tuple[Any, ...]:
-    """A format's class name, and the names and values of its arguments."""
+    """A format's class name, and its arguments."""
     format = Format.parse(name)
-    return type(format).__name__, _keywords(format._family), _arguments(format)
+    return type(format).__name__, _arguments(format)

@@ -79,7 +79,7 @@ class MemoryCheck:
         which = f"[{self._indices[index]}]" if self._indices else ""
         if place >= len(self._slots.inputs):
             return f"out{which}"
-        return f"xs{which}" if which and name == "x" else name
+        return f"xs{which}" if which and name == "x" else name.removeprefix("given_")
 
     def _refuse_freed(self, addresses: list[int], capacities: list[int], needed: list[int]) -> None:
         for place, nbytes in enumerate(needed):

@@ -16,7 +16,7 @@ from lowprec.results.placement import negative_axis
 class Expected(NamedTuple):
     shape: Shape
     dtypes: Sequence[str]
-    reason: str = ""  # For an error to give, in place of those two.
+    wording: str = ""  # For an error to give before the shape, in place of the dtypes.
 
 
 def read(
@@ -31,8 +31,8 @@ def read(
     owner, array = interop.adopt(value, argument)
     dtype, shape, _, where = owner.describe(array)
     if tuple(shape) != expected.shape or dtype not in expected.dtypes:
-        reason = expected.reason or f"it must be {' or '.join(expected.dtypes)} {expected.shape}"
-        raise ValueError(f"{argument} is {dtype} {tuple(shape)}; {reason}")
+        wording = expected.wording or f"it must be {' or '.join(expected.dtypes)}"
+        raise ValueError(f"{argument} is {dtype} {tuple(shape)}; {wording} {expected.shape}")
     if owner.name != framework.name or (where != device and framework.mutable):
         raise ValueError(
             f"{argument} is in {owner.name} on {device_label(where)}; it must be in "

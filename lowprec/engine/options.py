@@ -146,7 +146,7 @@ def _read_amax(
     if isinstance(amax, bool) or (isinstance(amax, numbers.Real) and amax < 0):
         raise ValueError(f"amax is {amax}; it must be a magnitude, 0 or more")
     if stack and not isinstance(amax, numbers.Real):
-        wanted = f"with batch_dims it must be a number, or real numbers of shape {stack}"
+        wanted = "with batch_dims it must be a number, or real numbers of shape"
         expected = array_options.Expected(stack, _SCALAR_DTYPES, wanted)
         return {"amax": array_options.read(amax, "amax", expected, framework, device)}
     amax = _read_scalar(amax, "amax", framework, device)

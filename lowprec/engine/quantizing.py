@@ -91,6 +91,11 @@ def _operation(
             )
         if scheme.is_per_tensor and "given_scale" in names:
             raise ValueError(f"amax and scale are both given, but {format} has one scale; drop one")
+    if scheme.hadamard and len(axes) > 1 and {"amax", "amax_bits", "given_scale"} & names:
+        raise ValueError(
+            f"one amax or scale is given, but each direction of {format} has its own rotated "
+            "values; drop it, or call quantize for each"
+        )
     if search and scheme.is_per_tensor:
         raise ValueError(f"search needs blocks or rows to choose for, and {format} has one scale")
     restored = restored and dtypes.float_name(restored, "the dtype of out")
@@ -174,11 +179,21 @@ def quantize(
     return wrap(placements, arrays) if out is None else out
 
 
+def _refuse_gradient(framework: Framework, *fields: Any) -> None:
+    wanting = [field for field in fields if getattr(field, "requires_grad", False)]
+    if wanting and framework.is_followed(*wanting):
+        raise ValueError(
+            "scale or offset requires a gradient, but fake_quantize gives one only to x; detach it"
+        )
+
+
 def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) -> Any:
     if is_compiling() and must_leave([x], [format], options, None):
         return untraced(fake_quantize, x, format, axis, options, out)
     framework, x = interop.adopt(x)
     view = framework.describe(x)
+    if options.scale is not None:
+        _refuse_gradient(framework, options.scale, options.offset)
     array, restored = None, View(view.dtype, view.shape, (), view.device)
     if out is not None:
         array, restored = outputs.plain_array(out, view.shape, framework, view.device)

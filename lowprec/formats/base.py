@@ -4,8 +4,8 @@ import difflib
 import functools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from lowprec.core import dtypes
 from lowprec.core.arguments import is_integer
@@ -27,7 +27,10 @@ class Format:
     With `hadamard`, each run of that many values along the axis is rotated before it is quantized.
     """
 
-    hadamard: int | None = field(default=None, kw_only=True)
+    if TYPE_CHECKING:  # Each class declares it last, since PyTorch 2.11 binds arguments by field.
+
+        @property
+        def hadamard(self) -> int | None: ...
 
     _family: ClassVar[str]
     _examples: ClassVar[tuple[str, ...]]  # Modifiers to suggest after a wrong name.
@@ -56,6 +59,10 @@ class Format:
     @property
     def _scheme(self) -> Scheme:
         raise TypeError("Format is a base class; use one such as lowprec.FP8() or Format.parse()")
+
+    def _usual(self) -> "Format":
+        """The equal format that results carry."""
+        return self
 
     def _words(self) -> Iterator[str]:
         """The parts of the name, apart from defaults and the rotation."""
@@ -95,10 +102,11 @@ class Format:
         return "-".join((*self._words(), *[f"had{self.hadamard}"] * bool(self.hadamard)))
 
     def __repr__(self) -> str:
+        """Arguments that are seldom given are shown only if they are."""
         shown = [
             f"{each.name}={getattr(self, each.name)!r}"
-            for each in sorted(fields(self), key=lambda each: each.kw_only is True)
-            if each.init and not (each.kw_only and getattr(self, each.name) == each.default)
+            for each in fields(self)
+            if each.repr or getattr(self, each.name) != each.default
         ]
         return f"{type(self).__qualname__}({', '.join(shown)})"
 
@@ -147,12 +155,16 @@ def _unknown(name: str, reason: str) -> ValueError:
 
 def as_format(format: object) -> Format:
     if isinstance(format, Format):
-        return format
+        return format._usual()
     if isinstance(format, str):
         return _parse(format)
     if isinstance(format, type) and issubclass(format, Format):
         raise TypeError(f"format is the class {format.__name__}; call it: {format.__name__}()")
     raise TypeError(f"format must be a lowprec.Format or a name such as 'mxfp4', not {format!r}")
+
+
+def unrotated(format: Format) -> Format:
+    return replace(format, hadamard=None)  # type: ignore[call-arg]
 
 
 def is_group_size(value: Any) -> bool:

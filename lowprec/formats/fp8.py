@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lowprec.core.arguments import check_choice, check_flag
@@ -32,6 +32,7 @@ class FP8(Format):
     block: Block = "tensor"
     power_of_two: bool = False
     epsilon: float = 0.0
+    hadamard: int | None = field(default=None, repr=False)
 
     _family = "fp8"
     _examples = ("e5m2", "row", "1x128", "128x128", "1x128-pow2", "128x128-pow2", "eps1e-12")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from lowprec.core.arguments import check_choice, check_flag, is_integer
 from lowprec.core.elements import IntElement
@@ -35,6 +35,7 @@ class Int(Format):
     symmetric: bool = True
     rule: str = "standard"
     scale_dtype: str = "float32"
+    hadamard: int | None = field(default=None, repr=False)
 
     _family = "int"
     _heads: ClassVar = {f"int{bits}": {"bits": bits} for bits in (2, 3, 5, 6, 7)}
@@ -61,21 +62,21 @@ class Int(Format):
             )
         self._check_rotation(block_of_groups(self.group_size))
 
-    def _key(self) -> tuple[Any, ...]:
-        return (
-            self.bits,
-            self.group_size,
-            self.symmetric,
-            self.rule,
-            self.scale_dtype,
-            self.hadamard,
-        )
+    def _settings(self) -> tuple[Any, ...]:
+        return self.group_size, self.symmetric, self.rule, self.scale_dtype, self.hadamard
+
+    def _usual(self) -> "Int":
+        if type(self) is Int and self.bits in (4, 8):
+            return (Int4 if self.bits == 4 else Int8)(*self._settings())
+        return self
 
     def __eq__(self, other: object) -> bool:
-        return self._key() == other._key() if isinstance(other, Int) else NotImplemented
+        if not isinstance(other, Int) or type(self._usual()) is not type(other._usual()):
+            return NotImplemented
+        return (self.bits, self._settings()) == (other.bits, other._settings())
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash((self.bits, self._settings()))
 
     @property
     def _scheme(self) -> Scheme:
@@ -108,7 +109,10 @@ class Int(Format):
 class Int8(Int):
     """`Int(8, ...)`."""
 
-    bits: int = field(default=8, init=False)
+    if TYPE_CHECKING:  # Checkers do not see that a ClassVar takes the field away.
+        bits: int = field(default=8, init=False)
+    else:
+        bits: ClassVar[int] = 8
 
     _family = "int8"
 
@@ -117,6 +121,9 @@ class Int8(Int):
 class Int4(Int):
     """`Int(4, ...)`: two to a byte, with the first in the low bits."""
 
-    bits: int = field(default=4, init=False)
+    if TYPE_CHECKING:
+        bits: int = field(default=4, init=False)
+    else:
+        bits: ClassVar[int] = 4
 
     _family = "int4"

@@ -11,6 +11,7 @@ from lowprec.core.scheme import Scheme
 from lowprec.formats.base import Format
 
 _FULL_MANTISSA = 0x7FFFFF
+_SIXTY_FOURTHS = IntElement(8, mantissa_bits=6)
 
 
 def _mantissa_field(value: float) -> int:
@@ -27,12 +28,6 @@ _CARRIES: dict[str, Callable[[Element], int]] = {
 }
 
 
-def _scheme_of(element: Element, rule: str, hadamard: int | None) -> Scheme:
-    carry, run = _CARRIES[rule](element), hadamard or 0
-    return Scheme(element, (1, 32), "mx", "float8_e8m0fnu", exponent_carry=carry, hadamard=run)
-
-
-@dataclass(frozen=True, repr=False)
 class _MX(Format):
     element: str
     rule: str
@@ -40,13 +35,19 @@ class _MX(Format):
     _bits: ClassVar[int]
 
     def __post_init__(self) -> None:
-        check_choice("element", self.element, names_of_width(self._bits))
+        check_choice("element", self.element, self._elements())
         check_choice("rule", self.rule, _CARRIES)
         self._check_rotation((1, 32))
 
+    @classmethod
+    def _elements(cls) -> dict[str, Element]:
+        return {name: ELEMENTS[name] for name in names_of_width(cls._bits)}
+
     @property
     def _scheme(self) -> Scheme:
-        return _scheme_of(ELEMENTS[self.element], self.rule, self.hadamard)
+        element = self._elements()[self.element]
+        carry, run = _CARRIES[self.rule](element), self.hadamard or 0
+        return Scheme(element, (1, 32), "mx", "float8_e8m0fnu", exponent_carry=carry, hadamard=run)
 
     def _words(self) -> Iterator[str]:
         yield self._family
@@ -58,7 +59,7 @@ class _MX(Format):
     def _read_modifier(cls, word: str) -> dict[str, Any] | None:
         if word in _CARRIES:
             return {"rule": word}
-        return {"element": word} if word in names_of_width(cls._bits) else None
+        return {"element": word} if word in cls._elements() and len(cls._elements()) > 1 else None
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,6 +72,7 @@ class MXFP8(_MX):
 
     element: str = "e4m3"
     rule: str = "rceil"
+    hadamard: int | None = field(default=None, repr=False)
 
     _family = "mxfp8"
     _bits = 8
@@ -83,6 +85,7 @@ class MXFP6(_MX):
 
     element: str = "e2m3"
     rule: str = "even"
+    hadamard: int | None = field(default=None, repr=False)
 
     _family = "mxfp6"
     _bits = 6
@@ -93,8 +96,9 @@ class MXFP6(_MX):
 class MXFP4(_MX):
     """e2m1 or another split of 4 bits, two to a byte. The rules are those of MXFP8."""
 
-    element: str = field(default="e2m1", kw_only=True)
     rule: str = "even"
+    element: str = field(default="e2m1", repr=False)
+    hadamard: int | None = field(default=None, repr=False)
 
     _family = "mxfp4"
     _bits = 4
@@ -102,27 +106,16 @@ class MXFP4(_MX):
 
 
 @dataclass(frozen=True, repr=False)
-class MXINT8(Format):
+class MXINT8(_MX):
     """Multiples of 1/64 from −2 up, a byte each. The rules are those of MXFP8."""
 
     rule: str = "floor"
+    hadamard: int | None = field(default=None, repr=False)
 
+    element = "int8"
     _family = "mxint8"
     _examples = ("ceil", "even", "rceil")
 
-    def __post_init__(self) -> None:
-        check_choice("rule", self.rule, _CARRIES)
-        self._check_rotation((1, 32))
-
-    @property
-    def _scheme(self) -> Scheme:
-        return _scheme_of(IntElement(8, mantissa_bits=6), self.rule, self.hadamard)
-
-    def _words(self) -> Iterator[str]:
-        yield self._family
-        if self.rule != "floor":
-            yield self.rule
-
     @classmethod
-    def _read_modifier(cls, word: str) -> dict[str, Any] | None:
-        return {"rule": word} if word in _CARRIES else None
+    def _elements(cls) -> dict[str, Element]:
+        return {"int8": _SIXTY_FOURTHS}

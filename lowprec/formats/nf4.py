@@ -1,7 +1,7 @@
 """QLoRA's NormalFloat: 16 levels, spaced as the quantiles of a normal distribution are."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lowprec.core.elements import TableElement
@@ -22,6 +22,7 @@ class NF4(Format):
     """Two to a byte, with a float32 amax for each group: a multiple of 8 values, or "row"."""
 
     group_size: int | Literal["row"] = 64
+    hadamard: int | None = field(default=None, repr=False)
 
     _family = "nf4"
     _examples = ("g32", "g128", "row")

@@ -1,7 +1,7 @@
 """NVIDIA's 4-bit floats with two levels of scale."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lowprec.core.elements import E2M1
@@ -14,6 +14,7 @@ class NVFP4(Format):
     """e2m1 with an e4m3 scale for each block, `(1, 16)` or `(16, 16)`, under one float32 scale."""
 
     block: tuple[int, int] = (1, 16)
+    hadamard: int | None = field(default=None, repr=False)
 
     _family = "nvfp4"
     _examples = ("16x16",)

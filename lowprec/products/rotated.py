@@ -1,6 +1,5 @@
 """Products with a rotated operand, whose codes are read as those of the same format unrotated."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ from lowprec import engine
 from lowprec.core.layout import HOST
 from lowprec.dispatch.caching import constant, format_of
 from lowprec.formats import Format, as_format
+from lowprec.formats.base import unrotated
 from lowprec.products.problem import Dense, Problem
 from lowprec.quantized import QuantizedArray
 from lowprec.results.placement import Header
@@ -15,7 +15,7 @@ from lowprec.results.placement import Header
 
 @constant
 def _plain_name(format: Format | str) -> str:
-    return str(dataclasses.replace(as_format(format), hadamard=None))
+    return str(unrotated(as_format(format)))
 
 
 def as_stored(q: QuantizedArray) -> QuantizedArray:

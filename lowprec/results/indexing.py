@@ -51,10 +51,9 @@ def part(q: Placement, arrays: Sequence[Any], key: Any) -> Derived:
         scale_key += [each.key(blocks.rows) for each in leading[-1:]]
         scale_key += [along.key(blocks.columns)] if blocks.columns else []
     special = {"data": data_key, blocks.tensor_wide_field: keys[: q.stacked_dims]}
-    arrays = [
-        array[(*special.get(name, scale_key), ...)]
-        for name, array in zip(header.names, arrays, strict=True)
-    ]
+    arrays = list(arrays)
+    for place, name in enumerate(header.names):  # In a comprehension Dynamo would fix the sizes.
+        arrays[place] = arrays[place][(*special.get(name, scale_key), ...)]
     cuts = [place for place, each in enumerate(stored) if not each.is_whole]
     is_relaid = cuts_matrices and blocks.has_gemm_layout and header.scale_layout != "compact"
     if is_relaid or (cuts and any(each.length > 1 for each in stored[: cuts[-1]])):

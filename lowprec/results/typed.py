@@ -30,7 +30,7 @@ def as_typed(q: Placement, data: Any, scale: Any) -> tuple[Any, Any]:
     format = q.header.format
     data_dtype, scale_dtype = _typed_dtype(format, "data"), _typed_dtype(format, "scale")
     if data_dtype is None and not _is_int8(format):
-        raise TypeError(f"no framework has a dtype for packed {format}; use .data")
+        raise TypeError(f"no framework has a dtype for the codes of {format}; use .data")
     try:
         data = q.framework.reinterpret(data, data_dtype or "int8")
         return data, q.framework.reinterpret(scale, scale_dtype) if scale_dtype else scale

@@ -113,7 +113,7 @@ struct SpanSamples {
     SpanSamples(const Job& job, const Search& search, const Share& share, int s) {
         #pragma unroll
         for (int c = 0; c < CHUNKS; c++)
-            samples[c] = search.sample(job, share.spans[s].place(c), share.chunks[s][c]);
+            samples[c] = search.sample<Straight>(job, share.spans[s].place(c), share.chunks[s][c]);
     }
 
     float operator()(const Scale& scale) const {

@@ -82,6 +82,8 @@ struct Search {
         unit = float_of((254 << 23) - bits_of(size));
     }
 
+    // Every lane of the warp must call it.
+    template <typename S>
     Sample sample(const Job& job, const Place& place, const Input& chunk) const {
         Sample sample;
         sample.count = place.count;
@@ -92,6 +94,12 @@ struct Search {
                 IMPORTANCE >= 0 && i < place.count
                     ? fabsf(job.operands.scalar(IMPORTANCE, IMPORTANCE_DTYPE, place.column + i))
                     : 0;
+        }
+        if constexpr (HADAMARD && IMPORTANCE >= 0) {  // An error is spread evenly over its run.
+            float total[] = {sum_in_pairs<WIDTH>(sample.weights)};
+            sum_over_team<RUN_LANES>(total);
+            if (is_rotated<S>(job, place))
+                for (float& weight : sample.weights) weight = total[0] / (RUN_LANES * WIDTH);
         }
         return sample;
     }

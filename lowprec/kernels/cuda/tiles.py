@@ -213,7 +213,7 @@ inline int search_square(const Search& search, const Tile& tile, const Input (&c
     Sample samples[DEPTH];
     #pragma unroll
     for (int i = 0; i < DEPTH; i++)
-        samples[i] = search.sample(tile.job, tile.place<S>(i), chunks[i]);
+        samples[i] = search.sample<S>(tile.job, tile.place<S>(i), chunks[i]);
     return search.best<1>(0, [&](const Scale& scale) {
         float rows[DEPTH];
         #pragma unroll
@@ -254,7 +254,7 @@ inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
         Quantizer own = quantizer.at<S>(place);
         if constexpr (!SQUARE && SEARCHES) {
             Search search(statistics, own.global);
-            Sample sample = search.sample(job, place, chunks[i]);
+            Sample sample = search.sample<S>(job, place, chunks[i]);
             auto error_of = [&](const Scale& scale) { return sum_along_row(sample.error(scale)); };
             choice = search.best<TEAM>(lane_across() % TEAM, error_of);
         }
