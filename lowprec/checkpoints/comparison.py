@@ -18,6 +18,7 @@ from lowprec.checkpoints.weight import Value, Weight
 from lowprec.cpu import elements
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
+from lowprec.formats.base import unrotated
 from lowprec.quantized import QuantizedArray
 
 _GPU_REPEATS = 10
@@ -158,7 +159,7 @@ def _range_of(q: QuantizedArray, device: Device) -> Iterator[Any]:
         row = elements.pack(np.full(q.shape[-1], code, np.uint8), element.bits)
         data = np.broadcast_to(row, q.data.shape).copy().view(q.data.dtype)
         yield (
-            Record(replace(q.format, hadamard=None), q.shape, "float32")
+            Record(unrotated(q.format), q.shape, "float32")
             .assemble(
                 data=device.upload(data),
                 scale=q.scale,
