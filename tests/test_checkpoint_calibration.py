@@ -238,7 +238,7 @@ def test_activation_scales_that_transformers_ignores_are_warned_of(text, tmp_pat
     source = small_model(tmp_path / "in", "BertForMaskedLM")
     options = ["--format", "nvfp4", "--activations", "dynamic", "--calibrate", text]
     (warning,) = report("convert", source, out, *options)["warnings"]
-    assert "transformers rounds no activations of bert" in warning
+    assert "transformers rounds no activations of this model" in warning
     (warning,) = report("verify", source, out, "--text", text)["warnings"]
     assert "ignores activation scales" in warning
 
@@ -280,10 +280,31 @@ def test_a_weight_that_the_model_does_not_run_is_searched(llama, text, tmp_path,
     assert "was not seen to multiply" in error and not (tmp_path / "none").exists()
 
 
-def test_a_layer_that_runs_twice_is_warned_of(text, tmp_path, out):
-    source = small_model(tmp_path / "in", "AlbertModel", num_hidden_layers=3)
-    written = report("convert", source, out, "--format", "int8", "--calibrate", text)
+@pytest.mark.parametrize(
+    ("class_name", "changes"),
+    [("AlbertModel", {}), ("Zamba2ForCausalLM", {"layers_block_type": ["hybrid"] * 3})],
+)
+def test_a_weight_that_runs_twice_is_warned_of_and_gets_no_activations(
+    text, tmp_path, out, class_name, changes
+):
+    source = small_model(tmp_path / "in", class_name, num_hidden_layers=3, **changes)
+    options = ["--format", "nvfp4", "--calibrate", text, "--skip", "re:.*(adapter|pooler).*"]
+    error = refusal("convert", source, out, *options, "--activations", "dynamic")
+    assert "runs more than once" in error and not out.exists()
+    written = report("convert", source, out, *options)
     assert sum("runs more than once" in each for each in written["warnings"]) == 1
+
+
+def test_positions_that_are_never_saved_are_computed(text, tmp_path, out, hessians):
+    sizes = {"decoder_vocab_size": 96, "decoder_start_token_id": 1, "pad_token_id": 0}
+    source = small_model(tmp_path / "in", "MarianMTModel", **sizes)
+    report("convert", source, out, "--format", "mxfp4", "--calibrate", text)
+    model, inputs = load(source, "MarianMTModel")[0].float(), []
+    first = model.model.encoder.layers[0].self_attn.q_proj
+    first.register_forward_pre_hook(lambda _, given: inputs.append(given[0][0]))
+    for window in tokens.windows_of(text.read_text(), model, source)[0]:
+        model.model.encoder(torch.tensor([window]))
+    assert_hessian_is_of(hessians, first.weight, torch.cat(inputs).detach())
 
 
 def test_a_long_text_is_cut_and_a_dry_run_writes_nothing(llama, text, out, monkeypatch):
@@ -349,9 +370,7 @@ def test_a_file_that_is_not_text_is_refused(llama, tmp_path, out, data, message)
 def test_without_the_extra_it_says_what_to_install(llama, text, out):
     options = ["--format", "mxfp4", "--calibrate", text]
     done = run_after("sys.modules['torch'] = None", "convert", llama, out, *options)
-    assert (
-        done.returncode == 1 and "needs torch; run: pip install torch transformers" in done.stderr
-    )
+    assert done.returncode == 1 and "needs torch; run: pip install torch" in done.stderr
 
 
 @pytest.mark.gpu

@@ -151,6 +151,6 @@ def run(
 
 def _calibration(path: Path, device: Device) -> Callable[[Conversion], Any]:
     text, is_cut = read_text(path), path.stat().st_size > MOST_BYTES
-    with needing("--calibrate", "torch transformers"):
+    with needing("--calibrate", 'torch "transformers>=5.17"'):
         from lowprec.checkpoints.calibration.calibrator import Calibrator
     return lambda conversion: Calibrator(conversion, text, is_cut, device)

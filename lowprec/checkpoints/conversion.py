@@ -156,6 +156,7 @@ class _Planner:
             self.notes.append(f"the layers in {format} quantize no activations")
             return None
         if lacks_scale(format):
+            dialect(format, None, self.dtype, False)  # Or the advice would lead to its refusal.
             raise ValueError(
                 f"activations in {format} need a global scale, which only running the model can "
                 "give; add --calibrate TEXT_FILE, or drop --activations"

@@ -31,6 +31,7 @@ class Calibrator:
         model, self._steps = conversion.model, conversion.steps
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self._lacking: list[str] = []  # Outside the blocks, where they may never be used.
         with _refusing():
             if model.location.folder is None or not model.config:
                 raise Failure(f"has no {CONFIG}, which transformers needs")
@@ -69,8 +70,12 @@ class Calibrator:
         others = {place.rpartition(".")[0] for place in places}
         with quietly("does not load"):
             self._head = model.get_output_embeddings()
-            large = (self._head, model.get_input_embeddings())
-        others |= {name for name, module in model.named_modules() if module in large}
+            embedding = model.get_input_embeddings()
+        # Smaller tables stay, since a model may read their weights without calling them.
+        words = getattr(embedding, "num_embeddings", math.inf)
+        for name, module in model.named_modules():
+            if module in (self._head, embedding) or getattr(module, "num_embeddings", 0) >= words:
+                others.add(name)
         leaves = (name for name in others if name and not [*model.get_submodule(name).children()])
         return layers | {name for name in leaves if not _block_of(name, layers)}
 
@@ -81,10 +86,10 @@ class Calibrator:
         places = (self._places.get(step.weight.name, "") for step in self._steps)
         waiting = self._by_block(self._steps, places)
         batches = tokens.batches_of(self._windows, model, skeleton.device)
-        rounded: set[str] = set()
+        rounded: dict[str, Step] = {}  # By parameter, those that no block has held again.
         with _refusing(), ExitStack() as stack:
             skeleton.prepare()
-            stack.enter_context(skeleton.holding(parameters[None]))
+            self._lacking = stack.enter_context(skeleton.holding(parameters[None]))
             with quietly("does not run"):
                 lockstep = stack.enter_context(in_lockstep(model, self._blocks, batches))
             while block := lockstep.next_block:
@@ -94,11 +99,9 @@ class Calibrator:
                 observed = {}
                 if wanted or not is_last:
                     observed = self._observe(lockstep, parameters[block], wanted)
-                if wanted:
-                    rounded.add(block)
-                elif block in rounded:
-                    rounded.remove(block)
-                    self.warnings.append(f"{block} runs more than once; only the first time counts")
+                    self._note_reuse(rounded, parameters[block])
+                seen = (step for step in wanted if observed[step.weight.name].input_amax)
+                rounded |= {self._places[step.weight.name]: step for step in seen}
                 yield self._checked(Stage(steps, observed))
                 observed.clear()  # Or two blocks' Hessians would be in memory at once.
                 if is_last:
@@ -108,6 +111,20 @@ class Calibrator:
         yield self._checked(Stage([step for steps in waiting.values() for step in steps], {}))
         self.warnings += self._coverage.warnings_of_run()
         self.notes += self._coverage.notes_of_run()
+
+    def _note_reuse(self, rounded: dict[str, Step], parameters: list[str]) -> None:
+        """A weight is written after its first use, so later inputs come too late."""
+        holders = map(self._skeleton.holder_of, parameters)
+        again = [rounded.pop(holder) for holder in holders if holder in rounded]
+        for step in again:
+            if step.needs_input_amax:
+                raise ValueError(
+                    f"{step.weight.name} runs more than once, and a scale from its first inputs "
+                    "would clip later ones; drop --activations, or --skip it"
+                )
+        if again:
+            name = again[0].weight.name
+            self.warnings.append(f"{name} runs more than once; only the first time counts")
 
     def _by_block(self, items: Iterable[Any], places: Iterable[str]) -> dict[str | None, list[Any]]:
         found = defaultdict(list)
@@ -131,7 +148,8 @@ class Calibrator:
         for step in steps:
             for index, inputs in enumerate(found[step.weight.name]):
                 if not math.isfinite(inputs.amax):
-                    raise Failure(f"gives {step.weight.name} inputs that are not finite")
+                    cause = f"lacks {self._lacking[0]}, and " if self._lacking else ""
+                    raise Failure(f"{cause}gives {step.weight.name} inputs that are not finite")
                 amaxes[_kind_of(step)] = max(amaxes[_kind_of(step)], inputs.amax)
                 self._coverage.record(step, index, inputs.tokens)
         return {

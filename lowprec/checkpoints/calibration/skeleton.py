@@ -70,11 +70,12 @@ class Skeleton:
     @contextmanager
     def holding(self, names: Iterable[str]) -> Iterator[list[str]]:
         """Its value is those of the named parameters that the checkpoint lacks."""
-        holders = {name: self._holder_of(name) for name in names}
+        holders = {name: self.holder_of(name) for name in names}
         added = {*holders, *holders.values()} - self._held
         self._held |= added
         try:
             self._load(added)
+            self._compute(added - self._sources.keys())
             for name, holder in holders.items():
                 self._set(name, self.model.get_parameter(holder))
             yield [name for name in holders if _is_absent(self.model.get_parameter(name))]
@@ -82,7 +83,7 @@ class Skeleton:
             self._held -= added
             self._drop(added)
 
-    def _holder_of(self, name: str) -> str:
+    def holder_of(self, name: str) -> str:
         """Of parameters that are tied, a checkpoint may hold any one."""
         tied = self.model.all_tied_weights_keys
         first = tied.get(name, name)
@@ -98,6 +99,14 @@ class Skeleton:
             report, _ = _loading.convert_and_load_state_dict_in_model(self.model, tensors, settings)
         if unfit := [*report.conversion_errors, *(key for key, *_ in report.mismatched_keys)]:
             raise Failure(f"does not load in transformers: the weights do not fit {min(unfit)}")
+
+    def _compute(self, names: set[str]) -> None:
+        """Some parameters, such as sinusoidal positions, are never saved."""
+        for name in names & set(self.model._keys_to_ignore_on_save or ()):
+            empty = torch.zeros_like(self._state[name], device=self.device)
+            self._set(name, torch.nn.Parameter(empty, requires_grad=False))
+            with quietly("does not load"):
+                self.model._init_weights(self.model.get_submodule(name.rpartition(".")[0]))
 
     def _drop(self, names: Iterable[str]) -> None:
         for name in names:

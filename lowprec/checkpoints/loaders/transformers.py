@@ -56,8 +56,8 @@ def findings(contents: Contents, dtype: str) -> Iterator[Finding]:
             yield from _default_way(contents)
         elif any(target.needs_input_amax for target in contents.quantized):
             yield Finding(
-                f"transformers rounds no activations of {contents.family.name}, and lists their "
-                "scales as unexpected; vLLM uses them",
+                "transformers rounds no activations of this model, which it must dequantize as it "
+                "loads, and lists their scales as unexpected; vLLM uses them",
                 is_fatal=False,
             )
     head = next((name for name, why in contents.asked.items() if why == HEAD), None)
