@@ -11,7 +11,6 @@ from lowprec.core.scheme import Scheme
 from lowprec.formats.base import Format
 
 _FULL_MANTISSA = 0x7FFFFF
-_SIXTY_FOURTHS = IntElement(8, mantissa_bits=6)
 
 
 def _mantissa_field(value: float) -> int:
@@ -40,12 +39,16 @@ class _MX(Format):
         self._check_rotation((1, 32))
 
     @classmethod
-    def _elements(cls) -> dict[str, Element]:
-        return {name: ELEMENTS[name] for name in names_of_width(cls._bits)}
+    def _elements(cls) -> list[str]:
+        return names_of_width(cls._bits)
+
+    @property
+    def _element(self) -> Element:
+        return ELEMENTS[self.element]
 
     @property
     def _scheme(self) -> Scheme:
-        element = self._elements()[self.element]
+        element = self._element
         carry, run = _CARRIES[self.rule](element), self.hadamard or 0
         return Scheme(element, (1, 32), "mx", "float8_e8m0fnu", exponent_carry=carry, hadamard=run)
 
@@ -117,5 +120,9 @@ class MXINT8(_MX):
     _examples = ("ceil", "even", "rceil")
 
     @classmethod
-    def _elements(cls) -> dict[str, Element]:
-        return {"int8": _SIXTY_FOURTHS}
+    def _elements(cls) -> list[str]:
+        return [cls.element]
+
+    @property
+    def _element(self) -> Element:
+        return IntElement(8, mantissa_bits=6)
