@@ -11,6 +11,7 @@ from lowprec.core.layout import FIELD_NAMES, Shape
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
+from lowprec.results.fields import Blocks
 
 
 def fields_of(q: QuantizedArray) -> dict[str, Any]:
@@ -44,10 +45,10 @@ def _is_blocked(q: QuantizedArray, axis: int) -> bool:
 
 def _grain(q: QuantizedArray, axis: int) -> int:
     """Cuts of the first or the blocked axis at its multiples leave blocks, bytes and runs whole."""
-    scheme = q.format._scheme
+    blocks = Blocks.of(q.format)
     if _is_blocked(q, axis):
-        return math.lcm(scheme.block_columns or 1, scheme.hadamard or 1, 8)
-    return scheme.block_rows if len(q.shape) == 2 else 1
+        return math.lcm(blocks.grain, 8)
+    return blocks.rows if len(q.shape) == 2 else 1
 
 
 def cut(value: Value, start: int, stop: int, axis: int = 0) -> Value:

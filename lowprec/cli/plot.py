@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from lowprec.checkpoints.extras import needing
 from lowprec.cli.terminal import Report, plain
 from lowprec.files.atomic import replacing
 
@@ -24,10 +25,8 @@ def check(path: Path) -> None:
         raise ValueError(f"--plot is {path}; it must end in {' or '.join(_SUFFIXES)}")
     if not path.parent.is_dir():
         raise ValueError(f"--plot is {path}, but there is no folder {path.parent}")
-    try:
+    with needing("--plot", "matplotlib"):
         import matplotlib  # noqa: F401
-    except ImportError:
-        raise ImportError("--plot needs matplotlib; run: pip install matplotlib") from None
 
 
 def draw(report: Report, path: Path) -> None:

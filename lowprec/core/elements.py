@@ -14,10 +14,6 @@ class IntElement:
     has_nan = False
 
     @property
-    def lowest(self) -> float:
-        return -(1 << (self.bits - 1)) / (1 << self.mantissa_bits)
-
-    @property
     def largest(self) -> float:
         return ((1 << (self.bits - 1)) - 1) / (1 << self.mantissa_bits)
 

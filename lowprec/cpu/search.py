@@ -25,8 +25,7 @@ class Search:
     def __init__(
         self, scheme: Scheme, statistics: Statistics, tensor_amax: Any, global_scale: Any
     ) -> None:
-        self._scheme, self._statistics = scheme, statistics
-        self._tensor_amax, self._global_scale = tensor_amax, global_scale
+        self._scheme, self._statistics, self._global_scale = scheme, statistics, global_scale
         self._own = rules.scale_for(scheme, statistics, tensor_amax)
         self._numbers = np.array(candidates(scheme), np.float32)
         self._scales = [self._candidate(*numbers) for numbers in self._numbers]
