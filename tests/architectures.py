@@ -36,6 +36,53 @@ SMALL = {
     **dict.fromkeys(["chunk_size", "mamba_chunk_size", "patch_size"], 16),
     "vocab_size": 96,
 }
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16}
+# The name, kind, class and --skip of each, and the settings that its small model needs.
+ARCHITECTURES = {
+    "Llama": ("dense", "LlamaForCausalLM", "layers.0", {}),
+    "Qwen3": ("dense", "Qwen3ForCausalLM", "down_proj", {"tie_word_embeddings": True}),
+    "Gemma 2": ("dense", "Gemma2ForCausalLM", "layers.1.self_attn", {}),
+    "Phi-3": ("dense", "Phi3ForCausalLM", "qkv_proj", {}),
+    "GPT-NeoX": ("dense", "GPTNeoXForCausalLM", "layers.0", {}),
+    "OPT": ("dense", "OPTForCausalLM", "layers.0.fc1", {"word_embed_proj_dim": 256}),
+    "Falcon": ("dense", "FalconForCausalLM", "h.0", {}),
+    "Mixtral": ("per-expert MoE", "MixtralForCausalLM", "self_attn", {}),
+    "Qwen3-MoE": ("per-expert MoE", "Qwen3MoeForCausalLM", "layers.0", {}),
+    "PhiMoE": ("per-expert MoE", "PhimoeForCausalLM", "o_proj", {}),
+    "DeepSeek-V3": (
+        "per-expert MoE",
+        "DeepseekV3ForCausalLM",
+        "shared_experts",
+        {"v_head_dim": 64},
+    ),
+    "Qwen3.5-MoE": ("fused MoE", "Qwen3_5MoeForConditionalGeneration", "layers.0", {"fused": True}),
+    "Llama 4": ("fused MoE", "Llama4ForConditionalGeneration", "layers.0", {}),
+    "Granite MoE": ("fused MoE", "GraniteMoeForCausalLM", "experts", {}),
+    "gpt-oss": ("fused MoE", "GptOssForCausalLM", "layers.0", {}),
+    "LLaVA": ("multimodal", "LlavaForConditionalGeneration", "vision_tower", {}),
+    "Gemma 3": ("multimodal", "Gemma3ForConditionalGeneration", "layers.0", {}),
+    "Qwen2.5-VL": (
+        *("multimodal", "Qwen2_5_VLForConditionalGeneration", "layers.0"),
+        {"text_config": {"rope_parameters": ROPE}},
+    ),
+    "Qwen2-Audio": ("multimodal", "Qwen2AudioForConditionalGeneration", "layers.1.mlp", {}),
+    "BERT": ("encoder", "BertForMaskedLM", "layer.0", {}),
+    "ModernBERT": ("encoder", "ModernBertForMaskedLM", "Wo", {"intermediate_size": 128}),
+    "Nomic BERT": ("encoder", "NomicBertForMaskedLM", "Wqkv", {}),
+    "ViT": ("encoder", "ViTModel", "query", {}),
+    "T5": ("encoder-decoder", "T5ForConditionalGeneration", "encoder", {}),
+    "BART": ("encoder-decoder", "BartForConditionalGeneration", "decoder.layers.0", {}),
+    "Whisper": ("encoder-decoder", "WhisperForConditionalGeneration", "encoder", {}),
+    "Mamba": ("state-space", "MambaForCausalLM", "x_proj", {}),
+    "Mamba2": ("state-space", "Mamba2ForCausalLM", "layers.0", {"num_heads": 4}),
+    "Jamba": (
+        *("hybrid", "JambaForCausalLM", "mamba"),
+        {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    ),
+    "Bamba": ("hybrid", "BambaForCausalLM", "layers.0", MAMBA | {"attn_layer_indices": [1]}),
+    "Qwen3.5": ("hybrid", "Qwen3_5ForConditionalGeneration", "in_proj_z", {}),
+}
 
 
 def small_settings(kind, **changes):
@@ -98,6 +145,10 @@ def logits(folder, class_name):
     model, strays = load(folder, class_name)
     if strays:
         raise KeyError(strays[0])
+    return logits_of(model)
+
+
+def logits_of(model):
     config, noise = model.config, torch.Generator().manual_seed(0)
     inputs = {"decoder_input_ids": TOKENS} if config.is_encoder_decoder else {}
     if model.main_input_name == "input_features":
@@ -107,10 +158,11 @@ def logits(folder, class_name):
         inputs["pixel_values"] = torch.randn((1, 3, 32, 32), generator=noise).to(model.dtype)
     else:
         inputs["input_ids"] = TOKENS
+    inputs = {name: x.to(model.device) for name, x in inputs.items()}
     if "use_cache" in inspect.signature(model.forward).parameters:
         inputs["use_cache"] = False
     with quietly(), torch.no_grad():
-        return model(**inputs)[0].float().numpy()
+        return model(**inputs)[0].float().cpu().numpy()
 
 
 def distance(got, wanted):

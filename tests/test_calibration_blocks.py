@@ -1,6 +1,7 @@
 """Running any PyTorch model block by block, and watching what its weights multiply."""
 
 import threading
+from functools import partial
 
 import pytest
 
@@ -36,7 +37,7 @@ def test_every_batch_passes_a_block_before_any_enters_the_next():
     model, order = Tangled(), []
     batches = [{"x": noise(rows, 8, seed=rows)} for rows in (3, 5)]
     assert list(layers_of(model)) == BLOCKS
-    with in_lockstep(model, BLOCKS, batches) as lockstep:
+    with in_lockstep(model, BLOCKS, [partial(model, **batch) for batch in batches]) as lockstep:
         while block := lockstep.next_block:
             with Watcher({name: model.get_submodule(name).weight for name in BLOCKS}) as watcher:
                 lockstep.run_next_block()
@@ -54,7 +55,7 @@ def test_no_thread_or_patch_outlives_a_run_that_is_cut_short(shape):
     batches = [{"x": noise(*shape)}, {"x": noise(2, 8)}]
     with (
         pytest.raises(KeyboardInterrupt if shape == (2, 8) else RuntimeError),
-        in_lockstep(model, BLOCKS, batches) as lockstep,
+        in_lockstep(model, BLOCKS, [partial(model, **batch) for batch in batches]) as lockstep,
     ):
         for _ in BLOCKS[: len(shape)]:
             lockstep.run_next_block()

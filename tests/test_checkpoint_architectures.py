@@ -16,59 +16,12 @@ from checkpoint_helpers import advice_in, fatal_warnings, read_config, read_mode
 pytest.importorskip("transformers", minversion="5.27")  # The findings are about this version.
 pytest.importorskip("compressed_tensors")
 
-from architectures import TOKENS, distance, load, logits, write_small_model
+from architectures import ARCHITECTURES, TOKENS, distance, load, logits, write_small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 PAGE = Path(__file__).parents[1] / "docs" / "architectures.md"
 FORMATS = ("fp8-row", "int4", "mxfp4", "nvfp4")
-ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}
-MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16}
-# The name, kind, class and --skip of each, and the settings that its small model needs.
-ARCHITECTURES = {
-    "Llama": ("dense", "LlamaForCausalLM", "layers.0", {}),
-    "Qwen3": ("dense", "Qwen3ForCausalLM", "down_proj", {"tie_word_embeddings": True}),
-    "Gemma 2": ("dense", "Gemma2ForCausalLM", "layers.1.self_attn", {}),
-    "Phi-3": ("dense", "Phi3ForCausalLM", "qkv_proj", {}),
-    "GPT-NeoX": ("dense", "GPTNeoXForCausalLM", "layers.0", {}),
-    "OPT": ("dense", "OPTForCausalLM", "layers.0.fc1", {"word_embed_proj_dim": 256}),
-    "Falcon": ("dense", "FalconForCausalLM", "h.0", {}),
-    "Mixtral": ("per-expert MoE", "MixtralForCausalLM", "self_attn", {}),
-    "Qwen3-MoE": ("per-expert MoE", "Qwen3MoeForCausalLM", "layers.0", {}),
-    "PhiMoE": ("per-expert MoE", "PhimoeForCausalLM", "o_proj", {}),
-    "DeepSeek-V3": (
-        "per-expert MoE",
-        "DeepseekV3ForCausalLM",
-        "shared_experts",
-        {"v_head_dim": 64},
-    ),
-    "Qwen3.5-MoE": ("fused MoE", "Qwen3_5MoeForConditionalGeneration", "layers.0", {"fused": True}),
-    "Llama 4": ("fused MoE", "Llama4ForConditionalGeneration", "layers.0", {}),
-    "Granite MoE": ("fused MoE", "GraniteMoeForCausalLM", "experts", {}),
-    "gpt-oss": ("fused MoE", "GptOssForCausalLM", "layers.0", {}),
-    "LLaVA": ("multimodal", "LlavaForConditionalGeneration", "vision_tower", {}),
-    "Gemma 3": ("multimodal", "Gemma3ForConditionalGeneration", "layers.0", {}),
-    "Qwen2.5-VL": (
-        *("multimodal", "Qwen2_5_VLForConditionalGeneration", "layers.0"),
-        {"text_config": {"rope_parameters": ROPE}},
-    ),
-    "Qwen2-Audio": ("multimodal", "Qwen2AudioForConditionalGeneration", "layers.1.mlp", {}),
-    "BERT": ("encoder", "BertForMaskedLM", "layer.0", {}),
-    "ModernBERT": ("encoder", "ModernBertForMaskedLM", "Wo", {"intermediate_size": 128}),
-    "Nomic BERT": ("encoder", "NomicBertForMaskedLM", "Wqkv", {}),
-    "ViT": ("encoder", "ViTModel", "query", {}),
-    "T5": ("encoder-decoder", "T5ForConditionalGeneration", "encoder", {}),
-    "BART": ("encoder-decoder", "BartForConditionalGeneration", "decoder.layers.0", {}),
-    "Whisper": ("encoder-decoder", "WhisperForConditionalGeneration", "encoder", {}),
-    "Mamba": ("state-space", "MambaForCausalLM", "x_proj", {}),
-    "Mamba2": ("state-space", "Mamba2ForCausalLM", "layers.0", {"num_heads": 4}),
-    "Jamba": (
-        *("hybrid", "JambaForCausalLM", "mamba"),
-        {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
-    ),
-    "Bamba": ("hybrid", "BambaForCausalLM", "layers.0", MAMBA | {"attn_layer_indices": [1]}),
-    "Qwen3.5": ("hybrid", "Qwen3_5ForConditionalGeneration", "in_proj_z", {}),
-}
 
 
 @pytest.fixture(scope="module")

@@ -102,6 +102,15 @@ def test_models_that_take_more_than_text(tmp_path, class_name):
     assert found["output_error"] > 0 and (found["kl_divergence"] is None) == ("ViT" in class_name)
 
 
+@pytest.mark.parametrize("target", ["compressed-tensors", "lowprec"])
+def test_the_packed_loader_is_verified_weights_and_all(llama, tmp_path, target):
+    report("convert", llama, tmp_path / "out", "--format", "int4", "--target", target)
+    found = report("verify", llama, tmp_path / "out", "--packed")
+    assert found["kl_divergence"] > 0 and 0.05 < found["weight_error"] < 0.2
+    wrong = write_llama(tmp_path / "wrong", **{DOWN: -llama_tensors()[DOWN]})
+    assert DOWN in " ".join(failed(wrong, tmp_path / "out", "--packed")[0]["failures"])
+
+
 def test_bad_input_is_named(llama, tmp_path):
     for data, message in [(b" \n", "holds no text"), (b"\xff\xd8\xff", "not UTF-8")]:
         (tmp_path / "text").write_bytes(data)
@@ -109,7 +118,7 @@ def test_bad_input_is_named(llama, tmp_path):
     assert "No such file" in refusal("verify", llama, tmp_path / "absent")
     assert "not a number" in refusal("verify", llama, llama, "--max-kl", "nan")
     report("convert", llama, tmp_path / "own", "--format", "int8", "--target", "lowprec")
-    assert "with --format bf16" in refusal("verify", llama, tmp_path / "own")
+    assert "add --packed" in refusal("verify", llama, tmp_path / "own")
     bare = write_model(tmp_path / "bare", read_model(llama))
     assert "has no config.json" in refusal("verify", bare, llama)
     shutil.copy(llama / "config.json", bare)

@@ -20,7 +20,8 @@ LAYERS = [
     {"engine", "files"},
     {"products", "feedback"},
     {"api"},
-    {"checkpoints", "compat", "jax", "torch"},
+    {"checkpoints", "compat", "jax"},
+    {"torch"},
     {"cli", "__init__"},
     {"__main__"},
 ]

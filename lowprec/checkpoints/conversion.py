@@ -1,6 +1,7 @@
 """Planning a conversion from headers alone, so that whatever is refused is refused at once."""
 
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -51,7 +52,28 @@ class Misfit(ValueError):
 
 
 def plan(model: Model, request: Request) -> Conversion:
-    return _Planner(model, request).plan()
+    planner = _Planner(model, request)
+    return planner.plan(planner.select())
+
+
+def plan_unchanged(model: Model, target: str) -> Conversion:
+    """Each weight is written with the codes that it has, or the target is refused."""
+    formats = Counter(weight.format for weight in model.weights if weight.format)
+    overrides = tuple(("", format) for format, _ in formats.most_common())
+    request = Request(overrides[0][1] if overrides else model.dtype, target, overrides=overrides)
+    try:
+        planner = _Planner(model, request)
+        conversion = planner.plan(planner.as_they_are())
+        kept = [steps.unchanged(step) for step in conversion.steps]
+    except ValueError as error:
+        raise ValueError(_for_python(str(error), target)) from None
+    return conversion._replace(steps=kept)
+
+
+def _for_python(refusal: str, target: str) -> str:
+    """Its advice is for a command that may choose other formats."""
+    cause = re.split(r"[;.] (?:use|drop) ", refusal)[0]
+    return cause if target == "lowprec" else f'{cause}; use target="lowprec"'
 
 
 class _Planner:
@@ -68,6 +90,7 @@ class _Planner:
         self.target_name = self._choose_target()
         self.dialect = TARGETS[self.target_name] if self.target_name else None
         self.needs_config = bool(self.dialect and self.dialect.needs_config)
+        self.has_modules = bool(model.config) or self.needs_config
 
     def _choose_target(self) -> str | None:
         if not self.formats:
@@ -84,19 +107,39 @@ class _Planner:
             return own
         return self.request.target or DEFAULT_TARGET
 
-    def plan(self) -> Conversion:
-        model, request = self.model, self.request
+    def select(self) -> Selection:
         for format in self.formats:  # Even one that no weight gets must be one that it holds.
             self._target(format, for_experts=False)
-        modules = bool(model.config) or self.needs_config
-        chosen = selection.select(
-            model.weights,
+        return selection.select(
+            self.model.weights,
             self.family,
-            request,
-            modules=modules,
-            dtype=model.dtype,
+            self.request,
+            modules=self.has_modules,
+            dtype=self.model.dtype,
             declines=self._declines,
         )
+
+    def as_they_are(self) -> Selection:
+        weights, chosen = self.model.weights, Selection({}, {}, {}, [], [])
+        usual = selection.defaults(weights, self.family, modules=self.has_modules)
+        for weight in weights:
+            default = usual.get(weight.name)
+            if weight.format is None:
+                chosen.reasons[weight.name] = default.reason if default else "dense in the model"
+                continue
+            is_barred = self.needs_config and default and not default.unnamed
+            reason = self._declines(weight, default) or (
+                default.reason if default and is_barred else None
+            )
+            if reason:
+                raise ValueError(f"{self.target_name} cannot hold {weight.name} packed ({reason})")
+            chosen.formats[weight.name] = weight.format
+            if default:
+                chosen.asked[weight.name] = default.reason
+        return chosen
+
+    def plan(self, chosen: Selection) -> Conversion:
+        model, request, modules = self.model, self.request, self.has_modules
         planned = self._steps(chosen)
         if misfits := [step for step in planned if not step.fits]:
             raise Misfit(self.target_name, misfits)

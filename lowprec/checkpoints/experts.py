@@ -49,7 +49,8 @@ class Stack(NamedTuple):
                 for role, part in weight.parts.items()
             }
             oriented = tuple(shape[::-1] if self.is_transposed else shape)
-            yield weight._replace(shape=oriented, parts=parts, assemble=assemble)
+            axis = -3 - weight.axis if weight.axis and self.is_transposed else weight.axis
+            yield weight._replace(shape=oriented, parts=parts, assemble=assemble, axis=axis)
 
     def split(self) -> Iterator[Weight]:
         """A weight for each expert and projection, named as in a model with separate experts."""
@@ -94,8 +95,8 @@ def stacks(weights: Iterable[Weight], form: FusedExperts | None) -> dict[str, St
     return found
 
 
-def fuse(weights: Sequence[Weight], form: FusedExperts, dtype: str) -> list[Weight]:
-    """The two dense tensors that hold all the separate experts of one layer."""
+def sides_of(weights: Sequence[Weight], form: FusedExperts) -> dict[str, list[list[Weight]]]:
+    """One layer's separate experts: for each fused tensor's name, each projection in it."""
     module = module_of(weights[0]) or ""
     by_name = {weight.name: weight for weight in weights}
     by_projection = defaultdict(list)
@@ -104,10 +105,15 @@ def fuse(weights: Sequence[Weight], form: FusedExperts, dtype: str) -> list[Weig
             if (name := f"{module}.{index}.{projection}.weight") not in by_name:
                 raise ValueError(f"{name} is missing, so its layer's experts cannot be fused")
             by_projection[projection].append(by_name[name])
-    return [
-        _fused(module.removesuffix("experts") + name, [by_projection[p] for p in side], form, dtype)
+    return {
+        module.removesuffix("experts") + name: [by_projection[each] for each in side]
         for name, side in zip(form.names, _SIDES, strict=True)
-    ]
+    }
+
+
+def fuse(weights: Sequence[Weight], form: FusedExperts, dtype: str) -> list[Weight]:
+    """The two dense tensors that hold them all."""
+    return [_fused(name, sides, form, dtype) for name, sides in sides_of(weights, form).items()]
 
 
 def _fused(name: str, sides: list[list[Weight]], form: FusedExperts, dtype: str) -> Weight:

@@ -1,6 +1,7 @@
 """Having transformers build a model and its tokenizer. Importing this imports PyTorch."""
 
 import contextlib
+import copy
 import importlib
 import inspect
 import io
@@ -9,8 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lowprec.checkpoints.configs import QUANTIZATION
+
 # By name, so that a type check does not have to read all of it.
 transformers: Any = importlib.import_module("transformers")
+_loading: Any = importlib.import_module("transformers.core_model_loading")
+_mapping: Any = importlib.import_module("transformers.conversion_mapping")
+_AUTO_OPTIONS = ("name_or_path", "_from_auto")  # What `AutoConfig` adds to those it is given.
 
 
 class Failure(Exception):
@@ -38,6 +44,53 @@ def class_of(config: Any) -> Any:
             return getattr(transformers, name)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+
+
+def dense_config(folder: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The config for weights that lowprec reads itself, and the options that are not for it."""
+    config, unused = transformers.AutoConfig.from_pretrained(
+        folder, return_unused_kwargs=True, **options
+    )
+    for level in (config, config.get_text_config()):
+        vars(level).pop(QUANTIZATION, None)
+    return config, unused
+
+
+def loader_for(folder: Path, dtype: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A model's class, and what its `from_pretrained` needs when it is given no folder."""
+    options = dict(options)
+    asked = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+    is_trusted = options.pop("trust_remote_code", False)
+    if (config := options.pop("config", None)) is None:
+        config, options = dense_config(folder, trust_remote_code=is_trusted, **options)
+    else:
+        config = copy.deepcopy(config)
+        vars(config).pop(QUANTIZATION, None)
+    options = {name: value for name, value in options.items() if name not in _AUTO_OPTIONS}
+    options |= {"config": config, "dtype": dtype if asked == "auto" else asked}
+    if (folder / "generation_config.json").exists() and "generation_config" not in options:
+        options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+    for reference in getattr(config, "auto_map", {}).values() if is_trusted else ():
+        if str(reference).rpartition(".")[2] in (config.architectures or ()):
+            remote = importlib.import_module("transformers.dynamic_module_utils")
+            return remote.get_class_from_dynamic_module(reference, folder), options
+    kind = class_of(config)
+    return kind._model_mapping[type(config)] if hasattr(kind, "_model_mapping") else kind, options
+
+
+class Places:
+    """Where in a model transformers puts each tensor of a checkpoint."""
+
+    def __init__(self, model: Any) -> None:
+        self.transforms = _mapping.get_model_conversion_mapping(model)
+        self.state, self._prefix = model.state_dict(), model.base_model_prefix
+
+    def of(self, name: str) -> str:
+        """The first parameter that it goes to."""
+        renamings = [t for t in self.transforms if isinstance(t, _loading.WeightRenaming)]
+        converters = [t for t in self.transforms if isinstance(t, _loading.WeightConverter)]
+        place, _ = _loading.rename_source_key(name, renamings, converters, self._prefix, self.state)
+        return name if place not in self.state and name in self.state else place
 
 
 def tokenizer_in(folder: Path) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lowprec.files.container import HEADER_LIMIT
 from lowprec.files.documents import blaming, entry, read_object
@@ -35,9 +35,7 @@ def has_suffix(path: Path | str, *suffixes: str) -> bool:
 
 def locate(model: str) -> Location:
     """`model` is a file, a folder or a Hugging Face model id."""
-    path = Path(model)
-    if not path.exists() and _is_model_id(model):
-        path = _download(model)
+    path = fetch(model)
     if path.is_dir():
         return _in_folder(path)
     path.stat()
@@ -51,12 +49,17 @@ def locate(model: str) -> Location:
     return location
 
 
+def fetch(model: str, **hub_options: Any) -> Path:
+    is_remote = not Path(model).exists() and _is_model_id(model)
+    return _download(model, hub_options) if is_remote else Path(model)
+
+
 def _is_model_id(text: str) -> bool:
     is_path = has_suffix(text, ".safetensors", ".npy") or Path(text).parent.exists()
     return not is_path and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) is not None
 
 
-def _download(model_id: str) -> Path:
+def _download(model_id: str, options: dict[str, Any]) -> Path:
     try:
         import huggingface_hub
     except ImportError:
@@ -66,7 +69,8 @@ def _download(model_id: str) -> Path:
         ) from None
     second_copies = [*OTHER_WEIGHTS, "consolidated*", "[!0-9]*/*.safetensors", "metal/*", "onnx/*"]
     try:
-        return Path(huggingface_hub.snapshot_download(model_id, ignore_patterns=second_copies))
+        options = {"ignore_patterns": second_copies, **options}
+        return Path(huggingface_hub.snapshot_download(model_id, **options))
     except Exception as error:  # Its errors share no base class, and change with its HTTP client.
         reason = " ".join(str(error).split())
         raise OSError(

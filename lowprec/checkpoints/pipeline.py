@@ -73,6 +73,8 @@ class Pipeline:
             for span in self._spans(kept):
                 finite_amax(step.weight.name, self._on_device(bands.cut(kept, *span)))
             return kept
+        if step.keeps_codes:
+            raise ValueError(f"{step.weight.name} would have to be rounded again for this target")
         if step.batch_dims:
             spans = [(index, index + 1) for index in range(value.shape[0])]
         elif observed:  # Each band would factor the Hessian again.

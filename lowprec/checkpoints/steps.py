@@ -26,6 +26,7 @@ class Step(NamedTuple):
     axis: int = -1
     joined: Sequence[Weight] = ()  # The projections, itself included, that share its amax.
     search: bool = False
+    keeps_codes: bool = False  # Whether rounding it again would be an error.
 
     @property
     def record(self) -> Record:
@@ -81,13 +82,27 @@ def quantized(weight: Weight, target: Target, stack: Stack | None, search: bool)
     if stack and target.splits_experts:
         steps = [Step(each, {}, target=target) for each in stack.split()]
     else:
-        steps = [Step(weight, {}, target=target, axis=stack.axis if stack else -1)]
+        own = (
+            None if target.needs_config else weight.axis
+        )  # Other loaders take one axis for granted.
+        steps = [Step(weight, {}, target=target, axis=own or (stack.axis if stack else -1))]
     for step in steps:
         fields = target.fields(step.weight.name, step.record, step.batch_dims)
         yield step._replace(
             fields=fields | target.input_fields(step.weight.module),
             search=search and can_search(target.format),
         )
+
+
+def unchanged(step: Step) -> Step:
+    """The same step, for a weight that must keep its codes."""
+    weight = step.weight
+    if step.target and (weight.format, weight.axis) != (step.target.format, step.axis):
+        raise ValueError(
+            f"{weight.name} is {weight.format} along axis {weight.axis}, but the target needs "
+            f"{step.target.format} along axis {step.axis}"
+        )
+    return step._replace(joined=(), keeps_codes=True)
 
 
 def with_shared_amaxes(steps: list[Step]) -> list[Step]:

@@ -1,8 +1,8 @@
 """One tensor of a model, however many arrays it is stored in."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -23,14 +23,29 @@ def assembled(record: Record, **fields: Any) -> QuantizedArray:
     return record.assemble(**fields)
 
 
+class Part(Protocol):
+    """An array that is read only when it is needed, as `Stored` is."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def slab(self, index: int) -> Self: ...
+
+    def read(self, empty: Allocator = ...) -> np.ndarray: ...
+
+
 class Weight(NamedTuple):
     name: str
     shape: Shape
     dtype: str  # Of its values, once dequantized.
     format: Format | None
-    parts: dict[str, Stored]
+    parts: Mapping[str, Part]
     assemble: Callable[..., Value]  # Takes the arrays of `parts` as keywords.
     warning: str | None = None
+    axis: int | None = None  # That of its blocks, where a writer must keep them as they are.
 
     @classmethod
     def plain(cls, stored: Stored) -> "Weight":

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from lowprec.checkpoints.verification import LARGEST_KL, verify
+from lowprec.checkpoints.extras import needing
+from lowprec.checkpoints.verification import LARGEST_KL, PACKAGES, verify
 from lowprec.cli.terminal import Report, say, show_table
 
 _NAMES_SHOWN = 3
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NATS",
         help="fail above this mean KL divergence (default: %(default)s)",
     )
+    add("--packed", action="store_true", help="load with lowprec.torch.from_pretrained instead")
 
 
 def _limit(text: str) -> float:
@@ -33,9 +35,13 @@ def _limit(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    return verify(
-        arguments.original, arguments.converted, arguments.text, arguments.device, arguments.max_kl
-    )
+    load = None
+    if arguments.packed:
+        with needing("verify", PACKAGES):
+            from lowprec.torch import from_pretrained
+        load = from_pretrained
+    models = arguments.original, arguments.converted
+    return verify(*models, arguments.text, arguments.device, arguments.max_kl, load)
 
 
 def show(report: Report) -> None:

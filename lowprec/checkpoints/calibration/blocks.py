@@ -6,7 +6,7 @@ caller's thread does the block's work, and only one thread runs at a time.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from queue import SimpleQueue
@@ -22,6 +22,12 @@ def layers_of(module: Any, prefix: str = "") -> Iterator[str]:
             yield prefix + name
         else:
             yield from layers_of(child, f"{prefix}{name}.")
+
+
+def block_of(name: str, blocks: Container[str]) -> str | None:
+    parts = name.split(".")
+    prefixes = (".".join(parts[:count]) for count in range(1, len(parts)))
+    return next((prefix for prefix in prefixes if prefix in blocks), None)
 
 
 class _Call(NamedTuple):
@@ -94,13 +100,13 @@ class Lockstep:
 
 @contextmanager
 def in_lockstep(
-    model: Any, blocks: Iterable[str], batches: Iterable[Mapping[str, Any]]
+    model: Any, blocks: Iterable[str], forwards: Iterable[Callable[[], Any]]
 ) -> Iterator[Lockstep]:
-    """Call the model with each batch as its keywords, as far as the first of the named blocks."""
+    """Make each call of the model, as far as the first of the named blocks."""
     with ExitStack() as undo:
         for name in blocks:
             undo.enter_context(_handing_over(name, model.get_submodule(name)))
-        passes = [_Pass(partial(model, **batch)) for batch in batches]
+        passes = [*map(_Pass, forwards)]
         for each in passes:
             each.start()
             undo.callback(each.abandon)

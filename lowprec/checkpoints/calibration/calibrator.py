@@ -12,7 +12,7 @@ import torch
 
 from lowprec.checkpoints import experts, names
 from lowprec.checkpoints.calibration import tokens
-from lowprec.checkpoints.calibration.blocks import Lockstep, in_lockstep, layers_of
+from lowprec.checkpoints.calibration.blocks import Lockstep, block_of, in_lockstep, layers_of
 from lowprec.checkpoints.calibration.coverage import Coverage
 from lowprec.checkpoints.calibration.inputs import Inputs, Watcher
 from lowprec.checkpoints.calibration.skeleton import Skeleton, as_tensor
@@ -77,7 +77,7 @@ class Calibrator:
             if module in (self._head, embedding) or getattr(module, "num_embeddings", 0) >= words:
                 others.add(name)
         leaves = (name for name in others if name and not [*model.get_submodule(name).children()])
-        return layers | {name for name in leaves if not _block_of(name, layers)}
+        return layers | {name for name in leaves if not block_of(name, layers)}
 
     def stages(self) -> Iterator[Stage]:
         """Every step once: those of each block as it is run, and then the others."""
@@ -86,12 +86,13 @@ class Calibrator:
         places = (self._places.get(step.weight.name, "") for step in self._steps)
         waiting = self._by_block(self._steps, places)
         batches = tokens.batches_of(self._windows, model, skeleton.device)
+        forwards = [partial(model, **batch) for batch in batches]
         rounded: dict[str, Step] = {}  # By parameter, those that no block has held again.
         with _refusing(), ExitStack() as stack:
             skeleton.prepare()
             self._lacking = stack.enter_context(skeleton.holding(parameters[None]))
             with quietly("does not run"):
-                lockstep = stack.enter_context(in_lockstep(model, self._blocks, batches))
+                lockstep = stack.enter_context(in_lockstep(model, self._blocks, forwards))
             while block := lockstep.next_block:
                 steps = waiting.pop(block, [])
                 wanted = [step for step in steps if step.target]
@@ -129,7 +130,7 @@ class Calibrator:
     def _by_block(self, items: Iterable[Any], places: Iterable[str]) -> dict[str | None, list[Any]]:
         found = defaultdict(list)
         for item, place in zip(items, places, strict=True):
-            found[_block_of(place, self._blocks)].append(item)
+            found[block_of(place, self._blocks)].append(item)
         return found
 
     def _observe(
@@ -194,12 +195,6 @@ def _without_activations(step: Step) -> ValueError:
         f"no token reaches {step.weight.name}, so its activations have no scale; drop "
         "--activations, or --skip it"
     )
-
-
-def _block_of(name: str, blocks: set[str]) -> str | None:
-    parts = name.split(".")
-    prefixes = (".".join(parts[:count]) for count in range(1, len(parts)))
-    return next((prefix for prefix in prefixes if prefix in blocks), None)
 
 
 def _kind_of(step: Step) -> str:

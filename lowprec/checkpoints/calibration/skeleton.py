@@ -11,14 +11,12 @@ import numpy as np
 import torch
 
 from lowprec import interop
-from lowprec.checkpoints import configs
 from lowprec.checkpoints.devices import finite_amax
-from lowprec.checkpoints.hosting import Failure, class_of, quietly, transformers
+from lowprec.checkpoints.hosting import Failure, Places, class_of, dense_config, quietly
 from lowprec.checkpoints.model import Model
 from lowprec.checkpoints.weight import Weight
 
 _loading: Any = importlib.import_module("transformers.core_model_loading")
-_mapping: Any = importlib.import_module("transformers.conversion_mapping")
 _modeling: Any = importlib.import_module("transformers.modeling_utils")
 
 
@@ -40,9 +38,9 @@ class Skeleton:
         self.device = device
         with quietly("does not load"):
             self.model = _without_weights(source)
-            self._transforms = _mapping.get_model_conversion_mapping(self.model)
-            self._state = self.model.state_dict()
-            found = {weight.name: self._place_of(weight.name) for weight in source.weights}
+            places = Places(self.model)
+            found = {weight.name: places.of(weight.name) for weight in source.weights}
+        self._transforms, self._state = places.transforms, places.state
         # For each weight on disk that the model has a use for, the first parameter that it goes to.
         self.places = {name: place for name, place in found.items() if place in self._state}
         self._sources = defaultdict(list)
@@ -50,13 +48,6 @@ class Skeleton:
             self._sources[found[weight.name]].append(weight)
         self.parameters = [name for name, _ in self.model.named_parameters(remove_duplicate=False)]
         self._held: set[str] = set()
-
-    def _place_of(self, name: str) -> str:
-        renamings = [t for t in self._transforms if isinstance(t, _loading.WeightRenaming)]
-        converters = [t for t in self._transforms if isinstance(t, _loading.WeightConverter)]
-        prefix = self.model.base_model_prefix
-        place, _ = _loading.rename_source_key(name, renamings, converters, prefix, self._state)
-        return name if place not in self._state and name in self._state else place
 
     def prepare(self) -> None:
         """Give it its buffers, which are computed or else small, and no parameter."""
@@ -125,11 +116,7 @@ def _is_absent(parameter: Any) -> bool:
 
 
 def _without_weights(source: Model) -> Any:
-    config = transformers.AutoConfig.from_pretrained(
-        source.location.folder, trust_remote_code=False
-    )
-    for level in (config, config.get_text_config()):
-        vars(level).pop(configs.QUANTIZATION, None)  # Its weights come dequantized.
+    config, _ = dense_config(source.location.folder, trust_remote_code=False)
     kind = class_of(config)
     build = getattr(kind, "from_config", None) or kind._from_config
     with torch.device("meta"):

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from lowprec.checkpoints.dialects import compressed_tensors, gpt_oss, hf_fp8, modelopt, native
+from lowprec.checkpoints.dialects import compressed_tensors, gpt_oss, hf_fp8, modelopt
+from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
+from lowprec.checkpoints.dialects.native import Native
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.weight import Weight
 from lowprec.files.container import Stored
@@ -10,10 +12,10 @@ from lowprec.files.documents import blaming, entry
 
 DEFAULT_TARGET = "compressed-tensors"
 TARGETS: dict[str, type[Target]] = {
-    "compressed-tensors": compressed_tensors.CompressedTensors,
+    "compressed-tensors": CompressedTensors,
     "hf-fp8": hf_fp8.HfFp8,
     "gpt-oss": gpt_oss.GptOss,
-    "lowprec": native.Native,
+    "lowprec": Native,
 }
 _READERS = {
     "compressed-tensors": compressed_tensors.read,

@@ -114,4 +114,4 @@ def nvfp4_weight(
         warning = f"its global scale is {given:.3g}, so every value is zero or nearly so"
     global_scale = np.asarray(factor)
     weight = microscaled_weight(tensors, module, data, NVFP4(), dtype, global_scale=global_scale)
-    return weight._replace(parts=weight.parts | {"global_scale": stored}, warning=warning)
+    return weight._replace(parts={**weight.parts, "global_scale": stored}, warning=warning)

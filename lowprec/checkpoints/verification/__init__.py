@@ -1,7 +1,7 @@
 """Whether transformers makes of a converted model something close to the original."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from lowprec.checkpoints.text import read_text
 from lowprec.checkpoints.verification.text import BUILT_IN
 from lowprec.files.documents import read_object
 
+PACKAGES = "torch transformers compressed-tensors accelerate"
 LARGEST_KL = 1.0
 # A model with small logits has a small KL divergence from any other, so relative errors count too.
 # Unrelated values are off by √2 and zeros by 1; 4-bit weights by 0.1 to 0.3.
@@ -24,17 +25,25 @@ _FIGURES = ("kl_divergence", "top1_agreement", "output_error", "weight_error", "
 
 
 def verify(
-    original: str, converted: str, text_file: Path | None, device_name: str, largest_kl: float
+    original: str,
+    converted: str,
+    text_file: Path | None,
+    device_name: str,
+    largest_kl: float,
+    load_packed: Callable[..., Any] | None = None,
 ) -> dict[str, Any]:
-    """One model is in memory at a time. `failures` in the result is empty if all is well."""
+    """One model is in memory at a time. `failures` in the result is empty if all is well.
+
+    `load_packed` loads both in place of transformers' own `from_pretrained`.
+    """
     ordinal, text = gpu_ordinal(device_name), read_text(text_file) if text_file else BUILT_IN
-    with needing("verify", "torch transformers compressed-tensors accelerate"):
+    with needing("verify", PACKAGES):
         from lowprec.checkpoints.hosting import Failure
         from lowprec.checkpoints.verification import running
     device = running.choose_device(device_name, ordinal)
-    folders = _folder(original), _folder(converted)
+    folders = [_folder(each, load_packed is not None) for each in (original, converted)]
     try:
-        before = running.Loaded(folders[0], device)
+        before = running.Loaded(folders[0], device, load_packed)
         batches, notes = running.batches_for(before, folders, text)
         wanted = before.observe(batches)
     except Failure as failure:
@@ -51,7 +60,7 @@ def verify(
             f"the original lacks {wanted.missing[0]}, which is therefore random in both models"
         )
     try:
-        got = running.Loaded(folders[1], device).observe(batches)
+        got = running.Loaded(folders[1], device, load_packed).observe(batches)
         has_same_tokens = running.has_same_tokens(folders, text)
     except Failure as failure:
         return report | {"failures": [f"{converted} {failure}"]}
@@ -90,7 +99,7 @@ def verify(
     return report | {"failures": failures}
 
 
-def _folder(model: str) -> Path:
+def _folder(model: str, is_packed: bool) -> Path:
     location = locate(model)
     folder = location.folder
     if folder is None or not (folder / CONFIG).exists():
@@ -98,11 +107,8 @@ def _folder(model: str) -> Path:
     if Path(model).is_file() and location.shards != locate(str(folder)).shards:
         raise ValueError(f"transformers would read other weights than {model}; give its folder")
     settings = configs.quantization(read_object(folder / CONFIG, CONFIG_LIMIT))
-    if settings.get("quant_method") == "lowprec":
-        raise ValueError(
-            f"transformers does not read the lowprec target; convert {model} with --format bf16, "
-            "and verify that"
-        )
+    if settings.get("quant_method") == "lowprec" and not is_packed:
+        raise ValueError(f"transformers does not read the lowprec target of {model}; add --packed")
     return folder
 
 

@@ -1,7 +1,7 @@
 """Loading and running one model with transformers, just as its user would."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,11 +43,11 @@ def choose_device(name: str, ordinal: int) -> str:
 
 
 class Loaded:
-    def __init__(self, folder: Path, device: str) -> None:
+    def __init__(self, folder: Path, device: str, load: Callable[..., Any] | None) -> None:
         with quietly("does not load"):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             torch.manual_seed(0)  # For any weights that both models lack.
-            self.model, self._report = class_of(config).from_pretrained(
+            self.model, self._report = (load or class_of(config).from_pretrained)(
                 folder, device_map=device, output_loading_info=True, trust_remote_code=False
             )
 
@@ -58,6 +58,7 @@ class Loaded:
             # Only now, since compressed-tensors unpacks its weights in the first call.
             weights = {name: w for name, w in model.named_parameters() if w.is_floating_point()}
             weights = {name: w for name, w in weights.items() if w.dtype.itemsize > 1}
+            weights |= _packed_weights(model)
             not_finite = [name for name, weight in weights.items() if not weight.isfinite().all()]
             samples = {
                 name: _sample(weight)
@@ -81,6 +82,15 @@ class Loaded:
         key = next(key for key in keys if torch.is_tensor(result.get(key)))
         rows = result[key].reshape(-1, result[key].shape[-1]).float().cpu().numpy()
         return rows, key in keys[:2] and rows.shape[1] > 1
+
+
+def _packed_weights(model: Any) -> dict[str, Any]:
+    """Those that lowprec's own loader holds, which are no parameters."""
+    found: dict[str, Any] = {}
+    for path, module in model.named_modules():
+        if hasattr(module, "packed_weights"):
+            found |= {f"{path}.{name}": w for name, w in module.packed_weights().items()}
+    return found
 
 
 def _sample(weight: Any) -> np.ndarray:

@@ -18,7 +18,7 @@ from lowprec.results.placement import Header
 
 def multiply(x: Tensor, q: QuantizedArray, bias: Any, offsets: Any, dtype: str) -> Tensor:
     if _is_traced(x, q.data):
-        return _through(torch.ops.lowprec.matmul, x, q, bias, offsets, dtype)
+        return _through(OPERATOR, x, q, bias, offsets, dtype)
     return _Multiply.apply(x, bias, offsets, q._header, dtype, *detached(q._arrays))
 
 
@@ -83,6 +83,7 @@ _SCHEMA = "(str label, SymInt[] lengths, Tensor x, Tensor[] b, Tensor? bias, Ten
 define(f"multiply{_SCHEMA} -> Tensor", _run, _fake)
 # As an operator, it keeps its gradient in an exported program. Compiling leaves only `multiply`.
 define(f"matmul{_SCHEMA} -> Tensor", _with_gradient)
+OPERATOR = torch.ops.lowprec.matmul
 
 
 @register_flop_formula(torch.ops.lowprec.multiply)

@@ -1,0 +1,1 @@
+"""Whole models on packed weights: making, loading and saving them."""

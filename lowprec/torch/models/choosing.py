@@ -1,0 +1,158 @@
+"""Which weights of a model are quantized and how: `convert`'s choices, made of modules."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from lowprec.checkpoints import experts, selection, steps
+from lowprec.checkpoints.dialects import CompressedTensors, Native
+from lowprec.checkpoints.dialects.target import Target
+from lowprec.checkpoints.families import Family, family_of
+from lowprec.checkpoints.request import Request, can_search, parse_request
+from lowprec.checkpoints.selection import Default
+from lowprec.checkpoints.steps import Step
+from lowprec.checkpoints.weight import Weight
+from lowprec.core.arguments import check_flag
+from lowprec.formats import Format
+from lowprec.torch.models import kinds
+
+TIED = "tied to another weight"
+# Nobody is surprised to find these dense.
+_EXPECTED = (selection.EMBEDDING, selection.HEAD, selection.ROUTER, "--skip", "--override")
+_NOTABLE_SHARE = 0.05
+
+
+class Place(NamedTuple):
+    module: Any
+    name: str
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.module, self.name)
+
+
+class Choice(NamedTuple):
+    steps: dict[str, Step]  # By the weight's path.
+    places: dict[str, Place]
+    left: dict[str, str]  # For each matrix that stays dense, the reason.
+    warnings: list[str]
+
+
+def read_request(format: Any, skip: Any, overrides: Any, search: Any) -> Request:
+    if not isinstance(overrides, Mapping | None):
+        raise TypeError(f"overrides is {overrides!r}; it must be a dict of patterns and formats")
+    check_flag("search", search)
+    return parse_request(format, None, None, skip, (overrides or {}).items(), search, None)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is of type {type(model).__name__}; it must be an nn.Module")
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def model_dtype(weights: Iterable[Tensor]) -> str:
+    sizes: Counter[str] = Counter()
+    for weight in weights:
+        sizes[dtype_name(weight)] += weight.numel() * weight.is_floating_point()
+    return sizes.most_common(1)[0][0] if sizes else "float32"
+
+
+def family_of_model(model: nn.Module) -> Family:
+    to_dict = getattr(getattr(model, "config", None), "to_dict", dict)
+    return family_of(to_dict())
+
+
+def tied_weights(model: nn.Module) -> set[str]:
+    """Those that two modules hold, or will once transformers has loaded them."""
+    holders = defaultdict(list)
+    for path, module, name in kinds.weights_of(model):
+        if name in module._parameters:
+            holders[id(module._parameters[name])].append(path)
+    declared = getattr(model, "all_tied_weights_keys", None) or {}
+    shared = {path for paths in holders.values() if len(paths) > 1 for path in paths}
+    return shared | {*declared, *declared.values()}
+
+
+def choose(model: nn.Module, request: Request) -> Choice:
+    places = {path: Place(module, name) for path, module, name in kinds.weights_of(model)}
+    tensors = {path: place.weight for path, place in places.items()}
+    weights = [_described(path, tensor) for path, tensor in tensors.items()]
+    dtype, tied = model_dtype(tensors.values()), tied_weights(model)
+
+    def declines(weight: Weight, default: Default | None) -> str | None:
+        if kinds.summed_axis(*places[weight.name]) is None:
+            is_table = isinstance(places[weight.name].module, nn.Embedding)
+            usual = default.reason if default else "not in a known kind of layer"
+            return selection.EMBEDDING if is_table else usual
+        if weight.name in tied:
+            return default.reason if default else TIED
+        return None
+
+    family = family_of_model(model)._replace(conv1d=None)  # Here their class is known.
+    chosen = selection.select(
+        weights, family, request, modules=True, dtype=dtype, declines=declines
+    )
+    planned, left = [], {}
+    for weight in weights:
+        if isinstance(format := chosen.formats.get(weight.name), Format):
+            target = _target(format, dtype, experts.module_of(weight) is not None)
+            axis = kinds.summed_axis(*places[weight.name]) or -1
+            search = request.search and can_search(target.format)
+            planned.append(Step(weight, {}, target=target, axis=axis, search=search))
+        elif (
+            len(weight.shape) > 1
+            and places[weight.name].name in places[weight.name].module._parameters
+        ):
+            left[weight.name] = chosen.reasons.get(weight.name, "--override")
+    found = [*chosen.warnings, *_of_what_is_left(left, tensors, bool(planned))]
+    by_path = {step.weight.name: step for step in steps.with_shared_amaxes(planned)}
+    return Choice(
+        by_path, places, {n: _in_python(why) for n, why in left.items()}, [*map(_in_python, found)]
+    )
+
+
+def _described(path: str, tensor: Tensor) -> Weight:
+    return Weight(path, tuple(tensor.shape), dtype_name(tensor), None, {}, NotImplemented)
+
+
+def _target(format: Format, dtype: str, for_experts: bool) -> Target:
+    """`convert`'s default wherever that holds the format, so that the model can be saved to it."""
+    try:
+        return CompressedTensors(format, None, dtype, for_experts)
+    except ValueError:
+        return Native(format, None, dtype, for_experts)
+
+
+def _of_what_is_left(
+    left: dict[str, str], tensors: dict[str, Tensor], is_any_chosen: bool
+) -> list[str]:
+    by_reason = defaultdict(list)
+    for path, reason in left.items():
+        if not (is_any_chosen and reason.startswith(_EXPECTED)):
+            by_reason[reason].append(path)
+    size = sum(tensors[path].numel() for paths in by_reason.values() for path in paths)
+    share = size / max(sum(tensor.numel() for tensor in tensors.values()), 1)
+    if is_any_chosen and share < _NOTABLE_SHARE:
+        return []
+    reasons = "; ".join(f"{len(paths)} like {paths[0]} ({why})" for why, paths in by_reason.items())
+    what = (
+        f"{share:.0%} of the parameters are left dense" if is_any_chosen else "nothing is quantized"
+    )
+    return [f"{what}: {reasons or 'the model has no matrix'}"]
+
+
+def _in_python(text: str) -> str:
+    return text.replace("--skip", "skip").replace("--override", "override")
+
+
+def warn(texts: Iterable[str]) -> None:
+    """On behalf of the public function that calls this."""
+    for text in texts:
+        warnings.warn(text, stacklevel=3)

@@ -1,0 +1,157 @@
+"""lowprec as one of transformers' quantizers. Importing this imports transformers."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lowprec.checkpoints.hosting import Places, transformers
+from lowprec.checkpoints.request import Request
+from lowprec.checkpoints.weight import Weight
+from lowprec.torch.models import kinds
+from lowprec.torch.models.choosing import Choice, Place, choose, tied_weights
+from lowprec.torch.models.packer import Packer
+from lowprec.torch.models.weights import PackedWeight
+
+_quantizers: Any = importlib.import_module("transformers.quantizers")
+_settings: Any = importlib.import_module("transformers.utils.quantization_config")
+# Not "lowprec", which is in the configs of that target: transformers cannot read those alone.
+_METHOD = "lowprec-packed"
+
+
+class Intake:
+    """Takes each weight that is or will be packed from transformers' loader, as it arrives."""
+
+    def __init__(self, stored: list[Weight], request: Request | None) -> None:
+        self._stored, self._request = stored, request
+        self.error: Exception | None = None  # transformers would report only that there was one.
+        self.warnings: list[str] = []
+        self.left: dict[str, str] = {}
+
+    def __deepcopy__(self, memo: Any) -> "Intake":
+        """transformers copies configs and conversions freely."""
+        return self
+
+    def begin(self, model: Any) -> None:
+        """The model is on the meta device."""
+        places = Places(model)
+        self._tied, self._arrived = tied_weights(model), set[str]()
+        self._stored_sizes = {
+            places.of(w.name): w.nbytes / w.size for w in self._stored if w.format and w.size
+        }
+        self.value_sizes = dict(self._stored_sizes)
+        choice = choose(model, self._request) if self._request else Choice({}, {}, {}, [])
+        self.value_sizes |= {
+            path: step.record.format.bits_per_value / 8 for path, step in choice.steps.items()
+        }
+        self._packer, self.left = Packer(choice), choice.left
+        self.warnings += choice.warnings
+
+    def convert(
+        self, tensors: Mapping[str, Any], *, model: Any, missing_keys: Any, **_: Any
+    ) -> dict[str, Tensor]:
+        """transformers calls this once it has renamed and rearranged some tensors."""
+        try:
+            for path, given in tensors.items():
+                self._take(model, path, given[0] if isinstance(given, list) else given)
+                missing_keys.discard(path)
+        except Exception as error:
+            self.error = self.error or error
+            raise
+        return {}
+
+    def _take(self, model: Any, path: str, tensor: Tensor) -> None:
+        module, _, name = path.rpartition(".")
+        place = Place(model.get_submodule(module), name)
+        if tensor.shape != place.weight.shape:
+            raise ValueError(
+                f"{path} is {tuple(tensor.shape)} in the checkpoint, but the config calls for "
+                f"{tuple(place.weight.shape)}"
+            )
+        if isinstance(tensor, PackedWeight) and path not in self._tied and _fits(place, tensor):
+            kinds.pack(*place, tensor)
+            self.left.pop(path, None)
+        else:
+            values = tensor.dequantize() if isinstance(tensor, PackedWeight) else tensor
+            setattr(*place, nn.Parameter(values))
+            place.weight._is_hf_initialized = True  # type: ignore[attr-defined]
+            if path in self._stored_sizes and path not in self._packer.waiting:
+                self.left[path] = "dequantized"
+        self._arrived.add(path)
+        if path in self._packer.waiting and self._arrived >= {
+            *(fellows := self._packer.fellows(path))
+        }:
+            self._packer.measure(fellows)
+            for each in fellows:
+                self._packer.pack(each)
+
+    def finish(self) -> None:
+        """What still waits was missing from the checkpoint, or has a fellow that was."""
+        self._packer.measure(self._packer.waiting)
+        for path in [*self._packer.waiting]:
+            self._packer.pack(path)
+        if dense := [path for path, reason in self.left.items() if reason == "dequantized"]:
+            self.warnings.append(
+                f"{len(dense)} quantized weights, such as {dense[0]}, are held dense: the model "
+                "ties them, or rearranges them across their blocks"
+            )
+
+
+def _fits(place: Place, weight: PackedWeight) -> bool:
+    """Whether the module can hold it: it is a parameter, whose parts give products side by side."""
+    q, *others = weight.parts
+    is_parameter = place.name in place.module._parameters
+    return (
+        is_parameter
+        and q.ndim > 1
+        and q.axis > -3
+        and (not others or q.axis == kinds.summed_axis(*place))
+    )
+
+
+class Settings(_settings.QuantizationConfigMixin):
+    def __init__(self, intake: Intake | None = None) -> None:
+        self.quant_method, self.intake = _METHOD, intake
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+@_quantizers.register_quantizer(_METHOD)
+class _Quantizer(_quantizers.HfQuantizer):
+    is_trainable = is_compileable = True
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        self.quantization_config.intake.begin(model)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self.quantization_config.intake.value_sizes
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """transformers divides a model among devices by this, and reserves memory on each."""
+        return self.quantization_config.intake.value_sizes.get(param_name, param.element_size())
+
+    def get_quantize_ops(self) -> Intake:
+        return self.quantization_config.intake
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        raise ValueError(
+            "no loader would read what transformers writes of a packed model; use "
+            "lowprec.torch.save_pretrained(model, folder)"
+        )
+
+
+def mark_packed(model: Any) -> None:
+    """Leave only the quantizer, to refuse saving. The other marks would forbid `.half()`."""
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module.hf_quantizer = _Quantizer(Settings())
+            for mark in (
+                "is_quantized",
+                "quantization_method",
+                "quantization_config",
+                "_is_quantized",
+            ):
+                vars(module).pop(mark, None)
+                vars(module.config).pop(mark, None)

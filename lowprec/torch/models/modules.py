@@ -1,0 +1,235 @@
+"""Modules whose weights are packed. Each field of a weight is a buffer, as in `weight_scale`."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from lowprec import api
+from lowprec.core import dtypes
+from lowprec.files.manifest import Record
+from lowprec.formats import Format, as_format
+from lowprec.interop import is_compiling
+from lowprec.interop.torch import DTYPES
+from lowprec.products.pytorch import gradient
+from lowprec.products.pytorch.labels import label_of, read_label
+from lowprec.products.pytorch.repeated import Multiplier
+from lowprec.quantized import Header, QuantizedArray
+from lowprec.torch.models import parts as packed
+from lowprec.torch.models.weights import READ_ONLY, PackedWeight, as_autocast
+
+
+class _Part(NamedTuple):
+    """Plain values, since a compiled graph checks each of them before every run."""
+
+    settings: str  # Those of its header, as the right operand of a product.
+    length: int
+    buffers: tuple[str, ...]
+
+    def over(self, arrays: list[Tensor]) -> QuantizedArray:
+        _, (header,) = read_label(self.settings, [self.length])
+        return QuantizedArray._wrap(header, arrays)
+
+
+class _Pack(NamedTuple):
+    parts: tuple[_Part, ...]
+    is_transposed: bool  # Whether the weight is `[in, out]`, as a product takes it.
+    dtype: torch.dtype
+
+
+class Packed(nn.Module):
+    """Mixed into the class of a module that has packed weights."""
+
+    _packs: dict[str, _Pack]
+    _multipliers: dict[str, Multiplier]  # Each serves for as long as its part has the same buffers.
+
+    def _weight(self, name: str) -> Tensor:
+        pack = self._packs[name]
+        parts = tuple([part.over([self._buffers[n] for n in part.buffers]) for part in pack.parts])
+        parts = parts if pack.is_transposed else packed.transposed(parts)
+        if is_compiling():
+            return packed.values_of(parts, pack.dtype)
+        return PackedWeight(parts, pack.dtype)
+
+    def _multiply(self, name: str, x: Tensor, bias: Any = None, offsets: Any = None) -> Tensor:
+        pack = self._packs[name]
+        if x.is_meta:
+            return x.new_empty(
+                *x.shape[:-1], self._weight(name).shape[-1 if pack.is_transposed else -2]
+            )
+        x = as_autocast(x)
+        if len(pack.parts) == 1:
+            return self._by_part(pack.parts[0], x, bias, offsets)
+        y = torch.cat([self._by_part(part, x, None, offsets) for part in pack.parts], -1)
+        return y if bias is None else y + bias.to(y.dtype)
+
+    def _by_part(self, part: _Part, x: Tensor, bias: Any, offsets: Any) -> Tensor:
+        arrays: Any = [self._buffers[name] for name in part.buffers]
+        if is_compiling():
+            label = label_of(dtypes.float_name(x.dtype), part.settings)
+            return gradient.OPERATOR(label, [part.length], x, arrays, bias, offsets)
+        multiplier = self._multipliers.get(part.buffers[0])
+        if multiplier is None or not all(map(operator.is_, arrays, multiplier.q._arrays)):
+            multiplier = self._multipliers[part.buffers[0]] = Multiplier(part.over(arrays))
+        return multiplier(x, bias, offsets)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self).get("_packs", ()):
+            return super().__setattr__(name, value)
+        old = self._weight(name)
+        if not isinstance(value, QuantizedArray | PackedWeight):
+            raise RuntimeError(READ_ONLY)
+        if tuple(value.shape) != old.shape:
+            raise ValueError(f"{name} is {tuple(old.shape)}, but was given {tuple(value.shape)}")
+        if isinstance(value, QuantizedArray):
+            value = PackedWeight((value.to("torch", old.device),), old.dtype)
+        hold(self, name, value, self._packs[name].is_transposed)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Codes and scales move with the module, but keep their dtypes."""
+        self._multipliers.clear()
+        fields = {id(self._buffers[name]) for name in self._field_names()}
+        for name, pack in self._packs.items():
+            weight = self._weight(name)
+            dtype = fn(torch.empty(0, dtype=pack.dtype, device=weight.device)).dtype
+            if dtype != pack.dtype:
+                hold(self, name, PackedWeight(weight.parts, dtype), pack.is_transposed)
+
+        def sparing_fields(tensor: Tensor) -> Tensor:
+            if id(tensor) in fields and (like := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(like.device)
+            return fn(tensor)
+
+        return super()._apply(sparing_fields, recurse)
+
+    def _field_names(self) -> list[str]:
+        return [n for pack in self._packs.values() for part in pack.parts for n in part.buffers]
+
+    def packed_weights(self) -> dict[str, Tensor]:
+        """By name, and as the model's checkpoints lay them out."""
+        return {name: self._weight(name) for name in self._packs}
+
+    def state_names(self) -> list[str]:
+        """Those in its state dict that take the place of the packed weights."""
+        return [*self._field_names(), *(f"{name}_format" for name in self._packs)]
+
+    def _formats(self, name: str) -> str:
+        return " ".join(part.settings.partition(" ")[0] for part in self._packs[name].parts)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """With the format's name, since the fields of two formats may look alike."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._packs:
+            text = list(self._formats(name).encode())
+            destination[f"{prefix}{name}_format"] = torch.tensor(
+                text, dtype=torch.uint8, device="cpu"
+            )
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        *_, errors = arguments
+        for name in self._packs:
+            text = state.pop(f"{prefix}{name}_format", None)
+            if text is not None and (saved := bytes(text.tolist()).decode()) != self._formats(name):
+                errors.append(f"{prefix}{name} is {self._formats(name)}, but was saved as {saved}")
+                return
+        self._multipliers.clear()
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_multipliers": {}}
+
+    def extra_repr(self) -> str:
+        formats = [f"{name}={self._formats(name)}" for name in self._packs]
+        return ", ".join(filter(None, [super().extra_repr(), *formats]))
+
+
+def _weight_property(name: str) -> Any:
+    return property(lambda self: self._weight(name))
+
+
+class QuantizedLinear(Packed, nn.Linear):
+    """`nn.Linear` with a frozen, packed weight. Gradients reach its input and its bias.
+
+    `weight` is a read-only tensor, and `weight.quantized` has the codes. To change them, assign
+    a `QuantizedArray` to `weight`.
+    """
+
+    was_transposed = False  # Whether its model's checkpoints hold it as `[in, out]`.
+    weight = _weight_property("weight")
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        format: Format | str = "int4",
+    ) -> None:
+        self.__setstate__(vars(nn.Linear(in_features, out_features, bias, device, dtype)))
+        self._round(self._parameters["weight"], as_format(format))
+
+    def _round(self, weight: Any, format: Format) -> None:
+        q = unfilled(weight, format) if weight.is_meta else api.quantize(weight.detach(), format)
+        hold(self, "weight", PackedWeight((q,), weight.dtype), False)
+
+    def packed_weights(self) -> dict[str, Tensor]:
+        return {"weight": self.weight.T if self.was_transposed else self.weight}
+
+    def reset_parameters(self) -> None:
+        old, has_bias = self.weight, self.bias is not None
+        fresh = nn.Linear(self.in_features, self.out_features, has_bias, old.device, old.dtype)
+        self._round(fresh.weight, old.parts[0].format)
+        if has_bias:
+            self.bias.detach().copy_(fresh.bias.detach())
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._multiply("weight", input, self.bias)
+
+
+def unfilled(weight: Tensor, format: Format, axis: int = -1, batch_dims: int = 0) -> QuantizedArray:
+    """What quantizing a weight on the meta device gives."""
+    shape, dtype = tuple(weight.shape), dtypes.float_name(weight.dtype)
+    fields = Record(format, shape, dtype, axis).fields(batch_dims).values()
+    arrays = [torch.empty(shape, dtype=DTYPES[dtype], device="meta") for shape, dtype in fields]
+    return QuantizedArray._wrap(Header.of(format, dtype, shape, axis, "compact"), arrays)
+
+
+def hold(module: Any, name: str, weight: PackedWeight, is_transposed: bool) -> None:
+    """Put a weight's fields in the place of the parameter, or the packed weight, of that name."""
+    packs = vars(module).setdefault("_packs", {})
+    vars(module)["_multipliers"] = {}
+    module._parameters.pop(name, None)
+    for part in packs[name].parts if name in packs else ():
+        for buffer in part.buffers:
+            del module._buffers[buffer]
+    parts = []
+    for index, q in enumerate(weight.parts if is_transposed else packed.transposed(weight.parts)):
+        stem = name if len(weight.parts) == 1 else f"{name}_{index}"
+        buffers = tuple(f"{stem}_{field}" for field in q._header.names)
+        module._buffers.update(zip(buffers, q._arrays, strict=True))
+        format, _, *rest = q._header.settings()
+        settings = label_of(format, dtypes.float_name(weight.dtype), *rest)
+        parts.append(_Part(settings, q._header.length, buffers))
+    packs[name] = _Pack(tuple(parts), is_transposed, weight.dtype)
+
+
+@functools.cache
+def packed_class(mixin: Any, dense: type, names: tuple[str, ...]) -> type:
+    """`dense`, with the named parameters packed. It keeps its name, which transformers goes by."""
+
+    def __reduce_ex__(self: Packed, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (mixin, dense, names), self.__getstate__()
+
+    members: dict[str, Any] = {name: _weight_property(name) for name in names}
+    members |= {"dense_class": dense, "__reduce_ex__": __reduce_ex__}
+    return type(dense.__name__, (mixin, dense), members)
+
+
+def _blank(mixin: type, dense: type, names: tuple[str, ...]) -> Any:
+    """Pickles name this, since they cannot name a class that is made at run time."""
+    return object.__new__(packed_class(mixin, dense, names))

@@ -1,0 +1,170 @@
+"""Writing a packed model through `convert`'s writer, with the codes that it holds."""
+
+import copy
+import importlib
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from lowprec import interop
+from lowprec.checkpoints import experts
+from lowprec.checkpoints.api import SHARD_SIZE, byte_count
+from lowprec.checkpoints.conversion import plan_unchanged
+from lowprec.checkpoints.devices import Cpu
+from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
+from lowprec.checkpoints.families import family_of
+from lowprec.checkpoints.locate import CONFIG, CONFIG_LIMIT, Location
+from lowprec.checkpoints.model import Model
+from lowprec.checkpoints.output import Output
+from lowprec.checkpoints.steps import Stage
+from lowprec.checkpoints.weight import Weight, assembled
+from lowprec.core.arguments import check_choice
+from lowprec.files.documents import read_object
+from lowprec.files.manifest import Record
+from lowprec.torch.models.choosing import check_model, dtype_name, model_dtype, warn
+from lowprec.torch.models.modules import Packed
+from lowprec.torch.models.weights import PackedWeight
+
+
+def save_pretrained(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    target: str = DEFAULT_TARGET,
+    max_shard_size: int | str = SHARD_SIZE,
+) -> None:
+    """Write a checkpoint with exactly the codes that the model holds, or raise and write nothing.
+
+    `target` is that of `lowprec convert`; "lowprec" holds any format. A checkpoint that is already
+    in the folder is replaced, and other files, such as a tokenizer's, stay.
+    """
+    check_model(model)
+    check_choice("target", target, TARGETS)
+    shard_bytes, state = byte_count(str(max_shard_size)), _state_of(model)
+    dtype = model_dtype(state.values())
+    with tempfile.TemporaryDirectory() as temporary:
+        config = _write_configs(model, dtype, Path(temporary))
+        weights = _weights(_as_published(model, state) if config else state, config)
+        source = Model(Location([], Path(temporary), {}), config, weights, dtype, [])
+        conversion = plan_unchanged(source, target)
+        output = Output(conversion, Path(folder), force=True)
+        output.write([Stage(conversion.steps, {})], Cpu(), shard_bytes, lambda count: None)
+    findings = [finding.text for finding in conversion.findings]
+    warn([*conversion.warnings, *findings, *output.warnings])
+
+
+def _state_of(model: nn.Module) -> dict[str, Tensor]:
+    """The dense model's state dict, with each tied weight once."""
+    state = model.state_dict()
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        if hasattr(module, "base_layer"):
+            raise ValueError(
+                f"{path} has an adapter, which a checkpoint cannot hold; save the adapter by "
+                "itself, and unload it"
+            )
+        if isinstance(module, Packed):
+            for name in module.state_names():
+                del state[prefix + name]
+            state |= {prefix + name: weight for name, weight in module.packed_weights().items()}
+    for name, first in (getattr(model, "all_tied_weights_keys", None) or {}).items():
+        if name in state and first in state and _is_same(state[name], state[first]):
+            del state[name]
+    if absent := [name for name, tensor in state.items() if tensor.is_meta]:
+        raise ValueError(f"{absent[0]} is on the meta device, so it has no values to save")
+    return state
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return not isinstance(a, PackedWeight) and a.data_ptr() == b.data_ptr()
+
+
+def _write_configs(model: Any, dtype: str, folder: Path) -> dict[str, Any]:
+    """Those of a transformers model. Any but the one returned are then copied as companions."""
+    if not hasattr(getattr(model, "config", None), "save_pretrained"):
+        return {}
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for level in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if level is not None:
+            level.dtype = dtype
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    return read_object(folder / CONFIG, CONFIG_LIMIT)
+
+
+def _as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Named and arranged as the model's own checkpoints, unless that would unpack a weight.
+
+    transformers also reads a model's state dict as it is.
+    """
+    loading: Any = importlib.import_module("transformers.core_model_loading")
+    published = loading.revert_weight_conversion(model, dict(state))
+    is_kept = _packed_values(published) == _packed_values(state)
+    is_whole = all(
+        len(w.parts) == 1 or w.ndim == 3 for w in published.values() if isinstance(w, PackedWeight)
+    )
+    return published if is_kept and is_whole else state
+
+
+def _packed_values(state: dict[str, Tensor]) -> int:
+    return sum(tensor.numel() for tensor in state.values() if isinstance(tensor, PackedWeight))
+
+
+class _Held(NamedTuple):
+    """A tensor that is read as one in a file is, when its turn comes."""
+
+    tensor: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes
+
+    def slab(self, index: int) -> "_Held":
+        return _Held(self.tensor[index : index + 1])
+
+    def read(self, empty: Any = None) -> np.ndarray:
+        return interop.convert(self.tensor.detach().contiguous(), "numpy", None)
+
+
+def _weights(state: dict[str, Tensor], config: dict[str, Any]) -> list[Weight]:
+    """Experts whose gate and up cannot be one result are written as a matrix each."""
+    outlines = [
+        Weight(n, tuple(t.shape), dtype_name(t), None, {}, NotImplemented) for n, t in state.items()
+    ]
+    stacks = experts.stacks(outlines, family_of(config).experts)
+    in_parts = [w for w in outlines if len(getattr(state[w.name], "parts", ())) > 1]
+    apart, weights = set(map(experts.module_of, in_parts)), list[Weight]()
+    for name, tensor in state.items():
+        if (stack := stacks.get(name)) and experts.module_of(stack.weight) in apart:
+            oriented = tensor.mT if stack.is_transposed else tensor
+            sides = oriented.chunk(len(stack.projections), 1)
+            matrices = (side[index] for index in range(len(tensor)) for side in sides)
+            weights += map(_weight, stack.split_names(), matrices)
+        else:
+            weights.append(_weight(name, tensor))
+    return weights
+
+
+def _weight(name: str, tensor: Tensor) -> Weight:
+    shape, dtype = tuple(tensor.shape), dtype_name(tensor)
+    if not isinstance(tensor, PackedWeight):
+        return Weight(name, shape, dtype, None, {"data": _Held(tensor)}, lambda data: data)
+    q, *others = tensor.parts
+    if others:
+        raise ValueError(
+            f"{name} is joined from weights with scales of their own, so it cannot be saved"
+        )
+    held = dict(zip(q._header.names, map(_Held, q._arrays), strict=True))
+    record = Record(q.format, shape, dtype, q.axis, q.scale_layout)
+    return Weight(name, shape, dtype, q.format, held, partial(assembled, record), axis=q.axis)
