@@ -1,0 +1,72 @@
+"""How a linear layer's operands are cast in training, whatever the framework."""
+
+import dataclasses
+from dataclasses import KW_ONLY, dataclass
+
+from lowprec.core.arguments import check_choice, check_flag, is_integer
+from lowprec.formats import Format, as_format
+
+_OPERANDS = ("input", "weight", "gradient")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The formats of a layer's input, its weight and its output's gradient. None leaves one dense.
+
+    `stochastic` rounds the gradient stochastically. `hadamard` rotates both operands of the
+    weight's gradient, in runs of that many tokens. `history` delays the scales: each comes from
+    that many past steps.
+    """
+
+    input: Format | str | None
+    weight: Format | str | None
+    gradient: Format | str | None
+    _: KW_ONLY
+    stochastic: bool = False
+    hadamard: int | None = None
+    history: int | None = None
+
+    def __post_init__(self) -> None:
+        formats = {n: as_format(own) for n in _OPERANDS if (own := getattr(self, n)) is not None}
+        for name, format in formats.items():
+            object.__setattr__(self, name, format)
+        check_flag("stochastic", self.stochastic)
+        if self.stochastic and "gradient" not in formats:
+            raise ValueError("stochastic is True, but gradient is None, so nothing is rounded")
+        if self.hadamard is not None:
+            self._check_rotation(formats)
+        if self.history is not None:
+            self._check_delay(formats)
+
+    def _check_rotation(self, formats: dict[str, Format]) -> None:
+        for name in ("input", "gradient"):
+            if name not in formats:
+                raise ValueError(f"hadamard is {self.hadamard!r}, but {name} is None; give both")
+            if formats[name].hadamard:
+                raise ValueError(f"hadamard is given, but {formats[name]} has its own rotation")
+            dataclasses.replace(formats[name], hadamard=self.hadamard)  # type: ignore[call-arg]
+
+    def _check_delay(self, formats: dict[str, Format]) -> None:
+        if not is_integer(self.history) or self.history < 1:  # type: ignore[operator]
+            raise ValueError(f"history is {self.history!r}; it must be a count of steps, or None")
+        for name, format in formats.items():
+            if format._family != "fp8" or not format._scheme.is_per_tensor:
+                raise ValueError(f"{name} is {format}; with history it must be per-tensor FP8")
+            if self.hadamard or format.hadamard:
+                raise ValueError("history is given with a rotation, which delayed scales lack")
+
+
+NAMED = {
+    "fp8-blockwise": Recipe("fp8-1x128", "fp8-128x128", "fp8-1x128"),
+    "fp8-current": Recipe("fp8", "fp8", "fp8-e5m2"),
+    "fp8-delayed": Recipe("fp8", "fp8", "fp8-e5m2", history=1024),
+    "mxfp8": Recipe("mxfp8", "mxfp8", "mxfp8"),
+    "nvfp4": Recipe("nvfp4", "nvfp4-16x16", "nvfp4", stochastic=True, hadamard=16),
+}
+
+
+def as_recipe(recipe: Recipe | str) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    check_choice("recipe", recipe, NAMED)
+    return NAMED[recipe]
