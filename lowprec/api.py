@@ -179,6 +179,10 @@ def fake_quantize(
     options = Options(
         scale_layout, amax, rounding, seed, noop, batch_dims, search, importance, scale, offset
     )
+    if hasattr(x, "placements") or hasattr(x, "trigger_wait"):
+        import lowprec.dtensors as dtensors
+
+        return dtensors.fake_quantize(x, format, _one_axis(axis), options, out)
     return engine.fake_quantize(x, format, _one_axis(axis), options, out)
 
 

@@ -38,6 +38,18 @@ class Recipe:
         if self.history is not None:
             self._check_delay(formats)
 
+    def __str__(self) -> str:
+        for name, recipe in NAMED.items():
+            if recipe == self:
+                return name
+        formats = [repr(own and str(own)) for own in (self.input, self.weight, self.gradient)]
+        options = {
+            "stochastic": self.stochastic,
+            "hadamard": self.hadamard,
+            "history": self.history,
+        }
+        return f"Recipe({', '.join(formats + [f'{n}={own}' for n, own in options.items() if own])})"
+
     def _check_rotation(self, formats: dict[str, Format]) -> None:
         for name in ("input", "gradient"):
             if name not in formats:

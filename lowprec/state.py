@@ -197,8 +197,11 @@ class DelayedScaling(_State):
 
     def update(self) -> None:
         """Take a new scale from the history and start a new step, with no synchronization."""
-        operation, shape = _updating(*self._settings), tuple(self.amax_history.shape)
-        dispatch.run(*self._place(), operation, shape, *self._arrays)
+        shape = tuple(self.amax_history.shape)
+        dispatch.run(*self._place(), self._operation(), shape, *self._arrays)
+
+    def _operation(self) -> UpdateScale:
+        return _updating(*self._settings)
 
     def state_dict(self) -> dict[str, Any]:
         """The scale and history as Python floats. Reading them waits for the device."""

@@ -18,7 +18,7 @@ LAYERS = [
     {"quantized", "state", "blocked"},
     {"pair", "shards"},
     {"engine", "files"},
-    {"products", "feedback", "recipes"},
+    {"products", "feedback", "recipes", "dtensors"},
     {"api"},
     {"checkpoints", "compat", "jax", "torch"},
     {"cli", "__init__"},

@@ -1,35 +1,51 @@
 """A linear layer whose three matrix products run in low precision."""
 
 import dataclasses
-import fnmatch
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from lowprec.api import amax, fake_quantize
+from lowprec.dtensors import arrived, from_shard, grain_of, largest_among
 from lowprec.formats import FP8, Format, as_format
-from lowprec.torch.training import linear
+from lowprec.recipes import Recipe, as_recipe
+from lowprec.torch import parallel, training
+from lowprec.torch.outlines import DENSE
+from lowprec.torch.stateful import ROLES, Stateful
 
-_DEFAULT_FORMAT = "fp8-1x128"
+
+class _Default(str):
+    """A name that can be told from the same one given by a caller."""
+
+
+DEFAULT_FORMAT = _Default("fp8-1x128")
 
 
 class _Formats(NamedTuple):
-    """By name, which is how they cross into a compiled graph."""
+    """By name, which is how they cross into a compiled graph. Pickles name this class."""
 
     activation: str
     weight: str
     gradient: str
 
-    @classmethod
-    def choose(cls, format: Any, weight_format: Any, gradient_format: Any) -> "_Formats":
-        format = as_format(format)
-        if weight_format is None:
-            has_squares = isinstance(format, FP8) and format.block == (1, 128)
-            weight_format = dataclasses.replace(format, block=(128, 128)) if has_squares else format
-        if gradient_format is None:
-            gradient_format = format
-        return cls(str(format), str(as_format(weight_format)), str(as_format(gradient_format)))
+
+def choose_casts(
+    format: Any, weight_format: Any, gradient_format: Any, recipe: Any
+) -> Recipe | _Formats:
+    """What `Linear._use` takes, from the keywords of `Linear`."""
+    if recipe is not None:
+        if format is not DEFAULT_FORMAT or (weight_format, gradient_format) != (None, None):
+            raise ValueError("recipe is given with a format, but it names all three; drop one")
+        return as_recipe(recipe)
+    format = as_format(format)
+    if weight_format is None:
+        has_squares = isinstance(format, FP8) and format.block == (1, 128)
+        weight_format = dataclasses.replace(format, block=(128, 128)) if has_squares else format
+    if gradient_format is None:
+        gradient_format = format
+    return _Formats(str(format), str(as_format(weight_format)), str(as_format(gradient_format)))
 
 
 def _product_dtype(input: Tensor, weight: Tensor) -> Any:
@@ -45,13 +61,17 @@ def _product_dtype(input: Tensor, weight: Tensor) -> Any:
     return dtype
 
 
-class Linear(nn.Linear):
+class Linear(nn.Linear, Stateful):
     """`nn.Linear`, with the same parameters, whose forward and backward products are quantized.
 
-    `format` is that of the activations, and of the weight and gradients unless they are given
-    their own. FP8 in 1×128 blocks takes 128×128 blocks for the weight. Only quantized activations
-    are kept for the backward pass.
+    `recipe` is a `Recipe` or the name of one. Or else `format` is that of the activations, and of
+    the weight and gradients unless they are given their own. It is by default FP8 in 1×128 blocks,
+    which takes 128×128 blocks for the weight.
     """
+
+    # A layer that was given formats, or was pickled by an earlier release, may have neither.
+    _recipe: Recipe | None = None
+    _options: tuple[str, ...] = ()  # The settings that follow the formats.
 
     def __init__(
         self,
@@ -61,57 +81,127 @@ class Linear(nn.Linear):
         device: Any = None,
         dtype: Any = None,
         *,
-        format: Format | str = _DEFAULT_FORMAT,
+        format: Format | str = DEFAULT_FORMAT,
         weight_format: Format | str | None = None,
         gradient_format: Format | str | None = None,
+        recipe: Recipe | str | None = None,
     ) -> None:
+        casts = choose_casts(format, weight_format, gradient_format, recipe)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._formats = _Formats.choose(format, weight_format, gradient_format)
+        self._use(casts)
+
+    @property
+    def recipe(self) -> Recipe:
+        """Setting another starts any delayed scales and random state anew."""
+        return self._recipe or Recipe(*self._formats)
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | str) -> None:
+        self._use(as_recipe(recipe))
+
+    def _use(self, casts: Recipe | _Formats) -> None:
+        if casts == self._recipe:
+            return
+        self._clear()
+        self._recipe, self._options = None, ()
+        if isinstance(casts, _Formats):
+            self._formats = casts
+            return
+        formats = [getattr(casts, role) or DENSE for role in ROLES.values()]
+        self._recipe, self._formats = casts, _Formats(*map(str, formats))
+        words = {"stochastic": casts.stochastic, "delayed": casts.history}
+        words[f"hadamard={casts.hadamard}"] = casts.hadamard
+        self._options = tuple([word for word, is_set in words.items() if is_set])
+        self._start(casts)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
+        weight, bias, formats = self.weight, self.bias, self._formats
+        if weight.is_meta:
+            return functional.linear(input, weight, bias)
         dtype = _product_dtype(input, weight)
         if input.ndim == 0 or input.shape[-1] != weight.shape[1]:
             raise ValueError(
                 f"input has shape {tuple(input.shape)}; its last size must be {weight.shape[1]}"
             )
-        y = linear(input, weight, self._formats, dtype)
+        cast = () if self._kept is None else self._kept.fresh(self)
+        if self._is_straight_through():
+            weight = _with_gradient_of(weight, cast[0]) if cast else self._round_weight()
+            return functional.linear(self._round_input(input), weight, bias)
+        settings = formats if self._recipe is None else self._settings()
+        state = self._state_tensors()
+        if hasattr(weight, "placements"):
+            y = parallel.on_shards(
+                lambda x, w, more: training.linear(x, w, (*settings, *more), dtype, state, cast),
+                input,
+                weight,
+            )
+        else:
+            y = training.linear(input, weight, settings, dtype, state, cast)
         return y if bias is None else y + (bias if bias.dtype == dtype else bias.to(dtype))
 
+    def _is_straight_through(self) -> bool:
+        """With a dense gradient, the backward pass uses the values that the forward pass did."""
+        return self._formats[2] == DENSE and not self._options
+
+    def _round_weight(self) -> Tensor:
+        format = self._formats.weight
+        return self.weight if format == DENSE else fake_quantize(self.weight, format)
+
+    def _round_input(self, input: Tensor) -> Tensor:
+        format, shared = self._formats.activation, None
+        if format == DENSE:
+            return input
+        rows, _, has_amax, run = grain_of(format)
+        x = input.reshape(-1, input.shape[-1]) if rows > 1 else input
+        if has_amax and (groups := self._lockstep_groups()):
+            local: Any = x.detach()
+            if hasattr(local, "placements"):
+                groups, local = groups + parallel.mesh_groups(local), local.to_local()
+            shared = largest_among(amax(arrived(local), hadamard=run or None), groups)
+        x = fake_quantize(x, format, amax=shared)
+        return x.view(input.shape) if rows > 1 else x
+
+    def _cast_weight(self) -> list[Tensor]:
+        """What `reuse_weights` keeps."""
+        weight: Any = self.weight
+        if self._formats.weight == DENSE:
+            return []
+        if self._is_straight_through():
+            return [self._round_weight().detach()]
+        settings = (*self._formats, *self._options)
+        if hasattr(weight, "placements"):
+            weight, settings = weight.to_local(), settings + parallel.weight_settings(weight)
+        return training.cast_weight(weight, settings, self._state_tensors())
+
+    def _lockstep_groups(self) -> tuple[str, ...]:
+        """As for `SyncBatchNorm`, a layer in `eval()` mode may run on one rank alone."""
+        peers = self._peers
+        return peers.groups if peers.groups and peers.in_lockstep and self.training else ()
+
+    def _settings(self) -> tuple[str, ...]:
+        words = [*self._formats, *self._options]
+        if "delayed" in self._options and (self.training or torch.is_grad_enabled()):
+            words.append("recording")
+        if "stochastic" in self._options:
+            words.append(self._peers.noise)
+        for group in self._lockstep_groups():
+            words += ["x=" + group, "dy=" + group]
+        return tuple(words)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("format", "weight_format", "gradient_format"):
+            raise AttributeError(f"{name} cannot be set on a layer; set its recipe instead")
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
-        formats = "format={}, weight_format={}, gradient_format={}".format(*self._formats)
-        return f"{super().extra_repr()}, {formats}"
+        casts = "format={}, weight_format={}, gradient_format={}".format(*self._formats)
+        if self._recipe is not None:
+            casts = f"recipe={self._recipe}"
+        return f"{super().extra_repr()}, {casts}"
 
 
-def swap_linear(
-    model: nn.Module,
-    format: Format | str = _DEFAULT_FORMAT,
-    *,
-    weight_format: Format | str | None = None,
-    gradient_format: Format | str | None = None,
-    skip: str | Iterable[str] = (),
-) -> nn.Module:
-    """Turn each `nn.Linear` of a model into a `Linear`, in place, and return the model.
-
-    `skip` names layers to leave, as `named_modules` does, with `*` as a wildcard. Subclasses of
-    `nn.Linear` are left too, since they may compute something else.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is of type {type(model).__name__}; it must be an nn.Module")
-    formats = _Formats.choose(format, weight_format, gradient_format)
-    modules = model.named_modules(remove_duplicate=False)
-    layers = {name: module for name, module in modules if isinstance(module, nn.Linear)}
-    skipped = set()
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        matches = {layer for name, layer in layers.items() if fnmatch.fnmatchcase(name, pattern)}
-        if not matches:
-            raise ValueError(
-                f"skip has {pattern!r}, which matches no linear layer; their names begin "
-                f"{list(layers)[:5]}"
-            )
-        skipped |= matches
-    for layer in layers.values():
-        if type(layer) in (nn.Linear, Linear) and layer not in skipped:
-            # The module stays the same object, so its hooks, ties and optimizer state all hold.
-            layer.__class__, layer._formats = Linear, formats
-    return model
+def _with_gradient_of(weight: Any, rounded: Any) -> Tensor:
+    if not hasattr(weight, "placements"):
+        return torch.ops.lowprec.with_gradient_of(weight, rounded)
+    local = torch.ops.lowprec.with_gradient_of(weight.to_local(), rounded.to_local())
+    return from_shard(local, weight.device_mesh, weight.placements, weight.shape)

@@ -1,19 +1,11 @@
-"""A stage of a linear layer: some casts in one call, then some of its three products.
-
-A stage is told by its text, which is also how it crosses into a compiled graph:
-
-    dy=fp8 x.columns=fp8 w=fp8 w.amax -> dw=bfloat16 dx=bfloat16
-
-An input is a dense matrix (x, w or dy), its amax, or the arrays of the matrix quantized along its
-rows or columns. An output is a product, or the arrays of a cast that the caller is to keep.
-"""
+"""A stage of a linear layer: some casts in one call, then some of its three products."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter, lt
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,33 +14,21 @@ from torch.utils.flop_counter import register_flop_formula
 from lowprec import interop
 from lowprec.core.dtypes import itemsize
 from lowprec.core.layout import Field, View, make_plan, reach_of, round_up
+from lowprec.core.operands import OPERANDS
 from lowprec.dispatch.caching import SIGNATURES
 from lowprec.dispatch.direct import DirectCall
 from lowprec.dispatch.torch_operators import define, detached
+from lowprec.dtensors import arrived
 from lowprec.engine.quantizing import plan_cast
-from lowprec.formats import Format
 from lowprec.interop import is_compiling
 from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current, signature_check
 from lowprec.products.pytorch.cublas import ALIGNMENT
 from lowprec.products.pytorch.scaled import product_of
-from lowprec.quantized import Header, Placement, placement_of
+from lowprec.quantized import Header, Placement, QuantizedArray, placement_of
+from lowprec.torch.outlines import AXES, FACTORS, outline_of, stored_shapes
 
-# y = x·wᵀ, dx = dy·w and dw = dyᵀ·x, with blocks along the axis that each one sums over.
-_FACTORS = {
-    "y": ("x.rows", "w.rows"),
-    "dx": ("dy.rows", "w.columns"),
-    "dw": ("dy.columns", "x.columns"),
-}
-_AXES = {"rows": -1, "columns": -2}
+_OPERANDS = ("amax", "multiplier", "history", "draw")
 _RECENT_STAGES = 12  # More than the shapes of layer in most models.
-
-
-def text_of(
-    inputs: Sequence[str], outputs: Sequence[str], formats: dict[str, str], dtype: str
-) -> str:
-    """`formats` are those of the three matrices, and `dtype` is that of the products."""
-    taken = [n if n.endswith("amax") else f"{n}={formats[n.partition('.')[0]]}" for n in inputs]
-    return " ".join([*taken, "->", *[f"{n}={dtype}" if n in _FACTORS else n for n in outputs]])
 
 
 def run(text: str, tensors: list[Tensor], is_operator: bool = False) -> list[Tensor]:
@@ -56,6 +36,8 @@ def run(text: str, tensors: list[Tensor], is_operator: bool = False) -> list[Ten
     for is_same, stage in () if is_watched else _recent(text):
         if is_same(*tensors):
             return stage.run(tensors)
+    if not is_watched and any(hasattr(tensor, "trigger_wait") for tensor in tensors):
+        return run(text, list(map(arrived, tensors)), is_operator)
     if not is_operator and True in [interop.adopt(t, "input")[0].is_traced for t in tensors]:
         return torch.ops.lowprec.stage(text, detached(tensors))
     recent = _recent(text)
@@ -70,69 +52,27 @@ def _recent(text: str) -> list[tuple[Callable[..., bool], "_Stage"]]:
     return []
 
 
-class _Outline(NamedTuple):
-    """What a text says."""
-
-    formats: dict[str, Format]  # Of each matrix.
-    inputs: dict[str, slice]  # Where the tensors of each are.
-    casts: dict[str, list[str]]  # For each dense matrix, its sides that are needed.
-    products: dict[str, str]  # The dtype of each.
-    kept: list[str]
-
-    def format_of(self, operand: str) -> Format:
-        return self.formats[operand.partition(".")[0]]
-
-
-@functools.cache
-def _outline(text: str) -> _Outline:
-    taken, given = (
-        dict(word.partition("=")[::2] for word in part.split()) for part in text.split("->")
-    )
-    formats = {name.partition(".")[0]: Format.parse(own) for name, own in taken.items() if own}
-    inputs, end = {}, 0
-    for name in taken:
-        matrix, _, side = name.partition(".")
-        start, end = end, end + (len(formats[matrix]._scheme.field_names) if side in _AXES else 1)
-        inputs[name] = slice(start, end)
-    products = {name: dtype for name, dtype in given.items() if dtype}
-    kept = [name for name in given if name not in products]
-    needed = {*kept, *[factor for name in products for factor in _FACTORS[name]]}
-    casts = {
-        matrix: [side for side in _AXES if f"{matrix}.{side}" in needed]
-        for matrix in formats
-        if matrix in inputs
-    }
-    return _Outline(formats, inputs, casts, products, kept)
-
-
-def _stored_shapes(outline: _Outline, shapes: Sequence[Any]) -> dict[str, tuple[Any, Any]]:
-    """Of each quantized operand, with its blocked axis last. Sizes may be symbolic."""
-    stored = {}
-    for matrix, sides in outline.casts.items():
-        rows, columns = shapes[outline.inputs[matrix].start]
-        for side in sides:
-            stored[f"{matrix}.{side}"] = (rows, columns) if side == "rows" else (columns, rows)
-    for name in outline.products:
-        for own, other in itertools.permutations(_FACTORS[name]):
-            if own not in stored:
-                stored[own] = shapes[outline.inputs[own].start][0], stored[other][1]
-    return stored
-
-
 class _Stage:
     """Prepared for the views of its inputs. Its arrays lie in one row: those, then the casts."""
 
     def __init__(self, text: str, *views: View) -> None:
-        outline, self._device = _outline(text), views[0].device
+        outline, self._device = outline_of(text), views[0].device
         if others := {view.device for view in views} - {self._device}:
             raise ValueError(
                 f"Linear's operands are on {interop.device_label(self._device)} and on "
                 f"{interop.device_label(others.pop())}; they must be together"
             )
-        shapes = _stored_shapes(outline, [view.shape for view in views])
+        shapes = stored_shapes(outline, [view.shape for view in views])
         placements, spans, fields = {}, dict(outline.inputs), list[Field]()
+        self._recorded = len(outline.delayed)
+        for source in outline.delayed:
+            spans[f"{source}.history"] = slice(len(views), len(views) + 1)
+            views += (View("float32", (1,), (1,), self._device),)
         for name, shape in shapes.items():
-            header = Header.of(outline.format_of(name), "float32", shape, -1, "gemm")
+            if name not in outline.formats:
+                spans[name] = spans[name.partition(".")[0]]
+                continue
+            header = Header.of(outline.formats[name], "float32", shape, -1, "gemm")
             if name in spans:
                 placements[name] = placement_of(header, shape, FRAMEWORK, *views[spans[name]])
             else:
@@ -141,33 +81,50 @@ class _Stage:
                 fields += placements[name].plan.fields.values()
                 spans[name] = slice(start, len(views) + len(fields))
 
-        requests, self._read = [], list[int]()
-        for matrix, sides in outline.casts.items():
-            x, *amax = [spans[name].start for name in (matrix, f"{matrix}.amax") if name in spans]
-            given = tuple([("amax", views[place].dtype) for place in amax])
-            axes, format = tuple([_AXES[side] for side in sides]), outline.formats[matrix]
-            requests.append(plan_cast(FRAMEWORK, views[x], format, axes, "gemm", given).request)
-            self._read += x, *amax
-        self._cast = DirectCall(FRAMEWORK, self._device, requests)
+        requests, self._read, self._numbers = [], list[int](), list[int]()
+        for source, factors in outline.casts.items():
+            places = {n: spans[key].start for n in _OPERANDS if (key := f"{source}.{n}") in spans}
+            given = [_given(name, views[place]) for name, place in places.items()]
+            if "draw" in places:
+                given.append(("tensor_index", None))
+                self._numbers.append(outline.rank)
+            x, format = spans[source].start, outline.formats[factors[0]]
+            axes = tuple([AXES[factor.partition(".")[2]] for factor in factors])
+            cast = plan_cast(FRAMEWORK, views[x], format, axes, "gemm", tuple(given))
+            requests.append(cast.request)
+            self._read += x, *places.values()
+        self._cast = DirectCall(FRAMEWORK, self._device, requests) if requests else None
 
         self._products, results = [], []
         for name, dtype in outline.products.items():
-            a, b = _FACTORS[name]
+            a, b = FACTORS[name]
             if shapes[a][1] != shapes[b][1]:
                 raise ValueError(f"{a} is {shapes[a]} and {b} is {shapes[b]}, which do not fit")
-            product = product_of(placements[a], placements[b], dtype)
+            if a in placements and b in placements:
+                product = product_of(placements[a], placements[b], dtype)
+            else:
+                pair = [(each, placements.get(each)) for each in (a, b)]
+                product = functools.partial(_multiply_dense, pair, dtype)
             self._products.append((product, spans[a], spans[b]))
             results.append(Field((shapes[a][0], shapes[b][0]), dtype))
         self._kept = [n for name in outline.kept for n in _places(spans[name])]
 
         self._gemms: Any = [getattr(each, "direct", None) for each, _, _ in self._products]
-        if self._cast.launcher and all(self._gemms):
+        self._launcher = self._cast and self._cast.launcher
+        if (self._launcher or not self._cast) and all(self._gemms):
             self._lay_out(views, fields, results)
         else:
             self._gemms = None
+        self.run = self._run_recording if self._recorded else self._by_address
+
+    def _run_recording(self, tensors: list[Tensor]) -> list[Tensor]:
+        amaxes = [tensors[0].new_zeros(1, dtype=torch.float32) for _ in range(self._recorded)]
+        return self._by_address(tensors + amaxes) + amaxes
 
     def _by_tensor(self, tensors: list[Tensor]) -> list[Tensor]:
-        row = [*tensors, *self._cast.run([tensors[place] for place in self._read])]
+        row = list(tensors)
+        if self._cast:
+            row += self._cast.run([tensors[place] for place in self._read], None, self._numbers)
         products = [multiply(row[a], row[b]) for multiply, a, b in self._products]
         return products + [row[place] for place in self._kept]
 
@@ -193,8 +150,8 @@ class _Stage:
             for n, (_, a, b) in enumerate(self._products)
         ]
 
-    def run(self, tensors: list[Tensor]) -> list[Tensor]:
-        """By address, where the products need nothing padded or dequantized."""
+    def _by_address(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Where the products need nothing padded or dequantized."""
         if self._gemms is None:
             return self._by_tensor(tensors)
         row = list(map(Tensor.data_ptr, tensors))
@@ -204,8 +161,9 @@ class _Stage:
         outputs, stream = self._allocate(), FRAMEWORK.stream(self._device)
         row += map(Tensor.data_ptr, outputs)
         row += *map(row[-1].__add__, self._offsets), stream
-        assert self._cast.launcher
-        self._cast.launcher.run(list(map(row.__getitem__, self._cast_row)), stream, FRAMEWORK)
+        if self._launcher:
+            slots = [*map(row.__getitem__, self._cast_row), *self._numbers]
+            self._launcher.run(slots, stream, FRAMEWORK)
         for gemm, pick in zip(self._gemms, self._gemm_rows, strict=True):
             gemm.run(pick(row))
         return outputs[:-1]
@@ -215,19 +173,41 @@ def _places(span: slice) -> range:
     return range(span.start, span.stop)
 
 
+def _given(name: str, view: View) -> tuple[str, str | None]:
+    field = OPERANDS[name].field
+    if field and (field != (tuple(view.shape), view.dtype) or not view.is_contiguous):
+        raise ValueError(
+            f"Linear's {name} is {view.dtype} {tuple(view.shape)}; it must stay {field.dtype} "
+            f"{field.shape}, so keep the layer's buffers from being cast"
+        )
+    return name, None if field else view.dtype
+
+
+def _multiply_dense(factors: list[Any], dtype: str, *arrays: Sequence[Tensor]) -> Tensor:
+    """A product with a factor that is not quantized, for which the other is dequantized."""
+    matrices = []
+    for (name, q), own in zip(factors, arrays, strict=True):
+        if q is None:
+            matrices.append(FRAMEWORK.astype(own[0] if name.endswith("rows") else own[0].T, dtype))
+        else:
+            matrices.append(QuantizedArray._wrap(q.header, own, q).dequantize(dtype))
+    return FRAMEWORK.product(*detached([matrices[0], matrices[1].T]))
+
+
 _prepare = functools.lru_cache(SIGNATURES)(_Stage)
 
 
 def _fake(text: str, tensors: list[Tensor]) -> list[Tensor]:
-    outline = _outline(text)
-    stored = _stored_shapes(outline, [tensor.shape for tensor in tensors])
+    outline = outline_of(text)
+    stored = stored_shapes(outline, [tensor.shape for tensor in tensors])
     fields: list[tuple[Any, str]] = [
-        ([stored[factor][0] for factor in _FACTORS[name]], dtype)
+        ([stored[factor][0] for factor in FACTORS[name]], dtype)
         for name, dtype in outline.products.items()
     ]
     for name in outline.kept:
-        scheme = outline.format_of(name)._scheme
+        scheme = outline.formats[name]._scheme
         fields += make_plan(scheme, stored[name], -1, "gemm").fields.values()
+    fields += [((1,), "float32")] * len(outline.delayed)
     return [tensors[0].new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in fields]
 
 
@@ -238,7 +218,7 @@ define(
 
 @register_flop_formula(torch.ops.lowprec.stage)
 def _count_operations(text: str, shapes: list[Any], **_: Any) -> int:
-    outline = _outline(text)
-    stored = _stored_shapes(outline, shapes)
-    pairs = [[stored[factor] for factor in _FACTORS[name]] for name in outline.products]
+    outline = outline_of(text)
+    stored = stored_shapes(outline, shapes)
+    pairs = [[stored[factor] for factor in FACTORS[name]] for name in outline.products]
     return sum(2 * a[0] * a[1] * b[0] for a, b in pairs)

@@ -1,10 +1,9 @@
 """A linear layer's three quantized products, as one function with a gradient."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,73 +11,84 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lowprec import engine
-from lowprec.core import dtypes
 from lowprec.dispatch.torch_operators import define
-from lowprec.formats import Format
+from lowprec.dtensors import arrived, largest_among
 from lowprec.torch import stages
+from lowprec.torch.plans import Plan, Source, plan_layer, plan_weight
+
+State = dict[str, Tensor]  # By the names that `plans` gives.
 
 
-def linear(x: Tensor, weight: Tensor, formats: tuple[str, ...], dtype: Any) -> Tensor:
-    """`x @ weight.T`. `formats` name those of x, of the weight and of the output's gradient."""
-    if torch.compiler.is_compiling():
-        return torch.ops.lowprec.linear(x, weight, list(formats), dtype)
-    return _apply(x, weight, formats, dtype, False)
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    settings: tuple[str, ...],
+    dtype: Any,
+    state: State,
+    cast: Sequence[Tensor],
+) -> Tensor:
+    """`x @ weight.T`. `cast` is empty, or what `cast_weight` gave for this weight."""
+    if not torch.compiler.is_compiling():
+        return _apply(x, weight, settings, dtype, state, cast, False)
+    if not state and not cast:
+        return torch.ops.lowprec.linear(x, weight, list(settings), dtype)
+    arrays = list(state), list(state.values()), list(cast)
+    return torch.ops.lowprec.linear_with_state(x, weight, list(settings), dtype, *arrays)
 
 
-def _apply(x: Tensor, w: Tensor, formats: tuple[str, ...], dtype: Any, in_graph: bool) -> Tensor:
+def cast_weight(weight: Tensor, settings: tuple[str, ...], state: State) -> list[Tensor]:
+    """The arrays of its rows, and then as many of its columns."""
+    plan = plan_weight(settings)
+    outputs = stages.run(plan.forward, _inputs(weight.detach(), "w", plan, state))
+    return _record(outputs, plan.recorded[0], plan, state)
+
+
+def _apply(
+    x: Tensor,
+    w: Tensor,
+    settings: tuple[str, ...],
+    dtype: Any,
+    state: State,
+    cast: Sequence[Tensor],
+    in_graph: bool,
+) -> Tensor:
     has_gradient = torch.is_grad_enabled() or torch._C._is_tracing()
     needs_dx, needs_dw = has_gradient and x.requires_grad, has_gradient and w.requires_grad
     apply = _Products.apply if torch._C._are_functorch_transforms_active() else _apply_products
-    return apply(x, w, _layer(formats, dtype, needs_dx, needs_dw, in_graph))
+    plan = plan_layer(settings, dtype, needs_dx, needs_dw, in_graph, bool(cast))
+    return apply(x, w, (plan, state, cast))
 
 
-class _Layer(NamedTuple):
-    """The texts of its stages."""
-
-    shared: str | None  # In a graph x is cast apart, so that layers with one input can share it.
-    forward: str
-    backward: str
-    measured: Sequence[str]  # The matrices whose amax the graph itself finds.
-    needs_dx: bool
-    needs_dw: bool
-
-
-@functools.cache
-def _layer(
-    formats: tuple[str, ...], dtype: Any, needs_dx: bool, needs_dw: bool, in_graph: bool
-) -> _Layer:
-    """Eagerly the weight's transpose is saved quantized, which spares the host a launch.
-
-    A graph saves the weight itself, which takes no memory.
-    """
-    named = dict(zip(("x", "w", "dy"), formats, strict=True))
-    text = functools.partial(stages.text_of, formats=named, dtype=dtypes.float_name(dtype))
-    x_t, w_t = ["x.columns"] * needs_dw, ["w.columns"] * needs_dx
-    gradients = ["dx"] * needs_dx + ["dw"] * needs_dw
-    if not in_graph:
-        texts = text(["x", "w"], ["y", *x_t, *w_t]), text(["dy", *x_t, *w_t], gradients)
-        return _Layer(None, *texts, (), needs_dx, needs_dw)
-    schemes = {name: Format.parse(format)._scheme for name, format in named.items()}
-    measured = [name for name, own in schemes.items() if own.needs_tensor_amax and not own.hadamard]
-    x, w, dy = ([name, f"{name}.amax"] if name in measured else [name] for name in named)
-    return _Layer(
-        text(x, ["x.rows", *x_t]),
-        text(["x.rows", *w], ["y"]),
-        text([*dy, *x_t, *w * needs_dx], gradients),
-        measured,
-        needs_dx,
-        needs_dw,
-    )
-
-
-def _dense(tensor: Tensor, name: str, layer: _Layer) -> list[Tensor]:
-    """A matrix and any amax, which the compiler can fuse with the work that makes the matrix."""
+def _inputs(tensor: Tensor, name: str, plan: Plan, state: State) -> list[Tensor]:
+    """A matrix for each time that a stage lists it, each with the operands of its cast."""
     if tensor.ndim != 2:
         tensor = tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-    if name not in layer.measured:
+    if name not in plan.sources:
         return [tensor]
-    has_values = statically_known_true(tensor.numel() > 0)
-    return [tensor, tensor.abs().amax() if has_values else engine.amax(tensor)]
+    inputs = []
+    for source in plan.sources[name]:
+        inputs += [tensor, _amax(tensor, source)] if source.is_measured else [tensor]
+        inputs += [state[key] for key in source.state]
+    return inputs
+
+
+def _amax(matrix: Tensor, source: Source) -> Tensor:
+    if is_fake(matrix) and not source.hadamard and statically_known_true(matrix.numel() > 0):
+        amax = matrix.abs().amax()  # The compiler can fuse this with the work that makes it.
+    else:
+        is_turned = source.hadamard and source.sides == ["columns"]
+        amax = engine.amax(arrived(matrix.T if is_turned else matrix), source.hadamard or None)
+    return largest_among(amax, source.groups) if source.groups else amax
+
+
+def _record(outputs: list[Tensor], histories: list[str], plan: Plan, state: State) -> list[Tensor]:
+    """The outputs without the amaxes at their end. A repeated cast records nothing new."""
+    count = len(outputs) - len(histories)
+    for key, amax in zip(histories, outputs[count:], strict=True):
+        # A graph's backward pass casts the weight again, and may not change what it saved.
+        if plan.is_recording and not (key == "w.history" and histories is plan.recorded[1]):
+            state[key][:1].clamp_(min=amax)
+    return outputs[:count]
 
 
 @contextlib.contextmanager
@@ -93,21 +103,30 @@ def _without_jit_trace() -> Iterator[None]:
 
 class _Products(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, layer: _Layer) -> Tensor:
+    def forward(ctx: Any, x: Tensor, w: Tensor, rest: tuple[Plan, State, list[Tensor]]) -> Tensor:
         if torch._C._is_tracing():  # `torch.jit.trace` records this function whole, to call again.
             with _without_jit_trace():
-                y = _Products.forward(ctx, x, w, layer)
+                y = _Products.forward(ctx, x, w, rest)
             return y.detach()  # The trace must see some operator give it.
-        inputs = _dense(x, "x", layer)
-        if layer.shared is None:
-            y, *saved = stages.run(layer.forward, [*inputs, w])
+        plan, state, cast = rest
+        inputs, half = _inputs(x, "x", plan, state), len(cast) // 2
+        weight = [w, *cast[:half]] if cast else _inputs(w, "w", plan, state)
+        if plan.shared is None:
+            y, *saved = stages.run(plan.forward, inputs + weight)
         else:
-            arrays, weight = stages.run(layer.shared, inputs), _dense(w, "w", layer)
-            rowwise = len(arrays) // (1 + layer.needs_dw)
-            (y,) = stages.run(layer.forward, arrays[:rowwise] + weight)
-            saved = arrays[rowwise:] + weight * layer.needs_dx
+            arrays = stages.run(plan.shared, inputs)
+            rowwise = len(arrays) // (1 + plan.needs_dw)
+            (y,), saved = stages.run(plan.forward, arrays[:rowwise] + weight), arrays[rowwise:]
+        if state:
+            saved = _record(saved, plan.recorded[0], plan, state)
+        if plan.saves_x:
+            saved = inputs + saved
+        if plan.saves_w:
+            saved += weight
+        elif cast and plan.needs_dx:
+            saved += cast[half:]
         ctx.save_for_backward(*saved)
-        ctx.layer = layer
+        ctx.plan_and_state = plan, state
         # Detached so that it is no view, which autograd would not let a caller change in place.
         return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1]).detach()
 
@@ -117,9 +136,13 @@ class _Products(torch.autograd.Function):
 
 
 def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    layer = ctx.layer
-    outputs = stages.run(layer.backward, [*_dense(dy, "dy", layer), *ctx.saved_tensors])
-    dx, dw = outputs[0] if layer.needs_dx else None, outputs[-1] if layer.needs_dw else None
+    plan, state = ctx.plan_and_state
+    outputs = stages.run(plan.backward, [*_inputs(dy, "dy", plan, state), *ctx.saved_tensors])
+    if state:
+        outputs = _record(outputs, plan.recorded[1], plan, state)
+        if "dy.draw" in state:  # Only here, so that a recomputed forward pass cannot move it on.
+            state["dy.draw"][1:].add_(1)
+    dx, dw = outputs[0] if plan.needs_dx else None, outputs[-1] if plan.needs_dw else None
     if dx is not None and dy.ndim != 2:
         dx = dx.view(*dy.shape[:-1], dx.shape[1])
     return dx, dw, None
@@ -129,9 +152,25 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
 _apply_products = super(torch.autograd.Function, _Products).apply
 _differentiable_once = torch.autograd.function.once_differentiable(_gradients)
 
+
+def _operator(
+    x: Tensor,
+    weight: Tensor,
+    settings: list[str],
+    dtype: Any,
+    names: Sequence[str] = (),
+    state: Sequence[Tensor] = (),
+    cast: Sequence[Tensor] = (),
+) -> Tensor:
+    named = dict(zip(names, state, strict=True))
+    return _apply(x, weight, tuple(settings), dtype, named, cast, is_fake(weight))
+
+
 # One step for Dynamo and for an exported program, which thus keeps the gradient. The compiler's
 # later stages look inside, and there find the layers that quantize the same input.
+_HEAD = "Tensor x, Tensor weight, str[] formats, ScalarType dtype"
+define(f"linear({_HEAD}) -> Tensor", _operator)
 define(
-    "linear(Tensor x, Tensor weight, str[] formats, ScalarType dtype) -> Tensor",
-    lambda x, weight, formats, dtype: _apply(x, weight, tuple(formats), dtype, is_fake(weight)),
+    f"linear_with_state({_HEAD}, str[] names, Tensor(a!)[] state, Tensor[] cast) -> Tensor",
+    _operator,
 )

@@ -1,0 +1,116 @@
+"""PyTorch's `DTensor`, whose shards are rounded where they lie. Importing this imports PyTorch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowprec import engine
+from lowprec.dispatch.caching import constant
+from lowprec.engine import Options
+from lowprec.engine.options import plain_format
+from lowprec.formats import Format, as_format
+from lowprec.interop import is_compiling
+from lowprec.results.placement import negative_axis
+from lowprec.state import DelayedScaling
+
+
+def arrived(tensor: Any) -> Tensor:
+    """The plain tensor in a collective's result, which may have been on its way."""
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+def largest_among(amax: Tensor, groups: Sequence[str]) -> Tensor:
+    """Over the ranks of each named process group in turn, entry by entry."""
+    # A float maximum may drop a NaN. As integers, magnitudes keep their order and NaN is on top.
+    bits, collectives = amax.float().abs().view(torch.int32), torch.ops._c10d_functional
+    for group in groups:
+        bits = collectives.wait_tensor(collectives.all_reduce(bits, "max", group))
+    return bits.view(torch.float32)
+
+
+def groups_of(mesh: Any, dims: Sequence[int]) -> tuple[str, ...]:
+    return tuple([mesh.get_group(dim).group_name for dim in dims])
+
+
+def from_shard(local: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[Any]) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+
+
+@constant
+def grain_of(format: Format | str) -> tuple[int, int, bool, int]:
+    """The rows and columns that are rounded together, with 0 for all; whether the tensor has one
+    amax; and the length of a rotated run.
+    """
+    scheme = as_format(format)._scheme
+    columns = 1 if scheme.is_per_tensor else scheme.block_columns or 0
+    columns = math.lcm(columns, scheme.hadamard or 1)
+    return scheme.block_rows, columns, scheme.needs_tensor_amax, scheme.hadamard
+
+
+def _whole_blocks(x: Any, grains: list[int]) -> list[Any]:
+    """The placements of x, but replicated wherever a shard would cut a block."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    placements: list[Any] = []
+    for index, placement in enumerate(x.placements):
+        is_whole = type(placement) is Shard
+        if is_whole and (grain := grains[placement.dim]) != 1:
+            chunk = -(-x.shape[placement.dim] // x.device_mesh.size(index))
+            is_whole = grain != 0 and chunk % grain == 0 and placement not in placements
+        placements.append(placement if is_whole else Replicate())
+    # A strided shard and the shards after it say together where a rank's values lie.
+    is_strided = True in [hasattr(placement, "split_factor") for placement in x.placements]
+    return [Replicate() for _ in placements] if is_strided else placements
+
+
+def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) -> Any:
+    """The values of rounding the whole tensor, placed as x is."""
+    if not hasattr(x, "placements"):
+        if is_compiling():
+            return engine.fake_quantize(x, format, axis, options, out)
+        return engine.fake_quantize(_Arrived.apply(x), format, axis, options, out)
+    from torch.distributed.tensor import Replicate
+
+    options.check()
+    others = {"out": out, "scale": options.scale, "offset": options.offset, "noop": options.noop}
+    for name, value in others.items():
+        if value is not None:
+            raise TypeError(f"{name} is given with a DTensor; drop it, or pass x.to_local()")
+    rows, columns, has_amax, run = grain_of(plain_format(format))
+    axis, mesh = negative_axis(axis, tuple(x.shape)), x.device_mesh
+    grains = [1] * x.ndim
+    if rows > 1 and x.ndim > 1 and axis >= -2:
+        grains[-3 - axis] = rows
+    grains[axis] = columns if options.importance is None else 0
+    # Noise follows the position in the whole tensor, and these scales cover more than a shard.
+    is_stacked = has_amax and options.batch_dims > 0
+    if options.seed is not None or isinstance(format, DelayedScaling) or is_stacked:
+        grains = [0] * x.ndim
+    placements = _whole_blocks(x, grains)
+    local = x.redistribute(mesh, placements).to_local()
+    groups = groups_of(mesh, [n for n, each in enumerate(placements) if each.is_shard()])
+    if hasattr(options.amax, "placements"):
+        options.amax = arrived(options.amax.detach().full_tensor())
+    elif has_amax and groups and options.amax is None:
+        own = engine.amax(arrived(local.detach()).movedim(axis, -1), run or None)
+        options.amax = largest_among(own, groups)
+    rounded = from_shard(
+        fake_quantize(local, format, axis, options, None), mesh, placements, x.shape
+    )
+    return rounded.redistribute(mesh, [Replicate() if p.is_partial() else p for p in x.placements])
+
+
+class _Arrived(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return arrived(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient

@@ -1,0 +1,155 @@
+"""From a layer's settings to the texts of its stages.
+
+Settings are words, which is how they cross into a compiled graph. The formats of x, w and dy come
+first, and then any of these:
+
+| Word                | Meaning                                                         |
+|---------------------|-----------------------------------------------------------------|
+| `hadamard=16`       | The columns of x and dy are rotated.                            |
+| `stochastic`        | The state has a `dy.draw`.                                      |
+| `rank=3`            | Whose noise to take from it.                                    |
+| `delayed`           | The state has a `multiplier` and a `history` for each matrix.   |
+| `recording`         | Each cast raises its history's first entry.                     |
+| `x=NAME`            | The ranks of that process group share the amax of x.            |
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lowprec.core import dtypes
+from lowprec.formats import Format
+from lowprec.torch.outlines import AXES, DENSE, text_of
+
+MATRICES = ("x", "w", "dy")
+
+
+class Source(NamedTuple):
+    """One listing of a matrix among a stage's inputs, and the operands that follow it."""
+
+    words: list[str]
+    sides: list[str]
+    format: str
+    is_measured: bool = False  # Whether its amax is found before the stage.
+    groups: Sequence[str] = ()
+    hadamard: int = 0
+    state: Sequence[str] = ()
+
+
+class Plan(NamedTuple):
+    shared: str | None  # In a graph x is cast apart, so that layers with one input can share it.
+    forward: str
+    backward: str
+    sources: dict[str, list[Source]]  # Of each matrix that comes with more than itself.
+    recorded: tuple[list[str], list[str]]  # The history for each amax, forward and backward.
+    is_recording: bool
+    saves_x: bool  # As it is, like the next.
+    saves_w: bool
+    needs_dx: bool
+    needs_dw: bool
+
+
+def _values(settings: Sequence[str], key: str) -> list[str]:
+    pairs = [word.partition("=") for word in settings[len(MATRICES) :]]
+    return list(dict.fromkeys(value for name, _, value in pairs if name == key))
+
+
+def _sources(
+    settings: Sequence[str], matrix: str, sides: list[str], in_graph: bool
+) -> list[Source]:
+    name = settings[MATRICES.index(matrix)]
+    if name == DENSE:
+        return [Source([f"{matrix}={DENSE}"], [], DENSE)]
+    formats = dict.fromkeys(AXES, Format.parse(name))
+    for length in _values(settings, "hadamard") * (matrix != "w"):
+        formats["columns"] = dataclasses.replace(formats["rows"], hadamard=int(length))  # type: ignore[call-arg]
+    state = ["multiplier"] * ("delayed" in settings)
+    may_measure = formats["rows"]._scheme.needs_tensor_amax and not state
+    groups = _values(settings, matrix) * may_measure
+    state += ["draw"] * (matrix == "dy" and "stochastic" in settings)
+    # Each direction of a rotated format has its own amax.
+    is_split = formats["rows"] != formats["columns"] or (groups and formats["rows"].hadamard)
+    listings = {matrix: sides}
+    if is_split:
+        listings = {matrix + "2" * (side == "columns"): [side] for side in sides}
+    sources = []
+    for source, own in listings.items():
+        format = formats[own[0]]
+        run = format.hadamard or 0
+        is_measured = bool(groups) or (may_measure and in_graph and not run)
+        words = [f"{source}={format}", *[f"{source}.{n}" for n in ["amax"] * is_measured + state]]
+        keys = [f"{matrix}.{operand}" for operand in state]
+        sources.append(Source(words, own, str(format), is_measured, groups, run, keys))
+    return sources
+
+
+def _words(sources: list[Source]) -> list[str]:
+    return [word for source in sources for word in source.words]
+
+
+def _arrays(matrix: str, side: str, sources: list[Source]) -> list[str]:
+    return [f"{matrix}.{side}={source.format}" for source in sources if side in source.sides]
+
+
+def _histories(*sources: Source) -> list[str]:
+    keys = [key for source in sources for key in source.state if key.endswith("multiplier")]
+    return [key.replace("multiplier", "history") for key in keys]
+
+
+def _unusual(sources: dict[str, list[Source]]) -> dict[str, list[Source]]:
+    return {matrix: own for matrix, own in sources.items() if len(_words(own)) > 1}
+
+
+@functools.cache
+def plan_weight(settings: tuple[str, ...]) -> Plan:
+    """A forward stage that only casts the weight, both ways."""
+    w = _sources(settings, "w", [*AXES], False)
+    text = text_of(_words(w), ["w.rows", "w.columns"])
+    return Plan(None, text, "", _unusual({"w": w}), (_histories(*w), []), True, *[False] * 4)
+
+
+@functools.cache
+def plan_layer(
+    settings: tuple[str, ...],
+    dtype: Any,
+    needs_dx: bool,
+    needs_dw: bool,
+    in_graph: bool,
+    is_weight_cast: bool,
+) -> Plan:
+    """Eagerly the weight's transpose is saved quantized, which spares the host a launch.
+
+    A graph saves the weight itself, which takes no memory.
+    """
+    text = functools.partial(text_of, dtype=dtypes.float_name(dtype))
+    x = _sources(settings, "x", ["rows", *["columns"] * needs_dw], in_graph)
+    w = _sources(settings, "w", ["rows", *["columns"] * needs_dx], in_graph)
+    sides = ["rows"] * needs_dx + ["columns"] * needs_dw
+    dy = _sources(settings, "dy", sides, in_graph) if sides else []
+    is_x_dense = settings[0] == DENSE
+    saves_w = needs_dx and (settings[1] == DENSE or (in_graph and not is_weight_cast))
+    saves_x = needs_dw and is_x_dense
+    x_kept = ["x.columns"] * (needs_dw and not saves_x)
+    w_kept = ["w.columns"] * (needs_dx and not saves_w and not is_weight_cast)
+    x_saved = _words(x) if saves_x else _arrays("x", "columns", x)
+    w_saved = _words(w) if saves_w else _arrays("w", "columns", w)
+    # Beside its arrays, a weight that was cast already gives only its shape.
+    w_taken = [f"w={settings[1]}", *_arrays("w", "rows", w)] if is_weight_cast else _words(w)
+    shared, forward = None, text(_words(x) + w_taken, ["y", *x_kept, *w_kept])
+    if in_graph and not is_x_dense and "delayed" not in settings:
+        shared = text(_words(x), ["x.rows", *x_kept])
+        forward = text(_arrays("x", "rows", x) + w_taken, ["y"])
+    rank = [f"rank={number}" for number in _values(settings, "rank")]
+    return Plan(
+        shared,
+        forward,
+        text(_words(dy) + x_saved + w_saved + rank, ["dx"] * needs_dx + ["dw"] * needs_dw),
+        _unusual({"x": x, "w": w, "dy": dy}),
+        (_histories(*x, *w * (not is_weight_cast)), _histories(*dy, *w * saves_w)),
+        "recording" in settings,
+        saves_x,
+        saves_w,
+        needs_dx,
+        needs_dw,
+    )

@@ -1,0 +1,152 @@
+"""What a layer keeps for one step of training: its delayed scales, and its quantized weight."""
+
+import contextlib
+import functools
+import gc
+import inspect
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lowprec import dispatch
+from lowprec.core.operations import UpdateScale
+from lowprec.dtensors import largest_among
+from lowprec.formats import Format
+from lowprec.interop.torch import FRAMEWORK
+from lowprec.state import DelayedScaling
+from lowprec.torch.parallel import layers_of, mesh_groups
+from lowprec.torch.plans import MATRICES
+
+_watched: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # In order.
+_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def watch(layer: nn.Module) -> None:
+    """End this layer's step whenever its optimizer takes one."""
+    _hook_optimizers()
+    _watched[layer] = None
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+def _after_step(optimizer: Any, *_: Any) -> None:
+    for layer in _watched:
+        layer._forget_weight()
+    if _is_inner_step():
+        return
+    if optimizer not in _optimizers:
+        _optimizers.add(optimizer)
+        if any(layer._peers.groups and not layer.weight.requires_grad for layer in _watched):
+            gc.collect()  # A dead model's frozen layers must be gone on all ranks, not on some.
+    own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+    layers = [each for each in _watched if id(each.weight) in own or not each.weight.requires_grad]
+    if torch._C._current_graph_task_id() == -1:
+        _update(layers)
+    else:  # An optimizer within the backward pass, which may yet recompute these layers.
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: _update(layers))
+
+
+def _is_inner_step() -> bool:
+    """Whether one optimizer steps another, which as ZeRO's does may differ from rank to rank."""
+    frame, steps = inspect.currentframe(), 0
+    while frame := frame and frame.f_back:
+        is_optimizer = frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        steps += is_optimizer and "post_hook" in frame.f_code.co_varnames
+    return steps > 1
+
+
+def update_scales(model: nn.Module) -> None:
+    """Take new delayed scales, as a `torch.optim` optimizer's step does. Every rank must call."""
+    _update(layers_of(model).values())
+
+
+@functools.cache
+def _updating(format: str) -> UpdateScale:
+    return DelayedScaling(Format.parse(format), 1)._operation()
+
+
+def _update(layers: Iterable[Any]) -> None:
+    """With one message for all the layers that have the same peers."""
+    alike: dict[tuple[Any, ...], list[tuple[str, Tensor, Tensor]]] = {}
+    for layer in layers:
+        state = layer._state_tensors()
+        for matrix, format in zip(MATRICES, layer._formats, strict=True):
+            if (history := state.get(f"{matrix}.history")) is not None:
+                groups = tuple(dict.fromkeys(layer._peers.groups + mesh_groups(layer.weight)))
+                scaling = format, state[f"{matrix}.multiplier"], history
+                alike.setdefault((groups, history.device), []).append(scaling)
+                layer._forget_weight()
+    for (groups, _), scalings in alike.items():
+        if groups:
+            latest = [history[:1] for _, _, history in scalings]
+            torch._foreach_copy_(latest, largest_among(torch.cat(latest), groups).split(1))
+        device = FRAMEWORK.describe(scalings[0][1]).device
+        for format, multiplier, history in scalings:
+            if (multiplier.dtype, history.dtype) != (torch.float32, torch.float32):
+                raise TypeError(f"a delayed scale is {history.dtype}; it must stay float32")
+            operation, shape = _updating(format), tuple(history.shape)
+            dispatch.run(FRAMEWORK.current(), device, operation, shape, multiplier, history)
+
+
+class KeptWeight:
+    """A layer's quantized weight, and what shows that the weight is still the same."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.arrays: list[Tensor] = []
+        self._owner, self._stamp = weight, None  # FSDP lends a layer another, and hides changes.
+
+    def _stamp_of(self, weight: Tensor) -> Any:
+        owner = self._owner
+        address = None if hasattr(owner, "placements") else owner.data_ptr()
+        versions = [None if each.is_inference() else each._version for each in (owner, weight)]
+        return id(weight), weight.dtype, address, versions
+
+    def fresh(self, layer: Any) -> list[Tensor]:
+        """The arrays, or none where they cannot serve."""
+        if torch.compiler.is_compiling():
+            return self.arrays
+        weight = layer.weight
+        # A CUDA graph is replayed long after, and no other mode can use an inference tensor.
+        if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            return []
+        if not self.arrays or self._stamp != self._stamp_of(weight):
+            with torch.inference_mode(False), torch.no_grad():
+                self.arrays, self._stamp = layer._cast_weight(), self._stamp_of(weight)
+        return self.arrays
+
+    def is_stale(self, weight: Tensor) -> bool:
+        return bool(self.arrays) and self._stamp != self._stamp_of(weight)
+
+
+@contextlib.contextmanager
+def reuse_weights(model: nn.Module) -> Iterator[None]:
+    """Within this block each weight is quantized once, for any number of micro-batches.
+
+    Nothing may write to a weight meanwhile, other than an optimizer or `load_state_dict`.
+    """
+    layers = {name: layer for name, layer in layers_of(model).items() if layer._kept is None}
+    # A compiled layer cannot keep a weight itself. Under FSDP there is none to keep yet.
+    ready = [name for name, layer in layers.items() if type(layer.weight) is nn.Parameter]
+    try:
+        for name, layer in layers.items():
+            watch(layer)
+            layer._kept = KeptWeight(layer.weight)
+            if name in ready and not layer.weight.is_meta:
+                layer._kept.fresh(layer)
+        yield
+        changed = [name for name in ready if layers[name]._kept.is_stale(layers[name].weight)]
+    finally:
+        for layer in layers.values():
+            layer._kept = None
+    if changed:
+        raise RuntimeError(
+            f"the weight of layer {changed[0]!r} changed within reuse_weights, where a compiled "
+            "layer goes on using the old one; change it after the block"
+        )
