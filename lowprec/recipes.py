@@ -64,6 +64,8 @@ class Recipe:
         for name, format in formats.items():
             if format._family != "fp8" or not format._scheme.is_per_tensor:
                 raise ValueError(f"{name} is {format}; with history it must be per-tensor FP8")
+            if not format._scheme.element.has_nan:
+                raise ValueError(f"{name} is {format}; with history it must be of e4m3 or e5m2")
             if self.hadamard or format.hadamard:
                 raise ValueError("history is given with a rotation, which delayed scales lack")
 

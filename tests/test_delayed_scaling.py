@@ -28,6 +28,8 @@ class Model:
 
     @np.errstate(all="ignore")
     def update(self):
+        if self.h[0] == 0:
+            return
         a = self.h[np.isfinite(self.h)].max(initial=0) if self.algorithm == "max" else self.h[0]
         if np.isfinite(a) and a > 0:
             top = reference.largest(self.format.element) * f32(2.0**-self.margin)
@@ -63,6 +65,16 @@ def test_steps_follow_the_rule(backend, arguments):
         scaling.update()
         model.update()
         assert_same_values(scaling.scale, model.s, f"scale after step {step}")
+
+
+def test_a_step_with_no_cast_forgets_nothing(backend):
+    scaling, x = lp.DelayedScaling(history=3), backend.array(np.full(8, 896, f32))
+    lp.quantize(x, scaling)
+    for _ in range(5):
+        scaling.update()
+    lp.quantize(x / 100, scaling)
+    scaling.update()
+    assert host(scaling.scale) == 0.5
 
 
 def test_an_earlier_result_outlives_updates(backend):

@@ -20,6 +20,8 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit it from a thread
 def update_scale(task: Task, operands: dict[str, Any]) -> None:
     operation, history = task.operation, operands["history"]
     assert isinstance(operation, UpdateScale)
+    if history[0] == 0:  # Nothing was cast, as when an expert sits out.
+        return
     considered = history[:1] if operation.most_recent else history
     amax = considered.max(where=np.isfinite(considered), initial=0)
     if amax > 0:

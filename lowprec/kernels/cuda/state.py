@@ -10,6 +10,7 @@ static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "Python packs other arguments
 extern "C" __global__ void update_scale(const __grid_constant__ Arguments arguments) {
     float* history = arguments.operands.array<float>(HISTORY);
     float latest = history[0], amax = is_finite(latest) ? fmaxf(latest, 0) : 0;
+    if (latest == 0) return;  // Nothing was cast. Every thread has read it before any writes.
     // Rotate left, one stretch at a time: every thread reads before any writes.
     for (i64 start = 0; start < arguments.length; start += THREADS) {
         i64 index = start + threadIdx.x;
