@@ -18,7 +18,7 @@ LAYERS = [
     {"quantized", "state", "blocked"},
     {"pair", "shards"},
     {"engine", "files"},
-    {"products", "feedback"},
+    {"products", "feedback", "recipes", "dtensors"},
     {"api"},
     {"checkpoints", "compat", "jax"},
     {"torch"},
