@@ -196,7 +196,10 @@ class DelayedScaling(_State):
         return self._arrays[1]
 
     def update(self) -> None:
-        """Take a new scale from the history and start a new step, with no synchronization."""
+        """Take a new scale from the history and start a new step, with no synchronization.
+
+        A step with no cast, or only of zeros, leaves the scale and the history as they are.
+        """
         shape = tuple(self.amax_history.shape)
         dispatch.run(*self._place(), self._operation(), shape, *self._arrays)
 

@@ -1,4 +1,4 @@
-"""`all_gather` between real processes. The checks are in torch_ranks.py."""
+"""Real processes. The checks are in torch_ranks.py and torch_parallel_ranks.py."""
 
 import pytest
 from torch_helpers import ROOT, torchrun
@@ -12,6 +12,10 @@ def test_two_gloo_ranks():
 @pytest.mark.gpu
 def test_one_nccl_rank():
     assert "passed on nccl" in torchrun(1, ROOT / "tests/torch_ranks.py", "cuda")
+
+
+def test_models_on_two_gloo_ranks():
+    assert torchrun(2, ROOT / "tests/torch_parallel_ranks.py").count("passed") == 2
 
 
 def test_the_example():

@@ -70,6 +70,15 @@ def test_the_output_can_be_changed_in_place(device):
     assert layer.weight.grad.any()
 
 
+@pytest.mark.parametrize("leading", [(), (3,), (2, 3)], ids=str)
+def test_the_output_is_no_view_and_has_a_shape_on_the_meta_device(leading):
+    assert not Linear(32, 16, bias=False)(randn(*leading, 32))._is_view()  # FSDP2 warns of one.
+    layer = Linear(32, 16, device="meta", recipe="fp8-delayed")
+    y = layer(torch.empty(*leading, 32, device="meta"))
+    y.sum().backward()
+    assert (y.shape, y.is_meta, layer.weight.grad.shape) == ((*leading, 16), True, (16, 32))
+
+
 @pytest.mark.parametrize(
     ("x_grad", "weight_grad", "shapes"),
     [

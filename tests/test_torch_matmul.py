@@ -1,5 +1,6 @@
 """`scaled_mm` against the product of the dequantized operands."""
 
+import copy
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from lowprec import cpu
 from lowprec.dispatch.direct import DirectCall
 from lowprec.interop.numpy import array_at
 from lowprec.products.pytorch import cublas, native
-from lowprec.torch import Linear, scaled_mm, stages
+from lowprec.torch import Linear, Recipe, scaled_mm, stages
 
 HOPPER, ADA, BLACKWELL = (native.Gpu(sm, (13, 0)) for sm in [(9, 0), (8, 9), (10, 0)])
 FP8_PAIRS = [
@@ -159,8 +160,15 @@ def read_factor(factor, length, data, scales):
 
 
 @pytest.mark.parametrize("tokens", [256, 21])
-@pytest.mark.parametrize("format", ["fp8", "fp8-row", "fp8-1x128"])
-def test_a_layer_hands_the_right_addresses_on(kernel_patch, format, tokens):
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        *["fp8-current", "fp8-blockwise", "fp8-delayed", Recipe("fp8-row", "fp8-row", "fp8-row")],
+        Recipe("fp8", "fp8", "fp8-e5m2", stochastic=True, hadamard=16),
+    ],
+    ids=str,
+)
+def test_a_layer_hands_the_right_addresses_on(kernel_patch, recipe, tokens):
     by_address, products = [], []
 
     def gemm_for(a, b, length, dtype, device):
@@ -175,24 +183,26 @@ def test_a_layer_hands_the_right_addresses_on(kernel_patch, format, tokens):
 
     def host_call(*arguments):
         def launch(row, stream, memory):
-            views = [call._memory._view(*slot) for slot in call._slots.all]
-            by_address.append(cpu.run(call._tasks, call._slots.named([*map(array_at, row, views)])))
+            views = [call._memory._view(*slot) for slot in call._slots.inputs + call._slots.outputs]
+            slots = [*map(array_at, row, views), *row[len(views) :]]
+            by_address.append(cpu.run(call._tasks, call._slots.named(slots)))
 
         call = DirectCall(*arguments)
         return SimpleNamespace(run=call.run, launcher=SimpleNamespace(run=launch))
 
-    def step():
+    def step(layer):
         y = layer(x)
-        return y, *torch.autograd.grad(y, [x, layer.weight], randn(tokens, 128, seed=1))
+        gradients = torch.autograd.grad(y, [x, layer.weight], randn(tokens, 128, seed=1))
+        return y, *gradients, *layer.buffers()
 
-    layer, x = Linear(640, 128, False, format=format), randn(tokens, 640).requires_grad_()
-    expected = step()
+    layer, x = Linear(640, 128, False, recipe=recipe), randn(tokens, 640).requires_grad_()
+    expected = step(copy.deepcopy(layer))
     stages._prepare.cache_clear(), stages._recent.cache_clear()
     kernel_patch.setattr(native, "gpu_of", lambda device: HOPPER)
     kernel_patch.setattr(cublas, "gemm_for", gemm_for)
     kernel_patch.setattr(stages, "DirectCall", host_call)
     kernel_patch.setattr(type(stages.FRAMEWORK), "stream", lambda self, device: 0)
-    assert max(map(relative_error, step(), expected)) < 1e-5
+    assert max(map(relative_error, step(layer), expected)) < 1e-5
     assert (len(products), len(by_address)) == (3, 2 * (tokens == 256))
 
 
@@ -222,6 +232,14 @@ def test_native_says_what_is_missing(kernel_patch, format, dtype, gpu, reason):
     kernel_patch.setattr(native, "gpu_of", lambda device: gpu)
     with pytest.raises(ValueError, match=reason):
         scaled_mm(*operands((format, format), (16, 16, 128)), dtype, native=True)
+
+
+@pytest.mark.parametrize("gpu", [ADA, BLACKWELL, native.Gpu((9, 0), (12, 8))], ids=str)
+def test_rows_fall_back_on_windows(kernel_patch, gpu):
+    kernel_patch.setattr(native, "gpu_of", lambda device: gpu._replace(is_on_windows=True))
+    kernel_patch.setattr(torch, "_scaled_mm_v2", None)
+    a, b = operands(("fp8-row", "fp8-row"), (16, 16, 128))
+    assert relative_error(scaled_mm(a, b), exact(a, b)) < 6e-3
 
 
 def test_the_private_product_takes_what_lowprec_passes():

@@ -17,6 +17,7 @@ from lowprec.torch import Linear, Recipe
 
 WEIGHT_ONLY = Recipe(None, "int4", None)
 STATEFUL = ["fp8-delayed", "nvfp4"]
+ALL_STATE = Recipe("fp8", "fp8", "fp8-e5m2", stochastic=True, history=4)
 PARTLY_DENSE = [
     Recipe(None, "mxfp4", "mxfp8"),
     Recipe("mxfp4", None, "fp8"),
@@ -25,29 +26,38 @@ PARTLY_DENSE = [
 ]
 
 
+def on_devices(recipes):
+    """Only the named ones on the GPU, where each format has its kernels to compile."""
+    on_gpu = [pytest.param("cuda", recipe, marks=pytest.mark.gpu) for recipe in NAMED]
+    on_host = [("cpu", recipe) for recipe in recipes]
+    return pytest.mark.parametrize(("device", "recipe"), on_host + on_gpu, ids=str)
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
 
 
-def model_of(recipe, device="cpu", dtype=torch.float32):
+def model_of(recipe, device="cpu"):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(128, 128, False), nn.ReLU(), nn.Linear(128, 32, False))
-    return lpt.swap_linear(model, recipe=recipe).to(device, dtype)
+    return lpt.swap_linear(model, recipe=recipe).to(device)
 
 
 def train(model, forward=None, steps=range(2), micro_batches=2):
     """Every output and input gradient, and then the state dict."""
     like, outcomes = model[0].weight, []
-    optimizer = torch.optim.SGD(model.parameters(), 2**-12)
+    optimizer = torch.optim.SGD(model.parameters(), 2**-8)
     for step in steps:
         for seed in range(step * micro_batches, (step + 1) * micro_batches):
-            x = randn(2, 16, 128, device=like.device, dtype=like.dtype, seed=seed).requires_grad_()
+            x = randn(2, 16, 128, device=like.device, seed=seed).div(16).requires_grad_()
+            torch.compiler.cudagraph_mark_step_begin()
             y = (forward or model)(x)
             y.backward(y.detach())
             outcomes += [y.detach().clone(), x.grad.clone()]
         optimizer.step()
         optimizer.zero_grad()
+    assert all(each.isfinite().all() and each.any() for each in outcomes)
     return [*outcomes, *[tensor.clone() for tensor in model.state_dict().values()]]
 
 
@@ -55,11 +65,10 @@ def compiled(function, backend="aot_eager"):
     return torch.compile(function, backend=backend, fullgraph=True)
 
 
-@on_each_device
-@pytest.mark.parametrize("recipe", [*NAMED, *PARTLY_DENSE], ids=str)
+@on_devices([*NAMED, *PARTLY_DENSE])
 def test_the_products_are_those_of_the_recipe(device, recipe):
     layer, recipe = Linear(256, 128, device=device, recipe=recipe), as_recipe(recipe)
-    formats = dict(x=recipe.input, w=recipe.weight, dy=recipe.gradient)
+    formats = {"x": recipe.input, "w": recipe.weight, "dy": recipe.gradient}
     if recipe.history:
         formats = {n: own and lp.DelayedScaling(own, recipe.history) for n, own in formats.items()}
     optimizer = torch.optim.SGD(layer.parameters(), 1e-4)
@@ -82,7 +91,9 @@ def test_the_products_are_those_of_the_recipe(device, recipe):
             return lp.quantize(matrix, format, axis=axis, **options).dequantize(torch.float64)
 
         w, tolerance = layer.weight, 1e-5 if device == "cpu" else 2e-3
-        assert relative_error(y, rounded("x", x, -1) @ rounded("w", w, -1).T + layer.bias) < tolerance
+        assert (
+            relative_error(y, rounded("x", x, -1) @ rounded("w", w, -1).T + layer.bias) < tolerance
+        )
         assert relative_error(x.grad, rounded("dy", dy, -1) @ rounded("w", w, -2)) < tolerance
         assert relative_error(w.grad, rounded("dy", dy, -2).T @ rounded("x", x, -2)) < tolerance
         assert draw is None or layer.random_state.tolist() == [draw[0], step + 1]
@@ -93,8 +104,7 @@ def test_the_products_are_those_of_the_recipe(device, recipe):
 
 
 @on_each_device
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("input", [None, "int8-row"])
+@pytest.mark.parametrize(("input", "autocast"), [(None, False), (None, True), ("nvfp4", True)])
 def test_a_dense_gradient_passes_straight_through(device, autocast, input):
     layer = Linear(128, 48, device=device, recipe=Recipe(input, "nvfp4", None))
     x = randn(2, 8, 128, device=device).requires_grad_()
@@ -111,32 +121,30 @@ def test_a_dense_gradient_passes_straight_through(device, autocast, input):
     assert_same(outcomes[:2], [outcomes[2]] * 2)
 
 
-@on_each_device
-@pytest.mark.parametrize("recipe", [*NAMED, *PARTLY_DENSE[:2]], ids=str)
+@on_devices([*NAMED, *PARTLY_DENSE[:2]])
 def test_a_compiled_model_trains_alike(device, recipe):
     model = model_of(recipe, device)
     assert_same(train(model, compiled(model)), train(model_of(recipe, device)))
 
 
-@pytest.mark.parametrize("recipe", STATEFUL)
 @pytest.mark.parametrize("is_reentrant", [False, True])
 @pytest.mark.parametrize("graph", [None, "inside", "outside"])
-def test_checkpointing_recomputes_the_same_bytes(recipe, is_reentrant, graph):
-    model = model_of(recipe)
+def test_checkpointing_recomputes_the_same_bytes(is_reentrant, graph):
+    model = model_of(ALL_STATE)
     inner = compiled(model) if graph == "inside" else model
 
     def forward(x):
         return checkpoint(inner, x, use_reentrant=is_reentrant)
 
     actual = train(model, compiled(forward) if graph == "outside" else forward)
-    assert_same(actual, train(model_of(recipe)))
+    assert_same(actual, train(model_of(ALL_STATE)))
 
 
-@pytest.mark.parametrize("recipe", STATEFUL)
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_forward_passes_may_run_ahead_of_their_backward_passes(recipe, is_compiled):
-    ahead, in_turn = model_of(recipe), model_of(recipe)
-    forward, xs = compiled(ahead) if is_compiled else ahead, [randn(32, 128, seed=n) for n in (0, 1)]
+def test_forward_passes_may_run_ahead_of_their_backward_passes(is_compiled):
+    ahead, in_turn = model_of(ALL_STATE)[:1], model_of(ALL_STATE)[:1]
+    forward = compiled(ahead, "inductor") if is_compiled else ahead
+    xs = [randn(32, 128, seed=seed) for seed in range(2)]
     for y in [forward(x) for x in xs]:
         y.backward(y.detach())
     for y in map(in_turn, xs):
@@ -193,6 +201,16 @@ def test_delayed_scales_move_once_for_a_step_of_their_own_optimizer():
     assert (layer.input_multiplier, layer.input_amaxes.tolist()) == (32, [0, 7, 14])
 
 
+def test_delayed_scales_follow_a_weight_that_is_stepped_by_hand():
+    layer = Linear(8, 8, recipe=Recipe("fp8", "fp8", "fp8", history=3))
+    for size in (7, 14):
+        for _ in range(2):
+            layer(torch.full((4, 8), float(size))).sum().backward()
+        with torch.no_grad():
+            layer.weight -= 0.01 * layer.weight.grad
+    assert (layer.input_multiplier, layer.input_amaxes.tolist()) == (64, [14, 0, 7])
+
+
 def test_an_optimizer_within_the_backward_pass_changes_no_scale_before_its_end():
     model, seen = model_of("fp8-delayed"), []
     optimizer = torch.optim.SGD(model[2].parameters(), 0.0)
@@ -245,7 +263,10 @@ def test_a_change_to_a_reused_weight_is_followed_or_refused():
             layer(x).sum().backward()
             change()
             assert_same(layer(x), copy.deepcopy(layer)(x))
-    with pytest.raises(RuntimeError, match="changed within reuse_weights"), lpt.reuse_weights(layer):
+    with (
+        pytest.raises(RuntimeError, match="changed within reuse_weights"),
+        lpt.reuse_weights(layer),
+    ):
         changes[0]()
 
 
@@ -280,8 +301,50 @@ def test_bad_recipes_are_refused(make, message):
 
 
 @pytest.mark.parametrize("recipe", STATEFUL)
-def test_inductor_keeps_the_state(recipe):
-    model = model_of(recipe)
-    model[1] = nn.Identity()  # Which leaves it little C++ to compile.
-    twin = copy.deepcopy(model)
-    assert_same(train(model, compiled(model, "inductor")), train(twin))
+def test_an_exported_program_keeps_the_state(recipe):
+    model, x = model_of(recipe), randn(32, 128)
+    program = torch.export.export(copy.deepcopy(model), (x,)).module()
+    outcomes = []
+    for each in (program, model):
+        each(x).square().sum().backward()
+        outcomes.append([each.get_parameter("0.weight").grad, *each.state_dict().values()])
+    assert_same(*outcomes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", NAMED)
+def test_a_cuda_graph_holds_a_whole_step(recipe):
+    def stepper(model):
+        def step():
+            y = model(x)
+            y.backward(y.detach())
+            optimizer.step()
+            optimizer.zero_grad()
+            return y.detach()
+
+        optimizer = torch.optim.SGD(model.parameters(), 2**-8)
+        return step
+
+    captured, eager = model_of(recipe, "cuda"), model_of(recipe, "cuda")
+    step, eager_step, x = stepper(captured), stepper(eager), randn(32, 128, device="cuda") / 16
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    eager_step()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.synchronize()
+    with lpt.reuse_weights(captured), torch.cuda.graph(graph, stream=stream):
+        y = step()
+    for seed in (1, 2):
+        x.copy_(randn(32, 128, seed=seed) / 16)
+        graph.replay()
+        assert_same(y, eager_step())
+    assert_same(*(list(each.state_dict().values()) for each in (captured, eager)))
+
+
+@pytest.mark.gpu
+def test_the_compilers_cuda_graphs_keep_the_state():
+    model = model_of(ALL_STATE, "cuda")
+    forward = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    actual = train(model, forward, range(4), micro_batches=1)
+    assert_same(actual, train(model_of(ALL_STATE, "cuda"), None, range(4), micro_batches=1))

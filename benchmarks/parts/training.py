@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import LlamaConfig, LlamaModel
 
-from lowprec.torch import swap_linear
+from lowprec.torch import swap_linear, update_scales
 
 SEQUENCE, ROUNDS, STEPS = 2048, 7, 5
 TOLERANCE = 0.25  # Of a norm. FP8 moves a random model's gradients by about half of this.
@@ -39,6 +39,7 @@ RUNS: dict[tuple[str, str], dict[str, tuple[str, float] | None]] = {
     ("small", "graphs"): {"fp8-1x128": ("bfloat16", 1.0)},
     ("small", "eager"): {"fp8-1x128": ("bfloat16", 1 / 1.4)},
 }
+RECIPES = ("fp8-blockwise", "fp8-current", "fp8-delayed", "mxfp8")
 
 
 def _llama(size: Size) -> Any:
@@ -63,8 +64,11 @@ class Trainer:
             from torchao.float8 import convert_to_float8_training
 
             convert_to_float8_training(self.model)
+        elif variant in RECIPES:
+            swap_linear(self.model, recipe=variant)
         elif variant != "bfloat16":
             swap_linear(self.model, variant)
+        self._is_delayed = variant == "fp8-delayed"
         if MODES[mode]:
             for layer in self.model.layers:
                 layer.compile(mode=MODES[mode], dynamic=False)
@@ -77,6 +81,8 @@ class Trainer:
         self.model.zero_grad()
         torch.compiler.cudagraph_mark_step_begin()
         self.model(self._tokens).last_hidden_state.backward(self._gradient)
+        if self._is_delayed:  # As an optimizer's step would.
+            update_scales(self.model)
 
     def first_gradient(self) -> Any:
         """It has passed through every layer, both ways."""
@@ -107,7 +113,7 @@ class Trainer:
         return (torch.cuda.max_memory_allocated() - before + parameters) / 2**30
 
 
-def measure(size: str, mode: str, variants: list[str]) -> dict[str, dict]:
+def measure(size: str, mode: str, variants: list[str], count: int = ROUNDS) -> dict[str, dict]:
     torch.compiler.reset()
     gc.collect()
     base = _llama(SIZES[size])
@@ -120,13 +126,25 @@ def measure(size: str, mode: str, variants: list[str]) -> dict[str, dict]:
         if not 0 < error < TOLERANCE:
             raise AssertionError(f"{name}: a gradient is {error:.3f} of its norm from bfloat16's")
     # In turns, so that all meet the same clocks and the same host.
-    rounds = [[trainer.milliseconds() for trainer in trainers.values()] for _ in range(ROUNDS)]
+    rounds = [[trainer.milliseconds() for trainer in trainers.values()] for _ in range(count)]
     times = map(statistics.median, zip(*rounds, strict=True))
     figures = {name: {"ms": ms} for name, ms in zip(trainers, times, strict=True)}
     if mode != "graphs":  # A graph's pool does not count as allocated.
         for name, trainer in trainers.items():
             figures[name]["GiB"] = trainer.peak_gibibytes()
     return figures
+
+
+def recipe_rows(wanted: Callable[[str], Any]) -> Iterator[dict]:
+    for mode in ("eager", "compiled"):
+        names = [name for name in RECIPES if wanted(f"recipe large {mode} {name}")]
+        if not names:
+            continue
+        with torch._dynamo.config.patch(recompile_limit=32):  # Past it, layers would run eagerly.
+            figures = measure("large", mode, names, count=3)
+        for name, own in figures.items():
+            speed_up = figures["bfloat16"]["ms"] / own["ms"]
+            yield {"job": f"recipe large {mode} {name}", **own, "speed-up": speed_up}
 
 
 def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:

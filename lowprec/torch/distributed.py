@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lowprec.api import amax
 from lowprec.core.layout import Plan, plan_for, round_up
+from lowprec.dtensors import largest_among
 from lowprec.interop.torch import DTYPES
 from lowprec.quantized import Header, QuantizedArray
 from lowprec.shards import concatenate
@@ -23,10 +24,8 @@ def all_reduce_amax(x: Tensor, group: Any = None, *, hadamard: int | None = None
     if not isinstance(x, Tensor):
         raise TypeError(f"x is of type {type(x).__name__}; it must be a PyTorch tensor")
     _check_member(group)
-    largest = amax(x, hadamard=hadamard).abs()
-    # A float maximum may drop a NaN. As integers, magnitudes keep their order and NaN is on top.
-    dist.all_reduce(largest.view(torch.int32), dist.ReduceOp.MAX, group)
-    return largest
+    name = (dist.group.WORLD if group is None else group).group_name  # type: ignore[union-attr]
+    return largest_among(amax(x, hadamard=hadamard), [name])
 
 
 def all_gather(q: QuantizedArray, group: Any = None) -> QuantizedArray:

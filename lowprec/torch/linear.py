@@ -11,7 +11,7 @@ from lowprec.api import amax, fake_quantize
 from lowprec.dtensors import arrived, from_shard, grain_of, largest_among
 from lowprec.formats import FP8, Format, as_format
 from lowprec.recipes import Recipe, as_recipe
-from lowprec.torch import parallel, training
+from lowprec.torch import parallel, steps, training
 from lowprec.torch.outlines import DENSE
 from lowprec.torch.stateful import ROLES, Stateful
 
@@ -69,8 +69,6 @@ class Linear(nn.Linear, Stateful):
     which takes 128×128 blocks for the weight.
     """
 
-    # A layer that was given formats, or was pickled by an earlier release, may have neither.
-    _recipe: Recipe | None = None
     _options: tuple[str, ...] = ()  # The settings that follow the formats.
 
     def __init__(
@@ -115,7 +113,7 @@ class Linear(nn.Linear, Stateful):
         self._start(casts)
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias, formats = self.weight, self.bias, self._formats
+        weight, bias = self.weight, self.bias
         if weight.is_meta:
             return functional.linear(input, weight, bias)
         dtype = _product_dtype(input, weight)
@@ -123,12 +121,16 @@ class Linear(nn.Linear, Stateful):
             raise ValueError(
                 f"input has shape {tuple(input.shape)}; its last size must be {weight.shape[1]}"
             )
+        settings: tuple[str, ...] = self._formats
+        state = {}
+        if self._recipe is not None:
+            if "delayed" in self._options and self.training and not torch.compiler.is_compiling():
+                steps.follow_weight(self)
+            settings, state = self._settings(), self._state_tensors()
         cast = () if self._kept is None else self._kept.fresh(self)
         if self._is_straight_through():
             weight = _with_gradient_of(weight, cast[0]) if cast else self._round_weight()
             return functional.linear(self._round_input(input), weight, bias)
-        settings = formats if self._recipe is None else self._settings()
-        state = self._state_tensors()
         if hasattr(weight, "placements"):
             y = parallel.on_shards(
                 lambda x, w, more: training.linear(x, w, (*settings, *more), dtype, state, cast),

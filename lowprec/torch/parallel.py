@@ -1,5 +1,6 @@
 """A linear layer among ranks: who its peers are, and its products on the shards of a `DTensor`."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lowprec.dtensors import from_shard, groups_of
+
+_joined: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Peers(NamedTuple):
@@ -33,11 +36,16 @@ def mesh_groups(weight: Any) -> tuple[str, ...]:
     return groups_of(mesh, [dim for dim in range(mesh.ndim) if mesh.size(dim) > 1])
 
 
+def is_layer(module: nn.Module) -> bool:
+    """Asked of the class, since a compiled wrapper passes on its module's attributes."""
+    return hasattr(type(module), "_cast_weight")
+
+
 def layers_of(model: nn.Module) -> dict[str, Any]:
     """Those that are lowprec's, by name."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; it must be an nn.Module")
-    return {name: module for name, module in model.named_modules() if hasattr(module, "_peers")}
+    return {name: module for name, module in model.named_modules() if is_layer(module)}
 
 
 def share_scales(model: nn.Module, group: Any) -> None:
@@ -53,14 +61,15 @@ def share_scales(model: nn.Module, group: Any) -> None:
         layer._peers = Peers(groups, f"rank={rank}", is_chosen=True)
 
 
-def _notice_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def _notice_ddp(parent: nn.Module, name: str, child: Any) -> None:
     """DDP tells its modules nothing, and is still half made here, so its first call tells them."""
-    if isinstance(parent, DistributedDataParallel) and child is not None and layers_of(child):
+    is_wrapped = isinstance(parent, DistributedDataParallel) and child is not None
+    if is_wrapped and any(layer._recipe for layer in layers_of(child).values()):
         parent.register_forward_pre_hook(_join_ddp)
 
 
 def _join_ddp(ddp: Any, _: Any) -> None:
-    if not getattr(ddp, "_has_told_lowprec", False):
+    if ddp not in _joined:
         torch.compiler.disable(_tell_layers)(ddp)
 
 
@@ -71,7 +80,8 @@ def _tell_layers(ddp: Any) -> None:
             layer._peers = layer._peers.joined((group.group_name,), not ddp.find_unused_parameters)
         # Or each call would put rank 0's amaxes in place of what other ranks have recorded.
         ddp.parameters_to_ignore |= {f"{name}.{own}".lstrip(".") for own in layer._state.values()}
-    ddp._has_told_lowprec = True
+    ddp._assign_modules_buffers()
+    _joined.add(ddp)
 
 
 nn.modules.module.register_module_module_registration_hook(_notice_ddp)

@@ -39,6 +39,7 @@ class Source(NamedTuple):
 
 class Plan(NamedTuple):
     shared: str | None  # In a graph x is cast apart, so that layers with one input can share it.
+    rowwise: int  # How many of that stage's outputs the next one takes.
     forward: str
     backward: str
     sources: dict[str, list[Source]]  # Of each matrix that comes with more than itself.
@@ -106,7 +107,7 @@ def plan_weight(settings: tuple[str, ...]) -> Plan:
     """A forward stage that only casts the weight, both ways."""
     w = _sources(settings, "w", [*AXES], False)
     text = text_of(_words(w), ["w.rows", "w.columns"])
-    return Plan(None, text, "", _unusual({"w": w}), (_histories(*w), []), True, *[False] * 4)
+    return Plan(None, 0, text, "", _unusual({"w": w}), (_histories(*w), []), True, *[False] * 4)
 
 
 @functools.cache
@@ -137,12 +138,13 @@ def plan_layer(
     # Beside its arrays, a weight that was cast already gives only its shape.
     w_taken = [f"w={settings[1]}", *_arrays("w", "rows", w)] if is_weight_cast else _words(w)
     shared, forward = None, text(_words(x) + w_taken, ["y", *x_kept, *w_kept])
-    if in_graph and not is_x_dense and "delayed" not in settings:
+    if in_graph and not is_x_dense:
         shared = text(_words(x), ["x.rows", *x_kept])
         forward = text(_arrays("x", "rows", x) + w_taken, ["y"])
     rank = [f"rank={number}" for number in _values(settings, "rank")]
     return Plan(
         shared,
+        len(Format.parse(settings[0])._scheme.field_names) if shared else 0,
         forward,
         text(_words(dy) + x_saved + w_saved + rank, ["dx"] * needs_dx + ["dw"] * needs_dw),
         _unusual({"x": x, "w": w, "dy": dy}),

@@ -36,7 +36,7 @@ def run(text: str, tensors: list[Tensor], is_operator: bool = False) -> list[Ten
     for is_same, stage in () if is_watched else _recent(text):
         if is_same(*tensors):
             return stage.run(tensors)
-    if not is_watched and any(hasattr(tensor, "trigger_wait") for tensor in tensors):
+    if not is_compiling() and any(hasattr(tensor, "trigger_wait") for tensor in tensors):
         return run(text, list(map(arrived, tensors)), is_operator)
     if not is_operator and True in [interop.adopt(t, "input")[0].is_traced for t in tensors]:
         return torch.ops.lowprec.stage(text, detached(tensors))

@@ -29,9 +29,11 @@ class Stateful(nn.Module):
     """It has no `__init__`, since a layer may become one by a swap or from an old pickle."""
 
     weight: Tensor
+    _recipe: Recipe | None = None  # None where it was given formats.
     _state: dict[str, str] = {}  # noqa: RUF012  (The names of its buffers. Never changed in place.)
     _peers = Peers()
     _kept: steps.KeptWeight | None = None
+    _weight_version: int | None = None  # As this step has seen it, with delayed scales.
 
     def _clear(self) -> None:
         for name in self._state.values():
@@ -51,11 +53,16 @@ class Stateful(nn.Module):
             steps.watch(self)
 
     def _forget_weight(self) -> None:
+        vars(self).pop("_weight_version", None)
         if self._kept is not None:
             self._kept.arrays = []
 
     def _state_tensors(self) -> dict[str, Tensor]:
-        return {key: getattr(self, name) for key, name in self._state.items()}
+        state = {}
+        for key, name in self._state.items():
+            buffer = getattr(self, name)  # Tensor parallelism makes a replicated DTensor of it.
+            state[key] = buffer._local_tensor if hasattr(buffer, "placements") else buffer
+        return state
 
     def _move_state(self, device: torch.device) -> None:
         """Never to the meta device, from which it would come back as garbage."""
@@ -69,7 +76,7 @@ class Stateful(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """FSDP2 gives no other sign, and gives this one since `Linear` has a `__setattr__`."""
-        if name == "weight":
+        if name == "weight" and self._recipe is not None:
             self._join_mesh(param)
         super().register_parameter(name, param)
 
@@ -97,8 +104,8 @@ class Stateful(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in the process groups or the `reuse_weights` of its original."""
-        members = super().__getstate__().items()
-        return {name: value for name, value in members if name not in ("_peers", "_kept")}
+        members, left = super().__getstate__().items(), ("_peers", "_kept", "_weight_version")
+        return {name: value for name, value in members if name not in left}
 
     def __setstate__(self, members: dict[str, Any]) -> None:
         super().__setstate__(members)

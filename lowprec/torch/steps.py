@@ -18,7 +18,7 @@ from lowprec.dtensors import largest_among
 from lowprec.formats import Format
 from lowprec.interop.torch import FRAMEWORK
 from lowprec.state import DelayedScaling
-from lowprec.torch.parallel import layers_of, mesh_groups
+from lowprec.torch.parallel import is_layer, layers_of, mesh_groups
 from lowprec.torch.plans import MATRICES
 
 _watched: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # In order.
@@ -37,20 +37,37 @@ def _hook_optimizers() -> None:
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
-    for layer in _watched:
-        layer._forget_weight()
-    if _is_inner_step():
-        return
     if optimizer not in _optimizers:
         _optimizers.add(optimizer)
-        if any(layer._peers.groups and not layer.weight.requires_grad for layer in _watched):
+        if any(each._peers.groups and not _trained(each) for each in filter(is_layer, _watched)):
             gc.collect()  # A dead model's frozen layers must be gone on all ranks, not on some.
+    layers = list(filter(is_layer, _watched))
+    for layer in layers:
+        layer._forget_weight()
+    layers = [layer for layer in layers if layer._state]
+    if not layers or _is_inner_step():
+        return
     own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-    layers = [each for each in _watched if id(each.weight) in own or not each.weight.requires_grad]
+    layers = [each for each in layers if not (ids := _trained(each)) or not own.isdisjoint(ids)]
     if torch._C._current_graph_task_id() == -1:
         _update(layers)
     else:  # An optimizer within the backward pass, which may yet recompute these layers.
         torch.autograd.Variable._execution_engine.queue_callback(lambda: _update(layers))
+
+
+def _trained(layer: nn.Module) -> list[int]:
+    """A layer with no such parameter has no optimizer of its own, and follows any."""
+    return [id(parameter) for parameter in layer.parameters() if parameter.requires_grad]
+
+
+def follow_weight(layer: Any) -> None:
+    """A weight that has changed in place shows that a step was taken with no optimizer."""
+    weight = layer.weight
+    if layer._peers.in_lockstep and torch._C._current_graph_task_id() == -1:
+        version = None if weight.is_inference() else weight._version
+        if layer._weight_version not in (None, version):
+            _update([layer])
+        vars(layer)["_weight_version"] = version
 
 
 def _is_inner_step() -> bool:
@@ -113,12 +130,12 @@ class KeptWeight:
         if torch.compiler.is_compiling():
             return self.arrays
         weight = layer.weight
-        # A CUDA graph is replayed long after, and no other mode can use an inference tensor.
         if weight.is_cuda and torch.cuda.is_current_stream_capturing():
-            return []
+            return []  # The graph will be replayed after the block.
         if not self.arrays or self._stamp != self._stamp_of(weight):
             with torch.inference_mode(False), torch.no_grad():
                 self.arrays, self._stamp = layer._cast_weight(), self._stamp_of(weight)
+            self._source = weight  # Kept, so that no other can take its id.
         return self.arrays
 
     def is_stale(self, weight: Tensor) -> bool:
@@ -131,7 +148,11 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
 
     Nothing may write to a weight meanwhile, other than an optimizer or `load_state_dict`.
     """
-    layers = {name: layer for name, layer in layers_of(model).items() if layer._kept is None}
+    layers = {
+        name: layer
+        for name, layer in layers_of(model).items()
+        if layer._kept is None and isinstance(layer.weight, nn.Parameter)
+    }
     # A compiled layer cannot keep a weight itself. Under FSDP there is none to keep yet.
     ready = [name for name, layer in layers.items() if type(layer.weight) is nn.Parameter]
     try:

@@ -115,8 +115,8 @@ class _Products(torch.autograd.Function):
             y, *saved = stages.run(plan.forward, inputs + weight)
         else:
             arrays = stages.run(plan.shared, inputs)
-            rowwise = len(arrays) // (1 + plan.needs_dw)
-            (y,), saved = stages.run(plan.forward, arrays[:rowwise] + weight), arrays[rowwise:]
+            y, *amaxes = stages.run(plan.forward, arrays[: plan.rowwise] + weight)
+            saved = arrays[plan.rowwise :] + amaxes
         if state:
             saved = _record(saved, plan.recorded[0], plan, state)
         if plan.saves_x:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from operator import lt
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ _SWIZZLED = {ScalingType.BlockWise1x32, ScalingType.BlockWise1x16}
 class Gpu(NamedTuple):
     capability: tuple[int, int]
     cuda: tuple[int, ...]  # The version that PyTorch was built with.
+    is_on_windows: bool = False
 
 
 @functools.cache
@@ -42,7 +44,7 @@ def gpu_of(device: int) -> Gpu | None:
     if device == HOST or torch.version.cuda is None:
         return None
     version = tuple(map(int, torch.version.cuda.split(".")[:2]))
-    return Gpu(torch.cuda.get_device_capability(device), version)
+    return Gpu(torch.cuda.get_device_capability(device), version, sys.platform == "win32")
 
 
 def _has_every_fp8_kernel(gpu: Gpu) -> bool:
@@ -83,7 +85,9 @@ def obstacle(a: Placement, b: Placement, out_dtype: Any, gpu: Gpu | None) -> str
         return None if gpu.capability >= (10, 0) else f"{format} needs a Blackwell GPU"
     if _has_every_fp8_kernel(gpu):
         return None
-    if scalings <= _FP8_BLOCKS or (ScalingType.RowWise in scalings and out_dtype != torch.bfloat16):
+    # Otherwise rows take a kernel of PyTorch's own, which its Windows builds leave out.
+    takes_rows = out_dtype == torch.bfloat16 and not gpu.is_on_windows
+    if scalings <= _FP8_BLOCKS or (ScalingType.RowWise in scalings and not takes_rows):
         return f"{format} to {out_dtype} needs a Hopper GPU and PyTorch for CUDA 12.9 or later"
     return None if gpu.capability >= (8, 9) else "FP8 needs an Ada GPU or a later one"
 
