@@ -25,6 +25,7 @@ PARTS = (
     "cpu",
     "linear",
     "training",
+    "recipes",
     "generating",
 )
 
