@@ -147,6 +147,8 @@ class Linear(nn.Linear, Stateful):
 
     def _round_weight(self) -> Tensor:
         format = self._formats.weight
+        if self._roundings:
+            return self._roundings["weight"](self.weight, bool(self._peers.groups))
         return self.weight if format == DENSE else fake_quantize(self.weight, format)
 
     def _round_input(self, input: Tensor) -> Tensor:

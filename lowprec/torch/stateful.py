@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lowprec.recipes import Recipe
 from lowprec.torch import parallel, steps
 from lowprec.torch.parallel import Peers
+from lowprec.torch.rounding import Rounding
 
 ROLES = {"x": "input", "w": "weight", "dy": "gradient"}
 
@@ -31,6 +32,7 @@ class Stateful(nn.Module):
     weight: Tensor
     _recipe: Recipe | None = None  # None where it was given formats.
     _state: dict[str, str] = {}  # noqa: RUF012  (The names of its buffers. Never changed in place.)
+    _roundings: dict[str, Rounding] = {}  # noqa: RUF012  (In weight-only QAT of a whole model.)
     _peers = Peers()
     _kept: steps.KeptWeight | None = None
     _weight_version: int | None = None  # As this step has seen it, with delayed scales.
@@ -39,6 +41,7 @@ class Stateful(nn.Module):
         for name in self._state.values():
             delattr(self, name)
         self._state = {}
+        vars(self).pop("_roundings", None)
         self._forget_weight()
 
     def _start(self, recipe: Recipe) -> None:

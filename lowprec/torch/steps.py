@@ -115,15 +115,17 @@ def _update(layers: Iterable[Any]) -> None:
 class KeptWeight:
     """A layer's quantized weight, and what shows that the weight is still the same."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, fellows: list[Any]) -> None:
         self.arrays: list[Tensor] = []
+        self._fellows = fellows  # The layers whose weights have a part in its scale.
         self._owner, self._stamp = weight, None  # FSDP lends a layer another, and hides changes.
 
     def _stamp_of(self, weight: Tensor) -> Any:
         owner = self._owner
         address = None if hasattr(owner, "placements") else owner.data_ptr()
-        versions = [None if each.is_inference() else each._version for each in (owner, weight)]
-        return id(weight), weight.dtype, address, versions
+        read = [weight, *[fellow.weight for fellow in self._fellows]]
+        versions = [None if each.is_inference() else each._version for each in (owner, *read)]
+        return [*map(id, read)], weight.dtype, address, versions
 
     def fresh(self, layer: Any) -> list[Tensor]:
         """The arrays, or none where they cannot serve."""
@@ -158,7 +160,8 @@ def reuse_weights(model: nn.Module) -> Iterator[None]:
     try:
         for name, layer in layers.items():
             watch(layer)
-            layer._kept = KeptWeight(layer.weight)
+            fellows = [each for own in layer._roundings.values() for each in own.fellows]
+            layer._kept = KeptWeight(layer.weight, fellows)
             if name in ready and not layer.weight.is_meta:
                 layer._kept.fresh(layer)
         yield

@@ -2,12 +2,20 @@
 
 import fnmatch
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from lowprec.checkpoints import families, names, selection
 from lowprec.formats import Format
 from lowprec.recipes import Recipe
 from lowprec.torch.linear import DEFAULT_FORMAT, Linear, choose_casts
+from lowprec.torch.models import choosing, kinds, trained
+from lowprec.torch.models.choosing import Place
+from lowprec.torch.models.modules import Packed
+
+_HOOKED = "accelerate's hook calls its old forward; give a recipe in place of a format"
 
 
 def swap_linear(
@@ -21,26 +29,98 @@ def swap_linear(
 ) -> nn.Module:
     """Turn each `nn.Linear` of a model into a `Linear`, in place, and return the model.
 
-    `skip` names layers to leave, as `named_modules` does, with `*` as a wildcard. Subclasses of
+    `skip` holds patterns of layers to leave, such as "down_proj" or "layers.0". Subclasses of
     `nn.Linear` are left too, since they may compute something else.
+
+    A recipe with only a weight format trains what `quantize_model` will pack: the same weights,
+    experts included, rounded in the same way.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is of type {type(model).__name__}; it must be an nn.Module")
+    choosing.check_model(model)
     casts = choose_casts(format, weight_format, gradient_format, recipe)
-    modules = model.named_modules(remove_duplicate=False)
-    layers = {name: module for name, module in modules if isinstance(module, nn.Linear)}
-    skipped = set()
-    for pattern in [skip] if isinstance(skip, str) else skip:
-        matches = {layer for name, layer in layers.items() if fnmatch.fnmatchcase(name, pattern)}
-        if not matches:
-            raise ValueError(
-                f"skip has {pattern!r}, which matches no linear layer; their names begin "
-                f"{list(layers)[:5]}"
-            )
-        skipped |= matches
-    for layer in layers.values():
-        if type(layer) in (nn.Linear, Linear) and layer not in skipped:
-            # The module stays the same object, so its hooks, ties and optimizer state all hold.
-            layer.__class__ = Linear
-            layer._use(casts)
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    if isinstance(casts, Recipe) and casts.weight and casts == Recipe(None, casts.weight, None):
+        choosing.warn(_swap_as_served(model, casts, patterns))
+    else:
+        choosing.warn(_swap_layers(model, casts, patterns))
     return model
+
+
+def _swap_layers(model: nn.Module, casts: Any, patterns: list[str]) -> list[str]:
+    """Each module stays the same object, so its hooks, ties and optimizer state all hold."""
+    skipped = {module for pattern in patterns for module in _matching(model, pattern)}
+    module: Any
+    for module in model.modules():
+        if module in skipped:
+            continue
+        if type(module) in (nn.Linear, Linear):
+            if isinstance(casts, Recipe):
+                kinds.recast(module, Linear)
+            module.__class__ = Linear
+            module._use(casts)
+        else:
+            trained.stop(module)
+    places = {path: Place(module, name) for path, module, name in kinds.weights_of(model)}
+    tensors = {path: place.weight for path, place in places.items() if not is_lazy(place.weight)}
+    reasons = {
+        path: "skip" if places[path].module in skipped else _why_left(path, places[path])
+        for path, tensor in tensors.items()
+        if tensor.ndim > 1
+    }
+    left = {path: why for path, why in reasons.items() if why}
+    return choosing.of_what_is_left(left, tensors, len(left) < len(reasons))
+
+
+def _matching(model: nn.Module, pattern: str) -> list[nn.Module]:
+    """A pattern that is the whole name of some linear layers means those alone."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+    found = [name for name in layers if fnmatch.fnmatchcase(name, pattern)] or [
+        path
+        for path, module in modules.items()
+        for name in [*module._parameters, *vars(module).get("_packs", ())]
+        if getattr(getattr(module, name), "ndim", 0) > 1
+        and names.matches(pattern, f"{path}.{name}")
+    ]
+    if not found:
+        raise _no_match(model, pattern)
+    return [modules[name] for name in found]
+
+
+def _no_match(model: nn.Module, pattern: str) -> ValueError:
+    paths = [path for path, own, name in kinds.weights_of(model) if kinds.summed_axis(own, name)]
+    return ValueError(
+        f"skip has {pattern!r}, which matches no layer; their names begin "
+        f"{[path.removesuffix('.weight') for path in paths[:5]]}"
+    )
+
+
+def _why_left(path: str, place: Place) -> str | None:
+    module = place.module
+    if type(module) is Linear:
+        old = vars(module).get("_old_forward")
+        return _HOOKED if getattr(old, "__func__", None) is nn.Linear.forward else None
+    if isinstance(module, Packed):
+        return "packed already"
+    if isinstance(module, nn.Embedding):
+        return selection.EMBEDDING
+    if names.ends_in(path.rpartition(".")[0], families.ROUTER):
+        return selection.ROUTER
+    if kinds.summed_axis(*place) and trained.can_round(place):
+        return f"{type(module).__name__} takes only a weight-only recipe"
+    if isinstance(module, nn.Linear):
+        return f"{type(module).__name__} may compute something else than nn.Linear"
+    return choosing.UNKNOWN
+
+
+def _swap_as_served(model: nn.Module, recipe: Recipe, patterns: list[str]) -> list[str]:
+    trained.check_not_reused(model)
+    choice = choosing.choose(model, choosing.read_request(recipe.weight, patterns, None, False))
+    for pattern in patterns:
+        if f"skip {pattern} matches no tensor" in choice.warnings:
+            raise _no_match(model, pattern)
+    # Only what the patterns reach keeps an earlier recipe: a head, say, will be served dense.
+    skipped = {choice.places[path].module for path, why in choice.left.items() if "skip" in why}
+    for module in model.modules():
+        if module not in skipped:
+            trained.stop(module)
+    return choice.warnings + trained.start(choice, recipe)

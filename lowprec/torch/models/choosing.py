@@ -19,9 +19,9 @@ from lowprec.core.arguments import check_flag
 from lowprec.formats import Format
 from lowprec.torch.models import kinds
 
-TIED = "tied to another weight"
+TIED, UNKNOWN = "tied to another weight", "not in a known kind of layer"
 # Nobody is surprised to find these dense.
-_EXPECTED = (selection.EMBEDDING, selection.HEAD, selection.ROUTER, "--skip", "--override")
+_EXPECTED = (selection.EMBEDDING, selection.HEAD, selection.ROUTER, "skip", "override")
 _NOTABLE_SHARE = 0.05
 
 
@@ -89,7 +89,7 @@ def choose(model: nn.Module, request: Request) -> Choice:
     def declines(weight: Weight, default: Default | None) -> str | None:
         if kinds.summed_axis(*places[weight.name]) is None:
             is_table = isinstance(places[weight.name].module, nn.Embedding)
-            usual = default.reason if default else "not in a known kind of layer"
+            usual = default.reason if default else UNKNOWN
             return selection.EMBEDDING if is_table else usual
         if weight.name in tied:
             return default.reason if default else TIED
@@ -102,7 +102,7 @@ def choose(model: nn.Module, request: Request) -> Choice:
     planned, left = [], {}
     for weight in weights:
         if isinstance(format := chosen.formats.get(weight.name), Format):
-            target = _target(format, dtype, experts.module_of(weight) is not None)
+            target = target_of(format, dtype, experts.module_of(weight) is not None)
             axis = kinds.summed_axis(*places[weight.name]) or -1
             search = request.search and can_search(target.format)
             planned.append(Step(weight, {}, target=target, axis=axis, search=search))
@@ -111,18 +111,17 @@ def choose(model: nn.Module, request: Request) -> Choice:
             and places[weight.name].name in places[weight.name].module._parameters
         ):
             left[weight.name] = chosen.reasons.get(weight.name, "--override")
-    found = [*chosen.warnings, *_of_what_is_left(left, tensors, bool(planned))]
+    left = {name: _in_python(why) for name, why in left.items()}
+    found = [*map(_in_python, chosen.warnings), *of_what_is_left(left, tensors, bool(planned))]
     by_path = {step.weight.name: step for step in steps.with_shared_amaxes(planned)}
-    return Choice(
-        by_path, places, {n: _in_python(why) for n, why in left.items()}, [*map(_in_python, found)]
-    )
+    return Choice(by_path, places, left, found)
 
 
 def _described(path: str, tensor: Tensor) -> Weight:
     return Weight(path, tuple(tensor.shape), dtype_name(tensor), None, {}, NotImplemented)
 
 
-def _target(format: Format, dtype: str, for_experts: bool) -> Target:
+def target_of(format: Format, dtype: str, for_experts: bool) -> Target:
     """`convert`'s default wherever that holds the format, so that the model can be saved to it."""
     try:
         return CompressedTensors(format, None, dtype, for_experts)
@@ -130,7 +129,7 @@ def _target(format: Format, dtype: str, for_experts: bool) -> Target:
         return Native(format, None, dtype, for_experts)
 
 
-def _of_what_is_left(
+def of_what_is_left(
     left: dict[str, str], tensors: dict[str, Tensor], is_any_chosen: bool
 ) -> list[str]:
     by_reason = defaultdict(list)
@@ -141,11 +140,14 @@ def _of_what_is_left(
     share = size / max(sum(tensor.numel() for tensor in tensors.values()), 1)
     if is_any_chosen and share < _NOTABLE_SHARE:
         return []
-    reasons = "; ".join(f"{len(paths)} like {paths[0]} ({why})" for why, paths in by_reason.items())
     what = (
         f"{share:.0%} of the parameters are left dense" if is_any_chosen else "nothing is quantized"
     )
-    return [f"{what}: {reasons or 'the model has no matrix'}"]
+    return [f"{what}: {listed(by_reason) or 'the model has no matrix'}"]
+
+
+def listed(by_reason: Mapping[str, list[str]]) -> str:
+    return "; ".join(f"{len(paths)} like {paths[0]} ({why})" for why, paths in by_reason.items())
 
 
 def _in_python(text: str) -> str:

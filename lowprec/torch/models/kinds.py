@@ -76,11 +76,15 @@ def pack(module: Any, name: str, weight: PackedWeight) -> None:
     is_transposed = summed_axis(module, name) == -2
     hold(module, name, weight, is_transposed)
     if name == "weight" and is_linear(module):
-        module.__class__ = QuantizedLinear
+        recast(module, QuantizedLinear)
     else:
         names = tuple(sorted(module._packs))
         is_whole = all(each in names for each in expert_weights(module))
         mixin: type = (experts_class(module) if is_whole else None) or Packed
-        module.__class__ = packed_class(mixin, _class_of(module), names)
+        recast(module, packed_class(mixin, _class_of(module), names))
+
+
+def recast(module: Any, kind: type) -> None:
+    module.__class__ = kind
     if "_old_forward" in vars(module):  # What accelerate's hooks call.
         module._old_forward = type(module).forward.__get__(module)

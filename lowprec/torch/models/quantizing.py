@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from lowprec.formats import Format
+from lowprec.torch.models import trained
 from lowprec.torch.models.calibrating import calibrate
 from lowprec.torch.models.choosing import check_model, choose, read_request, warn
 from lowprec.torch.models.packer import Packer
@@ -28,17 +29,19 @@ def quantize_model(
     The weights are chosen and rounded as `lowprec convert` does, and `skip` and `overrides` take
     its patterns. `model.left_dense` then maps each matrix that was left to the reason.
     `calibration` holds batches of inputs for GPTQ: each a tensor, or a tuple or dict of arguments.
+    Any recipe from `swap_linear` is taken off.
     """
     check_model(model)
     request = read_request(format, skip, overrides, search)
     choice = choose(model, request._replace(search=search or calibration is not None))
-    packer, warnings = Packer(choice), choice.warnings
+    packer, warnings = Packer(choice), choice.warnings + trained.differences(choice)
     packer.measure(choice.steps)  # So that a weight which is not finite changes nothing.
     try:
-        if calibration is not None and packer.waiting:
-            warnings += calibrate(model, choice, packer, calibration)
-        for path in [*packer.waiting]:
-            packer.pack(path)
+        with trained.ending(model):
+            if calibration is not None and packer.waiting:
+                warnings += calibrate(model, choice, packer, calibration)
+            for path in [*packer.waiting]:
+                packer.pack(path)
     finally:
         if len(packer.waiting) < len(choice.steps) and sys.modules.get("transformers"):
             from lowprec.torch.models.hosted import mark_packed

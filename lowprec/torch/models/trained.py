@@ -1,0 +1,166 @@
+"""Weight-only QAT: giving a model the roundings that it will be served with, and ending it."""
+
+import contextlib
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowprec.checkpoints import names
+from lowprec.checkpoints.steps import Step
+from lowprec.recipes import Recipe
+from lowprec.torch.linear import Linear
+from lowprec.torch.models import kinds
+from lowprec.torch.models.choosing import Choice, Place, listed, target_of
+from lowprec.torch.models.modules import Packed, packed_class
+from lowprec.torch.models.packer import pieces_of
+from lowprec.torch.rounding import Rounded, Rounding
+
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+_NEVER_CALLED = "dt_proj"
+# What a module holds for training, besides the buffers of its recipe.
+_MEMBERS = ("_formats", "_kept", "_options", "_peers", "_recipe", "_roundings", "_state")
+
+
+def can_round(place: Place) -> bool:
+    """Whether its module is known to use it for products alone."""
+    module = place.module
+    is_known = kinds.is_linear(module) or kinds.is_conv1d(module) or kinds.experts_class(module)
+    return bool(is_known) and not isinstance(module, Packed)
+
+
+def start(choice: Choice, recipe: Recipe) -> list[str]:
+    """Have the chosen weights rounded in every forward pass, and return warnings."""
+    missed = defaultdict(list)
+    for path in choice.steps:
+        if can_round(place := choice.places[path]):
+            _start(choice, path, recipe)
+            if names.ends_in(path.removesuffix(".weight"), _NEVER_CALLED):
+                missed["Mamba reads this weight without calling its layer"].append(path)
+        elif not isinstance(place.module, Packed):
+            missed[f"{type(place.module).__name__} is not a known kind of layer"].append(path)
+    if not missed:
+        return []
+    return [
+        f"quantize_model would pack weights that training does not round: {listed(missed)}; "
+        "skip them in both calls"
+    ]
+
+
+def _start(choice: Choice, path: str, recipe: Recipe) -> None:
+    step, (module, name) = choice.steps[path], choice.places[path]
+    rounding = _rounding_of(step, choice)
+    for dtype in _DTYPES:  # In case the model is cast later.
+        format = target_of(recipe.weight, dtype, False).format  # type: ignore[arg-type]
+        rounding.formats.setdefault(getattr(torch, dtype), str(format))
+    if type(module) in (nn.Linear, Linear):
+        kinds.recast(module, Linear)
+        module.recipe = recipe
+    elif not isinstance(module, Rounded):
+        kinds.recast(module, packed_class(Rounded, type(module), ()))
+    module._roundings = _roundings_in(module) | {name: rounding}
+
+
+def _rounding_of(step: Step, choice: Choice) -> Rounding:
+    dtype = choice.places[step.weight.name].weight.dtype
+    pieces = len(pieces_of(step, torch.empty(step.weight.shape, device="meta")))
+    others = [weight.name for weight in step.joined if weight.name != step.weight.name]
+    fellows = tuple(choice.places[path].module for path in others)
+    formats = {dtype: str(step.record.format)}
+    return Rounding(formats, dtype, step.axis, step.batch_dims, pieces, fellows)
+
+
+def _roundings_in(module: nn.Module) -> dict[str, Rounding]:
+    return vars(module).get("_roundings", {})
+
+
+def is_trained(module: nn.Module) -> bool:
+    return type(module) is Linear or isinstance(module, Rounded)
+
+
+def stop(module: Any) -> None:
+    """Make it the plain module that it was, if it has a recipe."""
+    if not is_trained(module):
+        return
+    if type(module) is Linear:
+        module._clear()
+    kinds.recast(module, getattr(module, "dense_class", nn.Linear))
+    for name in _MEMBERS:
+        vars(module).pop(name, None)
+
+
+def check_not_reused(model: nn.Module) -> None:
+    if any(vars(module).get("_kept") for module in model.modules()):
+        raise RuntimeError("the model is within reuse_weights; change its layers after the block")
+
+
+@contextlib.contextmanager
+def ending(model: nn.Module) -> Iterator[None]:
+    """Take every recipe off a model. An error before anything is packed puts them back."""
+    check_not_reused(model)
+    modules = list(filter(is_trained, model.modules()))
+    before = [(type(m), vars(m) | {"_buffers": copy.copy(m._buffers)}) for m in modules]
+    for module in modules:
+        stop(module)
+    try:
+        yield
+    except BaseException:
+        if not any(isinstance(module, Packed) for module in modules):
+            for module, (kind, members) in zip(modules, before, strict=True):
+                module.__class__ = kind
+                vars(module).update(members)
+        raise
+
+
+def differences(choice: Choice) -> list[str]:
+    """A warning, if the model had QAT and these choices give other weights than that used."""
+    trained = {path: own for path, place in choice.places.items() if (own := _trained_as(place))}
+    if not trained:
+        return []
+    # A compiled layer leaves no trace of having run, but then neither do those beside it.
+    busy = {_parent_of(path) for path, own in trained.items() if own.last_dtype}
+    by_reason = defaultdict(list)
+    for path, place in choice.places.items():
+        own, step = trained.get(path), choice.steps.get(path)
+        if own and step:
+            is_idle = _parent_of(path) in busy and not own.last_dtype
+            is_idle = is_idle and bool(_roundings_in(place.module))  # Only these leave a trace.
+            if why := _difference(own, _rounding_of(step, choice), step, is_idle):
+                by_reason[why].append(path)
+        elif own:
+            by_reason["rounded in training, but left dense"].append(path)
+        elif step and not isinstance(place.module, Packed):
+            by_reason["not rounded in training"].append(path)
+    if not by_reason:
+        return []
+    return [f"some weights are not those that were trained: {listed(by_reason)}"]
+
+
+def _trained_as(place: Place) -> Rounding | None:
+    module, name = place
+    if name in _roundings_in(module):
+        return _roundings_in(module)[name]
+    is_linear = name == "weight" and type(module) is Linear
+    if is_linear and module._is_straight_through() and module.recipe.weight:
+        return Rounding({place.weight.dtype: str(module.recipe.weight)}, place.weight.dtype)
+    return None
+
+
+def _parent_of(path: str) -> str:
+    return path.rsplit(".", 2)[0]
+
+
+def _difference(own: Rounding, served: Rounding, step: Step, is_idle: bool) -> str | None:
+    dtype = own.last_dtype or own.dtype
+    if torch.promote_types(dtype, served.dtype) != served.dtype:
+        return f"trained in {dtype}, but cast to {served.dtype} since; cast it once it is packed"
+    if own.formats[dtype] != served.formats[served.dtype]:
+        return f"trained as {own.formats[dtype]}, but packed as {served.formats[served.dtype]}"
+    if (own.fellows, own.pieces, own.batch_dims) != (served.fellows, served.pieces, step.batch_dims):
+        return "they share other scales than in training; call swap_linear on the whole model"
+    if step.search:
+        return "search and calibration choose other codes"
+    return "the model never called the layer, which is what rounds it" if is_idle else None

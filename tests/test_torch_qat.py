@@ -1,0 +1,315 @@
+"""What weight-only QAT trains is what `quantize_model` and `save_pretrained` serve."""
+
+import copy
+import functools
+import pickle
+import warnings
+
+import pytest
+
+import lowprec as lp
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers", minversion="5.17")
+
+from architectures import TOKENS, small_settings  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.overrides import TorchFunctionMode  # noqa: E402
+from torch_helpers import ROOT, assert_same, relative_error, run_python  # noqa: E402
+
+import lowprec.torch as lpt  # noqa: E402
+
+
+
+@pytest.fixture(autouse=True)
+def our_warnings_are_errors():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*(were trained|does not round|left dense)")
+        yield
+
+
+MODELS = {
+    "llama": ("LlamaForCausalLM", {}),
+    "moe": ("Qwen3MoeForCausalLM", {}),
+    "narrow moe": ("Qwen3MoeForCausalLM", {"moe_intermediate_size": 192}),
+    "deepseek": ("DeepseekV3ForCausalLM", {"v_head_dim": 64, "first_k_dense_replace": 0}),
+    "oss": ("GptOssForCausalLM", {"layer_types": ["full_attention"]}),
+    "llama4": ("Llama4ForCausalLM", {"num_hidden_layers": 2}),
+    "gpt2": ("GPT2LMHeadModel", {}),
+    "falcon": ("FalconForCausalLM", {}),
+    "mamba": ("MambaForCausalLM", {}),
+}
+
+
+@functools.cache
+def built(name):
+    class_name, changes = MODELS[name]
+    kind = getattr(transformers, class_name)
+    settings = small_settings(kind.config_class, **changes)
+    settings |= {key: 1 for key in ("num_hidden_layers", "n_layer") if key in settings} | changes
+    if "layer_types" in settings:
+        settings["layer_types"] = settings["layer_types"][: settings["num_hidden_layers"]]
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**settings)).eval()
+    for index, weight in enumerate(model.parameters()):
+        if weight.ndim > 1:  # Each has an amax of its own, and so has each expert.
+            weight.data.normal_(0, 0.04 + index % 5 / 100)[-1] /= 3
+    return model
+
+
+def dense(name="llama"):
+    return copy.deepcopy(built(name))
+
+
+def swapped(model, format="nvfp4", **options):
+    return lpt.swap_linear(model, recipe=lpt.Recipe(None, format, None), **options)
+
+
+def step(model):
+    """The logits, and then every gradient."""
+    model.zero_grad()
+    tokens = TOKENS.to(model.device)
+    output = model(tokens, labels=tokens, use_cache=False)
+    output.loss.backward()
+    return [output.logits.detach(), *[p.grad for p in model.parameters() if p.grad is not None]]
+
+
+def packed_weights(model):
+    return {
+        f"{path}.{name}": weight.dequantize()
+        for path, module in model.named_modules()
+        for name, weight in getattr(module, "packed_weights", dict)().items()
+    }
+
+
+def as_served(name, format, dtype=torch.float32):
+    """The plain model, with the values that packing gives its weights."""
+    model = dense(name).to(dtype)
+    values = packed_weights(lpt.quantize_model(copy.deepcopy(model), format))
+    assert values and not model.load_state_dict(values, strict=False).unexpected_keys
+    return model
+
+
+class Operands(TorchFunctionMode):
+    """Every tensor that PyTorch's functions are given."""
+
+    def __init__(self):
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen += [each.detach() for each in args if isinstance(each, torch.Tensor)]
+        return function(*args, **kwargs or {})
+
+    def has(self, tensor):
+        return any(each.shape == tensor.shape and torch.equal(each, tensor) for each in self.seen)
+
+
+CASES = [(name, "nvfp4") for name in MODELS if name not in ("narrow moe", "mamba")]
+CASES += [("llama", each) for each in ("int4-g64-asym", "nvfp4-had16", "nf4")]
+CASES += [("oss", "mxfp4"), ("moe", "int4"), ("moe", "fp8"), ("narrow moe", "fp8-128x128")]
+
+
+@pytest.mark.parametrize(("name", "format"), CASES)
+def test_training_sees_the_packed_values_and_passes_gradients_through(name, format):
+    model = swapped(dense(name).bfloat16(), format)
+    assert list(model.state_dict()) == list(built(name).state_dict())
+    assert_same(step(model), step(as_served(name, format, torch.bfloat16)))
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "format"),
+    [
+        *[("cpu", "llama", format) for format in ("nvfp4", "int4-g64-asym")],
+        *[("cpu", name, "nvfp4") for name in ("moe", "gpt2")],
+        *[pytest.param("cuda", name, "nvfp4", marks=pytest.mark.gpu) for name in ("llama", "moe")],
+    ],
+)
+def test_a_checkpoint_holds_the_weights_of_the_last_forward_pass(device, name, format, tmp_path):
+    model = swapped(dense(name).to(device, torch.bfloat16), format)
+    step(model)
+    torch.optim.SGD(model.parameters(), 0.5).step()
+    with Operands() as operands:
+        model(TOKENS.to(device))
+    lpt.quantize_model(model, format)
+    assert all(map(operands.has, packed_weights(model).values()))
+    lpt.save_pretrained(model, tmp_path, target="lowprec" if name == "gpt2" else "compressed-tensors")
+    loaded = packed_weights(lpt.from_pretrained(tmp_path).to(device))
+    assert loaded.keys() == packed_weights(model).keys() and len(loaded) >= 4
+    assert all(map(operands.has, loaded.values()))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int4-bf16"])
+def test_float32_weights_under_autocast_are_served_in_bfloat16(format, tmp_path):
+    model = swapped(dense(), format)
+    with torch.autocast("cpu", torch.bfloat16), Operands() as operands:
+        model(TOKENS)
+    operands.seen = [each.bfloat16() for each in operands.seen]
+    with pytest.warns(UserWarning, match="trained in torch.float32, but cast to torch.bfloat16"):
+        lpt.quantize_model(copy.deepcopy(model).bfloat16(), format)
+    lpt.save_pretrained(lpt.quantize_model(model, format).bfloat16(), tmp_path)
+    loaded = packed_weights(lpt.from_pretrained(tmp_path))
+    assert len(loaded) == 7 and all(map(operands.has, loaded.values()))
+
+
+def test_scales_follow_a_model_that_is_cast_after_the_swap():
+    model = swapped(dense(), "int4-g64-asym").bfloat16()
+    assert_same(step(model), step(as_served("llama", "int4-g64-asym", torch.bfloat16)))
+    lpt.quantize_model(model, "int4-g64-asym")
+
+
+@pytest.mark.parametrize("name", ["moe", "gpt2"])
+def test_copies_graphs_and_recomputing_change_nothing(name):
+    torch.compiler.reset()
+    model = swapped(dense(name))
+    clones, expected = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))], step(model)
+    for weight in model.parameters():
+        weight.data.mul_(9)  # A copy must not go on measuring these.
+    with lpt.reuse_weights(clones[0]):
+        assert_same(step(clones[0]), expected)
+    model = clones[1]
+    model.gradient_checkpointing_enable()
+    for module in model.modules():  # Without dropout.
+        module.training = hasattr(module, "gradient_checkpointing")
+    assert_same(step(model), expected)
+    model.compile(backend="aot_eager", fullgraph=True)
+    model.disable_input_require_grads()
+    for actual, wanted in zip(step(model), expected, strict=True):
+        assert relative_error(actual, wanted) < 1e-5
+
+
+def test_a_reused_weight_follows_those_that_share_its_scale():
+    model = swapped(dense())
+    with lpt.reuse_weights(model):
+        model.model.layers[0].self_attn.k_proj.load_state_dict({"weight": torch.eye(128) * 3})
+        assert_same(step(model), step(copy.deepcopy(model)))
+        for call in (swapped, lpt.quantize_model):
+            with pytest.raises(RuntimeError, match="within reuse_weights"):
+                call(model, "nvfp4")
+
+
+@pytest.mark.parametrize("recipe", [lpt.Recipe(None, "nvfp4", None), "fp8-delayed", "nvfp4"], ids=str)
+@pytest.mark.parametrize("options", [{"skip": "o_proj"}, {"calibration": [TOKENS]}], ids=["skip", "gptq"])
+def test_packing_leaves_nothing_of_a_recipe(recipe, options):
+    warnings.simplefilter("ignore")
+    model = lpt.quantize_model(lpt.swap_linear(dense("moe"), recipe=recipe), "mxfp4", **options)
+    plain = lpt.quantize_model(dense("moe"), "mxfp4", **options)
+    assert_same(model.state_dict().values(), plain.state_dict().values())
+    for one, other in zip(model.modules(), plain.modules(), strict=True):
+        assert (type(one), vars(one).keys()) == (type(other), vars(other).keys())
+
+
+def test_packing_that_is_refused_keeps_the_recipe():
+    for recipe in (lpt.Recipe(None, "nvfp4", None), "fp8-delayed"):
+        model = lpt.swap_linear(dense(), recipe=recipe)
+        before = copy.deepcopy(model)
+        with pytest.raises(ValueError, match="no batch"):
+            lpt.quantize_model(model, "nvfp4", calibration=[])
+        assert_same(step(model), step(before))
+
+
+@pytest.mark.parametrize(
+    ("trained", "served", "message"),
+    [
+        ({}, {"format": "mxfp4"}, "7 like .*trained as nvfp4, but packed as mxfp4"),
+        ({}, {"skip": "down_proj"}, "1 like .*rounded in training, but left dense"),
+        ({"skip": "o_proj"}, {}, "1 like .*not rounded in training"),
+        ({}, {"search": True}, "search and calibration choose other codes"),
+    ],
+)
+def test_packing_otherwise_than_was_trained_is_warned_of(trained, served, message):
+    with pytest.warns(UserWarning, match=message):
+        lpt.quantize_model(swapped(dense(), **trained), **{"format": "nvfp4", **served})
+
+
+def test_layers_that_were_given_the_recipe_one_by_one_are_warned_of():
+    model = dense()
+    for module in model.model.layers.modules():
+        if type(module) is nn.Linear:
+            swapped(module)
+    with pytest.warns(UserWarning, match="5 like .*share other scales"):
+        lpt.quantize_model(model, "nvfp4")
+
+
+def test_weights_that_training_cannot_round_are_warned_of():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    with pytest.warns(UserWarning, match=r"does not round: 1 like 1\.weight \(Doubled"):
+        swapped(nn.Sequential(nn.Linear(32, 32), Doubled(32, 32)))
+    with pytest.warns(UserWarning, match="does not round: 1 like .*dt_proj"):
+        model = swapped(dense("mamba"))
+    model(TOKENS)
+    with pytest.warns(UserWarning, match="1 like .*dt_proj.*never called"):
+        lpt.quantize_model(model, "nvfp4")
+
+
+def test_another_swap_replaces_the_first():
+    model = swapped(lpt.swap_linear(dense(), "mxfp4"))
+    assert_same(step(model), step(as_served("llama", "nvfp4")))
+    with pytest.warns(UserWarning, match="left dense"):
+        models = [lpt.swap_linear(each, "fp8") for each in (swapped(dense("moe")), dense("moe"))]
+    assert_same(*map(step, models))
+
+
+def test_a_layer_under_a_hook_of_accelerate_is_rounded_or_warned_of():
+    hooks, x = pytest.importorskip("accelerate.hooks"), torch.eye(32)
+    layer = hooks.add_hook_to_module(nn.Linear(32, 32, False), hooks.ModelHook())
+    with pytest.warns(UserWarning, match="accelerate's hook"):
+        lpt.swap_linear(layer, "fp8")
+    assert_same(swapped(layer)(x).T, lp.fake_quantize(layer.weight, "nvfp4"))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("deepseek", r"\d% of the parameters are left dense: 2 like .*experts.*weight-only recipe"),
+        ("gpt2", r"\d% of the parameters are left dense: 4 like .*c_attn.*Conv1D takes only"),
+    ],
+)
+def test_a_swap_says_what_it_leaves(name, message):
+    with pytest.warns(UserWarning, match=message):
+        lpt.swap_linear(dense(name))
+    lpt.swap_linear(dense(name), skip="re:.*(experts|c_attn|c_proj|c_fc)")
+
+
+@pytest.mark.parametrize(
+    ("skip", "left"),
+    [
+        ("down_proj", ["a.down_proj", "b.a.down_proj"]),
+        ("b", ["b.a.down_proj", "b.up"]),
+        (r"re:.*\.up$", ["a.up", "b.up"]),
+        ("up", ["up"]),  # A whole name means only that layer.
+        ("a.*", ["a.down_proj", "a.up"]),
+        ("a.down_proj", ["a.down_proj"]),
+    ],
+)
+def test_skip_takes_parts_of_names_and_whole_ones(skip, left):
+    def layers(*names, **inner):
+        return nn.ModuleDict({name: nn.Linear(8, 8) for name in names} | inner)
+
+    model = layers("up", a=layers("down_proj", "up"), b=layers("up", a=layers("down_proj")))
+    lpt.swap_linear(model, skip=[skip])
+    assert sorted(name for name, each in model.named_modules() if type(each) is nn.Linear) == left
+
+
+def test_a_skip_that_matches_nothing_raises_with_any_recipe():
+    model = dense()
+    for swap in (lpt.swap_linear, swapped):
+        with pytest.raises(ValueError, match="'proj', which matches no layer"):
+            swap(model, skip=["down_proj", "proj"])
+    assert not any(isinstance(module, lpt.Linear) for module in model.modules())
+
+
+def test_a_lazy_layer_is_left():
+    model = lpt.swap_linear(nn.Sequential(nn.Linear(8, 8), nn.LazyLinear(8)), skip=[])
+    assert [type(layer) for layer in model] == [lpt.Linear, nn.LazyLinear]
+
+
+def test_the_example_trains_under_every_recipe(tmp_path):
+    pytest.importorskip("matplotlib")
+    output = run_python(ROOT / "examples/train_recipes.py", "--steps=3", cwd=tmp_path)
+    losses = [[float(word) for word in line.split()[-3::2]] for line in output.splitlines()[:-1]]
+    assert len(losses) == 7 and len({*map(tuple, losses)}) >= 5
+    assert all(last < first and last == pytest.approx(losses[0][1], 0.02) for first, last in losses)
+    assert (tmp_path / "recipes.png").read_bytes().startswith(b"\x89PNG")
