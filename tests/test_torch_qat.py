@@ -15,7 +15,8 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 from architectures import TOKENS, small_settings  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.overrides import TorchFunctionMode  # noqa: E402
-from torch_helpers import ROOT, assert_same, relative_error, run_python  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+from torch_helpers import ROOT, assert_same, randn, relative_error, run_python, torchrun  # noqa: E402
 
 import lowprec.torch as lpt  # noqa: E402
 
@@ -158,23 +159,37 @@ def test_scales_follow_a_model_that_is_cast_after_the_swap():
 
 
 @pytest.mark.parametrize("name", ["moe", "gpt2"])
-def test_copies_graphs_and_recomputing_change_nothing(name):
-    torch.compiler.reset()
+def test_copies_and_reused_weights_change_nothing(name):
     model = swapped(dense(name))
     clones, expected = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))], step(model)
     for weight in model.parameters():
         weight.data.mul_(9)  # A copy must not go on measuring these.
     with lpt.reuse_weights(clones[0]):
         assert_same(step(clones[0]), expected)
-    model = clones[1]
-    model.gradient_checkpointing_enable()
-    for module in model.modules():  # Without dropout.
-        module.training = hasattr(module, "gradient_checkpointing")
-    assert_same(step(model), expected)
-    model.compile(backend="aot_eager", fullgraph=True)
-    model.disable_input_require_grads()
-    for actual, wanted in zip(step(model), expected, strict=True):
-        assert relative_error(actual, wanted) < 1e-5
+    assert_same(step(clones[1]), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "moe", "gpt2"])
+def test_a_graph_that_recomputes_sees_the_packed_values(name):
+    torch.compiler.reset()
+    blocks = [
+        next(module for path, module in model.named_modules() if path.endswith("mlp"))
+        for model in (swapped(dense(name)), as_served(name, "nvfp4"))
+    ]
+    recomputing = torch.compile(
+        lambda x: checkpoint(blocks[0], x, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+    outputs = [forward(randn(1, 8, 128) / 4) for forward in (recomputing, blocks[1])]
+    assert relative_error(*outputs) < 1e-5
+    gradients = [
+        torch.autograd.grad(y, [*block.parameters()], y.detach())
+        for y, block in zip(outputs, blocks, strict=True)
+    ]
+    assert max(map(relative_error, *gradients)) < 1e-5
+
+
+def test_two_gloo_ranks_train_what_is_served():
+    assert torchrun(2, ROOT / "tests/torch_qat_ranks.py").count("passed") == 2
 
 
 def test_a_reused_weight_follows_those_that_share_its_scale():
