@@ -65,8 +65,10 @@ def _whole_blocks(x: Any, grains: list[int]) -> list[Any]:
             is_whole = grain != 0 and chunk % grain == 0 and placement not in placements
         placements.append(placement if is_whole else Replicate())
     # A strided shard and the shards after it say together where a rank's values lie.
-    is_strided = True in [hasattr(placement, "split_factor") for placement in x.placements]
-    return [Replicate() for _ in placements] if is_strided else placements
+    known = [
+        type(each) is Shard or each.is_replicate() or each.is_partial() for each in x.placements
+    ]
+    return placements if all(known) else [Replicate() for _ in placements]
 
 
 def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) -> Any:

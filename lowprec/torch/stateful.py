@@ -53,7 +53,7 @@ class Stateful(nn.Module):
             steps.watch(self)
 
     def _forget_weight(self) -> None:
-        vars(self).pop("_weight_version", None)
+        self.__dict__.pop("_weight_version", None)
         if self._kept is not None:
             self._kept.arrays = []
 
