@@ -1,4 +1,4 @@
-"""`generate` at batch 1 from models with random weights, packed and in bfloat16.
+"""Generating at batch 1 from models with random weights, packed and in bfloat16.
 
 Each variant has a process of its own, so that all compile at once and none holds another's memory.
 They are then timed in turns.
@@ -15,7 +15,7 @@ import transformers
 
 import lowprec.torch as lpt
 
-PROMPT, NEW_TOKENS, ROUNDS = 16, 96, 5
+PROMPT, ROUNDS = 16, 3
 TOLERANCE = 0.03  # Of the norm of a layer's output, against that of its dequantized weights.
 VARIANTS = ("bfloat16", "int4", "nvfp4")
 MODELS = {
@@ -32,14 +32,9 @@ MODELS = {
         num_hidden_layers=12, head_dim=128, num_experts=128, moe_intermediate_size=768
     ),
 }
-MODES: dict[str, dict[str, Any]] = {
-    "eager": {},
-    "compiled": {
-        "cache_implementation": "static",
-        "compile_config": transformers.CompileConfig(fullgraph=True),
-    },
-}
-LEAST_SPEED_UPS, MOST_MEMORY = {"eager": 1.0, "compiled": 1.7}, 0.4  # For the Llama.
+# New tokens, and the Llama's least speed-up. Compiling takes a static cache and CUDA graphs.
+MODES = {"eager": (48, 1.0), "compiled generate": (200, 1.7), "compiled loop": (200, 1.7)}
+MOST_MEMORY = 0.4
 
 
 def _model(name: str, variant: str) -> Any:
@@ -67,6 +62,26 @@ def _check(packed: Any, twin: Any, width: int) -> None:
         raise AssertionError(f"a packed layer is {error:.3f} of its norm from the dequantized one")
 
 
+def _decoding_loop(model: Any, prompt: Any) -> Callable[[int], Any]:
+    """Unlike `generate`, it does not wait for each token before it queues the next."""
+    cache = transformers.StaticCache(model.config, max_cache_len=PROMPT + MODES["compiled loop"][0])
+
+    def step(tokens: Any) -> Any:
+        return model(tokens, past_key_values=cache).logits[:, -1:].argmax(-1)
+
+    compiled = torch.compile(step, mode="reduce-overhead", fullgraph=True)
+
+    @torch.no_grad()
+    def generate(count: int) -> Any:
+        cache.reset()
+        tokens = [prompt, step(prompt)]
+        for _ in range(count - 1):
+            tokens.append(compiled(tokens[-1]).clone())
+        return torch.cat(tokens, 1)
+
+    return generate
+
+
 def _serve(name: str, variant: str, pipe: Any, building: Any) -> None:
     """For each mode that it is sent: tokens a second, and the most memory that was held."""
     transformers.logging.set_verbosity_error()
@@ -74,16 +89,23 @@ def _serve(name: str, variant: str, pipe: Any, building: Any) -> None:
     with building:  # All the dense models together would not fit.
         model = _model(name, variant)
         torch.cuda.empty_cache()
+    whole = transformers.CompileConfig(fullgraph=True)
+    generators = {
+        "eager": lambda count: model.generate(prompt, max_new_tokens=count),
+        "compiled generate": lambda count: model.generate(
+            prompt, max_new_tokens=count, cache_implementation="static", compile_config=whole
+        ),
+        "compiled loop": _decoding_loop(model, prompt),
+    }
 
     def run(mode: str) -> tuple[float, float]:
-        count = NEW_TOKENS if mode == "compiled" else NEW_TOKENS // 4
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
-        tokens = model.generate(prompt, max_new_tokens=count, do_sample=False, **MODES[mode]).cpu()
+        tokens = generators[mode](MODES[mode][0]).cpu()
         rate = (tokens.shape[1] - PROMPT) / (time.perf_counter() - start)
         return rate, torch.cuda.max_memory_allocated() / 2**30
 
-    for mode in [*MODES] * 2:  # Compiling, and recording graphs.
+    for mode in MODES:  # Compiling, and recording graphs.
         run(mode)
     pipe.send("ready")
     while mode := pipe.recv():
@@ -105,8 +127,8 @@ def _rows_of(name: str, pipes: dict[str, Any]) -> Iterator[dict]:
             row = {"job": f"generate {name} {mode} {variant}", "tokens/s": rate, "GiB": memory}
             row |= {"speed-up": speed_up, "of its memory": share}
             if name == "llama-8b" and variant != "bfloat16":
-                met = speed_up >= LEAST_SPEED_UPS[mode] and share <= MOST_MEMORY
-                row |= {"target": f"{LEAST_SPEED_UPS[mode]}; {MOST_MEMORY}", "met": met}
+                met = speed_up >= MODES[mode][1] and share <= MOST_MEMORY
+                row |= {"target": f"{MODES[mode][1]}; {MOST_MEMORY}", "met": met}
             yield row
 
 

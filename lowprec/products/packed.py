@@ -61,6 +61,11 @@ class _OnCodes:
         shape = (*problem.b.shape[:-2], *x.shape, problem.b.shape[-1])
         request = Request(operation, shape, () if self._copies_x else (x.strides,))
         self._call = dispatch.prepare(problem.framework, problem.device, [request])
+        ends = problem.offsets and problem.offsets.view
+        keeps_ends = not ends or (ends.is_contiguous and ("offsets", ends.dtype) in operation.given)
+        # The call itself, where it takes the operands just as they come.
+        is_plain = keeps_ends and not (self._copies_x or self._copies_bias)
+        self.plain_call = self._call if is_plain else None
 
     def __call__(self, x: Any, q: QuantizedArray, bias: Any, offsets: Any, out: Any) -> Any:
         framework = self._framework

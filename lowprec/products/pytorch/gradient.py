@@ -9,8 +9,10 @@ from torch.utils.flop_counter import register_flop_formula
 from lowprec import interop
 from lowprec.core import dtypes
 from lowprec.dispatch.torch_operators import define, detached
+from lowprec.interop import is_compiling
 from lowprec.interop.torch import DTYPES, FRAMEWORK
 from lowprec.products import experts, packed
+from lowprec.products.pytorch import repeated
 from lowprec.products.pytorch.labels import label_of, read_label
 from lowprec.quantized import QuantizedArray
 from lowprec.results.placement import Header
@@ -18,8 +20,18 @@ from lowprec.results.placement import Header
 
 def multiply(x: Tensor, q: QuantizedArray, bias: Any, offsets: Any, dtype: str) -> Tensor:
     if _is_traced(x, q.data):
-        return _through(OPERATOR, x, q, bias, offsets, dtype)
+        return _through(torch.ops.lowprec.matmul, x, q, bias, offsets, dtype)
     return _Multiply.apply(x, bias, offsets, q._header, dtype, *detached(q._arrays))
+
+
+def multiply_fields(
+    label: str, lengths: Any, x: Tensor, arrays: list[Tensor], bias: Any, offsets: Any
+) -> Tensor:
+    """The same for a layer, which holds its weight as bare tensors."""
+    if is_compiling() or FRAMEWORK.current().is_traced:
+        return torch.ops.lowprec.matmul(label, lengths, x, arrays, bias, offsets)
+    run = _with_gradient if FRAMEWORK.is_followed(x, bias) else repeated.multiply
+    return run(label, lengths, x, arrays, bias, offsets)
 
 
 def _is_traced(*tensors: Tensor) -> bool:
@@ -68,11 +80,6 @@ def _with_gradient(label: str, lengths: list[int], x: Tensor, arrays: Any, *rest
     return _Multiply.apply(x, *rest, header, dtype, *arrays)
 
 
-def _run(label: str, lengths: list[int], x: Tensor, arrays: Any, bias: Any, offsets: Any) -> Tensor:
-    (dtype,), (header,) = read_label(label, lengths)
-    return packed.multiply(x, QuantizedArray._wrap(header, arrays), bias, offsets, dtype)
-
-
 def _fake(label: str, lengths: list[int], x: Tensor, arrays: Any, *rest: Any) -> Tensor:
     (dtype,), (header,) = read_label(label, lengths)
     columns = header.shape_for(arrays[0].shape)[-1]
@@ -80,10 +87,9 @@ def _fake(label: str, lengths: list[int], x: Tensor, arrays: Any, *rest: Any) ->
 
 
 _SCHEMA = "(str label, SymInt[] lengths, Tensor x, Tensor[] b, Tensor? bias, Tensor? offsets)"
-define(f"multiply{_SCHEMA} -> Tensor", _run, _fake)
+define(f"multiply{_SCHEMA} -> Tensor", repeated.multiply, _fake)
 # As an operator, it keeps its gradient in an exported program. Compiling leaves only `multiply`.
 define(f"matmul{_SCHEMA} -> Tensor", _with_gradient)
-OPERATOR = torch.ops.lowprec.matmul
 
 
 @register_flop_formula(torch.ops.lowprec.multiply)

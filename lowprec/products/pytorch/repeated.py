@@ -1,32 +1,41 @@
-"""A layer's products: one packed weight, by tensors that are mostly like the last ones."""
+"""A layer's products, which come as bare tensors and are mostly like earlier ones."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from lowprec import products
-from lowprec.interop.torch import FRAMEWORK, signature_check
-from lowprec.products.packed import Route, route_for
+from lowprec.dispatch.caching import SIGNATURES
+from lowprec.interop.torch import signature_check
+from lowprec.products.packed import route_for
 from lowprec.products.problem import read
+from lowprec.products.pytorch.labels import read_label
 from lowprec.quantized import QuantizedArray
 
 
-class Multiplier:
-    """Checking tensors against the last call's takes a tenth of describing them."""
+def multiply(
+    label: str, lengths: Any, x: Tensor, arrays: list[Tensor], bias: Any, offsets: Any
+) -> Tensor:
+    """With no gradient. Checking tensors against the last ones takes a tenth of describing them."""
+    tensors = [x, *arrays]
+    if bias is not None:
+        tensors.append(bias)
+    if offsets is not None:
+        tensors.append(offsets)
+    known = _known(label, lengths[0], x.shape, arrays[0].shape, bias is None, offsets is None)
+    for is_same, run in known:
+        if is_same(*tensors):
+            return run(tensors)[0]
+    (dtype,), (header,) = read_label(label, lengths)
+    problem, *operands = read(x, QuantizedArray._wrap(header, arrays), bias, offsets, dtype)
+    route = route_for(problem)
+    if (call := getattr(route, "plain_call", None)) and not problem.framework.is_traced:
+        known[:] = [(signature_check(tensors), call.run), *known[:3]]
+    return route(*operands)
 
-    def __init__(self, q: QuantizedArray) -> None:
-        self.q = q
-        self._last: dict[tuple[bool, bool], tuple[Callable[..., bool], Route]] = {}
 
-    def __call__(self, x: Tensor, bias: Any, offsets: Any) -> Tensor:
-        if FRAMEWORK.is_followed(x, bias) or FRAMEWORK.current().is_traced:
-            return products.matmul(x, self.q, bias, offsets, None, None)
-        absent = bias is None, offsets is None
-        given = [x] if all(absent) else [each for each in (x, bias, offsets) if each is not None]
-        if (last := self._last.get(absent)) and last[0](*given):
-            return last[1](x, self.q, bias, offsets, None)
-        problem = read(x, self.q, bias, offsets, None)[0]
-        if problem.is_packed and not problem.framework.is_traced:
-            self._last[absent] = signature_check(given), route_for(problem)
-        return products.matmul(x, self.q, bias, offsets, None, None)
+@functools.lru_cache(SIGNATURES)
+def _known(*key: Any) -> list[tuple[Callable[..., bool], Callable[..., Any]]]:
+    """For these shapes, the calls for the last few devices, strides and modes."""
+    return []

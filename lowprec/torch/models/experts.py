@@ -8,57 +8,52 @@ from torch import Tensor
 
 from lowprec.torch.models.modules import Packed
 
-# Of a weight's name, rows that are sorted by expert, and the end of each expert's rows.
-Product = Callable[[str, Tensor, Tensor], Tensor]
+# Of a weight's name, rows that are sorted by expert, any bias, and the end of each expert's rows.
+Product = Callable[[str, Tensor, Tensor | None, Tensor], Tensor]
 
 
 def run_routed(
     module: Any, multiply: Product, hidden_states: Tensor, index: Tensor, weights: Tensor
 ) -> Tensor:
-    """For the classes that follow transformers' `use_experts_implementation`."""
+    """For the classes that follow transformers' `use_experts_implementation`.
+
+    An index past the last expert marks a row that another rank serves, and its products are zero.
+    """
     tokens, chosen = index.shape
     owners, order = index.reshape(-1).sort()
     every = torch.arange(module.num_experts, device=owners.device)
     offsets = torch.searchsorted(owners, every, right=True)
-    # A number past the last expert marks a row that another rank serves.
-    is_elsewhere = (index >= module.num_experts)[..., None]
-    owners = owners.clamp(max=module.num_experts - 1)
 
     def project(name: str, x: Tensor) -> Tensor:
-        y = multiply(name, x, offsets)
-        return y + getattr(module, f"{name}_bias")[owners].to(y.dtype) if module.has_bias else y
+        bias = getattr(module, f"{name}_bias") if module.has_bias else None
+        return multiply(name, x, bias, offsets)
 
-    x = hidden_states[order // chosen]
+    x = hidden_states.index_select(0, order // chosen)
     if module.has_gate:
         y = project("down_proj", module._apply_gate(project("gate_up_proj", x)))
     else:
         y = project("down_proj", module.act_fn(project("up_proj", x)))
     if getattr(module, "has_post_expert_norm", False):
-        y = module._apply_post_expert_norm(y, owners)
-    y = torch.empty_like(y).index_copy(0, order, y).view(tokens, chosen, y.shape[-1])
-    return (y * weights[..., None]).masked_fill(is_elsewhere, 0).sum(1).to(hidden_states.dtype)
+        y = module._apply_post_expert_norm(y, owners.clamp(max=module.num_experts - 1))
+    y = torch.empty_like(y).index_copy_(0, order, y).view(tokens, chosen, y.shape[-1])
+    return (y * weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
 def run_even(module: Any, multiply: Product, hidden_states: Tensor) -> Tensor:
     """For Llama 4, which gives every expert a row for each token."""
     x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), module.num_experts
     offsets = torch.arange(1, count + 1, device=x.device) * (x.shape[0] // count)
-    gate, up = multiply("gate_up_proj", x, offsets).chunk(2, -1)
-    return multiply("down_proj", up * module.act_fn(gate), offsets)
+    gate, up = multiply("gate_up_proj", x, None, offsets).chunk(2, -1)
+    return multiply("down_proj", up * module.act_fn(gate), None, offsets)
 
 
-class _Experts(Packed):
-    def _by_expert(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
-        return self._multiply(name, x, None, offsets)
-
-
-class RoutedExperts(_Experts):
+class RoutedExperts(Packed):
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         """Models name the choice of experts and their weights variously, but in this order."""
         index, weights = sorted([*routing, *named.values()], key=Tensor.is_floating_point)
-        return run_routed(self, self._by_expert, hidden_states, index, weights)
+        return run_routed(self, self._multiply, hidden_states, index, weights)
 
 
-class EvenExperts(_Experts):
+class EvenExperts(Packed):
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return run_even(self, self._by_expert, hidden_states)
+        return run_even(self, self._multiply, hidden_states)

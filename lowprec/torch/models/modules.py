@@ -1,7 +1,6 @@
 """Modules whose weights are packed. Each field of a weight is a buffer, as in `weight_scale`."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -10,71 +9,67 @@ from torch import Tensor, nn
 
 from lowprec import api
 from lowprec.core import dtypes
+from lowprec.dispatch.caching import constant
 from lowprec.files.manifest import Record
 from lowprec.formats import Format, as_format
 from lowprec.interop import is_compiling
 from lowprec.interop.torch import DTYPES
 from lowprec.products.pytorch import gradient
 from lowprec.products.pytorch.labels import label_of, read_label
-from lowprec.products.pytorch.repeated import Multiplier
 from lowprec.quantized import Header, QuantizedArray
 from lowprec.torch.models import parts as packed
 from lowprec.torch.models.weights import READ_ONLY, PackedWeight, as_autocast
 
 
-class _Part(NamedTuple):
-    """Plain values, since a compiled graph checks each of them before every run."""
-
-    settings: str  # Those of its header, as the right operand of a product.
-    length: int
-    buffers: tuple[str, ...]
-
-    def over(self, arrays: list[Tensor]) -> QuantizedArray:
-        _, (header,) = read_label(self.settings, [self.length])
-        return QuantizedArray._wrap(header, arrays)
-
-
 class _Pack(NamedTuple):
-    parts: tuple[_Part, ...]
+    # For each part, as the right operand of a product: its buffers, its length and its settings.
+    # It is one text, since a compiled graph checks each value that it used before every run.
+    text: str
     is_transposed: bool  # Whether the weight is `[in, out]`, as a product takes it.
     dtype: torch.dtype
+
+
+@constant
+def _read_parts(text: str, *before: Any) -> tuple[tuple[tuple[str, ...], int, str], ...]:
+    """Each part's buffers, length and label. A product's label starts with its dtype."""
+    words = [dtypes.float_name(dtype, "the dtype of input") for dtype in before]
+    parts = [part.split(" ", 2) for part in text.split(";")]
+    return tuple(
+        (tuple(buffers.split(",")), int(length), label_of(*words, settings))
+        for buffers, length, settings in parts
+    )
 
 
 class Packed(nn.Module):
     """Mixed into the class of a module that has packed weights."""
 
     _packs: dict[str, _Pack]
-    _multipliers: dict[str, Multiplier]  # Each serves for as long as its part has the same buffers.
 
     def _weight(self, name: str) -> Tensor:
-        pack = self._packs[name]
-        parts = tuple([part.over([self._buffers[n] for n in part.buffers]) for part in pack.parts])
-        parts = parts if pack.is_transposed else packed.transposed(parts)
+        pack, results = self._packs[name], []
+        for buffers, length, label in _read_parts(pack.text):
+            _, (header,) = read_label(label, [length])
+            results.append(QuantizedArray._wrap(header, [self._buffers[each] for each in buffers]))
+        parts = tuple(results) if pack.is_transposed else packed.transposed(tuple(results))
         if is_compiling():
             return packed.values_of(parts, pack.dtype)
         return PackedWeight(parts, pack.dtype)
 
     def _multiply(self, name: str, x: Tensor, bias: Any = None, offsets: Any = None) -> Tensor:
-        pack = self._packs[name]
+        pack, held, outputs, start = self._packs[name], self._buffers, [], 0
         if x.is_meta:
-            return x.new_empty(
-                *x.shape[:-1], self._weight(name).shape[-1 if pack.is_transposed else -2]
-            )
+            columns = self._weight(name).shape[-1 if pack.is_transposed else -2]
+            return x.new_empty(*x.shape[:-1], columns)
         x = as_autocast(x)
-        if len(pack.parts) == 1:
-            return self._by_part(pack.parts[0], x, bias, offsets)
-        y = torch.cat([self._by_part(part, x, None, offsets) for part in pack.parts], -1)
-        return y if bias is None else y + bias.to(y.dtype)
-
-    def _by_part(self, part: _Part, x: Tensor, bias: Any, offsets: Any) -> Tensor:
-        arrays: Any = [self._buffers[name] for name in part.buffers]
-        if is_compiling():
-            label = label_of(dtypes.float_name(x.dtype), part.settings)
-            return gradient.OPERATOR(label, [part.length], x, arrays, bias, offsets)
-        multiplier = self._multipliers.get(part.buffers[0])
-        if multiplier is None or not all(map(operator.is_, arrays, multiplier.q._arrays)):
-            multiplier = self._multipliers[part.buffers[0]] = Multiplier(part.over(arrays))
-        return multiplier(x, bias, offsets)
+        parts = _read_parts(pack.text, x.dtype)
+        for buffers, length, label in parts:
+            arrays: Any = [held[each] for each in buffers]
+            if len(parts) == 1:
+                return gradient.multiply_fields(label, [length], x, arrays, bias, offsets)
+            stop = start + arrays[0].shape[-2]
+            own_bias, start = None if bias is None else bias[..., start:stop], stop
+            outputs.append(gradient.multiply_fields(label, [length], x, arrays, own_bias, offsets))
+        return torch.cat(outputs, -1)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self).get("_packs", ()):
@@ -90,7 +85,6 @@ class Packed(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Codes and scales move with the module, but keep their dtypes."""
-        self._multipliers.clear()
         fields = {id(self._buffers[name]) for name in self._field_names()}
         for name, pack in self._packs.items():
             weight = self._weight(name)
@@ -106,7 +100,7 @@ class Packed(nn.Module):
         return super()._apply(sparing_fields, recurse)
 
     def _field_names(self) -> list[str]:
-        return [n for pack in self._packs.values() for part in pack.parts for n in part.buffers]
+        return [name for pack in self._packs.values() for name in _buffers_of(pack)]
 
     def packed_weights(self) -> dict[str, Tensor]:
         """By name, and as the model's checkpoints lay them out."""
@@ -117,7 +111,7 @@ class Packed(nn.Module):
         return [*self._field_names(), *(f"{name}_format" for name in self._packs)]
 
     def _formats(self, name: str) -> str:
-        return " ".join(part.settings.partition(" ")[0] for part in self._packs[name].parts)
+        return " ".join(label.split()[0] for *_, label in _read_parts(self._packs[name].text))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """With the format's name, since the fields of two formats may look alike."""
@@ -135,15 +129,15 @@ class Packed(nn.Module):
             if text is not None and (saved := bytes(text.tolist()).decode()) != self._formats(name):
                 errors.append(f"{prefix}{name} is {self._formats(name)}, but was saved as {saved}")
                 return
-        self._multipliers.clear()
         super()._load_from_state_dict(state, prefix, *arguments)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_multipliers": {}}
 
     def extra_repr(self) -> str:
         formats = [f"{name}={self._formats(name)}" for name in self._packs]
         return ", ".join(filter(None, [super().extra_repr(), *formats]))
+
+
+def _buffers_of(pack: _Pack) -> list[str]:
+    return [name for buffers, _, _ in _read_parts(pack.text) for name in buffers]
 
 
 def _weight_property(name: str) -> Any:
@@ -202,11 +196,9 @@ def unfilled(weight: Tensor, format: Format, axis: int = -1, batch_dims: int = 0
 def hold(module: Any, name: str, weight: PackedWeight, is_transposed: bool) -> None:
     """Put a weight's fields in the place of the parameter, or the packed weight, of that name."""
     packs = vars(module).setdefault("_packs", {})
-    vars(module)["_multipliers"] = {}
     module._parameters.pop(name, None)
-    for part in packs[name].parts if name in packs else ():
-        for buffer in part.buffers:
-            del module._buffers[buffer]
+    for buffer in _buffers_of(packs[name]) if name in packs else ():
+        del module._buffers[buffer]
     parts = []
     for index, q in enumerate(weight.parts if is_transposed else packed.transposed(weight.parts)):
         stem = name if len(weight.parts) == 1 else f"{name}_{index}"
@@ -214,8 +206,8 @@ def hold(module: Any, name: str, weight: PackedWeight, is_transposed: bool) -> N
         module._buffers.update(zip(buffers, q._arrays, strict=True))
         format, _, *rest = q._header.settings()
         settings = label_of(format, dtypes.float_name(weight.dtype), *rest)
-        parts.append(_Part(settings, q._header.length, buffers))
-    packs[name] = _Pack(tuple(parts), is_transposed, weight.dtype)
+        parts.append(f"{','.join(buffers)} {q._header.length} {settings}")
+    packs[name] = _Pack(";".join(parts), is_transposed, weight.dtype)
 
 
 @functools.cache

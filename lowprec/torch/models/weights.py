@@ -168,10 +168,10 @@ def _matmul(input: Any, other: Any, bias: Any = None) -> Tensor:
 
 def as_autocast(x: Tensor) -> Tensor:
     """As autocast would hand it to one of PyTorch's own products."""
-    device = "cuda" if x.is_cuda else x.device.type
-    if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(device))
-    return x
+    if not torch._C._is_any_autocast_enabled() or x.dtype == torch.float64:
+        return x
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 # By the name of a function, method or property. Each raises where it cannot keep the codes.
