@@ -9,9 +9,10 @@ from lowprec.core.layout import ceil_div, row_stride
 from lowprec.core.operations import Multiply
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning import tilings
-from lowprec.kernels.planning.choice import Launch, Pass, format_constants, straight_slots
+from lowprec.kernels.planning.choice import format_constants, straight_slots
 from lowprec.kernels.planning.geometry import divisor
 from lowprec.kernels.planning.gpu import Gpu
+from lowprec.kernels.planning.passes import Launch, Pass
 from lowprec.kernels.planning.source import Kernel, dtype_constant
 from lowprec.kernels.planning.walks import THREADS
 

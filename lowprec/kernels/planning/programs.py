@@ -12,9 +12,9 @@ from lowprec.core.layout import FIELD_NAMES, Plan, ceil_div, contiguous_strides
 from lowprec.core.operands import field_operand
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning import choice, products
-from lowprec.kernels.planning.choice import Launch, Pass
 from lowprec.kernels.planning.geometry import Frame, Framing, divisor
 from lowprec.kernels.planning.gpu import ANY_GPU, Gpu
+from lowprec.kernels.planning.passes import Launch, Pass
 from lowprec.kernels.planning.walks import THREADS
 
 

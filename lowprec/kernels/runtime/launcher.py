@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from lowprec.core.tasks import Slots, Task
-from lowprec.kernels.planning.choice import Launch, Pass
+from lowprec.kernels.planning.passes import Launch, Pass
 from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.planning.source import Kernel
 from lowprec.kernels.runtime import compiler, early

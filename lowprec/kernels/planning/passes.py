@@ -1,0 +1,140 @@
+"""A pass over a tensor: how its threads walk, and the constants that its kernel has."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lowprec.core import dtypes, hadamard
+from lowprec.core import operations as ops
+from lowprec.core.layout import FIELD_NAMES, ceil_div
+from lowprec.core.operands import field_operand
+from lowprec.core.scheme import Scheme
+from lowprec.core.tasks import Task
+from lowprec.kernels.planning.geometry import Framing, Traits
+from lowprec.kernels.planning.source import Kernel, dtype_constant
+from lowprec.kernels.planning.walks import THREADS, TILE, RowWalk, TileWalk, team_for
+
+# 16-bit values for each thread, and threads in each block, as measured on an H100.
+_WORKLOADS = {
+    "measure": (64, THREADS),
+    "convert": (16, THREADS),
+    "small": (16, 128),
+    "search": (64, 128),  # Much of a candidate's cost is for each thread, not for each value.
+}
+
+
+class Pass(NamedTuple):
+    """One kernel's trip over a tensor."""
+
+    kernel: Kernel
+    operands: tuple[str, ...]
+    walk: RowWalk | TileWalk | None = None  # With one, alike tensors can share a launch.
+    threads: int = THREADS
+    starts_early: bool = False  # Before the kernel in front has ended, which it then waits for.
+    cluster: int = 1  # Only one that starts early can have more blocks in each.
+
+
+class Launch(NamedTuple):
+    step: Pass
+    blocks: int
+    sizes: bytes  # The arguments after the operands.
+    shared_bytes: int = 0
+
+
+class Chooser:
+    """What the passes of one operation have in common."""
+
+    def __init__(self, operation: ops.Operation, traits: Traits) -> None:
+        self.operation, self.traits = operation, traits
+        sample = Task(operation, (0, 0))  # No size changes a dtype or a layout.
+        self.plans = sample.plans
+        self.dtypes = {name: sample.fields[name].dtype for name in operation.strided}
+        self.itemsize = max(map(dtypes.itemsize, self.dtypes.values()), default=2)
+        self.searches = isinstance(operation, ops.Quantize) and operation.search
+        self.run = (
+            self.plans[0].scheme.hadamard if self.plans else getattr(operation, "hadamard", 0)
+        )
+        self.axes = {"straight": 0, "turned": 0}
+        self.slots: dict[str, str] = {}
+        for direction, plan in enumerate(self.plans):
+            side = "turned" if traits.loads_turned != bool(direction) else "straight"
+            self.axes[side] = -plan.axis
+            self.slots |= {field_operand(name, direction): f"{side}_{name}" for name in FIELD_NAMES}
+
+    def chunk_width(self, scheme: Scheme) -> int:
+        """A chunk lies within one block, and its codes fill whole words if they can."""
+        block, traits = scheme.block_columns or 0, self.traits
+        if block % 16:
+            return 8
+        if 8 * scheme.element.bits % 32 or self.run or (traits.is_tiled and scheme.is_square):
+            return 16
+        if traits.is_small and block >= 128 and not traits.is_tiled:
+            return 8  # Latency is all that counts, and two narrow chunks of a block load sooner.
+        # Wide chunks of restored values fill whole sectors only if they are aligned.
+        fills_sectors = self.itemsize == 2 and traits.aligned_width == 16
+        return 16 if "restored" not in self.dtypes or fills_sectors else 8
+
+    def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> RowWalk:
+        usual = "measure" if stage == "measure" else "search" if self.searches else "convert"
+        values, threads = _WORKLOADS["small" if self.traits.is_small else usual]
+        wanted = max(values * 2 // self.itemsize // width, 1)
+        chunks = max(ceil_div(group or self.traits.length, width), 1)
+        shared = min(self.run, group or self.run)  # Of a rotated run, by one team.
+        team, each = team_for(
+            chunks, wanted, width, whole_blocks, shared // width, not self.searches
+        )
+        spans = 1 if self.searches else max(wanted // each, 1)
+        sizes = max(threads, team), team, each, spans, width, group
+        return RowWalk(*sizes, stage == "quantize", self.run // shared if shared else 1)
+
+    def walk_tiles(self, team: int, span: int = TILE) -> TileWalk:
+        """`span` is how much of a tile is used along a side's blocks."""
+        rows, columns = (span if self.axes[side] else TILE for side in ("turned", "straight"))
+        return TileWalk(team, rows, columns)
+
+    def define(
+        self,
+        stage: str,
+        walk: RowWalk | TileWalk,
+        width: int,
+        operands: Sequence[str],
+        constants: dict[str, Any],
+        rule: str | None = None,
+    ) -> Pass:
+        traits = self.traits
+        aligned = traits.aligned_width >= width
+        # As many tiles on a multiprocessor as leave each enough registers.
+        resident = 2 if self.itemsize > 2 else 4 if aligned else 3
+        resident -= len(self.plans) * bool(self.run) + 2 * self.searches
+        constants = {
+            "THREADS": walk.threads,
+            "RESIDENT_BLOCKS": max(resident, 1),
+            "WIDTH": width,
+            "ALIGNED": aligned,
+            "INPUT": dtype_constant(self.dtypes.get("x")),
+            "OUTPUT": dtype_constant(self.dtypes.get("restored")),
+            "BATCH_DIMS": traits.batch_dims,
+            "VIEWS": len(traits.turned),
+            "SIDES": 1 + traits.is_tiled,
+            "STRAIGHT_AXIS": self.axes["straight"],
+            "TURNED_AXIS": self.axes["turned"],
+            "HAS_OFFSET": any(plan.scheme.has_offset for plan in self.plans),
+            "STACKED": traits.is_stacked,
+            "GROUP": 0,
+            "LONG_BLOCKS": False,
+            "HADAMARD": self.run,
+            "NORM": (self.run or 1) ** -0.5,
+            "SIGNS_WITHIN_16": hadamard.SIGNS_WITHIN_16,
+            "SIGNS_OF_SIXTEENS": hadamard.SIGNS_OF_SIXTEENS,
+            **walk.constants,
+            **constants,
+        }
+        kernel = Kernel.define(
+            f"{stage}_{'tiles' if traits.is_tiled else 'rows'}",
+            [self.slots.get(name, name) for name in operands],
+            self.operation.given,
+            Framing.size_count(traits),
+            constants,
+            rule,
+            traits.is_wide,
+        )
+        return Pass(kernel, tuple(operands), walk, walk.threads)
