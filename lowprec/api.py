@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lowprec import engine, feedback, products
-from lowprec.core.arguments import check_flag, is_integer
+from lowprec.core.arguments import check_flag
 from lowprec.dispatch.caching import format_of
 from lowprec.engine import BOTH, Options
-from lowprec.engine.options import plain_format
+from lowprec.engine.options import both_axes, one_axis, plain_format
 from lowprec.engine.outputs import kept_halves
 from lowprec.formats import Format
 from lowprec.pair import QuantizedPair
@@ -57,18 +57,7 @@ def quantize(
         scale_layout, amax, rounding, seed, noop, batch_dims, search, importance, scale, offset
     )
     outs = None if out is None else [out]
-    return engine.quantize(x, format, (_one_axis(axis),), options, outs)[0]
-
-
-def _one_axis(axis: int) -> int:
-    if type(axis) is not int and not is_integer(axis):
-        raise TypeError(f"axis is {axis!r}; it must be an integer")
-    return int(axis)
-
-
-def _both_axes(axis: int | None) -> None:
-    if axis is not None:
-        raise TypeError(f"axis is {axis!r}, but both directions are always axes -1 and -2; drop it")
+    return engine.quantize(x, format, (one_axis(axis),), options, outs)[0]
 
 
 def quantize_both(
@@ -93,7 +82,7 @@ def quantize_both(
     A direction that `out` has dropped is skipped. `importance`, and a `scale` that is not the whole
     tensor's, belong to one axis and are refused.
     """
-    _both_axes(axis)
+    both_axes(axis)
     options = Options(
         scale_layout, amax, rounding, seed, noop, batch_dims, search, importance, scale, offset
     )
@@ -129,8 +118,8 @@ def quantize_many(
     """
     check_flag("both", both)
     if both:
-        _both_axes(axis)
-    axes = BOTH if both else (-1 if axis is None else _one_axis(axis),)
+        both_axes(axis)
+    axes = BOTH if both else (-1 if axis is None else one_axis(axis),)
     xs = _listed(xs, "xs")
     if isinstance(formats, str) or not isinstance(formats, Iterable):
         format_of(plain_format(formats))  # So that even an empty list refuses a bad one.
@@ -179,7 +168,7 @@ def fake_quantize(
     options = Options(
         scale_layout, amax, rounding, seed, noop, batch_dims, search, importance, scale, offset
     )
-    return engine.fake_quantize(x, format, _one_axis(axis), options, out)
+    return engine.fake_quantize(x, format, one_axis(axis), options, out)
 
 
 def dequantize(q: QuantizedArray | QuantizedPair, dtype: Any = None, *, out: Any = None) -> Any:
@@ -208,7 +197,7 @@ def empty(
     `like` is an array or a result. It gives the framework and the device, and by default the dtype.
     """
     options = Options(scale_layout, batch_dims=batch_dims)
-    return engine.empty(shape, format, _one_axis(axis), options, like, dtype)
+    return engine.empty(shape, format, one_axis(axis), options, like, dtype)
 
 
 def matmul(

@@ -20,7 +20,7 @@ LAYERS = [
     {"engine", "files"},
     {"products", "feedback", "recipes"},
     {"api"},
-    {"checkpoints", "compat", "jax", "torch"},
+    {"checkpoints", "compat", "fused", "jax", "torch"},
     {"cli", "__init__"},
     {"__main__"},
 ]

@@ -30,6 +30,11 @@ def field_operand(name: str, direction: int) -> str:
 OPERANDS = {
     "x": Operand("values"),
     "restored": Operand("values"),
+    "up": Operand("values"),
+    "weight": Operand("values"),  # A norm's, along the last axis. Its dtype is compiled in.
+    "residual": Operand("values"),
+    "summed": Operand("values"),  # x + residual.
+    "row_factors": Operand("values"),  # Scratch: what a norm multiplies each row by.
     **{
         field_operand(name, direction): Operand("codes" if name == "data" else "plain")
         for direction in (0, 1)

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from lowprec.core.elements import FloatElement, IntElement, TableElement
+from lowprec.core.fusion import Fusion
 from lowprec.core.layout import Field, Plan, Shape, make_plan
 from lowprec.core.operands import OPERANDS, Given, field_operand
 from lowprec.core.scheme import Scheme
@@ -93,6 +94,7 @@ class Quantize(Operation):
     restored: str | None = None
     stacked_dims: int = 0  # An `amax` array has these dimensions of x.
     search: bool = False
+    fusion: Fusion | None = None  # A step that x takes first. Its operands are the first given.
 
     _required = ("x",)
 
@@ -109,7 +111,8 @@ class Quantize(Operation):
         if self.restored:
             return ("restored",)
         names, directions = self.scheme.field_names, range(len(self.axes))
-        return tuple(field_operand(name, direction) for direction in directions for name in names)
+        fields = (field_operand(name, direction) for direction in directions for name in names)
+        return (*fields, *["summed"] * ("residual" in self.inputs))
 
     def plans(self, shape: Shape) -> tuple[Plan, ...]:
         return tuple([make_plan(self.scheme, shape, axis, self.scale_layout) for axis in self.axes])
@@ -118,8 +121,11 @@ class Quantize(Operation):
         outputs = [Field(shape, self.restored)] if self.restored else []
         for plan in () if self.restored else plans:
             outputs += plan.stacked_fields(self.stacked_dims).values()
-        named = dict(zip(self.outputs, outputs, strict=True), x=Field(shape, self.dtype))
-        named |= self._given_fields
+        x = Field(shape, self.dtype)
+        outputs += [x] * (self.outputs[-1] == "summed")
+        named = dict(zip(self.outputs, outputs, strict=True), x=x) | self._given_fields
+        if self.fusion:
+            named |= self.fusion.fields(named)
         if self.stacked_dims and "amax" in named:
             named["amax"] = Field(shape[: self.stacked_dims], named["amax"].dtype)
         if "importance" in named:
@@ -312,7 +318,7 @@ class UpdateScale(Operation):
         return self._given_fields | {"history": Field(shape, "float32")}
 
 
-_PARTS = Scheme, FloatElement, IntElement, TableElement
+_PARTS = Scheme, Fusion, FloatElement, IntElement, TableElement
 _KINDS = {kind.__name__: kind for kind in (*Operation.__subclasses__(), *_PARTS)}
 
 

@@ -13,7 +13,7 @@ from lowprec.core.operands import field_operand
 from lowprec.core.operations import Quantize, Rotate
 from lowprec.core.scheme import Scheme
 from lowprec.core.tasks import Task
-from lowprec.cpu import elements, rotation, rules, shifting, statistics
+from lowprec.cpu import elements, fusion, rotation, rules, shifting, statistics
 from lowprec.cpu.noise import Noise
 from lowprec.cpu.pieces import (
     PIECE_VALUES,
@@ -54,6 +54,8 @@ def rotate(task: Task, operands: dict[str, Any]) -> None:
 def quantize(task: Task, operands: dict[str, Any]) -> None:
     operation = task.operation
     assert isinstance(operation, Quantize)
+    if operation.fusion:
+        operands = operands | {"x": fusion.fused(operation.fusion, operands)}
     for direction, plan in enumerate(task.plans):
         if direction == 0 or plan.scheme.hadamard:  # Each direction has its own rotated values.
             tensor_wide = _tensor_wide(operation, plan, operands)

@@ -16,6 +16,7 @@ from lowprec.interop import Framework
 from lowprec.interop.numpy import array_at
 
 _MOST_WORK = 10_000  # The exact question is NP-complete, though easy for views that people make.
+_IN_PLACE = {("x", "restored"), ("x", "summed"), ("residual", "summed")}
 
 
 class MemoryCheck:
@@ -107,8 +108,8 @@ class MemoryCheck:
             array_at(addresses[n], self._view(*self._slots.all[n])) for n in (first, second)
         )
         is_same = addresses[first] == addresses[second] and _walk(one) == _walk(out)
-        # Each value is read before it is restored, and both directions agree on a tensor's scale.
-        is_in_place = (name, out_name) == ("x", "restored")
+        # Each value is read before it is written, and both directions agree on a tensor's scale.
+        is_in_place = (name, out_name) in _IN_PLACE
         is_one_scale = out_name == f"second_{name}" and not out.ndim
         is_one_scale = is_one_scale and not self._tasks[index].plans[0].scheme.hadamard
         if is_same and index == out_index and (is_in_place or is_one_scale):
@@ -123,7 +124,7 @@ class MemoryCheck:
             raise ValueError(f"{out_label} {relation} {label}; each of xs needs its own")
         raise ValueError(
             f"{out_label} overlaps {label}, so values would be overwritten before they are read; "
-            f"pass {'x itself or ' * is_in_place}separate memory"
+            f"pass {f'{name} itself or ' * is_in_place}separate memory"
         )
 
 

@@ -4,6 +4,7 @@ Each function describes its arrays, looks up what was prepared for that signatur
 Everything is checked before anything runs, so that a refused call changes nothing.
 """
 
+from lowprec.engine.fusing import gated, rms_norm
 from lowprec.engine.many import quantize_many
 from lowprec.engine.options import Options
 from lowprec.engine.quantizing import BOTH, empty, fake_quantize, quantize
@@ -16,7 +17,9 @@ __all__ = [
     "dequantize",
     "empty",
     "fake_quantize",
+    "gated",
     "quantize",
     "quantize_many",
+    "rms_norm",
     "rotate",
 ]

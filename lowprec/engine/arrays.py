@@ -28,8 +28,20 @@ def read(
     beside: str = "x",
 ) -> Any:
     """A contiguous array of this framework on this device."""
+    return framework.contiguous(checked(value, argument, expected, framework, device, beside)[0])
+
+
+def checked(
+    value: Any,
+    argument: str,
+    expected: Expected,
+    framework: Framework,
+    device: int,
+    beside: str = "x",
+) -> tuple[Any, View]:
+    """The same with any strides, and its view."""
     owner, array = interop.adopt(value, argument)
-    dtype, shape, _, where = owner.describe(array)
+    dtype, shape, _, where = view = owner.describe(array)
     if tuple(shape) != expected.shape or dtype not in expected.dtypes:
         wording = expected.wording or f"it must be {' or '.join(expected.dtypes)}"
         raise ValueError(f"{argument} is {dtype} {tuple(shape)}; {wording} {expected.shape}")
@@ -38,7 +50,7 @@ def read(
             f"{argument} is in {owner.name} on {device_label(where)}; it must be in "
             f"{framework.name} on {device_label(device)} with {beside}"
         )
-    return framework.contiguous(array)
+    return array, view
 
 
 def _stored_shape(argument: str, x: View, axes: tuple[int, ...]) -> Shape:

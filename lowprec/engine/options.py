@@ -81,6 +81,17 @@ class Operands(NamedTuple):
 NO_OPERANDS = Operands()
 
 
+def one_axis(axis: int) -> int:
+    if type(axis) is not int and not is_integer(axis):
+        raise TypeError(f"axis is {axis!r}; it must be an integer")
+    return int(axis)
+
+
+def both_axes(axis: int | None) -> None:
+    if axis is not None:
+        raise TypeError(f"axis is {axis!r}, but both directions are always axes -1 and -2; drop it")
+
+
 def plain_format(format: Any) -> Format | str:
     """A format or a name, of which only a name is yet to be checked."""
     if isinstance(format, str):
@@ -164,7 +175,7 @@ def _float32_bits(amax: float) -> int:
         return int(np.float32(abs(amax)).view(np.uint32))
 
 
-def _as_float(number: Any) -> float:
+def as_float(number: Any) -> float:
     if interop.is_compiling():
         import lowprec.interop.dynamo as dynamo
 
@@ -175,7 +186,7 @@ def _as_float(number: Any) -> float:
 def _read_scalar(value: Any, argument: str, framework: Framework, device: int) -> Any:
     """A float, or a one-element array of this framework on this device."""
     if isinstance(value, numbers.Real):
-        return _as_float(value)
+        return as_float(value)
     try:
         owner, array = interop.adopt(value, argument)
     except TypeError:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from lowprec import dispatch, interop
 from lowprec.core import dtypes
 from lowprec.core.arguments import read_shape
-from lowprec.core.layout import View, most_stacked_dims
+from lowprec.core.fusion import Fusion
+from lowprec.core.layout import Shape, View, most_stacked_dims
 from lowprec.core.operands import Given
 from lowprec.core.operations import Quantize
 from lowprec.dispatch import Call, Request
@@ -30,6 +31,21 @@ class Cast(NamedTuple):
     placements: tuple[Placement, ...]  # One for each axis; none where values are restored.
 
 
+class FusedStep(NamedTuple):
+    """A `Fusion` in plain values, with its operands and their strides."""
+
+    name: str
+    eps: float
+    given: Given
+    strides: tuple[Shape, ...]
+
+
+class Fused(NamedTuple):
+    step: FusedStep
+    inputs: Sequence[Any]
+    outputs: Sequence[Any] = ()  # Those that the caller gave, beside `out`.
+
+
 def plan_cast(
     framework: Framework,
     x: View,
@@ -40,6 +56,7 @@ def plan_cast(
     restored: View | None = None,
     batch_dims: int = 0,
     search: bool = False,
+    step: FusedStep | None = None,
 ) -> Cast:
     dtype, shape = dtypes.float_name(x.dtype, "the dtype of x"), tuple(x.shape)
     if len(shape) < len(axes):
@@ -48,13 +65,18 @@ def plan_cast(
     axes = tuple([negative_axis(axis, shape) for axis in axes])
     dims = _stacked_dims(format, len(shape), axes, batch_dims) if batch_dims else 0
     restored_dtype = restored and restored.dtype
-    operation = _operation(format, dtype, axes, scale_layout, given, restored_dtype, dims, search)
+    fusion: tuple[str, float] | None = None
+    strides: tuple[Shape, ...] = (x.strides,)
+    if step is not None:
+        fusion, given, strides = (step.name, step.eps), step.given + given, strides + step.strides
+    settings = scale_layout, given, restored_dtype, dims, search, fusion
+    operation = _operation(format, dtype, axes, *settings)
     if restored:
         return Cast(Request(operation, shape, (x.strides, restored.strides)), ())
     format = format_of(format)
     headers = [Header.of(format, dtype, shape, axis, scale_layout) for axis in axes]
     placements = [Placement(header, shape, framework, x.device, dims) for header in headers]
-    return Cast(Request(operation, shape, (x.strides,)), tuple(placements))
+    return Cast(Request(operation, shape, strides), tuple(placements))
 
 
 @constant
@@ -80,6 +102,7 @@ def _operation(
     restored: str | None,
     stacked_dims: int,
     search: bool,
+    fusion: tuple[str, float] | None,
 ) -> Quantize:
     format = as_format(format)
     check_axis(axes[0], format)
@@ -99,7 +122,8 @@ def _operation(
     if search and scheme.is_per_tensor:
         raise ValueError(f"search needs blocks or rows to choose for, and {format} has one scale")
     restored = restored and dtypes.float_name(restored, "the dtype of out")
-    return Quantize(scheme, dtype, axes, scale_layout, given, restored, stacked_dims, search)
+    step = Fusion(*fusion) if fusion else None
+    return Quantize(scheme, dtype, axes, scale_layout, given, restored, stacked_dims, search, step)
 
 
 @prepared
@@ -125,7 +149,7 @@ def check_noop(options: Options, framework: Framework, out: Any) -> None:
         raise ValueError("noop needs out=, the result to leave as it is")
 
 
-def _cast(
+def cast(
     framework: Framework,
     x: Any,
     view: View,
@@ -134,6 +158,7 @@ def _cast(
     options: Options,
     out: Sequence[Any] | None,
     restored: View | None = None,
+    fused: Fused | None = None,
 ) -> tuple[Sequence[Any], tuple[Placement, ...]]:
     """`out` has a result for each axis, or the one array that `restored` describes."""
     operands: Operands = NO_OPERANDS
@@ -155,6 +180,7 @@ def _cast(
             restored,
             options.batch_dims,
             options.search,
+            None if fused is None else fused.step,
         )
         if out is not None and not restored:
             results, out = out, []
@@ -162,6 +188,8 @@ def _cast(
                 out += own
         if is_skipped:
             return (), placements
+        if fused is not None:
+            arrays, out = [*fused.inputs, *arrays], None if out is None else [*out, *fused.outputs]
         return call.run([x, *arrays], out, numbers), placements
     except Exception:
         unbind(fresh)
@@ -175,7 +203,7 @@ def quantize(
     if is_compiling() and must_leave([x], [format], options, out):
         return untraced(quantize, x, format, axes, options, out)
     framework, x = interop.adopt(x)
-    arrays, placements = _cast(framework, x, framework.describe(x), format, axes, options, out)
+    arrays, placements = cast(framework, x, framework.describe(x), format, axes, options, out)
     return wrap(placements, arrays) if out is None else out
 
 
@@ -200,7 +228,7 @@ def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) ->
 
     def round_trip(array: Any) -> Any:
         target = None if array is None else [array]
-        arrays, _ = _cast(framework, x, view, format, (axis,), options, target, restored)
+        arrays, _ = cast(framework, x, view, format, (axis,), options, target, restored)
         return arrays[0] if array is None else array
 
     result = framework.straight_through(round_trip, x, array)

@@ -1,7 +1,7 @@
 """Fixed CUDA C text. Python puts `constexpr` lines in front of it, and nothing else varies.
 
-Each piece uses only those before it: instructions, job, chunks, statistics, elements, a rule,
-scales, noise, quantizer, and then one kernel from rows or tiles. Each asserts what it needs of
-the constants. Functions are device functions by default, and no header is included. The kernels
+Each piece uses only those before it: instructions, job, chunks, statistics, fusion, elements,
+a rule, scales, noise, quantizer, and then one kernel from rows or tiles. Each asserts what it needs
+of the constants. Functions are device functions by default, and no header is included. The kernels
 that multiply are in `products`.
 """

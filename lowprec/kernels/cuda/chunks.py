@@ -131,8 +131,8 @@ using Output = Chunk<OUTPUT>;
 
 inline i64 step_of(const Number* strides) { return ALIGNED ? 1 : strides[0].value; }
 
-inline i64 element_offset(const Job& job, const Number* strides, const Place& place) {
-    i64 offset = place.column * step_of(strides) + (i64)place.row * strides[1];
+inline i64 element_offset(const Job& job, const Number* strides, const Place& place, i64 step) {
+    i64 offset = place.column * step + (i64)place.row * strides[1];
     Index matrix = place.matrix;
     #pragma unroll
     for (int dim = BATCH_DIMS; dim > 0; dim--) {
@@ -142,11 +142,12 @@ inline i64 element_offset(const Job& job, const Number* strides, const Place& pl
     return offset;
 }
 
-inline Input load_input(const Job& job, const Place& place) {
-    Input chunk = {};
-    const Number* strides = job.strides[0];
-    const u8* source =
-        job.operands.array<u8>(X) + element_offset(job, strides, place) * Input::SIZE;
+template <Dtype TYPE = INPUT>
+inline Chunk<TYPE> load_input(const Job& job, const Place& place, int slot = X, int view = 0) {
+    Chunk<TYPE> chunk = {};
+    const Number* strides = job.strides[view];
+    const u8* source = job.operands.array<u8>(slot) +
+                       element_offset(job, strides, place, step_of(strides)) * chunk.SIZE;
     if (place.count) chunk.load(source, step_of(strides), place.count);
     return chunk;
 }
@@ -174,12 +175,15 @@ template <int N> inline void store_by_sectors(u8* array, i64 offset, const u32* 
 }
 
 // Every lane of the warp must call it.
-inline void store_restored(const Job& job, const Place& place, const Output& chunk) {
+template <Dtype TYPE>
+inline void store_values(const Job& job, const Place& place, const Chunk<TYPE>& chunk,
+                         int slot = RESTORED) {
+    constexpr int WORDS = Chunk<TYPE>::WORDS;
     const Number* strides = job.strides[VIEWS - 1];
-    u8* array = job.operands.array<u8>(RESTORED);
-    i64 offset = element_offset(job, strides, place) * Output::SIZE;
-    if (ALIGNED && Output::WORDS >= 8 && OUTPUT != FLOAT64)
-        store_by_sectors<Output::WORDS>(array, place.count ? offset : NOWHERE, chunk.words);
+    u8* array = job.operands.array<u8>(slot);
+    i64 offset = element_offset(job, strides, place, step_of(strides)) * chunk.SIZE;
+    if (ALIGNED && WORDS >= 8 && TYPE != FLOAT64)
+        store_by_sectors<WORDS>(array, place.count ? offset : NOWHERE, chunk.words);
     else chunk.store(array + offset, step_of(strides), place.count);
 }
 """

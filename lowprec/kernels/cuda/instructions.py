@@ -11,6 +11,7 @@ enum Dtype {
     FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, BITS8, BITS16, BITS32, BITS64
 };
 enum Kind { INTEGER, FLOAT, TABLE };  // Of an element.
+enum Activation { SILU, GELU, GELU_TANH };
 enum Order { ROW_MAJOR, COLUMN_MAJOR, BLOCKED };
 """
 
@@ -103,6 +104,24 @@ template <Dtype TYPE> inline u32 round_pair(float low, float high) {
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
+}
+
+// On two 16-bit floats at once. Adding -0 changes nothing. It needs sm_80.
+template <Dtype TYPE> inline u32 fma_pairs(u32 a, u32 b, u32 c = 0x80008000) {
+    if constexpr (TYPE == FLOAT16) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+// These two are one instruction each. They miss by 2 in the last place, and flush subnormals.
+inline float rough_exp2(float value) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+
+inline float rough_reciprocal(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
 }
 
 // Fetch a sector into the L2 cache, as the last thing that it would evict.

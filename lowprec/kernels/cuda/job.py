@@ -83,7 +83,7 @@ struct Job {
     Number rows_per_tensor;          // Where results are stacked.
     // The count of matrices, the size of each dimension, and the count of any stacked tensors.
     Number batch[1 + BATCH_DIMS + STACKED];
-    Number strides[VIEWS][2 + BATCH_DIMS];  // Of x, then of restored: column, row and batch.
+    Number strides[VIEWS][2 + BATCH_DIMS];  // Of x, then of the others: column, row and batch.
     Extent extents[SIDES];
 
     Index tensors() const { return STACKED ? batch[BATCH_DIMS + STACKED].value : 1; }

@@ -8,6 +8,8 @@ WALK = r"""
 static_assert((TEAM & (TEAM - 1)) == 0 && THREADS % TEAM == 0, "teams merge by halves");
 static_assert(SIDES == 1, "rows are never turned");
 static_assert(TEAM >= RUN_LANES || (CHUNKS == 1 && GROUP == TEAM * WIDTH), "runs must lie in turn");
+static_assert(ROW_TEAM % TEAM == 0 && (ROW_TEAM == THREADS || SPANS == 1 || !ROW_TEAM),
+              "all the spans of a thread that normalizes must lie in one row");
 constexpr int SPAN = TEAM * CHUNKS * WIDTH;
 
 struct Span {
@@ -48,6 +50,12 @@ struct Share {
     Span spans[SPANS];
     Input chunks[SPANS][CHUNKS];
 
+    auto fused(const Job& job) {
+        auto chunk = [this](int i) -> Input& { return chunks[i / CHUNKS][i % CHUNKS]; };
+        auto place = [this](int i) { return spans[i / CHUNKS].place(i % CHUNKS); };
+        return fuser<SPANS * CHUNKS>(job, chunk, place);
+    }
+
     // `skip` moves each span along its block.
     Share(const Job& job, u32 block, Index skip = 0) {
         #pragma unroll
@@ -56,6 +64,7 @@ struct Share {
             #pragma unroll
             for (int c = 0; c < CHUNKS; c++) chunks[s][c] = load_input(job, spans[s].place(c));
         }
+        fused(job).run();
         #pragma unroll
         for (int i = 0; i < SPANS * CHUNKS; i++) {
             Input& chunk = chunks[i / CHUNKS][i % CHUNKS];
@@ -131,7 +140,7 @@ inline void cast_span(const Quantizer& quantizer, const Share& share, int s, con
     for (int c = 0; c < CHUNKS; c++) {
         Place place = share.spans[s].place(c);
         Codes codes = quantizer.encode<Straight>(share.chunks[s][c], scale, place);
-        if (FAKE) store_restored(job, place, restore<Straight>(job, place, codes, scale));
+        if (FAKE) store_values(job, place, restore<Straight>(job, place, codes, scale));
         else Packed::of(codes).store<Straight>(job, place);
     }
 }
@@ -201,6 +210,25 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 """
 
+FACTOR = r"""
+static_assert(SPANS == 1 && !NORMALIZES && !HADAMARD, "a team takes a row as it is, or adds to it");
+
+// For a norm whose cast does not hold whole rows. It also writes any sum with a residual.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    factor_rows(const __grid_constant__ JobTable table) {
+    u32 block = blockIdx.x;
+    const Job& job = table.find(block);
+    const Extent& extent = Straight::extent(job);
+    float squares = 0;
+    for (Index skip = 0; skip < extent.length; skip += SPAN)
+        squares += Share(job, block, skip).fused(job).squares();
+    float factor = row_factor<TEAM>(job, squares);
+    Place first = Span(job, block, 0).first();
+    if (first.count && threadIdx.x % TEAM == 0)
+        *stored_factor(job, -(i64)first.row_number(extent)) = factor;
+}
+"""
+
 ROTATE = r"""
 extern "C" __global__ void __launch_bounds__(THREADS)
     rotate_rows(const __grid_constant__ JobTable table) {
@@ -213,7 +241,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         float values[WIDTH];
         for (int j = 0; j < WIDTH; j++) values[j] = chunk[j];
         bool is_wanted = is_rotated<Straight>(job, place);
-        store_restored(job, place, rotated<OUTPUT, INVERSE>(values, is_wanted));
+        store_values(job, place, rotated<OUTPUT, INVERSE>(values, is_wanted));
     }
 }
 """
@@ -232,6 +260,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
     #pragma unroll
     for (int i = 0; i < SPANS * CHUNKS; i++)
-        store_restored(job, places[i], restore(job, places[i], stored[i]));
+        store_values(job, places[i], restore(job, places[i], stored[i]));
 }
 """

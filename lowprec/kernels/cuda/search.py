@@ -26,30 +26,6 @@ inline Scale candidate(int number, const Statistics& statistics, const GlobalSca
     }
 }
 
-// Errors are added as neighbours, then pairs of those, and so on. So their sum is the same however
-// a block is divided among threads.
-template <int N> inline float sum_in_pairs(const float* terms) {
-    constexpr int FIRST = N > 8 ? 8 : N > 4 ? 4 : N > 2 ? 2 : 1;
-    static_assert(N <= 16, "the first part is the largest power of two below N");
-    if constexpr (N == 1) return terms[0];
-    else return sum_in_pairs<FIRST>(terms) + sum_in_pairs<N - FIRST>(terms + FIRST);
-}
-
-// Each of SIZE neighbouring threads gets the sums of them all. Every thread must call it.
-template <int SIZE, int N> inline void sum_over_team(float (&errors)[N]) {
-    for (int distance = 1; distance < SIZE && distance < 32; distance *= 2)
-        for (float& error : errors) error += __shfl_xor_sync(ALL_LANES, error, distance);
-    if constexpr (SIZE > 32) {
-        __shared__ float warps[N][THREADS / 32];
-        __syncthreads();
-        if (threadIdx.x % 32 == 0)
-            for (int i = 0; i < N; i++) warps[i][threadIdx.x / 32] = errors[i];
-        __syncthreads();
-        for (int i = 0; i < N; i++)
-            errors[i] = sum_in_pairs<SIZE / 32>(warps[i] + threadIdx.x / SIZE * (SIZE / 32));
-    }
-}
-
 // A chunk in the units of a search, and the weights of its errors.
 struct Sample {
     float values[WIDTH], weights[WIDTH];

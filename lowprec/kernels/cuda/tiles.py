@@ -10,6 +10,7 @@ constexpr int TILE = 128, LANES = TILE / WIDTH, DEPTH = TILE * LANES / THREADS;
 static_assert(THREADS == 256 && SIDES == 2, "turning a tile takes eight warps and two extents");
 static_assert(TILE_ROWS <= TILE && TILE_COLUMNS <= TILE && TEAM <= LANES, "a tile is 128 x 128");
 
+static_assert(!ROW_TEAM && !ADDS, "an earlier pass adds any residual and measures a norm's rows");
 static_assert(TILE_ROWS % (RUN_LANES * WIDTH) + TILE_COLUMNS % (RUN_LANES * WIDTH) == 0,
               "a tile holds whole runs");
 
@@ -45,14 +46,16 @@ struct Tile {
 
     void load(Input (&chunks)[DEPTH]) const {
         const Extent& extent = Straight::extent(job);
-        #pragma unroll
-        for (int i = 0; i < DEPTH; i++) {
+        auto source = [&](int i) {
             Place at = place<Straight>(i);
             // Rows below the last repeat it, so that turned chunks are filled as partial ones are.
             if (HAS_OFFSET && at.row != NO_ROW && at.row >= extent.rows && extent.rows > 0)
                 at.row = extent.rows - 1, at.count = count_before(extent.length, at.column);
-            chunks[i] = load_input(job, at);
-        }
+            return at;
+        };
+        #pragma unroll
+        for (int i = 0; i < DEPTH; i++) chunks[i] = load_input(job, source(i));
+        fuser<DEPTH>(job, [&](int i) -> Input& { return chunks[i]; }, source).run();
     }
 
     template <typename S> void rotate(Input (&chunks)[DEPTH], const Input (&loaded)[DEPTH]) const {
@@ -62,7 +65,7 @@ struct Tile {
 
     template <typename S> void store(const Output (&chunks)[DEPTH]) const {
         #pragma unroll
-        for (int i = 0; i < DEPTH; i++) store_restored(job, place<S>(i), chunks[i]);
+        for (int i = 0; i < DEPTH; i++) store_values(job, place<S>(i), chunks[i]);
     }
 };
 
@@ -152,7 +155,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Input chunks[DEPTH];
     tile.load(chunks);
     if (Straight::AXIS) publish_side<Straight>(tile, chunks);
-    if (Turned::AXIS) turn(chunks), publish_side<Turned>(tile, chunks);
+    // Unless they are rotated, both sides have the same tensor-wide amax.
+    if (Turned::AXIS && (HADAMARD || LONG_BLOCKS || !Straight::AXIS))
+        turn(chunks), publish_side<Turned>(tile, chunks);
 }
 """
 

@@ -8,7 +8,7 @@ from typing import Any
 from lowprec.core import dtypes, search
 from lowprec.core import operations as ops
 from lowprec.core.elements import Element, FloatElement, TableElement, emax_of
-from lowprec.core.layout import FIELD_NAMES, Plan
+from lowprec.core.layout import FIELD_NAMES, Plan, ceil_div
 from lowprec.core.operands import Given
 from lowprec.core.scheme import Scheme
 from lowprec.kernels.planning.geometry import Traits
@@ -72,7 +72,8 @@ def _rule_constants(scheme: Scheme) -> dict[str, Any]:
 
 
 def _measuring_operands(operation: ops.Operation) -> list[str]:
-    return ["x", "statistics", *["noop"] * ("noop" in operation.inputs)]
+    values = [name for name in operation.strided if name in operation.inputs]
+    return [*values, "statistics", *["noop"] * ("noop" in operation.inputs)]
 
 
 @_remembered
@@ -85,11 +86,50 @@ def tensor_amax(operation: ops.Amax | ops.Quantize, traits: Traits) -> Pass:
 
 
 @_remembered
-def rotated_amax(operation: ops.Quantize, traits: Traits) -> Pass:
-    """It walks as the cast will, since it needs whole runs."""
+def changed_amax(operation: ops.Quantize, traits: Traits) -> Pass:
+    """Of rotated or fused values. It walks as the cast will, to see whole runs and rows."""
     chooser = Chooser(operation, traits)
+    operands = _measuring_operands(operation)
+    if _measures_rows(operation):  # The same sums in the same order give the very same values.
+        cast = _walk_whole_rows(operation, traits)
+        assert cast
+        return chooser.define("measure", cast, cast.width, operands, {"GROUP": cast.group})
     walk = TileWalk(TILE // 16) if traits.is_tiled else chooser.walk_rows("measure", 16, 0)
-    return chooser.define("measure", walk, 16, _measuring_operands(operation), {})
+    return chooser.define("measure", walk, 16, operands, {})
+
+
+def _measures_rows(operation: ops.Quantize) -> bool:
+    """Whether the cast itself must find the factors of a norm."""
+    return "weight" in operation.inputs and "row_factors" not in operation.inputs
+
+
+def _walk_whole_rows(operation: ops.Quantize, traits: Traits) -> RowWalk | None:
+    chooser, scheme = Chooser(operation, traits), operation.scheme
+    width, group = chooser.chunk_width(scheme), _group_for(scheme, traits)[0]
+    walk = chooser.walk_rows("quantize", width, group, not scheme.is_per_tensor)
+    return chooser.walk_whole_rows(walk)
+
+
+@_remembered
+def holds_rows(operation: ops.Quantize, traits: Traits) -> bool:
+    """Whether a norm needs no pass of its own."""
+    if traits.is_tiled or operation.axes != (-1,) or operation.search:
+        return False
+    if traits.is_stacked and operation.measures_tensor:  # Each small team would publish an amax.
+        return False
+    is_long = max(traits.length, traits.group) > LONGEST_ROW_BLOCK
+    return not is_long and _walk_whole_rows(operation, traits) is not None
+
+
+@_remembered
+def row_factors(operation: ops.Quantize, traits: Traits) -> Pass:
+    """A team loops along each row, so that its sum has one order."""
+    chooser = Chooser(operation, traits)
+    chunks = 32 * 2 // chooser.itemsize // 8
+    team = min(1 << (ceil_div(traits.length or 1, 8 * chunks) - 1).bit_length(), THREADS)
+    walk = RowWalk(THREADS, team, chunks, 1, 8, 0, False, loops=True)
+    operands = [*(name for name in operation.strided if name != "weight"), "row_factors"]
+    return chooser.define("factor", walk, 8, operands, {"HADAMARD": 0})
 
 
 def fits_tiles(operation: ops.Quantize, traits: Traits) -> bool:
@@ -117,6 +157,8 @@ def quantize(operation: ops.Quantize, traits: Traits) -> tuple[Pass, ...]:
     is_long = is_long and not loops
 
     def walk(stage: str) -> RowWalk | TileWalk:
+        if _measures_rows(operation) and (whole_rows := _walk_whole_rows(operation, traits)):
+            return whole_rows
         if loops:
             chunks = search.SUMMED_IN_PAIRS // THREADS // width
             return RowWalk(THREADS, THREADS, chunks, 1, width, group, True, loops=True)

@@ -117,9 +117,9 @@ class Framing:
         self.strides: list[int] = []
         for view, is_turned in enumerate(turned):
             self.strides += (strides := frame.strides(view, is_turned))
-            if task.strides:
-                dtype = task.fields[task.operation.strided[view]].dtype
-                steps = math.gcd(*strides[1:]) * dtypes.itemsize(dtype)
+            # A row's factor is one number, which needs no wide access.
+            if task.strides and (name := task.operation.strided[view]) != "row_factors":
+                steps = math.gcd(*strides[1:]) * dtypes.itemsize(task.fields[name].dtype)
                 aligned = aligned and strides[0] == 1 and steps % 16 == 0
 
         size = matrices * rows * columns

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from lowprec.core import dtypes, hadamard
 from lowprec.core import operations as ops
+from lowprec.core.fusion import Fusion
 from lowprec.core.layout import FIELD_NAMES, ceil_div
 from lowprec.core.operands import field_operand
 from lowprec.core.scheme import Scheme
@@ -19,7 +20,10 @@ _WORKLOADS = {
     "convert": (16, THREADS),
     "small": (16, 128),
     "search": (64, 128),  # Much of a candidate's cost is for each thread, not for each value.
+    "gate": (16, THREADS),
+    "norm": (32, 512),  # A thread block is as large as its row needs, up to this.
 }
+_RESIDENT_FUSED_TILES = 3  # A second array takes registers.
 
 
 class Pass(NamedTuple):
@@ -48,7 +52,9 @@ class Chooser:
         sample = Task(operation, (0, 0))  # No size changes a dtype or a layout.
         self.plans = sample.plans
         self.dtypes = {name: sample.fields[name].dtype for name in operation.strided}
-        self.itemsize = max(map(dtypes.itemsize, self.dtypes.values()), default=2)
+        moved = [self.dtypes[name] for name in ("x", "restored") if name in self.dtypes]
+        self.itemsize = max(map(dtypes.itemsize, moved), default=2)
+        self.fusion = operation.fusion if isinstance(operation, ops.Quantize) else None
         self.searches = isinstance(operation, ops.Quantize) and operation.search
         self.run = (
             self.plans[0].scheme.hadamard if self.plans else getattr(operation, "hadamard", 0)
@@ -74,7 +80,8 @@ class Chooser:
         return 16 if "restored" not in self.dtypes or fills_sectors else 8
 
     def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> RowWalk:
-        usual = "measure" if stage == "measure" else "search" if self.searches else "convert"
+        usual = "search" if self.searches else "gate" if "up" in self.dtypes else "convert"
+        usual = "measure" if stage == "measure" else usual
         values, threads = _WORKLOADS["small" if self.traits.is_small else usual]
         wanted = max(values * 2 // self.itemsize // width, 1)
         chunks = max(ceil_div(group or self.traits.length, width), 1)
@@ -86,10 +93,24 @@ class Chooser:
         sizes = max(threads, team), team, each, spans, width, group
         return RowWalk(*sizes, stage == "quantize", self.run // shared if shared else 1)
 
+    def walk_whole_rows(self, walk: RowWalk) -> RowWalk | None:
+        """For a norm, which must see a row before it can quantize any of it."""
+        values, most_threads = _WORKLOADS["norm"]
+        values = _WORKLOADS["small"][0] if self.traits.is_small else values
+        return walk.holding_rows(self.traits.length, values * 2 // self.itemsize, most_threads)
+
     def walk_tiles(self, team: int, span: int = TILE) -> TileWalk:
         """`span` is how much of a tile is used along a side's blocks."""
         rows, columns = (span if self.axes[side] else TILE for side in ("turned", "straight"))
         return TileWalk(team, rows, columns)
+
+    def _fusion_constants(self) -> dict[str, Any]:
+        fusion = self.fusion or Fusion("silu")
+        return {
+            "ACTIVATION": "SILU" if fusion.normalizes else fusion.name.upper(),
+            "NORM_EPSILON": fusion.eps,
+            "WEIGHT_DTYPE": dtype_constant(self.dtypes.get("weight")),
+        }
 
     def define(
         self,
@@ -104,6 +125,7 @@ class Chooser:
         aligned = traits.aligned_width >= width
         # As many tiles on a multiprocessor as leave each enough registers.
         resident = 2 if self.itemsize > 2 else 4 if aligned else 3
+        resident = min(resident, _RESIDENT_FUSED_TILES - (not aligned)) if self.fusion else resident
         resident -= len(self.plans) * bool(self.run) + 2 * self.searches
         constants = {
             "THREADS": walk.threads,
@@ -125,6 +147,8 @@ class Chooser:
             "NORM": (self.run or 1) ** -0.5,
             "SIGNS_WITHIN_16": hadamard.SIGNS_WITHIN_16,
             "SIGNS_OF_SIXTEENS": hadamard.SIGNS_OF_SIXTEENS,
+            "ROW_TEAM": 0,
+            **self._fusion_constants(),
             **walk.constants,
             **constants,
         }

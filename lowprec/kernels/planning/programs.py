@@ -3,12 +3,12 @@
 import dataclasses
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from lowprec.core import dtypes
 from lowprec.core import operations as ops
-from lowprec.core.layout import FIELD_NAMES, Plan, ceil_div, contiguous_strides
+from lowprec.core.layout import FIELD_NAMES, Plan, Shape, ceil_div, contiguous_strides
 from lowprec.core.operands import field_operand
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning import choice, products
@@ -20,7 +20,7 @@ from lowprec.kernels.planning.walks import THREADS
 
 class Program(NamedTuple):
     launches: Sequence[Launch]
-    scratch_bytes: int = 0  # For the operand "statistics", where that is no output.
+    scratch_bytes: int = 0  # For "statistics", where that is no output, and "row_factors".
 
 
 def program_for(task: Task, off: frozenset[str] = frozenset(), gpu: Gpu = ANY_GPU) -> Program:
@@ -43,11 +43,19 @@ def _amax(operation: ops.Amax | ops.Quantize, task: Task, aligned: bool) -> Prog
 
 
 def _rows_can_merge(plan: Plan, operation: ops.Operation) -> bool:
-    """Under one scale they can, unless bytes, runs or draws of noise start anew with each."""
+    """Under one scale they can, unless bytes, runs, noise or a norm start anew with each."""
     scheme, length = plan.scheme, plan.shape[plan.axis]
     unit = max(scheme.hadamard, 16 if "tensor_index" in operation.numbers else 1)
     is_seamless = length % unit == 0 and length * scheme.element.bits % 8 == 0
+    is_seamless = is_seamless and "weight" not in operation.inputs
     return scheme.is_per_tensor and not operation.stacked_dims and is_seamless
+
+
+def _views(task: Task) -> Iterable[Shape]:
+    """The strides of each array of values, with a norm's weight broadcast to the shape of x."""
+    if "weight" not in task.strides:
+        return task.strides.values()
+    return [(0,) * (len(task.shape) - len(each)) + each for each in task.strides.values()]
 
 
 def _framing_for_cast(
@@ -56,16 +64,21 @@ def _framing_for_cast(
     plans = task.plans
     needs_tiles = len(plans) > 1 or operation.scheme.is_square
     keep_matrices = needs_tiles or not plans[0].is_compact
-    frame = Frame.of(task.shape, task.strides.values(), plans[0].axis, keep_matrices)
+    frame = Frame.of(task.shape, _views(task), plans[0].axis, keep_matrices)
     if not needs_tiles and _rows_can_merge(plans[0], operation):
         frame = frame.flattened()
     turned = frame.runs_down_columns() if may_turn else (False,) * len(task.strides)
+    if operation.fusion:  # Its other arrays must be loaded as x is.
+        turned = turned[:1] * len(turned)
     is_tiled = needs_tiles or True in turned
     return Framing(task, frame, aligned, plans, keep_matrices, is_tiled, turned, turned[0])
 
 
 def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     framing = _framing_for_cast(operation, task, aligned, may_turn=True)
+    is_norm = "weight" in task.strides and "row_factors" not in task.strides
+    if is_norm and not choice.holds_rows(operation, framing.traits):
+        return _factor_then_quantize(operation, task, aligned)
     if framing.traits.is_tiled and not choice.fits_tiles(operation, framing.traits):
         directions = range(len(operation.axes))
         program = Program([_cast_by_rows(operation, task, aligned, each) for each in directions])
@@ -76,16 +89,36 @@ def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     return Program([Launch(choice.draw(operation), 1, b""), *program.launches], program[1])
 
 
+def _factor_then_quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
+    """A first pass writes any sum, and each row's factor. The others read those, by any walk."""
+    frame = Frame.of(task.shape, _views(task), -1, keep_matrices=False)
+    framing = Framing(task, frame, aligned, turned=(False,) * len(task.strides))
+    first = _launch(choice.row_factors(operation, framing.traits), framing)
+
+    source = "summed" if "summed" in task.strides else "x"
+    weight, *others = (given for given in operation.given if given[0] != "residual")
+    operation = dataclasses.replace(operation, given=(weight, ("row_factors", None), *others))
+    backwards = (*(-step for step in contiguous_strides(task.shape[:-1])), 0)
+    strides = task.strides[source], task.strides["weight"], backwards
+    launches, scratch_bytes = _quantize(operation, Task(operation, task.shape, strides), aligned)
+    launches = [first, *(_renamed(launch, {"x": source}) for launch in launches)]
+    return Program(launches, scratch_bytes + 4 * max(math.prod(task.shape[:-1]), 1))
+
+
+def _renamed(launch: Launch, names: dict[str, str]) -> Launch:
+    """With other operands in some of its kernel's slots."""
+    operands = tuple([names.get(name, name) for name in launch.step.operands])
+    return launch._replace(step=launch.step._replace(operands=operands))
+
+
 def _cast_by_rows(operation: ops.Quantize, task: Task, aligned: bool, direction: int) -> Launch:
     """One direction, with its values gathered from wherever the strides put them."""
     operation = dataclasses.replace(operation, axes=(operation.axes[direction],))
     task = Task(operation, task.shape, tuple(task.strides.values()))
     framing = _framing_for_cast(operation, task, aligned, may_turn=False)
     (cast,) = choice.quantize(operation, framing.traits)
-    names = [
-        field_operand(each, direction) if each in FIELD_NAMES else each for each in cast.operands
-    ]
-    return _launch(cast._replace(operands=tuple(names)), framing)
+    names = {name: field_operand(name, direction) for name in FIELD_NAMES}
+    return _renamed(_launch(cast, framing), names)
 
 
 def _cast(operation: ops.Quantize, task: Task, aligned: bool, framing: Framing) -> Program:
@@ -98,8 +131,8 @@ def _cast(operation: ops.Quantize, task: Task, aligned: bool, framing: Framing) 
     if len(launches) > 1:
         blocks = sum(rows * groups for rows, _, groups, _, _ in framing.extents)
         statistics = max(framing.matrices * blocks * (1 + scheme.has_offset), 1)
-    elif operation.measures_tensor and scheme.hadamard:
-        launches.insert(0, _launch(choice.rotated_amax(operation, framing.traits), framing))
+    elif operation.measures_tensor and (scheme.hadamard or operation.fusion):
+        launches.insert(0, _launch(choice.changed_amax(operation, framing.traits), framing))
         statistics = max(framing.tensors, 1) * len(task.plans)
     elif operation.measures_tensor:
         launches = [*_amax(operation, task, aligned).launches, *launches]

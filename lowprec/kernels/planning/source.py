@@ -12,7 +12,8 @@ from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning.gpu import capability_of
 
 # Each piece of text by its name in `kernels.cuda`, which is also what a compiler error calls it.
-_MEASURING = ("job.JOB", "chunks.CHUNKS", "rotation.ROTATION", "statistics.STATISTICS")
+_LOADING = ("job.JOB", "chunks.CHUNKS", "rotation.ROTATION")
+_MEASURING = (*_LOADING, "statistics.STATISTICS", "fusion.FUSION")
 _PACKING = (*_MEASURING, "elements.ELEMENTS", "elements.PACKING")
 _DECODING = (*_PACKING, "rules.SCALE", "scales.SCALES")
 _CHOOSING = (*_DECODING, "rules.RULE_TOOLS", "rules.RULES", "rules.CHECKED", "search.SEARCH")
@@ -26,6 +27,7 @@ _PIECES = {
     "measure_rows": (*_MEASURING, "rows.WALK", "rows.MEASURE"),
     "quantize_rows": (*_ENCODING, "rows.WALK", "rows.CAST", "rows.QUANTIZE"),
     "search_rows": (*_ENCODING, "rows.WALK", "rows.CAST", "rows.SEARCH"),
+    "factor_rows": (*_MEASURING, "rows.WALK", "rows.FACTOR"),
     "rotate_rows": (*_MEASURING, "rows.WALK", "rows.ROTATE"),
     "dequantize_rows": (*_DECODING, "rows.WALK", "rows.DEQUANTIZE"),
     "measure_tiles": (*_MEASURING, "tiles.WALK", "tiles.MEASURE"),

@@ -2,13 +2,14 @@
 
 from typing import NamedTuple
 
-from lowprec.core.layout import ceil_div
+from lowprec.core.layout import ceil_div, round_up
 
 THREADS = 256
 TILE = 128
 MOST_VALUES_PER_THREAD = 64
 LONGEST_ROW_BLOCK = THREADS * MOST_VALUES_PER_THREAD  # Longer ones need a statistics pass.
 SMALLEST_FULL_TEAM = 8  # A smaller team that took several chunks each would scatter its accesses.
+_MOST_LANES_TO_SHARE = 64  # Rows that take no more threads than this share a thread block.
 
 
 # These are made for each new size, and a plain tuple takes a tenth of the time of a named one.
@@ -30,21 +31,37 @@ class RowWalk(NamedTuple):
     covers_padding: bool  # Only a walk that writes scales has work there.
     teams_per_run: int = 1  # A rotated run may take in several blocks.
     loops: bool = False  # Whether one team takes all of a block, however long.
+    row_team: int = 0  # If not 0, this many neighbouring threads hold a whole row.
 
     @property
     def constants(self) -> dict[str, int]:
         sizes = {"TEAM": self.team, "CHUNKS": self.chunks, "SPANS": self.spans}
-        return sizes | {"SPAN_PER_GROUP": self.group > 0}
+        return sizes | {"SPAN_PER_GROUP": self.group > 0, "ROW_TEAM": self.row_team}
 
     def grid(self, matrices: int, extent: Extent) -> Grid:
-        threads, team, chunks, spans, width, group, covers_padding, teams_per_run, loops = self
+        threads, team, chunks, spans, width, group, covers_padding, teams_per_run, loops, _ = self
         rows, length, _, padded_rows, _ = extent
         segments = 1 if loops else ceil_div(group or length, team * chunks * width) or 1
         across = (ceil_div(length, group) or 1 if group else 1) * segments
-        across += -across % teams_per_run
+        across += -across % (self.row_team * spans // team or teams_per_run)
         down = max(rows, padded_rows * covers_padding, 1)
         blocks = ceil_div(matrices * down * across, spans * threads // team)
         return blocks or 1, across, down, segments
+
+    def holding_rows(self, length: int, wanted: int, most_threads: int) -> "RowWalk | None":
+        """The same teams, gathered so that a thread block has whole rows, if it can hold one.
+
+        `wanted` is the number of values for each thread.
+        """
+        across = self.grid(1, (1, length, 0, 0, 0))[1]
+        lanes, each = across * self.team, self.chunks * self.width
+        if lanes <= _MOST_LANES_TO_SHARE:
+            return self._replace(spans=1, row_team=1 << (lanes - 1).bit_length())
+        spans = max(min(wanted // each, across), ceil_div(lanes, most_threads))
+        threads = round_up(ceil_div(lanes, spans), max(self.team, 32))
+        if spans * each > MOST_VALUES_PER_THREAD:
+            return None
+        return self._replace(threads=threads, spans=spans, row_team=threads)
 
 
 class TileWalk(NamedTuple):

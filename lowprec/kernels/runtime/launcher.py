@@ -90,6 +90,7 @@ def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]
     members = itertools.count()
     for index, passes in enumerate(programs):
         places = {"draw": -2 - len(programs), "statistics": index - len(programs) - 1}
+        places["row_factors"] = places["statistics"] + 1  # They count back from the scratch's end.
         places |= slots.places[index]
         for stage, each in enumerate(passes, -len(passes)):
             job = each, next(members), [places[name] for name in each.operands]

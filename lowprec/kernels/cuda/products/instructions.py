@@ -5,13 +5,6 @@ static_assert(ARCH >= 80, "asynchronous copies and bfloat16 products need sm_80"
 
 constexpr u32 EACH_HALF = 0x00010001, SIGNS = 0x80008000;
 
-// Adding -0 changes nothing.
-template <Dtype TYPE> inline u32 fma_pairs(u32 a, u32 b, u32 c = SIGNS) {
-    if constexpr (TYPE == FLOAT16) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-    return a;
-}
-
 // Each is one instruction. Given constants, the compiler would make two.
 inline u32 mask_and_flip(u32 value, u32 mask, u32 flips) {
     asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(value) : "r"(mask), "r"(flips));

@@ -1,0 +1,68 @@
+"""What a fused cast quantizes. Each step is in float32, and is rounded where PyTorch rounds it."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lowprec.core.fusion import Fusion
+from lowprec.cpu.pieces import Piece, cut, for_each, whole
+from lowprec.cpu.statistics import load
+
+
+def _erf(x: np.ndarray) -> np.ndarray:
+    """NumPy has none."""
+    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float32, x.size).reshape(x.shape)
+
+
+def _tanh(x: np.ndarray) -> np.ndarray:
+    """Adding 1 to it would expose the error of NumPy's float32 version."""
+    return np.tanh(x, dtype=np.float64).astype(np.float32)
+
+
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
+    "gelu_tanh": lambda x: (
+        0.5 * x * (1 + _tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    ),
+}
+
+
+@functools.cache
+def _table(activation: str, dtype: str) -> np.ndarray:
+    """The rounded activation of every 16-bit value, by its bits."""
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype).astype(np.float32)
+    return _ACTIVATIONS[activation](every).astype(dtype).astype(np.float32)
+
+
+def _activated(activation: str, gate: np.ndarray, piece: Piece) -> np.ndarray:
+    if gate.itemsize > 2:
+        return _ACTIVATIONS[activation](load(gate, piece))
+    dtype = gate.dtype.name  # In this machine's order of bytes.
+    return _table(activation, dtype)[gate[piece].astype(dtype, copy=False).view(np.uint16)]
+
+
+def fused(fusion: Fusion, operands: dict[str, Any]) -> np.ndarray:
+    """It also fills any `summed`."""
+    result = np.empty(operands["x"].shape, operands["x"].dtype.name)
+    names = ("x", "up", "weight", "residual", "summed")
+    arrays = {name: np.atleast_2d(operands[name]) for name in names if name in operands}
+    x, target = arrays["x"], np.atleast_2d(result)
+
+    def gate(piece: Piece) -> None:
+        target[piece] = _activated(fusion.name, x, piece) * load(arrays["up"], piece)
+
+    def normalize(rows: Piece) -> None:
+        if "residual" in arrays:
+            arrays["summed"][rows] = load(x, rows) + load(arrays["residual"], rows)
+        values = load(arrays.get("summed", x), rows)
+        mean_square = np.square(values).sum(axis=-1, keepdims=True) / np.float32(x.shape[-1])
+        values *= 1 / np.sqrt(mean_square + np.float32(fusion.eps))
+        target[rows] = values * arrays["weight"].astype(np.float32)
+
+    unit = 1, max(x.shape[-1], 1) if fusion.normalizes else 1
+    for_each(normalize if fusion.normalizes else gate, cut(whole(x.shape), unit))
+    return result

@@ -1,0 +1,134 @@
+"""The float step of a fused cast, which changes chunks of x as soon as they are loaded."""
+
+FUSION = r"""
+constexpr bool GATES = UP >= 0, ADDS = RESIDUAL >= 0, NORMALIZES = WEIGHT >= 0;
+constexpr int UP_VIEW = 1, WEIGHT_VIEW = 1, RESIDUAL_VIEW = 2, FACTORS_VIEW = 2;
+static_assert(!GATES || (VIEWS == 2 && !ADDS && !NORMALIZES), "a gate has only x and up");
+static_assert(!ADDS || VIEWS == 4, "the views are x, weight, residual and summed");
+static_assert(!NORMALIZES || (ROW_TEAM > 0) != (ROW_FACTORS >= 0), "a factor is found or read");
+static_assert(!(GATES || ADDS || NORMALIZES) || INPUT != FLOAT64, "the step is in float32");
+
+// In PyTorch's order of operations, so that GELU's negative tail cancels as it does there.
+inline float activated(float x) {
+    if (ACTIVATION == GELU) return 0.5f * x * (1 + erff(x * 0.70710678f));
+    if (ACTIVATION == GELU_TANH)
+        return 0.5f * x * (1 + tanhf(0.79788456f * fmaf(0.044715f, x * x * x, x)));
+    if (!Input::PAIRED) return x / (1 + expf(-x));
+    // Rounding to 16 bits hides the error. The quarters keep the reciprocal from being flushed.
+    return 0.25f * x * rough_reciprocal(fmaf(rough_exp2(x * -1.44269504f), 0.25f, 0.25f));
+}
+
+template <typename Function> inline Input chunk_of(Function value_at) {
+    float values[WIDTH];
+    #pragma unroll
+    for (int i = 0; i < WIDTH; i++) values[i] = value_at(i);
+    return Input::of<false>(values);
+}
+
+// The sum or the product. Rounding through float32 gives the same as rounding once.
+template <bool IS_SUM> inline Input combined(Input a, const Input& b) {
+    if constexpr (Input::PAIRED && ARCH >= 80) {
+        constexpr u32 ONES = INPUT == FLOAT16 ? 0x3C003C00 : 0x3F803F80;
+        #pragma unroll
+        for (int i = 0; i < Input::WORDS; i++)
+            a.words[i] = IS_SUM ? fma_pairs<INPUT>(a.words[i], ONES, b.words[i])
+                                : fma_pairs<INPUT>(a.words[i], b.words[i]);
+        return a;
+    }
+    return chunk_of([&](int i) { return IS_SUM ? a[i] + b[i] : a[i] * b[i]; });
+}
+
+// What SIZE neighbouring threads, which have seen a whole row, multiply it by.
+template <int SIZE> inline float row_factor(const Job& job, float squares) {
+    float total[] = {squares};
+    sum_over_team<SIZE>(total);
+    return 1 / sqrtf(total[0] / Straight::extent(job).length.value + NORM_EPSILON);
+}
+
+// An earlier pass leaves each row's factor in scratch, counting back from its end.
+inline float* stored_factor(const Job& job, i64 offset) {
+    return job.operands.array<float>(ROW_FACTORS) - 1 + offset;
+}
+
+// A thread's N chunks of x. `chunk(i)` refers to one, and `place(i)` says where it lies.
+template <int N, typename Chunks, typename Places> struct Fuser {
+    const Job& job;
+    Chunks chunk;
+    Places place;
+
+    // Every thread of the block must call it. Missing chunks stay zeros.
+    void run() const {
+        if constexpr (GATES) gate();
+        if constexpr (ADDS) add_residual();
+        if constexpr (NORMALIZES) normalize();
+    }
+
+    template <Dtype TYPE> void load(Chunk<TYPE> (&chunks)[N], int slot, int view) const {
+        #pragma unroll
+        for (int i = 0; i < N; i++) chunks[i] = load_input<TYPE>(job, place(i), slot, view);
+    }
+
+    void gate() const {
+        Input ups[N];
+        load(ups, UP, UP_VIEW);
+        #pragma unroll
+        for (int i = 0; i < N; i++) {
+            Input gate = chunk_of([&](int j) { return activated(chunk(i)[j]); });
+            chunk(i) = combined<false>(gate, ups[i]);
+        }
+    }
+
+    void add_residual() const {
+        Input residuals[N];
+        load(residuals, RESIDUAL, RESIDUAL_VIEW);
+        #pragma unroll
+        for (int i = 0; i < N; i++) {
+            chunk(i) = combined<true>(chunk(i), residuals[i]);
+            if (SUMMED >= 0) store_values(job, place(i), chunk(i), SUMMED);
+        }
+    }
+
+    float squares() const {
+        float sums[N] = {};
+        #pragma unroll
+        for (int i = 0; i < N; i++) {
+            int count = place(i).count;
+            #pragma unroll
+            for (int j = 0; j < WIDTH; j++)
+                if (ALIGNED || j < count) sums[i] = fmaf(chunk(i)[j], chunk(i)[j], sums[i]);
+        }
+        return sum_in_pairs<N>(sums);
+    }
+
+    // Only a transposed x has chunks that run across its rows, and those are never ALIGNED.
+    Chunk<FLOAT32> load_factors(const Place& place, int view) const {
+        const Number* strides = job.strides[view];
+        const float* first = stored_factor(job, element_offset(job, strides, place, strides[0]));
+        Chunk<FLOAT32> factors = {};
+        if (place.count && !ALIGNED && strides[0].value)
+            factors.load((const u8*)first, strides[0], place.count);
+        else if (place.count)
+            for (u32& word : factors.words) word = bits_of(*first);
+        return factors;
+    }
+
+    void normalize() const {
+        Chunk<WEIGHT_DTYPE> weights[N];
+        load(weights, WEIGHT, WEIGHT_VIEW);
+        float shared = ROW_TEAM ? row_factor<ROW_TEAM>(job, squares()) : 0;
+        #pragma unroll
+        for (int i = 0; i < N; i++) {
+            Chunk<FLOAT32> factors = {};
+            if (!ROW_TEAM) factors = load_factors(place(i), FACTORS_VIEW);
+            else if (place(i).count)
+                for (u32& word : factors.words) word = bits_of(shared);
+            chunk(i) = chunk_of([&](int j) { return chunk(i)[j] * factors[j] * weights[i][j]; });
+        }
+    }
+};
+
+template <int N, typename Chunks, typename Places>
+inline Fuser<N, Chunks, Places> fuser(const Job& job, Chunks chunk, Places place) {
+    return {job, chunk, place};
+}
+"""
