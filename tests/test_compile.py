@@ -14,6 +14,7 @@ import pytest
 import lowprec as lp
 from lowprec.core import operations as ops
 from lowprec.core.elements import ELEMENTS, Element, IntElement
+from lowprec.core.fusion import Fusion
 from lowprec.core.tasks import Task
 from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning import programs, source
@@ -39,10 +40,11 @@ def quantize(
     fake=False,
     stacked=0,
     search=False,
+    fusion=None,
     **given,
 ):
     restored = dtype if fake else None
-    settings = dtype, axes, layout, (*given.items(),), restored, stacked, search
+    settings = dtype, axes, layout, (*given.items(),), restored, stacked, search, fusion
     return Task(ops.Quantize(scheme(name), *settings), shape)
 
 
@@ -83,6 +85,11 @@ TASKS = [
     quantize("nvfp4-16x16-had16", axes=(-1, -2), search=True),
     quantize("mxfp6-e5m0", axes=(-2,), fake=True, search=True),
     quantize("int7-g8-zp", given_scale=None, given_offset=None),
+    quantize("fp8-1x128", fusion=Fusion("silu"), up=None),
+    quantize("fp8", "float32", (35, 131), (-1, -2), fusion=Fusion("gelu"), up=None),
+    quantize("mxfp8", "float16", fusion=Fusion("gelu_tanh"), up=None),
+    quantize("nvfp4", fusion=Fusion("rms_norm", 1e-6), weight="float32", residual=None),
+    quantize("int8", "float16", (2, 20001), fusion=Fusion("rms_norm"), weight="float64"),
     dequantize("mxint8-had128"),
     Task(ops.Rotate(64, "float16", "float32", is_inverse=True), SHAPE),
     Task(ops.RoundWithFeedback(scheme("nvfp4")), (*SHAPE, 128)),
@@ -145,6 +152,14 @@ def test_hardware_conversion_is_used_where_it_exists(name, instruction, with_it,
         assert (instruction in ptx) == (architecture == with_it)
         assert re.search(r"ld\.global\S*\.v4", ptx), "loads are 16 bytes wide"
         assert ".ftz" not in ptx
+
+
+@pytest.mark.parametrize("name", ["fp8-row", "fp8-1x128", "mxfp4", "int4-g96-asym", "int8-g4096"])
+@pytest.mark.parametrize("length", [64, 2880, 7168, 16384])
+def test_a_fused_norm_of_a_usual_row_is_one_launch(name, length):
+    given = {"weight": "bfloat16", "residual": None}
+    task = quantize(name, shape=(4096, length), fusion=Fusion("rms_norm"), **given)
+    assert [kernel.name for kernel in kernels_of(task)] == ["quantize_rows"]
 
 
 def test_a_compile_error_carries_the_log():

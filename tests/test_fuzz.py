@@ -158,16 +158,20 @@ class Input:
     shape: tuple
     view: str
 
-    @classmethod
-    def draw(cls, rng, setup):
-        shape = setup.draw_shape(rng)
-        stored_shape = {
+    @staticmethod
+    def stored_shape(shape, view):
+        return {
             "transposed": (*shape[:-2], *shape[-2:][::-1]),
             "stepped": (*shape[:-1], shape[-1] * 2),
             "broadcast": (1, *shape[1:]),
             "cropped": (*shape[:-1], shape[-1] + 32),
             "shifted": (math.prod(shape) + 1,),
-        }.get(setup.view, shape)
+        }.get(view, shape)
+
+    @classmethod
+    def draw(cls, rng, setup):
+        shape = setup.draw_shape(rng)
+        stored_shape = cls.stored_shape(shape, setup.view)
         kind, finite = pick(rng, VALUE_KINDS), rng.random() < 0.75
         return cls(awkward(rng, stored_shape, setup.dtype, kind, finite), shape, setup.view)
 
@@ -265,9 +269,12 @@ class Case:
         if "many" in setup.verb:
             results = lp.quantize_many(xs, formats, both="both" in setup.verb, **options)
         else:
-            verbs = {"quantize": lp.quantize, "both": lp.quantize_both, "fake": lp.fake_quantize}
-            results = [verbs[setup.verb](xs[0], formats[0], **options)]
+            results = [self.call(backend, xs[0], formats[0], options)]
         return results, [state.state_dict() for state in states]
+
+    def call(self, backend, x, format, options):
+        verbs = {"quantize": lp.quantize, "both": lp.quantize_both, "fake": lp.fake_quantize}
+        return verbs[self.setup.verb](x, format, **options)
 
     def run_as_drawn(self, backend):
         if self.setup.out_shift is None:

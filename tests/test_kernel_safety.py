@@ -4,15 +4,18 @@ Every array ends where its allocation does, so with the memory pool off an overr
 This file stays small, and free of PyTorch and JAX, because a sanitizer slows everything it loads.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 from backends import CUPY, NUMPY
 from checks import Poisoned, assert_same_bits, assert_same_fields, assert_same_values
+from exact_fusions import safe_gates, small_integers
 from exact_products import assert_product
 from samples import sample
 
 import lowprec as lp
-from lowprec import dispatch, interop
+from lowprec import dispatch, fused, interop
 from lowprec.core.operations import RoundWithFeedback
 
 pytestmark = pytest.mark.gpu
@@ -33,8 +36,8 @@ def walks(request):
         request.getfixturevalue("large_walks")
 
 
-def on_both(shape, dtype="bfloat16", shift=0):
-    flat = sample((int(np.prod(shape)) + shift,), dtype)
+def on_both(shape, dtype="bfloat16", shift=0, make=sample):
+    flat = make((int(np.prod(shape)) + shift,), dtype)
     return CUPY.array(flat)[shift:].reshape(shape), flat[shift:].reshape(shape)
 
 
@@ -124,6 +127,34 @@ def test_rotating_and_rounding_with_feedback():
 
     for got, wanted in zip(outputs(CUPY), outputs(NUMPY), strict=True):
         assert_same_values(got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "shift", "both"),
+    [
+        ("int4-g24-asym", (2, 35, 131), "bfloat16", 0, False),
+        ("int4-g24-asym", (2, 35, 131), "bfloat16", 0, True),
+        ("nvfp4", (5, 2896), "bfloat16", 0, False),
+        ("mxfp6", (48, 144), "float16", 0, True),
+        ("fp8-row", (3, 4096), "float32", 1, False),
+        ("fp8-row", (2, 20001), "bfloat16", 0, False),
+        ("nvfp4", (0, 35), "bfloat16", 0, False),
+        ("nvfp4", (35, 0), "bfloat16", 0, True),
+    ],
+    ids=str,
+)
+def test_fused(name, shape, dtype, shift, both):
+    def results(gate, x, weight):
+        options = {"both": both, "scale_layout": "gemm"}
+        normed, summed = fused.rms_norm(x, weight, name, residual=x, **options)
+        each = fused.gated(gate, x, name, **options), fused.rms_norm(x, weight, name, **options)
+        return summed, [q for result in (normed, *each) for q in (result if both else [result])]
+
+    rng = np.random.default_rng(0)
+    arrays = [on_both(shape, dtype, shift, partial(f, rng)) for f in (safe_gates, small_integers)]
+    (summed, qs), (wanted_sum, wanted) = map(results, *arrays, on_both(shape[-1:], dtype, shift))
+    assert_same_values(summed, wanted_sum)
+    assert_same_pairs(qs, wanted)
 
 
 @pytest.mark.parametrize("view", [lambda x: x.T, lambda x: x[::-2, ::3]], ids=["turned", "stepped"])

@@ -71,6 +71,10 @@ template <int N, typename Chunks, typename Places> struct Fuser {
     void gate() const {
         Input ups[N];
         load(ups, UP, UP_VIEW);
+        // Without this branch, the compiler would put off loading up until the activation is done.
+        int counts = 0;
+        for (int i = 0; i < N; i++) counts |= place(i).count;
+        if (!__any_sync(ALL_LANES, counts)) return;
         #pragma unroll
         for (int i = 0; i < N; i++) {
             Input gate = chunk_of([&](int j) { return activated(chunk(i)[j]); });
@@ -94,8 +98,13 @@ template <int N, typename Chunks, typename Places> struct Fuser {
         for (int i = 0; i < N; i++) {
             int count = place(i).count;
             #pragma unroll
-            for (int j = 0; j < WIDTH; j++)
-                if (ALIGNED || j < count) sums[i] = fmaf(chunk(i)[j], chunk(i)[j], sums[i]);
+            for (int j = 0; j < WIDTH; j++) {
+                // Widened as it will be later, bfloat16 would be kept so, in twice the registers.
+                float value = INPUT == BFLOAT16 ? float_of(__byte_perm(chunk(i).words[j / 2], 0,
+                                                                       j % 2 ? 0x3244 : 0x1044))
+                                                : chunk(i)[j];
+                if (ALIGNED || j < count) sums[i] = fmaf(value, value, sums[i]);
+            }
         }
         return sum_in_pairs<N>(sums);
     }

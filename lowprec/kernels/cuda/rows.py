@@ -89,7 +89,7 @@ struct Share {
 """
 
 MEASURE = r"""
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     measure_rows(const __grid_constant__ JobTable table) {
     // Backwards, so that the pass after this one finds the start of x still in the L2 cache.
     u32 block = gridDim.x - 1 - blockIdx.x;
@@ -149,7 +149,7 @@ inline void cast_span(const Quantizer& quantizer, const Share& share, int s, con
 QUANTIZE = r"""
 static_assert(!MEASURES_BLOCKS || GROUP <= SPAN, "a team must hold a whole block");
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     quantize_rows(const __grid_constant__ JobTable table) {
     u32 block = blockIdx.x;
     const Job& job = table.find(block);

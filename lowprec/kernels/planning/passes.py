@@ -20,10 +20,14 @@ _WORKLOADS = {
     "convert": (16, THREADS),
     "small": (16, 128),
     "search": (64, 128),  # Much of a candidate's cost is for each thread, not for each value.
-    "gate": (16, THREADS),
+    "measure gated": (32, THREADS),
+    "convert gated": (16, THREADS),
     "norm": (32, 512),  # A thread block is as large as its row needs, up to this.
 }
+# Of a multiprocessor. The last two are the least that any GPU admits.
+_REGISTERS, _MOST_RESIDENT_THREADS, _MOST_RESIDENT_BLOCKS = 1 << 16, 1024, 16
 _RESIDENT_FUSED_TILES = 3  # A second array takes registers.
+_SPARE_REGISTERS = 32  # For each thread of a norm, beside the values of two arrays.
 
 
 class Pass(NamedTuple):
@@ -80,8 +84,8 @@ class Chooser:
         return 16 if "restored" not in self.dtypes or fills_sectors else 8
 
     def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> RowWalk:
-        usual = "search" if self.searches else "gate" if "up" in self.dtypes else "convert"
-        usual = "measure" if stage == "measure" else usual
+        usual = "measure" if stage == "measure" else "search" if self.searches else "convert"
+        usual = f"{usual} gated" if "up" in self.dtypes and usual != "search" else usual
         values, threads = _WORKLOADS["small" if self.traits.is_small else usual]
         wanted = max(values * 2 // self.itemsize // width, 1)
         chunks = max(ceil_div(group or self.traits.length, width), 1)
@@ -104,6 +108,20 @@ class Chooser:
         rows, columns = (span if self.axes[side] else TILE for side in ("turned", "straight"))
         return TileWalk(team, rows, columns)
 
+    def _resident_blocks(self, walk: RowWalk | TileWalk, aligned: bool) -> int:
+        """As many on a multiprocessor as leave each enough registers. 0 lets the compiler say."""
+        if isinstance(walk, TileWalk):
+            resident = 2 if self.itemsize > 2 else 4 if aligned else 3
+            if self.fusion:
+                resident = min(resident, _RESIDENT_FUSED_TILES - (not aligned))
+            return max(resident - len(self.plans) * bool(self.run) - 2 * self.searches, 1)
+        if not walk.row_team or not aligned:
+            return 0
+        # A norm waits for its whole row, so other rows must be there to keep memory busy.
+        words = walk.spans * walk.chunks * walk.width * self.itemsize // 4
+        threads = min(_REGISTERS // (2 * words + _SPARE_REGISTERS), _MOST_RESIDENT_THREADS)
+        return max(min(threads // walk.threads, _MOST_RESIDENT_BLOCKS), 1)
+
     def _fusion_constants(self) -> dict[str, Any]:
         fusion = self.fusion or Fusion("silu")
         return {
@@ -123,13 +141,9 @@ class Chooser:
     ) -> Pass:
         traits = self.traits
         aligned = traits.aligned_width >= width
-        # As many tiles on a multiprocessor as leave each enough registers.
-        resident = 2 if self.itemsize > 2 else 4 if aligned else 3
-        resident = min(resident, _RESIDENT_FUSED_TILES - (not aligned)) if self.fusion else resident
-        resident -= len(self.plans) * bool(self.run) + 2 * self.searches
         constants = {
             "THREADS": walk.threads,
-            "RESIDENT_BLOCKS": max(resident, 1),
+            "RESIDENT_BLOCKS": self._resident_blocks(walk, aligned),
             "WIDTH": width,
             "ALIGNED": aligned,
             "INPUT": dtype_constant(self.dtypes.get("x")),
