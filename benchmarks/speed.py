@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import lowprec as lp
 from lowprec import kernels
 
-PARTS = ("large", "sweep", "accurate", "products", "host", "cpu", "linear", "training")
+PARTS = ("large", "sweep", "accurate", "fused", "products", "host", "cpu", "linear", "training")
 
 
 def main() -> None:

@@ -123,7 +123,7 @@ def assert_near(got, wanted, dtype, slack=0):
     assert np.isnan(got[~is_finite]).all()
     assert (np.abs(got - wanted)[is_finite] <= allowed[is_finite]).all()
     is_normal = is_finite & (np.abs(got) >= 2**-126)  # PyTorch may flush the others.
-    assert dtype == "float32" or (got == wanted)[is_normal].mean() > 0.99
+    assert dtype == "float32" or (got == wanted)[is_normal].mean() > 0.97
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -8,6 +8,7 @@ import pytest
 from stand_in import Array, Memset
 
 import lowprec as lp
+from lowprec import fused
 from lowprec.kernels.planning import source
 from lowprec.kernels.runtime import launcher
 
@@ -54,6 +55,20 @@ def test_statistics_are_cleared_and_measured_first(stand_in):
     stand_in.events.clear()
     result = lp.amax(array(8, 256))
     assert stand_in.events[0] == Memset(result.data.ptr, 4, 5)
+
+
+def test_a_norm_that_needs_its_own_pass_hands_over_its_sum_and_factors(stand_in):
+    x, residual, weight = array(64, 256), array(64, 256), array(256)
+    _, summed = fused.rms_norm(x, weight, "nvfp4", residual=residual, both=True)
+    memset, *launches = stand_in.events
+    assert [each.name for each in launches] == ["factor_rows", "measure_tiles", "quantize_tiles"]
+    (first,), *others = (each.jobs for each in launches)
+    end = memset.address + memset.nbytes
+    terms = {"X": x.data.ptr, "RESIDUAL": residual.data.ptr}
+    assert first == {**terms, "SUMMED": summed.data.ptr, "ROW_FACTORS": end}
+    for (job,) in others:
+        assert (job["X"], job["ROW_FACTORS"]) == (summed.data.ptr, end)
+        assert job["STATISTICS"] + 4 == end - 4 * 64
 
 
 @pytest.mark.parametrize(("driver", "counts"), [(13000, [128, 2]), (12000, [8] * 16 + [2])])
