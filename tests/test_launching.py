@@ -68,7 +68,7 @@ def test_a_norm_that_needs_its_own_pass_hands_over_its_sum_and_factors(stand_in)
     assert first == {**terms, "SUMMED": summed.data.ptr, "ROW_FACTORS": end}
     for (job,) in others:
         assert (job["X"], job["ROW_FACTORS"]) == (summed.data.ptr, end)
-        assert job["STATISTICS"] + 4 == end - 4 * 64
+        assert memset.address == job["STATISTICS"] < end - 4 * 64
 
 
 @pytest.mark.parametrize(("driver", "counts"), [(13000, [128, 2]), (12000, [8] * 16 + [2])])
