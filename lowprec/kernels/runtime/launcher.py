@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from lowprec.core.tasks import Slots, Task
-from lowprec.kernels.planning.choice import Launch, Pass
+from lowprec.kernels.planning.passes import Launch, Pass
 from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.planning.source import Kernel
 from lowprec.kernels.runtime import compiler, early
@@ -90,6 +90,7 @@ def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]
     members = itertools.count()
     for index, passes in enumerate(programs):
         places = {"draw": -2 - len(programs), "statistics": index - len(programs) - 1}
+        places["row_factors"] = places["statistics"] + 1  # They count back from the scratch's end.
         places |= slots.places[index]
         for stage, each in enumerate(passes, -len(passes)):
             job = each, next(members), [places[name] for name in each.operands]
