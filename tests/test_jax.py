@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from jax_helpers import assert_same, contents, every_verb, platform_devices, sharded, values
 
 import lowprec as lp
 from lowprec import cpu, kernels
@@ -15,13 +16,6 @@ jax = pytest.importorskip("jax")
 jnp = jax.numpy
 P = jax.sharding.PartitionSpec
 ROOT = Path(__file__).parent.parent
-FIELDS = ("data", "scale", "offset", "global_scale")
-
-
-def platform_devices(platform):
-    if platform == "gpu" and jax.default_backend() != "gpu":
-        pytest.skip("this JAX has no CUDA plugin")
-    return jax.devices(platform)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -32,40 +26,8 @@ def device(request):
         yield device
 
 
-def values(*shape, dtype="float32"):
-    """Each entry along the first axis has its own magnitude, so that mixing them up shows."""
-    rng = np.random.default_rng(0)
-    sizes = np.arange(1, shape[0] + 1).reshape(-1, *[1] * (len(shape) - 1))
-    return (rng.standard_normal(shape) * sizes).astype(dtype)
-
-
-def contents(result):
-    """Everything that a result holds, in a form that `==` compares bit by bit."""
-    if result is None:
-        return None
-    if isinstance(result, lp.QuantizedArray):
-        return repr(result), [contents(getattr(result, name)) for name in FIELDS]
-    if isinstance(result, lp.QuantizedPair | tuple | list):
-        return [contents(part) for part in result]
-    array = np.asarray(result)
-    return array.dtype.name, array.shape, array.tobytes()
-
-
-def assert_same(actual, expected):
-    same = contents(actual) == contents(expected)  # Kept from pytest, whose diff of bytes is slow.
-    assert same, f"{actual!r} differs from {expected!r}"
-
-
 def stack(results):
     return jax.tree.map(lambda *arrays: np.stack(arrays), *results)
-
-
-def every_verb(x, format, **options):
-    q = lp.quantize(x, format, **options)
-    results = [q, q.dequantize(), lp.fake_quantize(x, format, **options)]
-    if x.ndim > 1 and "axis" not in options:
-        results.append(lp.quantize_both(x, format, **options))
-    return results
 
 
 def count_calls(function, *arguments):
@@ -447,10 +409,6 @@ def mesh(request):
     return jax.sharding.Mesh(devices[: 4 if len(devices) >= 4 else 1], ("rows",))
 
 
-def sharded(x, mesh, *spec):
-    return jax.device_put(x, jax.sharding.NamedSharding(mesh, P(*spec)))
-
-
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shard_map(mesh, check_vma):
     def verbs(x):
@@ -530,6 +488,7 @@ def test_work_stays_on_a_device_that_is_not_the_default():
 def test_kernels_get_xlas_own_buffers(stand_in, monkeypatch):
     """The GPU callback, run on host memory."""
     from lowprec.core.operations import Quantize
+    from lowprec.core.tasks import Task
     from lowprec.dispatch import jax_callback
 
     def with_stream(callback, types, real=jax_callback.buffer_callback):
@@ -540,7 +499,7 @@ def test_kernels_get_xlas_own_buffers(stand_in, monkeypatch):
     x = jax.device_put(values(4, 64, dtype="bfloat16"), jax.devices("cpu")[0])
     given = (("seed", None), ("tensor_index", None))
     operation = Quantize(lp.FP8()._scheme, "bfloat16", (-1,), given=given)
-    data, _ = jax_callback.on_gpu(x, operation=operation, shape=x.shape, numbers=(9, 3))
+    data, _ = jax_callback.Gpu().whole(Task(operation, x.shape), (9, 3), [x])
     data.block_until_ready()
     memset, measure, cast = stand_in.events
     (job,) = cast.jobs

@@ -3,6 +3,7 @@
 import functools
 import queue
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -18,35 +19,84 @@ from lowprec.core.tasks import Task, slots_for
 from lowprec.interop import dlpack
 
 
-def on_host(
-    *inputs: Any, operation: Operation, shape: Shape, numbers: tuple[int, ...]
-) -> Sequence[Any]:
-    task, worker = Task(operation, shape), _worker()
+class Backend(ABC):
+    target: str  # XLA's name for the callbacks of its platform.
 
-    def callback(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        row = [*map(np.asarray, (*inputs, *outputs)), *numbers]
+    @abstractmethod
+    def start(self) -> None:
+        """Do what cannot be done from inside a callback."""
+
+    def buffers(self, task: Task) -> list[Any]:
+        """The types of the outputs, and then of any scratch."""
+        return [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in task.outputs]
+
+    @abstractmethod
+    def run(
+        self,
+        operation: Operation,
+        shape: Shape,
+        numbers: Sequence[int],
+        context: Any,
+        buffers: Sequence[Any],
+    ) -> None:
+        """The callback. `buffers` are the inputs, the outputs and any scratch."""
+
+    def whole(self, task: Task, numbers: Sequence[int], inputs: Sequence[Any]) -> Sequence[Any]:
+        """The outputs, from a step that XLA cannot cut."""
+
+        def callback(context: Any, results: Sequence[Any], *inputs: Any) -> None:
+            self.run(task.operation, task.shape, numbers, context, (*inputs, *results))
+
+        self.start()
+        return buffer_callback(callback, self.buffers(task))(*inputs)[: len(task.outputs)]
+
+
+class Host(Backend):
+    target = "xla_buffer_python_cpu_callback"
+    _worker: "_Worker"
+
+    def start(self) -> None:
+        self._worker = _worker()
+
+    def run(
+        self,
+        operation: Operation,
+        shape: Shape,
+        numbers: Sequence[int],
+        context: Any,
+        buffers: Sequence[Any],
+    ) -> None:
+        row = [*map(np.asarray, buffers), *numbers]
         operands = dict(zip(operation.operands, row, strict=True))
-        worker.call(functools.partial(cpu.run, [task], [operands]))
-
-    return buffer_callback(callback, _output_types(task))(*inputs)
+        self._worker.call(functools.partial(cpu.run, [_task(operation, shape)], [operands]))
 
 
-def on_gpu(
-    *inputs: Any, operation: Operation, shape: Shape, numbers: tuple[int, ...]
-) -> Sequence[Any]:
-    kernels.import_cupy()  # From inside the callback, XLA would bury the hint to install it.
+class Gpu(Backend):
+    target = "xla_buffer_python_gpu_callback"
 
-    def callback(context: Any, results: Any, *inputs: Any) -> None:
-        outputs, scratch = results
+    def start(self) -> None:
+        kernels.import_cupy()  # From inside the callback, XLA would bury the hint to install it.
+
+    def buffers(self, task: Task) -> list[Any]:
+        nbytes = kernels.program_for(task).scratch_bytes
+        return super().buffers(task) + [jax.ShapeDtypeStruct((nbytes,), np.uint8)] * bool(nbytes)
+
+    def run(
+        self,
+        operation: Operation,
+        shape: Shape,
+        numbers: Sequence[int],
+        context: Any,
+        buffers: Sequence[Any],
+    ) -> None:
+        count = len(operation.operands) - len(numbers)
         # Unlike __cuda_array_interface__, DLPack has a pointer for every dtype.
-        row = [*map(dlpack.address, (*inputs, *outputs)), *numbers]
-        launcher = _launcher(operation, shape, inputs[0].__dlpack_device__()[1])
-        launcher.run(row, context.stream, _Reserved(scratch))
+        row = [*map(dlpack.address, buffers[:count]), *numbers]
+        launcher = _launcher(operation, shape, buffers[0].__dlpack_device__()[1])
+        launcher.run(row, context.stream, _Reserved(*buffers[count:]))
 
-    task = Task(operation, shape)
-    nbytes = kernels.program_for(task).scratch_bytes
-    scratch = jax.ShapeDtypeStruct((nbytes,), np.uint8) if nbytes else None
-    return buffer_callback(callback, (_output_types(task), scratch))(*inputs)[0]
+
+_task = functools.lru_cache(maxsize=4096)(Task)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,14 +104,10 @@ def _launcher(operation: Operation, shape: Shape, device: int) -> kernels.Launch
     return kernels.Launcher([Task(operation, shape)], slots_for((operation,)), device)
 
 
-def _output_types(task: Task) -> list[Any]:
-    return [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in task.outputs]
-
-
 class _Reserved(NamedTuple):
     """The kernels' scratch: a callback cannot allocate, so XLA sets an extra output aside."""
 
-    buffer: Any
+    buffer: Any = None
 
     def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
         return dlpack.address(self.buffer), self.buffer

@@ -11,14 +11,14 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
-from jax.sharding import ManualAxisType, PartitionSpec
+from jax.sharding import ManualAxisType
 
 from lowprec.core.layout import Shape
 from lowprec.core.operands import OPERANDS, field_operand
 from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize
-from lowprec.core.tasks import Task
-from lowprec.dispatch import jax_callback
 from lowprec.dispatch.call import Call, Request
+from lowprec.dispatch.jax_callback import Gpu, Host
+from lowprec.dispatch.jax_sharding import Step, explicit_sharding, lower
 from lowprec.interop.jax import check_width, gathered
 
 _primitive = Primitive("lowprec")
@@ -26,10 +26,13 @@ _primitive.multiple_results = True
 
 
 class JaxCall(Call):
-    """JAX arrays cannot be written to, so each task is a step of a program."""
+    """JAX arrays cannot be written to, so each task is a step of a program.
 
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self._requests = requests
+    With `is_noise_local` each shard draws its own noise, so the bytes depend on the sharding.
+    """
+
+    def __init__(self, requests: Sequence[Request], is_noise_local: bool = False) -> None:
+        self._requests, self._is_noise_local = requests, is_noise_local
 
     def run(self, inputs: Sequence[Any], outputs: Any = None, numbers: Sequence[int] = ()) -> Any:
         results, unused_inputs, unused_numbers = [], iter(inputs), iter(numbers)
@@ -40,15 +43,14 @@ class JaxCall(Call):
                 if name == "draw" or OPERANDS[name].kind == "scalar":
                     arrays[at] = _beside(arrays[0], arrays[at])
             own_numbers = tuple([next(unused_numbers) for _ in operation.numbers])
-            results += _step(operation, shape, own_numbers, *arrays)
+            results += _step(Step(operation, shape, own_numbers, self._is_noise_local), *arrays)
         return results
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _step(operation: Operation, shape: Shape, numbers: tuple[int, ...], *inputs: Any) -> list[Any]:
-    """The operation's outputs, detached. `numbers` are compiled in."""
-    inputs = jax.lax.stop_gradient(inputs)
-    return _primitive.bind(*inputs, operation=operation, shape=shape, numbers=numbers)
+@functools.partial(jax.jit, static_argnums=0)
+def _step(step: Step, *inputs: Any) -> list[Any]:
+    """The operation's outputs, detached."""
+    return _primitive.bind(*jax.lax.stop_gradient(inputs), step=step)
 
 
 def _beside(x: Any, scalar: Any) -> Any:
@@ -58,22 +60,22 @@ def _beside(x: Any, scalar: Any) -> Any:
     return np.asarray(scalar) if scalar.committed and scalar.devices() != x.devices() else scalar
 
 
-def _output_types(*inputs: Any, operation: Operation, shape: Shape, numbers: Any) -> list[Any]:
-    """Outside `shard_map`, XLA gathers the inputs, so every device has all of each output."""
+def _output_types(*inputs: Any, step: Step) -> list[Any]:
+    operation, task = step.operation, step.task
     varying = {
         name: aval.manual_axis_type.varying
         for name, aval in zip(operation.inputs, inputs, strict=True)
     }
     from_amax_alone = _given_scales(operation)
     types = []
-    for name, (sizes, dtype) in zip(operation.outputs, Task(operation, shape).outputs, strict=True):
+    for name, (sizes, dtype) in zip(operation.outputs, task.outputs, strict=True):
         check_width(np.dtype(dtype), "the result's dtype")
         axes = varying["amax"] if name in from_amax_alone else frozenset().union(*varying.values())
         types.append(
             jax.core.ShapedArray(
                 sizes,
                 np.dtype(dtype),
-                sharding=inputs[0].sharding.update(spec=PartitionSpec()),
+                sharding=explicit_sharding(step, inputs[0].sharding, name, len(sizes)),
                 manual_axis_type=ManualAxisType(varying=axes),
             )
         )
@@ -89,15 +91,11 @@ def _given_scales(operation: Operation) -> list[str]:
 
 
 def _batch(
-    inputs: Sequence[Any],
-    axes: Sequence[int | None],
-    *,
-    operation: Operation,
-    shape: Shape,
-    numbers: Any,
+    inputs: Sequence[Any], axes: Sequence[int | None], *, step: Step
 ) -> tuple[Sequence[Any], list[int]]:
+    operation, shape = step.operation, step.shape
     mapped = {
-        index: jnp.moveaxis(gathered(inputs[index]), axis, 0)
+        index: jnp.moveaxis(inputs[index], axis, 0)
         for index, axis in enumerate(axes)
         if axis is not None
     }
@@ -105,12 +103,13 @@ def _batch(
 
     def bind(operation: Operation, shape: Shape, replaced: dict[int, Any]) -> Sequence[Any]:
         operands = [replaced.get(index, array) for index, array in enumerate(inputs)]
-        return _primitive.bind(*operands, operation=operation, shape=shape, numbers=numbers)
+        return _primitive.bind(*operands, step=step._replace(operation=operation, shape=shape))
 
     stacked = _stacked(operation, shape) if len(mapped) == len(inputs) else None
     if isinstance(operation, Multiply) and not operation.has_offsets and mapped.keys() == {0}:
         stacked = operation  # More rows of x.
     if stacked is None:
+        mapped = {index: gathered(array, dims=[0]) for index, array in mapped.items()}
         outputs = jax.lax.map(functools.partial(bind, operation, shape), mapped)
     else:
         outputs = bind(stacked, (count, *shape), mapped)
@@ -134,5 +133,5 @@ def _stacked(operation: Operation, shape: Shape) -> Operation | None:
 _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
 _primitive.def_abstract_eval(_output_types)
 batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, mlir.lower_fun(jax_callback.on_host), platform="cpu")
-mlir.register_lowering(_primitive, mlir.lower_fun(jax_callback.on_gpu), platform="cuda")
+mlir.register_lowering(_primitive, functools.partial(lower, Host()), platform="cpu")
+mlir.register_lowering(_primitive, functools.partial(lower, Gpu()), platform="cuda")

@@ -61,12 +61,18 @@ def check_width(dtype: Any, what: str) -> None:
         )
 
 
-def gathered(array: Any) -> Any:
-    """Without explicit sharding, along which no loop or callback can run."""
+def gathered(array: Any, dims: Sequence[int] | None = None) -> Any:
+    """Without explicit sharding, along which no loop can run, in these dimensions or in all."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array
-    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+    spec = [None if dims is None or dim in dims else own for dim, own in enumerate(sharding.spec)]
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*spec)))
+
+
+def as_bits(array: Any) -> Any:
+    """Floats as unsigned integers of their width, whose subnormals XLA cannot flush."""
+    return jax.lax.bitcast_convert_type(array, np.dtype(f"uint{8 * array.dtype.itemsize}"))
 
 
 def varying_along(array: Any, axes: frozenset[Any]) -> Any:

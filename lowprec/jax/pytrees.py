@@ -11,8 +11,6 @@ from jax.tree_util import GetAttrKey, register_pytree_with_keys
 from lowprec.pair import QuantizedPair
 from lowprec.quantized import Header, QuantizedArray
 
-__all__: list[str] = []
-
 _Children = list[tuple[GetAttrKey, Any]]
 
 
