@@ -63,8 +63,8 @@ def host_mesh(axis_type, **sizes):
 
 
 def run_and_watch(function, *arguments):
-    """The results, and what the compiled program sends between devices other than to reduce it."""
+    """The results, and the types of what the program sends between devices, reductions aside."""
     program = jax.jit(function).lower(*arguments).compile()
     moves = r"(?:all-gather|all-to-all|collective-permute|collective-broadcast)(?:-start)?\("
     sent = re.findall(rf"= (\(?\w+\[[\d,]*\])[^=]* {moves}", program.as_text())
-    return program(*arguments), sorted(sent)
+    return program(*arguments), set(sent)

@@ -51,7 +51,7 @@ def test_shards_are_quantized_where_they_lie(mesh, shapes_run, format, shape, sp
     spread = sharded(x, mesh, *spec)
     results, sent = run_and_watch(lambda x: every_verb(x, format, **options), spread)
     jax.block_until_ready(results)
-    assert sent == []
+    assert not sent
     assert {tuple(sorted(own)) for own in shapes_run} == {
         tuple(sorted(spread.sharding.shard_shape(shape)))
     }
@@ -115,7 +115,7 @@ def test_given_arrays_are_cut_with_the_values(mesh):
 
     x, others = values(4, 64), (np.abs(values(64)), np.float32([1, 2, 3, 4]))
     results, sent = run_and_watch(verbs, sharded(x, mesh, "a", "b"), *others)
-    assert sent == []
+    assert not sent
     assert_same(results, verbs(x, *others))
 
 
@@ -129,7 +129,7 @@ def test_vmap_scan_and_grad_leave_shards_in_place(mesh):
     with jax.set_mesh(mesh):
         results, sent = run_and_watch(transformed, sharded(xs, mesh, None, "a", "b"))
     q = lp.quantize(xs, "nvfp4", batch_dims=1)
-    assert sent == []
+    assert not sent
     assert_same(results, [q, q.dequantize(), 2 * lp.fake_quantize(xs, "fp8"), abs(xs).max((1, 2))])
 
 
@@ -154,7 +154,7 @@ def test_shardings_that_only_the_compiler_knows(shapes_run):
 def test_meshes_of_mixed_and_partly_manual_axes():
     x, mesh = values(32, 32), host_mesh("Mixed", a=2, b=2)
     results, sent = run_and_watch(lambda x: every_verb(x, "nvfp4"), sharded(x, mesh, "a", "b"))
-    assert sent == []
+    assert not sent
     assert_same(results, every_verb(x, "nvfp4"))
     for axis_type in ("Auto", "Explicit"):
         mesh = host_mesh(axis_type, a=2, b=2)

@@ -290,7 +290,7 @@ def test_each_shard_draws_its_own_noise_and_its_copies_the_same(axis_type):
     mesh = host_mesh(axis_type, a=2, b=2)
     (_, dx, _), sent = spread_products(recipe, mesh, (P("b"), P(), P("b")), [dy, eye, dy])
     first, second, *copies = (np.asarray(shard.data) for shard in dx.addressable_shards)
-    assert sent == []
+    assert not sent
     assert_same(copies, [first, second])
     assert (first != second).mean() > 0.25 and abs((np.asarray(dx) - dy).mean()) < 0.05
 

@@ -68,6 +68,8 @@ class Host(Backend):
     ) -> None:
         row = [*map(np.asarray, buffers), *numbers]
         operands = dict(zip(operation.operands, row, strict=True))
+        if "draw" in operands:  # A shard may be handed several.
+            operands["draw"] = operands["draw"][:4]
         self._worker.call(functools.partial(cpu.run, [_task(operation, shape)], [operands]))
 
 

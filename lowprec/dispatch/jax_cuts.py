@@ -1,4 +1,4 @@
-"""Where a task can be cut into smaller tasks whose results, side by side, are those of the whole."""
+"""Where a task can be cut into parts whose results, side by side, are those of the whole."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from lowprec.core.operands import field_operand
 from lowprec.core.operations import Dequantize, Operation, Quantize, Rotate
 
 Dims = tuple[int | None, ...]  # For each dimension of an array, that of the values it runs along.
+_KNOWN_SETTINGS = "scheme", "dtype", "axes", "scale_layout", "given", "restored", "stacked_dims"
 
 
 class Cuts(NamedTuple):
@@ -62,15 +63,15 @@ def cuts_of(operation: Operation, shape: Shape, is_noise_local: bool) -> Cuts | 
 def _is_known(operation: Operation) -> bool:
     if not isinstance(operation, Quantize):
         return isinstance(operation, Dequantize | Rotate)
-    names = "scheme dtype axes scale_layout given restored stacked_dims search".split()  # noqa: SIM905
-    if operation != Quantize(**{name: getattr(operation, name) for name in names}):
+    settings = {name: getattr(operation, name) for name in _KNOWN_SETTINGS}
+    if operation != Quantize(**settings, search=operation.search):
         return False
     # With a scale already, it measures only to find a NaN, which one part cannot tell the others.
     return not operation.measures_tensor or {"amax", "given_scale"}.isdisjoint(operation.inputs)
 
 
 def _grains(plan: Plan) -> tuple[int, int]:
-    """Along stored rows and across them, the steps that keep bytes, runs, blocks and tiles whole."""
+    """Along stored rows and across them, steps that keep bytes, runs, blocks and tiles whole."""
     scheme, length = plan.scheme, plan.stored_shape[-1]
     columns, rows = scheme.block_columns or (1 if scheme.is_per_tensor else length), 1
     if plan.grid.order == "blocked" or (not plan.is_compact and len(plan.shape) == 1):

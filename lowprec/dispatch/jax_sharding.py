@@ -104,12 +104,18 @@ class _Spread(NamedTuple):
         return self._cut(step, cuts, inputs)
 
     def _cut(self, step: Step, cuts: Cuts, inputs: Sequence[Any]) -> Sequence[Any]:
+        named = zip(step.operation.inputs, inputs, strict=True)
+        inputs = [self._draws(array) if name == "draw" else array for name, array in named]
         call = custom_partitioning(lambda *inputs: _whole(self.backend, step, inputs))
         shapes = [array.shape for array in (*inputs, *step.task.outputs)]
         rule, sizes = _rule(cuts, step.operation, shapes)
         partition = functools.partial(self._partition, step, cuts, self._register(step))
         call.def_partition(partition, decode_shardings=False, sharding_rule=rule, **sizes)
         return call(*inputs)
+
+    def _draws(self, draw: Any) -> Any:
+        """One for each device, told apart by the count of calls. A shard reads its first."""
+        return (draw + np.outer(range(len(self.devices)), (0, 0, 1, 0)).astype(np.uint32)).ravel()
 
     def _with_amax(self, step: Step, operation: Quantize, inputs: Sequence[Any]) -> Sequence[Any]:
         """XLA finds each tensor's amax across the devices, and the shards are given it."""
@@ -155,15 +161,18 @@ class _Spread(NamedTuple):
         task = Task(operation, shape)
 
         def sharding(name: str, array: Any) -> Any:
-            return GSPMDSharding(self.devices, _tiled(tiles, kept, cuts.dims_of(name, array.ndim)))
+            if name == "draw":  # Each shard has its own, and its copies must have the same.
+                devices = _grouped(tiles, list(kept.values())).reshape(math.prod(counts), -1)
+            else:
+                dims = cuts.dims_of(name, array.ndim)
+                devices = _grouped(tiles, [kept[dim] for dim in dims if dim in kept])
+                devices = devices.reshape(*[1 if dim is None else counts[dim] for dim in dims], -1)
+            return GSPMDSharding(self.devices, _tiled(devices))
 
+        # JAX traces this under the caller's mesh, where any other work would gain constraints.
         def on_shard(*arrays: Any) -> Sequence[Any]:
-            named = dict(zip(operation.inputs, arrays, strict=True))
-            if "draw" in named:  # A shard's number takes the place of the count of calls.
-                shard = jnp.asarray(_shard_numbers(tiles, kept))[jax.lax.axis_index("devices")]
-                named["draw"] = named["draw"].at[2].set(shard)
             call = jax.ffi.ffi_call(self.backend.target, self.backend.buffers(task))
-            return list(call(*named.values(), index=np.uint64(callback)))[: len(outputs)]
+            return list(call(*arrays, index=np.uint64(callback)))[: len(outputs)]
 
         return (
             AbstractMesh((len(self.devices),), ("devices",)),
@@ -217,16 +226,9 @@ def _grouped(tiles: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     return moved.reshape(*moved.shape[: len(axes)], -1)
 
 
-def _tiled(tiles: np.ndarray, kept: dict[int, int], dims: Dims) -> Any:
-    shape = [tiles.shape[kept[dim]] if dim in kept else 1 for dim in dims]
-    if math.prod(shape) == 1:
+def _tiled(tiles: np.ndarray) -> Any:
+    """The inverse of `_tiles`."""
+    if tiles.size == tiles.shape[-1]:
         return HloSharding.replicate()
-    axes = [kept[dim] for dim in dims if dim in kept]
-    devices = np.ascontiguousarray(_grouped(tiles, axes).reshape(*shape, -1), np.int64)
+    devices = np.ascontiguousarray(tiles, np.int64)
     return HloSharding.subgroup_with_device_ordering(devices, [OpSharding.Type.REPLICATED])
-
-
-def _shard_numbers(tiles: np.ndarray, kept: dict[int, int]) -> np.ndarray:
-    """For each device, the shard that it has. Copies of a shard must draw the same noise."""
-    grouped = _grouped(tiles, list(kept.values()))
-    return (np.argsort(grouped, axis=None) // grouped.shape[-1]).astype(np.uint32)
