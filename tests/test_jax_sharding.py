@@ -7,7 +7,7 @@ import pytest
 from jax_helpers import assert_same, every_verb, host_mesh, run_and_watch, sharded, values
 
 import lowprec as lp
-from lowprec import cpu
+from lowprec import cpu, interop
 from lowprec.core.operations import Quantize
 from lowprec.dispatch.jax_cuts import cuts_of
 
@@ -187,6 +187,30 @@ def test_products_of_sharded_results(mesh, format):
         results = jax.jit(products)(sharded(x, mesh, "a", "b"), sharded(w, mesh, "a", "b"))
     for result, expected in zip(results, products(x, w), strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-2)
+
+
+def test_sharded_results_are_indexed_reshaped_and_joined(mesh):
+    def parts(x, whole):
+        q, turned = lp.quantize(x, "mxfp4"), lp.quantize(x, "fp8", axis=0)
+        joined = lp.concatenate([q, lp.quantize(whole, "mxfp4")])
+        return (
+            q[1],
+            q[1:4, 32:],
+            q.reshape(-1, 32),
+            q.T.reshape(2, 32, 8),
+            turned.reshape(-1),
+            joined,
+        )
+
+    x = values(8, 64)
+    assert_same(jax.jit(parts)(sharded(x, mesh, "a", "b"), sharded(x, mesh)), parts(x, x))
+
+
+def test_the_frameworks_own_product_takes_any_shardings(mesh):
+    """The route that many tokens take on a GPU."""
+    x, product = values(8, 8), interop.framework_named("jax").product
+    spread = sharded(x, mesh, "a", "b"), sharded(x, mesh, "b", "a")
+    np.testing.assert_allclose(product(*spread), x @ x, atol=1e-3)
 
 
 def test_an_unknown_operand_or_setting_is_not_cut():

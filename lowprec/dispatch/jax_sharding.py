@@ -22,7 +22,7 @@ from lowprec.core.layout import Shape
 from lowprec.core.operations import Amax, Operation, Quantize, Rotate
 from lowprec.core.tasks import Task
 from lowprec.dispatch.jax_callback import Backend
-from lowprec.dispatch.jax_cuts import Cuts, Dims, cuts_of
+from lowprec.dispatch.jax_cuts import Cuts, cuts_of
 from lowprec.interop.jax import as_bits
 
 

@@ -75,6 +75,12 @@ class Framework(ABC):
         """The same values, as no view to automatic differentiation."""
         return array
 
+    def take(self, array: Any, key: Any) -> Any:
+        return array[key]
+
+    def reshape(self, array: Any, shape: Sequence[int]) -> Any:
+        return array.reshape(shape)
+
     def repeat(self, vector: Any, times: int) -> Any:
         """Each entry that many times in a row."""
         return vector.repeat(times)

@@ -70,6 +70,16 @@ def gathered(array: Any, dims: Sequence[int] | None = None) -> Any:
     return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*spec)))
 
 
+def _gathering(function: Callable[..., Any], *arrays: Any) -> Any:
+    """Gather first if JAX finds no explicit sharding for the result, as a caller can name none."""
+    try:
+        return function(*arrays)
+    except Exception:  # JAX's errors for this share no public class. Any other will come again.
+        if not any(any(jax.typeof(array).sharding.spec) for array in arrays):
+            raise
+    return function(*map(gathered, arrays))
+
+
 def as_bits(array: Any) -> Any:
     """Floats as unsigned integers of their width, whose subnormals XLA cannot flush."""
     return jax.lax.bitcast_convert_type(array, np.dtype(f"uint{8 * array.dtype.itemsize}"))
@@ -116,17 +126,24 @@ class Jax(Framework):
         return array
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
-        return jnp.concatenate(arrays, axis)
+        return _gathering(lambda *arrays: jnp.concatenate(arrays, axis), *arrays)
+
+    def take(self, array: Any, key: Any) -> Any:
+        return _gathering(lambda array: array[key], array)
+
+    def reshape(self, array: Any, shape: Sequence[int]) -> Any:
+        return _gathering(lambda array: array.reshape(shape), array)
 
     def astype(self, array: Any, dtype: str) -> Any:
         check_width(np.dtype(dtype), "the result's dtype")
         return array.astype(dtype)
 
     def product(self, a: Any, b: Any, bias: Any = None, out: Any = None) -> Any:
+        matmul = functools.partial(jnp.matmul, precision="highest")
         if bias is None:
-            return jnp.matmul(a, b, precision="highest")
+            return _gathering(matmul, a, b)
         summed_in = jnp.promote_types(a.dtype, np.float32)
-        product = jnp.matmul(a, b, precision="highest", preferred_element_type=summed_in)
+        product = _gathering(functools.partial(matmul, preferred_element_type=summed_in), a, b)
         return (product + bias).astype(a.dtype)
 
     def is_followed(self, *arrays: Any) -> bool:

@@ -53,7 +53,7 @@ def part(q: Placement, arrays: Sequence[Any], key: Any) -> Derived:
     special = {"data": data_key, blocks.tensor_wide_field: keys[: q.stacked_dims]}
     arrays = list(arrays)
     for place, name in enumerate(header.names):  # In a comprehension Dynamo would fix the sizes.
-        arrays[place] = arrays[place][(*special.get(name, scale_key), ...)]
+        arrays[place] = q.framework.take(arrays[place], (*special.get(name, scale_key), ...))
     cuts = [place for place, each in enumerate(stored) if not each.is_whole]
     is_relaid = cuts_matrices and blocks.has_gemm_layout and header.scale_layout != "compact"
     if is_relaid or (cuts and any(each.length > 1 for each in stored[: cuts[-1]])):

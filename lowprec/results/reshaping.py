@@ -1,7 +1,7 @@
 """Giving a result another shape, with each block still whole and along one axis."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lowprec.core.arguments import is_integer, is_size
@@ -128,14 +128,14 @@ def _reshaped(
             wanted = leading[: _stacked_dims(q, shape, axis, blocks)]
             if math.prod(wanted) != math.prod(array.shape):
                 times, is_view = math.prod(wanted) // math.prod(array.shape), False
-                array = framework.repeat(array.reshape(-1), times)
+                array = framework.repeat(framework.reshape(array, (-1,)), times)
         else:
             wanted = (*leading[:-1], *(array.shape[-2:] if is_gemm and not is_relaid else grid))
             if name == "data":
                 wanted = (*leading, packed_bytes(length, blocks.bits))
             if is_moved:
-                array = _moved(array, len(q.shape) + header.axis, wanted[-1])
-        fields.append(framework.contiguous(array.reshape(wanted)))
+                array = _moved(framework.reshape, array, len(q.shape) + header.axis, wanted[-1])
+        fields.append(framework.contiguous(framework.reshape(array, wanted)))
     if not is_view:
         fields = copied(q, fields)
     if is_relaid:
@@ -144,18 +144,19 @@ def _reshaped(
     return Derived(new, fields, is_view)
 
 
-def _moved(array: Any, dims_before: int, width: int) -> Any:
+def _moved(reshape: Callable[..., Any], array: Any, dims_before: int, width: int) -> Any:
     """From `[before, after, old width]` to `[new before, after, width]`."""
     before, after = math.prod(array.shape[:dims_before]), math.prod(array.shape[dims_before:-1])
-    lines = array.reshape(before, after, -1).swapaxes(0, 1)
-    return lines.reshape(after, -1, width).swapaxes(0, 1)
+    lines = reshape(array, (before, after, -1)).swapaxes(0, 1)
+    return reshape(lines, (after, -1, width)).swapaxes(0, 1)
 
 
 def _along_last_axis(q: Placement, arrays: Sequence[Any]) -> tuple[Placement, list[Any]]:
     """The same values, with their codes copied into the order of the input."""
     header, (data, scale), shape = q.header, arrays, q.shape
     before, after = math.prod(shape[: header.axis]), _step_along(shape, header.axis)
-    data = data.reshape(before, after, header.length).swapaxes(1, 2).reshape(shape)
+    data = q.framework.reshape(data, (before, after, header.length)).swapaxes(1, 2)
+    data = q.framework.reshape(data, shape)
     new = Header(header.format, header.dtype, -1, header.scale_layout, shape[-1], header.names)
     placement = Placement(new, shape, q.framework, q.device, q.stacked_dims)
     return placement, copied(q, [data, scale])
