@@ -12,7 +12,7 @@ from lowprec.core.operations import Quantize
 from lowprec.dispatch.jax_cuts import cuts_of
 
 jax = pytest.importorskip("jax")
-jnp = jax.numpy
+jax_callback = pytest.importorskip("lowprec.dispatch.jax_callback")
 P = jax.sharding.PartitionSpec
 AB = ("a", "b")
 
@@ -222,6 +222,22 @@ def test_an_unknown_operand_or_setting_is_not_cut():
     assert cuts_of(Quantize(*settings), (4, 64), False).pieces == (4, 2)
     assert cuts_of(Quantize(*settings, given=(("bias", "float32"),)), (4, 64), False) is None
     assert cuts_of(Normalizing(*settings, epsilon=1.0), (4, 64), False) is None
+
+
+def test_kernels_get_each_shards_own_buffers(stand_in, monkeypatch):
+    """The GPU callback, run on host memory."""
+    gpu, context = jax_callback.Gpu(), type("Context", (), {"stream": 77})
+    monkeypatch.setattr(jax_callback.Host, "buffers", lambda _, task: gpu.buffers(task))
+    monkeypatch.setattr(jax_callback.Host, "run", lambda _, *a: gpu.run(*a[:3], context, a[4]))
+    monkeypatch.setattr(
+        jax_callback, "_launcher", lambda *a, own=jax_callback._launcher: own(*a[:2], 0)
+    )
+    x = sharded(values(12, 80), host_mesh("Auto", a=4), "a")
+    q = jax.block_until_ready(lp.quantize(x, "int8-tensor"))  # It needs scratch.
+    casts = [job for event in stand_in.events for job in getattr(event, "jobs", ())]
+    found = {(job["X"], job["STRAIGHT_DATA"]) for job in casts if job.get("STRAIGHT_DATA")}
+    pairs = zip(x.addressable_shards, q.data.addressable_shards, strict=True)
+    assert found >= {tuple(shard.data.unsafe_buffer_pointer() for shard in pair) for pair in pairs}
 
 
 def test_one_device_compiles_no_more_than_the_callback():

@@ -67,7 +67,7 @@ class Host(Backend):
         buffers: Sequence[Any],
     ) -> None:
         row = [*map(np.asarray, buffers), *numbers]
-        operands = dict(zip(operation.operands, row, strict=True))
+        operands: dict[str, Any] = dict(zip(operation.operands, row, strict=True))
         if "draw" in operands:  # A shard may be handed several.
             operands["draw"] = operands["draw"][:4]
         self._worker.call(functools.partial(cpu.run, [_task(operation, shape)], [operands]))

@@ -6,7 +6,7 @@ XLA settles shardings only as it compiles, so there the step is cut, by `custom_
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -57,7 +57,7 @@ def explicit_sharding(step: Step, first: Any, name: str, rank: int) -> Any:
 def lower(backend: Backend, context: Any, *values: Any, step: Step) -> Sequence[Any]:
     module = context.module_context
     count = getattr(module.axis_context, "num_devices", 1)  # Inside shard_map it has none.
-    run = functools.partial(_whole, backend)
+    run: Callable[..., Sequence[Any]] = functools.partial(_whole, backend)
     if count > 1 and getattr(jax.config, "jax_use_shardy_partitioner", True):
         # Only the count of the devices matters. If JAX were asked for the real ones, it would
         # refuse programs that have an abstract mesh, or two meshes.
