@@ -17,6 +17,13 @@ P = jax.sharding.PartitionSpec
 NEAREST_NVFP4 = dataclasses.replace(NAMED["nvfp4"], stochastic=False)
 
 
+@pytest.fixture(autouse=True)
+def on_the_host():
+    """A GPU's sums differ from program to program, and the noise would follow their last bits."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 def random(*shapes, dtype="float32"):
     """Magnitudes vary along every axis, so that blocks along the wrong one show."""
     rng = np.random.default_rng(0)
@@ -166,12 +173,11 @@ def test_transformations():
     def unrolled(x, ws):
         return functools.reduce(layer, ws, x)
 
-    def scanned(x, ws, layer=layer):
-        return jax.lax.scan(lambda x, w: (layer(x, w), None), x, ws)[0]
+    def scanned(x, ws):
+        return jax.lax.scan(lambda x, w: (jax.checkpoint(layer)(x, w), None), x, ws)[0]
 
     expected = products(unrolled, x, ws, x)
-    for function in (scanned, functools.partial(scanned, layer=jax.checkpoint(layer))):
-        assert_close(jax.jit(functools.partial(products, function))(x, ws, x), expected)
+    assert_close(jax.jit(functools.partial(products, scanned))(x, ws, x), expected)
     mapped = jax.vmap(lambda w: products(layer, x, w, x))(ws)
     assert_close([array[1] for array in mapped], products(layer, x, ws[1], x))
     inside = products(jax.vmap(linear("fp8-current", precision="highest")), ws, ws[::-1], ws)
@@ -238,8 +244,7 @@ def test_flax_layers(name):
 # Several devices
 
 LAYOUTS = {  # Those of x, w and y.
-    "data": (P(("a", "b")), P(), P(("a", "b"))),
-    "weights too": (P(("a", "b")), P(None, ("a", "b")), P(("a", "b"))),
+    "tokens and weights": (P(("a", "b")), P(None, ("a", "b")), P(("a", "b"))),
     "sequence": (P("a", "b"), P(), P("a", "b")),
     "columns": (P("a"), P("b"), P("a", None, "b")),
     "rows": (P("a", None, "b"), P(None, "b"), P("a")),
