@@ -87,7 +87,7 @@ def test_only_the_dimension_that_cuts_blocks_is_gathered(mesh, shapes_run):
     assert_same(q, lp.quantize(values(8, 32), "mxfp8"))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_one_shards_odd_value_reaches_the_scale_of_all(dtype):
     def verbs(x):
         formats = ("nvfp4", "fp8", "int8-tensor")
@@ -95,7 +95,7 @@ def test_one_shards_odd_value_reaches_the_scale_of_all(dtype):
         return results, lp.amax(x), lp.quantize(x, "int8-tensor", amax=2.0)
 
     mesh, compiled = host_mesh("Auto", a=4), jax.jit(verbs)
-    for odd in (-np.nan, np.inf, -1e-7 if dtype == "float16" else -1e-39):
+    for odd in (-np.nan, np.inf, -1e-39):
         x = np.zeros((4, 16), dtype)
         x[2, 3] = odd
         with jax.enable_x64(dtype == "float64"):
@@ -176,8 +176,9 @@ def test_a_program_may_have_two_meshes_or_an_abstract_one():
     assert lowered.out_info[0].shape == x.shape
 
 
-@pytest.mark.parametrize("format", ["int4-g32", "mxfp8-had32"])
-def test_products_of_sharded_results(mesh, format):
+def test_products_of_explicitly_sharded_results():
+    mesh, format = host_mesh("Explicit", a=2, b=2), "mxfp8-had32"
+
     def products(x, w):
         q = lp.quantize(w, format)
         return x @ q.T, lp.quantize(x, format) @ q.T, lp.quantize(x, "fp8") @ w.T

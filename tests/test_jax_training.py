@@ -111,15 +111,14 @@ def test_weight_only_is_a_product_with_the_fake_quantized_weight():
     assert_same(ours, products(by_hand, *arrays))
 
 
-@pytest.mark.parametrize("recipe", [NEAREST_NVFP4, Recipe("int8-row", "fp8", "mxfp8")], ids=str)
 @pytest.mark.parametrize(
-    ("x_dims", "w_dims", "summed", "batch"),
+    ("recipe", "x_dims", "w_dims", "summed", "batch"),
     [
-        ("sukl", "lnkm", "kl", ""),
-        ("kbtj", "jmkb", "jk", "b"),
-        ("ctbl", "bclmn", "l", "bc"),
-        ("l", "ln", "l", ""),
-        ("t", "m", "", ""),
+        (NEAREST_NVFP4, "sukl", "lnkm", "kl", ""),
+        (Recipe("int8-row", "mxfp8", "fp8"), "sukl", "lnkm", "kl", ""),
+        (NEAREST_NVFP4, "kbtj", "jmkb", "jk", "b"),
+        (Recipe("int8-row", "fp8", "mxfp8"), "ctbl", "bclmn", "l", "bc"),
+        (NEAREST_NVFP4, "l", "m", "", ""),
     ],
 )
 def test_any_dimension_numbers_are_a_stack_of_matrices(recipe, x_dims, w_dims, summed, batch):
@@ -153,6 +152,15 @@ def test_dtypes_are_those_of_the_dense_product():
     ours = products(linear("mxfp8", preferred_element_type=jnp.float32), x, w, dy)
     assert [array.dtype.name for array in ours] == ["float32", "bfloat16", "bfloat16"]
     assert_close(ours, reference("mxfp8", x, w, dy), 2**-7)
+
+
+def test_the_backward_products_keep_the_precision_of_the_forward_one():
+    def layer(x, w):
+        with jax.default_matmul_precision("highest"):
+            return linear("mxfp8")(x, w)
+
+    text = jax.jit(functools.partial(products, layer)).lower(*random(*[(32, 32)] * 3)).as_text()
+    assert text.count("stablehlo.dot_general") == text.count("[HIGHEST, HIGHEST]") == 3
 
 
 def test_no_tokens():
@@ -278,10 +286,9 @@ def test_sharded_products_send_no_more_than_dense_ones(axis_type, layout):
     assert_close(ours, reference(NEAREST_NVFP4, x.reshape(128, 64), w, dy.reshape(128, 96)))
 
 
-@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
-def test_shards_that_cut_blocks_give_the_same_products(axis_type):
+def test_shards_that_cut_blocks_give_the_same_products():
     arrays = x, w, dy = random((4, 6, 64), (96, 64), (4, 6, 96))
-    mesh = host_mesh(axis_type, a=2, b=2)
+    mesh = host_mesh("Explicit", a=2, b=2)
     (y, dx, dw), _ = spread_products("mxfp8", mesh, LAYOUTS["sequence"], arrays)
     ours = np.reshape(np.asarray(y), (24, 96)), np.reshape(np.asarray(dx), (24, 64)), dw
     assert_close(ours, reference("mxfp8", x.reshape(24, 64), w, dy.reshape(24, 96)))

@@ -47,6 +47,8 @@ def dot_general(
         if format is not None:
             dtypes.float_name(array.dtype, f"the dtype of {name}")
     numbers = tuple([tuple([tuple(map(int, dims)) for dims in pair]) for pair in dimension_numbers])
+    if precision is None:  # The backward pass may be traced after the caller's setting has ended.
+        precision = jax.config.jax_default_matmul_precision
     precision = tuple(precision) if isinstance(precision, list) else precision
     layer = _Layer(recipe, numbers, precision, preferred_element_type, out_sharding)
     return _apply(layer, x, w, None if seed is None else FRAMEWORK.draw_from(seed))
