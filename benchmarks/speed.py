@@ -26,6 +26,7 @@ PARTS = (
     "cpu",
     "linear",
     "training",
+    "recipes",
     "generating",
 )
 

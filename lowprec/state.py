@@ -196,9 +196,15 @@ class DelayedScaling(_State):
         return self._arrays[1]
 
     def update(self) -> None:
-        """Take a new scale from the history and start a new step, with no synchronization."""
-        operation, shape = _updating(*self._settings), tuple(self.amax_history.shape)
-        dispatch.run(*self._place(), operation, shape, *self._arrays)
+        """Take a new scale from the history and start a new step, with no synchronization.
+
+        A step with no cast, or only of zeros, leaves the scale and the history as they are.
+        """
+        shape = tuple(self.amax_history.shape)
+        dispatch.run(*self._place(), self._operation(), shape, *self._arrays)
+
+    def _operation(self) -> UpdateScale:
+        return _updating(*self._settings)
 
     def state_dict(self) -> dict[str, Any]:
         """The scale and history as Python floats. Reading them waits for the device."""
