@@ -66,6 +66,9 @@ def test_each_call_follows_its_own_arguments(device):
             assert_same(layer(each), lp.matmul(each, layer.weight.quantized.T, bias=layer.bias))
     with pytest.raises(ValueError, match=r"\(64, 8\)"):
         layer(x[:, :8])
+    layer.weight_scale.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        layer(x)
 
 
 @pytest.mark.parametrize("format", FORMATS)

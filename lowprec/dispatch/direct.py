@@ -9,6 +9,7 @@ from typing import Any
 from lowprec import cpu, kernels
 from lowprec.core.layout import HOST
 from lowprec.core.tasks import Task, slots_for
+from lowprec.dispatch.caching import SIGNATURES
 from lowprec.dispatch.call import Call, Request
 from lowprec.dispatch.memory import MemoryCheck
 from lowprec.interop import Framework, is_compiling, untraced
@@ -54,6 +55,28 @@ class DirectCall(Call):
             run = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else cpu.run
             run(self._tasks, self._slots.named(row), framework.host_matmul)
         return outputs
+
+    def repeater(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """`run` for inputs whose addresses recur, as a layer's do. Their memory is checked once.
+
+        A storage that is freed or shrinks also moves. Asking for its size is a fifth of a call.
+        """
+        if self.launcher is None:
+            return self.run
+        framework, device, allocate = self._framework, self._device, self._allocate
+        address, launch, cleared = framework.address, self.launcher.run, set[tuple[int, ...]]()
+
+        def run(inputs: Sequence[Any]) -> Sequence[Any]:
+            if (addresses := tuple(map(address, inputs))) not in cleared:
+                self.check(inputs, None)
+                if len(cleared) == SIGNATURES:
+                    cleared.clear()
+                cleared.add(addresses)
+            outputs = allocate()
+            launch([*addresses, *map(address, outputs)], framework.stream(device), framework)
+            return outputs
+
+        return run
 
 
 @functools.cache

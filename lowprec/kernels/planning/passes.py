@@ -26,7 +26,7 @@ _WORKLOADS = {
 }
 # Of a multiprocessor. The last two are the least that any GPU admits.
 _REGISTERS, _MOST_RESIDENT_THREADS, _MOST_RESIDENT_BLOCKS = 1 << 16, 1024, 16
-_RESIDENT_FUSED_TILES = 3  # A second array takes registers.
+_RESIDENT_FUSED_TILES = 2  # A second array takes registers.
 _SPARE_REGISTERS = 32  # For each thread of a norm, beside the values of two arrays.
 
 
@@ -113,7 +113,7 @@ class Chooser:
         if isinstance(walk, TileWalk):
             resident = 2 if self.itemsize > 2 else 4 if aligned else 3
             if self.fusion:
-                resident = min(resident, _RESIDENT_FUSED_TILES - (not aligned))
+                resident = min(resident, _RESIDENT_FUSED_TILES)
             return max(resident - len(self.plans) * bool(self.run) - 2 * self.searches, 1)
         if not walk.row_team or not aligned:
             return 0

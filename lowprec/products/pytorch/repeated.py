@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from lowprec.dispatch.caching import SIGNATURES
+from lowprec.dispatch.direct import DirectCall
 from lowprec.interop.torch import signature_check
 from lowprec.products.packed import route_for
 from lowprec.products.problem import read
@@ -30,8 +31,8 @@ def multiply(
     (dtype,), (header,) = read_label(label, lengths)
     problem, *operands = read(x, QuantizedArray._wrap(header, arrays), bias, offsets, dtype)
     route = route_for(problem)
-    if (call := getattr(route, "plain_call", None)) and not problem.framework.is_traced:
-        known[:] = [(signature_check(tensors), call.run), *known[:3]]
+    if isinstance(call := getattr(route, "plain_call", None), DirectCall):
+        known[:] = [(signature_check(tensors), call.repeater()), *known[:3]]
     return route(*operands)
 
 
