@@ -20,6 +20,7 @@ PARTS = (
     "large",
     "sweep",
     "accurate",
+    "fused",
     "products",
     "host",
     "cpu",

@@ -20,7 +20,7 @@ LAYERS = [
     {"engine", "files"},
     {"products", "feedback", "recipes", "dtensors"},
     {"api"},
-    {"checkpoints", "compat", "jax"},
+    {"checkpoints", "compat", "fused", "jax"},
     {"torch"},
     {"cli", "__init__"},
     {"__main__"},
