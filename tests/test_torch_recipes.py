@@ -201,6 +201,15 @@ def test_delayed_scales_move_once_for_a_step_of_their_own_optimizer():
     assert (layer.input_multiplier, layer.input_amaxes.tolist()) == (32, [0, 7, 14])
 
 
+def test_a_compiled_optimizer_ends_the_step_too():
+    layer = Linear(8, 8, recipe="fp8-delayed")
+    step = torch.compile(torch.optim.SGD(layer.parameters()).step, backend="eager")
+    for size in (7.0, 14.0):
+        layer(torch.full((4, 8), size)).sum().backward()
+        step()
+        assert layer.input_multiplier == 448 / size
+
+
 def test_delayed_scales_follow_a_weight_that_is_stepped_by_hand():
     layer = Linear(8, 8, recipe=Recipe("fp8", "fp8", "fp8", history=3))
     for size in (7, 14):

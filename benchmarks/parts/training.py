@@ -15,6 +15,7 @@ from lowprec.torch import swap_linear, update_scales
 
 SEQUENCE, ROUNDS, STEPS = 2048, 7, 5
 TOLERANCE = 0.25  # Of a norm. FP8 moves a random model's gradients by about half of this.
+RECIPE_TOLERANCE = 0.35  # e5m2 gradients and MX scales move them further.
 
 
 class Size(NamedTuple):
@@ -123,7 +124,7 @@ def measure(size: str, mode: str, variants: list[str], count: int = ROUNDS) -> d
         error = float(
             (gradients[name] - gradients["bfloat16"]).norm() / gradients["bfloat16"].norm()
         )
-        if not 0 < error < TOLERANCE:
+        if not 0 < error < (RECIPE_TOLERANCE if name in RECIPES else TOLERANCE):
             raise AssertionError(f"{name}: a gradient is {error:.3f} of its norm from bfloat16's")
     # In turns, so that all meet the same clocks and the same host.
     rounds = [[trainer.milliseconds() for trainer in trainers.values()] for _ in range(count)]

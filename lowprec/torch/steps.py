@@ -45,7 +45,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
     for layer in layers:
         layer._forget_weight()
     layers = [layer for layer in layers if layer._state]
-    if not layers or _is_inner_step():
+    if not layers or _is_inner(optimizer):
         return
     own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
     layers = [each for each in layers if not (ids := _trained(each)) or not own.isdisjoint(ids)]
@@ -70,13 +70,15 @@ def follow_weight(layer: Any) -> None:
         vars(layer)["_weight_version"] = version
 
 
-def _is_inner_step() -> bool:
-    """Whether one optimizer steps another, which as ZeRO's does may differ from rank to rank."""
-    frame, steps = inspect.currentframe(), 0
+def _is_inner(optimizer: Any) -> bool:
+    """Whether another is stepping it. ZeRO's inner optimizers differ from rank to rank."""
+    frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        is_optimizer = frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        steps += is_optimizer and "post_hook" in frame.f_code.co_varnames
-    return steps > 1
+        if frame.f_globals.get("__name__") == "torch.optim.optimizer":
+            stepping = frame.f_locals.get("self")
+            if isinstance(stepping, torch.optim.Optimizer) and stepping is not optimizer:
+                return True
+    return False
 
 
 def update_scales(model: nn.Module) -> None:
