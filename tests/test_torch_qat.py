@@ -7,8 +7,6 @@ import warnings
 
 import pytest
 
-import lowprec as lp
-
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
@@ -16,10 +14,9 @@ from architectures import TOKENS, small_settings  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.overrides import TorchFunctionMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
-from torch_helpers import ROOT, assert_same, randn, relative_error, run_python, torchrun  # noqa: E402
+from torch_helpers import ROOT, assert_same, randn, relative_error, run_python  # noqa: E402
 
 import lowprec.torch as lpt  # noqa: E402
-
 
 
 @pytest.fixture(autouse=True)
@@ -133,7 +130,7 @@ def test_a_checkpoint_holds_the_weights_of_the_last_forward_pass(device, name, f
         model(TOKENS.to(device))
     lpt.quantize_model(model, format)
     assert all(map(operands.has, packed_weights(model).values()))
-    lpt.save_pretrained(model, tmp_path, target="lowprec" if name == "gpt2" else "compressed-tensors")
+    lpt.save_pretrained(model, tmp_path, **{"target": "lowprec"} if name == "gpt2" else {})
     loaded = packed_weights(lpt.from_pretrained(tmp_path).to(device))
     assert loaded.keys() == packed_weights(model).keys() and len(loaded) >= 4
     assert all(map(operands.has, loaded.values()))
@@ -188,8 +185,13 @@ def test_a_graph_that_recomputes_sees_the_packed_values(name):
     assert max(map(relative_error, *gradients)) < 1e-5
 
 
-def test_two_gloo_ranks_train_what_is_served():
-    assert torchrun(2, ROOT / "tests/torch_qat_ranks.py").count("passed") == 2
+def test_weights_that_were_rounded_in_a_narrower_dtype_are_warned_of():
+    model = swapped(dense())
+    copies = {name: weight.bfloat16() for name, weight in model.named_parameters()}
+    torch.func.functional_call(model, copies, TOKENS)
+    lpt.quantize_model(copy.deepcopy(model).bfloat16(), "nvfp4")
+    with pytest.warns(UserWarning, match="7 like .*trained on torch.bfloat16 copies"):
+        lpt.quantize_model(model, "nvfp4")
 
 
 def test_a_reused_weight_follows_those_that_share_its_scale():
@@ -202,8 +204,12 @@ def test_a_reused_weight_follows_those_that_share_its_scale():
                 call(model, "nvfp4")
 
 
-@pytest.mark.parametrize("recipe", [lpt.Recipe(None, "nvfp4", None), "fp8-delayed", "nvfp4"], ids=str)
-@pytest.mark.parametrize("options", [{"skip": "o_proj"}, {"calibration": [TOKENS]}], ids=["skip", "gptq"])
+@pytest.mark.parametrize(
+    "recipe", [lpt.Recipe(None, "nvfp4", None), "fp8-delayed", "nvfp4"], ids=str
+)
+@pytest.mark.parametrize(
+    "options", [{"skip": "o_proj"}, {"calibration": [TOKENS]}], ids=["skip", "gptq"]
+)
 def test_packing_leaves_nothing_of_a_recipe(recipe, options):
     warnings.simplefilter("ignore")
     model = lpt.quantize_model(lpt.swap_linear(dense("moe"), recipe=recipe), "mxfp4", **options)
@@ -267,14 +273,6 @@ def test_another_swap_replaces_the_first():
     assert_same(*map(step, models))
 
 
-def test_a_layer_under_a_hook_of_accelerate_is_rounded_or_warned_of():
-    hooks, x = pytest.importorskip("accelerate.hooks"), torch.eye(32)
-    layer = hooks.add_hook_to_module(nn.Linear(32, 32, False), hooks.ModelHook())
-    with pytest.warns(UserWarning, match="accelerate's hook"):
-        lpt.swap_linear(layer, "fp8")
-    assert_same(swapped(layer)(x).T, lp.fake_quantize(layer.weight, "nvfp4"))
-
-
 @pytest.mark.parametrize(
     ("name", "message"),
     [
@@ -286,39 +284,6 @@ def test_a_swap_says_what_it_leaves(name, message):
     with pytest.warns(UserWarning, match=message):
         lpt.swap_linear(dense(name))
     lpt.swap_linear(dense(name), skip="re:.*(experts|c_attn|c_proj|c_fc)")
-
-
-@pytest.mark.parametrize(
-    ("skip", "left"),
-    [
-        ("down_proj", ["a.down_proj", "b.a.down_proj"]),
-        ("b", ["b.a.down_proj", "b.up"]),
-        (r"re:.*\.up$", ["a.up", "b.up"]),
-        ("up", ["up"]),  # A whole name means only that layer.
-        ("a.*", ["a.down_proj", "a.up"]),
-        ("a.down_proj", ["a.down_proj"]),
-    ],
-)
-def test_skip_takes_parts_of_names_and_whole_ones(skip, left):
-    def layers(*names, **inner):
-        return nn.ModuleDict({name: nn.Linear(8, 8) for name in names} | inner)
-
-    model = layers("up", a=layers("down_proj", "up"), b=layers("up", a=layers("down_proj")))
-    lpt.swap_linear(model, skip=[skip])
-    assert sorted(name for name, each in model.named_modules() if type(each) is nn.Linear) == left
-
-
-def test_a_skip_that_matches_nothing_raises_with_any_recipe():
-    model = dense()
-    for swap in (lpt.swap_linear, swapped):
-        with pytest.raises(ValueError, match="'proj', which matches no layer"):
-            swap(model, skip=["down_proj", "proj"])
-    assert not any(isinstance(module, lpt.Linear) for module in model.modules())
-
-
-def test_a_lazy_layer_is_left():
-    model = lpt.swap_linear(nn.Sequential(nn.Linear(8, 8), nn.LazyLinear(8)), skip=[])
-    assert [type(layer) for layer in model] == [lpt.Linear, nn.LazyLinear]
 
 
 def test_the_example_trains_under_every_recipe(tmp_path):

@@ -22,6 +22,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch_helpers import assert_same, randn, relative_error
+from torch_qat_ranks import trains_what_is_served
 
 import lowprec as lp
 import lowprec.torch as lpt
@@ -223,6 +224,7 @@ if __name__ == "__main__":
     delayed_scales_take_one_message_a_step(mesh, rank)
     layers_may_run_on_one_rank_only(mesh, rank)
     scales_are_shared_as_told(mesh, rank)
+    trains_what_is_served(mesh)
     dist.barrier()
     sys.stdout.write(f"rank {rank} passed\n")
     dist.destroy_process_group()

@@ -1,14 +1,11 @@
-"""What each of two ranks checks of weight-only QAT, when test_torch_qat.py starts it."""
+"""What each of two ranks checks of weight-only QAT, for torch_parallel_ranks.py."""
 
 import contextlib
-import sys
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch_helpers import assert_same
@@ -44,7 +41,7 @@ def sharded(format, mesh, is_apart, **options):
     return model
 
 
-def check(mesh):
+def trains_what_is_served(mesh):
     x = torch.eye(64)
     for format in ("nvfp4", "nvfp4-had16", "int4-g64-asym"):
         plan = {f"{letter}_proj": ColwiseParallel() for letter in "qkv"}
@@ -64,11 +61,3 @@ def check(mesh):
     outer = fully_shard(nn.Sequential(model), mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.half))
     with pytest.warns(UserWarning, match="cast the model to torch.float16"):
         assert_same(outer(x), served("nvfp4", torch.half))
-
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
-    check(init_device_mesh("cpu", (2,)))
-    dist.barrier()
-    sys.stdout.write(f"rank {dist.get_rank()} passed\n")
-    dist.destroy_process_group()

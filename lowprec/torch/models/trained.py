@@ -78,7 +78,8 @@ def _roundings_in(module: nn.Module) -> dict[str, Rounding]:
 
 
 def is_trained(module: nn.Module) -> bool:
-    return type(module) is Linear or isinstance(module, Rounded)
+    """Not once FSDP has given it a class of its own, which must stay."""
+    return type(module) is Linear or Rounded in type(module).__bases__
 
 
 def stop(module: Any) -> None:
@@ -118,21 +119,19 @@ def ending(model: nn.Module) -> Iterator[None]:
 def differences(choice: Choice) -> list[str]:
     """A warning, if the model had QAT and these choices give other weights than that used."""
     trained = {path: own for path, place in choice.places.items() if (own := _trained_as(place))}
-    if not trained:
-        return []
     # A compiled layer leaves no trace of having run, but then neither do those beside it.
     busy = {_parent_of(path) for path, own in trained.items() if own.last_dtype}
     by_reason = defaultdict(list)
-    for path, place in choice.places.items():
+    for path, (module, _) in choice.places.items() if trained else ():
         own, step = trained.get(path), choice.steps.get(path)
         if own and step:
-            is_idle = _parent_of(path) in busy and not own.last_dtype
-            is_idle = is_idle and bool(_roundings_in(place.module))  # Only these leave a trace.
-            if why := _difference(own, _rounding_of(step, choice), step, is_idle):
+            if why := _difference(own, step, choice):
                 by_reason[why].append(path)
+            elif _roundings_in(module) and not own.last_dtype and _parent_of(path) in busy:
+                by_reason["the model never called the layer, which is what rounds it"].append(path)
         elif own:
             by_reason["rounded in training, but left dense"].append(path)
-        elif step and not isinstance(place.module, Packed):
+        elif step and not isinstance(module, Packed):
             by_reason["not rounded in training"].append(path)
     if not by_reason:
         return []
@@ -153,14 +152,15 @@ def _parent_of(path: str) -> str:
     return path.rsplit(".", 2)[0]
 
 
-def _difference(own: Rounding, served: Rounding, step: Step, is_idle: bool) -> str | None:
+def _difference(own: Rounding, step: Step, choice: Choice) -> str | None:
+    served, weight = _rounding_of(step, choice), choice.places[step.weight.name].weight.detach()
     dtype = own.last_dtype or own.dtype
-    if torch.promote_types(dtype, served.dtype) != served.dtype:
-        return f"trained in {dtype}, but cast to {served.dtype} since; cast it once it is packed"
-    if own.formats[dtype] != served.formats[served.dtype]:
-        return f"trained as {own.formats[dtype]}, but packed as {served.formats[served.dtype]}"
-    if (own.fellows, own.pieces, own.batch_dims) != (served.fellows, served.pieces, step.batch_dims):
+    if torch.promote_types(dtype, weight.dtype) != weight.dtype:
+        return f"trained in {dtype}, but cast to {weight.dtype} since; cast it once it is packed"
+    if dtype != weight.dtype and not weight.is_meta and (weight.to(dtype) != weight).any():
+        return f"trained on {dtype} copies; cast the model to that before it is packed"
+    if own.formats[dtype] != served.formats[weight.dtype]:
+        return f"trained as {own.formats[dtype]}, but packed as {served.formats[weight.dtype]}"
+    if (own.fellows, own.pieces) != (served.fellows, served.pieces):
         return "they share other scales than in training; call swap_linear on the whole model"
-    if step.search:
-        return "search and calibration choose other codes"
-    return "the model never called the layer, which is what rounds it" if is_idle else None
+    return "search and calibration choose other codes" if step.search else None
