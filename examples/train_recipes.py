@@ -38,7 +38,7 @@ def train(recipe: lpt.Recipe | str | None, text: torch.Tensor, steps: int) -> li
     if recipe:
         lpt.swap_linear(model, recipe=recipe, skip="lm_head")
     optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=steps)
     losses = []
     for start in starts:
         tokens = text[start + torch.arange(LENGTH)].to(DEVICE)

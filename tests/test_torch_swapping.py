@@ -37,7 +37,7 @@ def test_skip_takes_parts_of_names_and_whole_ones(skip, left):
 @pytest.mark.parametrize("recipe", [None, WEIGHT_ONLY], ids=str)
 def test_a_skip_that_matches_nothing_raises_with_any_recipe(recipe):
     model = nn.ModuleDict({"up_proj": nn.Linear(32, 32), "down_proj": nn.Linear(32, 32)})
-    with pytest.raises(ValueError, match="'proj', which matches no layer.*up_proj"):
+    with pytest.raises(ValueError, match=r"'proj', which matches no layer.*up_proj"):
         lpt.swap_linear(model, recipe=recipe, skip=["down_proj", "proj"])
     assert type(model.up_proj) is nn.Linear
 
