@@ -24,11 +24,13 @@ def arrived(tensor: Any) -> Tensor:
 
 def largest_among(amax: Tensor, groups: Sequence[str]) -> Tensor:
     """Over the ranks of each named process group in turn, entry by entry."""
-    # A float maximum may drop a NaN. As integers, magnitudes keep their order and NaN is on top.
-    bits, collectives = amax.float().abs().view(torch.int32), torch.ops._c10d_functional
+    # A maximum may drop a NaN, so it travels as infinity, and infinity as a number beyond float32.
+    # Comparing bits would be shorter, but Inductor loses a collective's result through such a view.
+    largest = amax.double().nan_to_num(nan=math.inf, posinf=1e300)
+    collectives = torch.ops._c10d_functional
     for group in groups:
-        bits = collectives.wait_tensor(collectives.all_reduce(bits, "max", group))
-    return bits.view(torch.float32)
+        largest = collectives.wait_tensor(collectives.all_reduce(largest, "max", group))
+    return largest.masked_fill(largest == math.inf, math.nan).float()
 
 
 def groups_of(mesh: Any, dims: Sequence[int]) -> tuple[str, ...]:

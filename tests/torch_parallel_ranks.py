@@ -76,9 +76,9 @@ def own_rows(x):
     return x.chunk(2)[dist.get_rank()]
 
 
-def compiled(function):
+def compiled(function, backend="aot_eager"):
     torch.compiler.reset()
-    return torch.compile(function, backend="aot_eager", fullgraph=True)
+    return torch.compile(function, backend=backend, fullgraph=True)
 
 
 def with_ddp(recipe, mesh):
@@ -110,7 +110,7 @@ def also_compiled_recomputed_and_reused(mesh):
     for recipe in ("fp8-current", "fp8-delayed", weight_only):
         model = with_tp(recipe, mesh)
         assert_alike(train(model, compiled(model)), recipe)
-    model = DistributedDataParallel(compiled(model_of("fp8-current")))
+    model = DistributedDataParallel(compiled(model_of("fp8-current"), "inductor"))
     assert_alike(train(model, part=own_rows, share=2), "fp8-current", own_rows)
     model = with_fsdp("fp8-current", mesh)
     forward = functools.partial(checkpoint, model, use_reentrant=False)

@@ -42,6 +42,7 @@ def shares_a_nan(device, rank, ranks):
     for culprit in range(ranks):
         x = torch.tensor([-torch.nan if rank == culprit else torch.inf], device=device)
         assert all_reduce_amax(x).isnan()
+    assert all_reduce_amax(torch.tensor([-torch.inf], device=device)) == torch.inf
 
 
 def every_rank_refuses_unlike_shards(device, rank):
