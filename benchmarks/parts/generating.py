@@ -62,9 +62,15 @@ def _check(packed: Any, twin: Any, width: int) -> None:
         raise AssertionError(f"a packed layer is {error:.3f} of its norm from the dequantized one")
 
 
-def _decoding_loop(model: Any, prompt: Any) -> Callable[[int], Any]:
-    """Unlike `generate`, it does not wait for each token before it queues the next."""
-    cache = transformers.StaticCache(model.config, max_cache_len=PROMPT + MODES["compiled loop"][0])
+def _generators(model: Any, prompt: Any) -> dict[str, Callable[[int], Any]]:
+    """Unlike `generate`, the loop does not wait for each token before it queues the next."""
+    # With a new cache for each call, the CUDA graph would be recorded again too.
+    length = PROMPT + max(count for count, _ in MODES.values())
+    cache = transformers.StaticCache(model.config, max_cache_len=length)
+    options = {
+        "past_key_values": cache,
+        "compile_config": transformers.CompileConfig(fullgraph=True),
+    }
 
     def step(tokens: Any) -> Any:
         return model(tokens, past_key_values=cache).logits[:, -1:].argmax(-1)
@@ -72,14 +78,22 @@ def _decoding_loop(model: Any, prompt: Any) -> Callable[[int], Any]:
     compiled = torch.compile(step, mode="reduce-overhead", fullgraph=True)
 
     @torch.no_grad()
-    def generate(count: int) -> Any:
+    def loop(count: int) -> Any:
         cache.reset()
         tokens = [prompt, step(prompt)]
         for _ in range(count - 1):
             tokens.append(compiled(tokens[-1]).clone())
         return torch.cat(tokens, 1)
 
-    return generate
+    def generate(count: int) -> Any:
+        cache.reset()
+        return model.generate(prompt, max_new_tokens=count, **options)
+
+    return {
+        "eager": lambda count: model.generate(prompt, max_new_tokens=count),
+        "compiled generate": generate,
+        "compiled loop": loop,
+    }
 
 
 def _serve(name: str, variant: str, pipe: Any, building: Any) -> None:
@@ -89,14 +103,7 @@ def _serve(name: str, variant: str, pipe: Any, building: Any) -> None:
     with building:  # All the dense models together would not fit.
         model = _model(name, variant)
         torch.cuda.empty_cache()
-    whole = transformers.CompileConfig(fullgraph=True)
-    generators = {
-        "eager": lambda count: model.generate(prompt, max_new_tokens=count),
-        "compiled generate": lambda count: model.generate(
-            prompt, max_new_tokens=count, cache_implementation="static", compile_config=whole
-        ),
-        "compiled loop": _decoding_loop(model, prompt),
-    }
+    generators = _generators(model, prompt)
 
     def run(mode: str) -> tuple[float, float]:
         torch.cuda.reset_peak_memory_stats()
