@@ -114,6 +114,7 @@ def test_bad_input_is_named_and_changes_nothing(dense):
         ({"format": "fp8", "search": True}, ValueError, "has none"),
         ({"overrides": ["mlp"]}, TypeError, "overrides is"),
         ({"calibration": TOKENS}, TypeError, "list of batches"),
+        ({"calibration": ["text"]}, TypeError, "batch of calibration is of type str"),
         ({"calibration": []}, ValueError, "no batch"),
         ({"calibration": [TOKENS, TOKENS + 1000]}, IndexError, "out of range"),
     ]:
@@ -226,6 +227,48 @@ def test_a_lora_adapter_trains_on_top(dense, tmp_path):
         lpt.save_pretrained(model, tmp_path / "out")
     with pytest.raises(RuntimeError, match="cannot be changed in place"):
         model.merge_and_unload()
+
+
+def test_adapters_are_neither_packed_nor_kept_from_being_saved(dense, tmp_path):
+    peft = pytest.importorskip("peft")
+    settings = peft.LoraConfig(target_modules=["q_proj"])
+    model = lpt.quantize_model(peft.get_peft_model(dense(), settings), "int8")
+    assert sum(p.requires_grad for p in model.parameters()) == 4 and len(formats_of(model)) == 14
+    model = lpt.quantize_model(dense(), "int8")
+    model.add_adapter(settings)
+    model.save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["adapter_model.safetensors"]
+
+
+def test_packed_weights_are_never_offloaded(folders, tmp_path):
+    parts = ["embed_tokens", "layers.0", "norm", "rotary_emb"]
+    places = {f"model.{part}": "cpu" for part in parts} | {
+        "lm_head": "cpu",
+        "model.layers.1": "disk",
+    }
+    options = {"device_map": places, "offload_folder": tmp_path}
+    with pytest.raises(ValueError, match=r"offloads model\.layers\.1\..* to disk"):
+        lpt.from_pretrained(folders["llama"], "int8", **options)
+    offloaded = transformers.LlamaForCausalLM.from_pretrained(folders["llama"], **options)
+    with pytest.raises(ValueError, match="is offloaded"):
+        lpt.quantize_model(offloaded, "int8")
+    assert not formats_of(offloaded)
+
+
+def test_a_dense_override_unpacks_on_the_way_in(folders, tmp_path):
+    checkpoints.convert(folders["llama"], tmp_path, "nvfp4", device="cpu")
+    model = lpt.from_pretrained(tmp_path, "int8", overrides={"down_proj": "bf16"})
+    assert model.left_dense[DOWN] == "override" and len(formats_of(model)) == 12
+    with pytest.raises(ValueError, match="is packed, and cannot be made bfloat16"):
+        lpt.quantize_model(model, "bf16")
+
+
+@pytest.mark.parametrize("kind", ["LlamaForCausalLM", "Qwen3VLMoeForConditionalGeneration"])
+def test_a_wrapped_model_is_saved_as_itself(kind, tmp_path):
+    model = lpt.from_pretrained(write_small_model(tmp_path / "in", kind), "mxfp4")
+    lpt.save_pretrained(torch.compile(nn.DataParallel(model)), tmp_path / "out", target="lowprec")
+    again = lpt.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(again.state_dict(), model.cpu().state_dict(), rtol=0, atol=0)
 
 
 def test_options_reach_transformers(folders, tmp_path):

@@ -129,9 +129,13 @@ def test_a_packed_weight_is_read_like_a_tensor_and_never_changed():
         [values, values[5], values.T[3:9], values],
     )
     assert_same(weight @ values.T, values @ values.T)
+    assert weight[2, :3].tolist() == values[2, :3].tolist()
     changes = [
         lambda: weight.add_(1),
         lambda: weight.data.zero_(),
+        lambda: weight[0].zero_(),
+        lambda: weight.view(-1)[:8].mul_(2),
+        lambda: weight[0].__setitem__(0, 5),
         lambda: weight.T.copy_(values.T),
         lambda: nn.init.normal_(weight),
         lambda: torch.neg(values, out=weight),

@@ -1,13 +1,16 @@
 """Generating at batch 1 from models with random weights, packed and in bfloat16.
 
-Each variant has a process of its own, so that all compile at once and none holds another's memory.
-They are then timed in turns.
+Each compiled variant has a process of its own, so that all compile at once. Eager ones share one,
+since the host's speed differs by a few percent from process to process. All are timed in turns.
 """
 
+import gc
+import itertools
 import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +18,7 @@ import transformers
 
 import lowprec.torch as lpt
 
-PROMPT, ROUNDS = 16, 3
+PROMPT = 16
 TOLERANCE = 0.03  # Of the norm of a layer's output, against that of its dequantized weights.
 VARIANTS = ("bfloat16", "int4", "nvfp4")
 MODELS = {
@@ -32,8 +35,9 @@ MODELS = {
         num_hidden_layers=12, head_dim=128, num_experts=128, moe_intermediate_size=768
     ),
 }
-# New tokens, and the Llama's least speed-up. Compiling takes a static cache and CUDA graphs.
-MODES = {"eager": (48, 1.0), "compiled generate": (200, 1.7), "compiled loop": (200, 1.7)}
+# New tokens, rounds, and the Llama's least speed-up. Compiled modes have a static cache.
+MODES = {"eager": (24, 7, 1.0), "compiled generate": (200, 3, 1.7), "compiled loop": (200, 3, 1.7)}
+COMPILED = [*MODES][1:]
 MOST_MEMORY = 0.4
 
 
@@ -62,99 +66,95 @@ def _check(packed: Any, twin: Any, width: int) -> None:
         raise AssertionError(f"a packed layer is {error:.3f} of its norm from the dequantized one")
 
 
-def _generators(model: Any, prompt: Any) -> dict[str, Callable[[int], Any]]:
-    """Unlike `generate`, the loop does not wait for each token before it queues the next."""
-    # With a new cache for each call, the CUDA graph would be recorded again too.
-    length = PROMPT + max(count for count, _ in MODES.values())
-    cache = transformers.StaticCache(model.config, max_cache_len=length)
-    options = {
-        "past_key_values": cache,
-        "compile_config": transformers.CompileConfig(fullgraph=True),
-    }
+class Generator:
+    def __init__(self, name: str, variant: str) -> None:
+        transformers.logging.set_verbosity_error()
+        self._model, self._prompt = _model(name, variant), torch.arange(PROMPT, device="cuda")[None]
+        torch.cuda.empty_cache()
+        # With a new cache for each call, the CUDA graph would be recorded again too.
+        length = PROMPT + MODES[COMPILED[0]][0]
+        self._cache = transformers.StaticCache(self._model.config, max_cache_len=length)
+        self._compiled_step = torch.compile(self._step, mode="reduce-overhead", fullgraph=True)
 
-    def step(tokens: Any) -> Any:
-        return model(tokens, past_key_values=cache).logits[:, -1:].argmax(-1)
-
-    compiled = torch.compile(step, mode="reduce-overhead", fullgraph=True)
+    def _step(self, tokens: Any) -> Any:
+        return self._model(tokens, past_key_values=self._cache).logits[:, -1:].argmax(-1)
 
     @torch.no_grad()
-    def loop(count: int) -> Any:
-        cache.reset()
-        tokens = [prompt, step(prompt)]
+    def _tokens(self, mode: str, count: int) -> Any:
+        if mode == "eager":
+            return self._model.generate(self._prompt, max_new_tokens=count)
+        self._cache.reset()
+        if mode == "compiled generate":
+            whole = transformers.CompileConfig(fullgraph=True)
+            options = {"past_key_values": self._cache, "compile_config": whole}
+            return self._model.generate(self._prompt, max_new_tokens=count, **options)
+        # Unlike `generate`, this does not wait for each token before it queues the next.
+        tokens = [self._prompt, self._step(self._prompt)]
         for _ in range(count - 1):
-            tokens.append(compiled(tokens[-1]).clone())
+            tokens.append(self._compiled_step(tokens[-1]).clone())
         return torch.cat(tokens, 1)
 
-    def generate(count: int) -> Any:
-        cache.reset()
-        return model.generate(prompt, max_new_tokens=count, **options)
-
-    return {
-        "eager": lambda count: model.generate(prompt, max_new_tokens=count),
-        "compiled generate": generate,
-        "compiled loop": loop,
-    }
+    def __call__(self, mode: str) -> tuple[float, float]:
+        """Tokens a second, and the GiB of its weights and of the most that it held beside them."""
+        torch.cuda.reset_peak_memory_stats()
+        before, start = torch.cuda.memory_allocated(), time.perf_counter()
+        tokens = self._tokens(mode, MODES[mode][0]).cpu()
+        rate = (tokens.shape[1] - PROMPT) / (time.perf_counter() - start)
+        held = torch.cuda.max_memory_allocated() - before + self._model.get_memory_footprint()
+        return rate, held / 2**30
 
 
 def _serve(name: str, variant: str, pipe: Any, building: Any) -> None:
-    """For each mode that it is sent: tokens a second, and the most memory that was held."""
-    transformers.logging.set_verbosity_error()
-    prompt = torch.arange(PROMPT, device="cuda")[None]
     with building:  # All the dense models together would not fit.
-        model = _model(name, variant)
-        torch.cuda.empty_cache()
-    generators = _generators(model, prompt)
-
-    def run(mode: str) -> tuple[float, float]:
-        torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
-        tokens = generators[mode](MODES[mode][0]).cpu()
-        rate = (tokens.shape[1] - PROMPT) / (time.perf_counter() - start)
-        return rate, torch.cuda.max_memory_allocated() / 2**30
-
-    for mode in MODES:  # Compiling, and recording graphs.
-        run(mode)
-    pipe.send("ready")
+        generator = Generator(name, variant)
+    pipe.send([generator(mode) for mode in COMPILED])  # Compiling, and recording graphs.
     while mode := pipe.recv():
-        pipe.send(run(mode))
+        pipe.send(generator(mode))
 
 
-def _rows_of(name: str, pipes: dict[str, Any]) -> Iterator[dict]:
-    def ask(pipe: Any, mode: str) -> tuple[float, float]:
-        pipe.send(mode)
-        return pipe.recv()
-
-    for mode in MODES:
-        rounds = [[ask(pipe, mode) for pipe in pipes.values()] for _ in range(ROUNDS)]
-        medians = [
-            [*map(statistics.median, zip(*each, strict=True))] for each in zip(*rounds, strict=True)
-        ]
-        for variant, (rate, memory) in zip(pipes, medians, strict=True):
-            speed_up, share = rate / medians[0][0], memory / medians[0][1]
-            row = {"job": f"generate {name} {mode} {variant}", "tokens/s": rate, "GiB": memory}
-            row |= {"speed-up": speed_up, "of its memory": share}
-            if name == "llama-8b" and variant != "bfloat16":
-                met = speed_up >= MODES[mode][1] and share <= MOST_MEMORY
-                row |= {"target": f"{MODES[mode][1]}; {MOST_MEMORY}", "met": met}
-            yield row
+def _ask(pipe: Any, mode: str) -> tuple[float, float]:
+    pipe.send(mode)
+    return pipe.recv()
 
 
-def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
+def _rows_of(name: str, mode: str, generators: list[Any]) -> Iterator[dict]:
+    _, count, least = MODES[mode]
+    rounds = [[generator(mode) for generator in generators] for _ in range(count)]
+    medians = [
+        [*map(statistics.median, zip(*each, strict=True))] for each in zip(*rounds, strict=True)
+    ]
+    for variant, (rate, memory) in zip(VARIANTS, medians, strict=True):
+        speed_up, share = rate / medians[0][0], memory / medians[0][1]
+        row = {"job": f"generate {name} {mode} {variant}", "tokens/s": rate, "GiB": memory}
+        row |= {"speed-up": speed_up, "of its memory": share}
+        if name == "llama-8b" and variant != "bfloat16":
+            met = speed_up >= least and share <= MOST_MEMORY
+            row |= {"target": f"{least}; {MOST_MEMORY}", "met": met}
+        yield row
+
+
+def _compiled_rows(names: list[str]) -> Iterator[dict]:
     context, processes = multiprocessing.get_context("spawn"), []
-    pipes: dict[str, dict[str, Any]] = {name: {} for name in MODELS if wanted(f"generate {name}")}
-    lock = context.Lock()
+    lock, pipes = context.Lock(), {}
     try:
-        for name, own in pipes.items():
-            for variant in VARIANTS:
-                own[variant], theirs = context.Pipe()
-                processes.append(context.Process(target=_serve, args=(name, variant, theirs, lock)))
-                processes[-1].start()
-                theirs.close()  # So that a process which fails is an EOFError here.
-        for own in pipes.values():
-            for pipe in own.values():
-                pipe.recv()
-        for name, own in pipes.items():
-            yield from _rows_of(name, own)
+        for key in itertools.product(names, VARIANTS):
+            pipes[key], theirs = context.Pipe()
+            processes.append(context.Process(target=_serve, args=(*key, theirs, lock)))
+            processes[-1].start()
+            theirs.close()  # So that a process which fails is an EOFError here.
+        for pipe in pipes.values():
+            pipe.recv()
+        for name, mode in itertools.product(names, COMPILED):
+            yield from _rows_of(name, mode, [partial(_ask, pipes[name, v]) for v in VARIANTS])
     finally:
         for process in processes:
             process.kill()
+
+
+def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
+    yield from _compiled_rows([name for name in MODELS if wanted(f"generate {name} compiled")])
+    for name in MODELS:
+        if wanted(f"generate {name} eager"):
+            yield from _rows_of(name, "eager", [Generator(name, each) for each in VARIANTS])
+            gc.collect()
+            torch.cuda.empty_cache()

@@ -68,14 +68,20 @@ def loader_for(folder: Path, dtype: str, options: dict[str, Any]) -> tuple[Any, 
         vars(config).pop(QUANTIZATION, None)
     options = {name: value for name, value in options.items() if name not in _AUTO_OPTIONS}
     options |= {"config": config, "dtype": dtype if asked == "auto" else asked}
+    kind = _trusted_class(config, folder) if is_trusted else class_of(config)
+    kind = kind._model_mapping[type(config)] if hasattr(kind, "_model_mapping") else kind
     if (folder / "generation_config.json").exists() and "generation_config" not in options:
-        options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
-    for reference in getattr(config, "auto_map", {}).values() if is_trusted else ():
+        reader = getattr(kind, "generation_config_class", None) or transformers.GenerationConfig
+        options["generation_config"] = reader.from_pretrained(folder)
+    return kind, options
+
+
+def _trusted_class(config: Any, folder: Path) -> Any:
+    for reference in getattr(config, "auto_map", {}).values():
         if str(reference).rpartition(".")[2] in (config.architectures or ()):
             remote = importlib.import_module("transformers.dynamic_module_utils")
-            return remote.get_class_from_dynamic_module(reference, folder), options
-    kind = class_of(config)
-    return kind._model_mapping[type(config)] if hasattr(kind, "_model_mapping") else kind, options
+            return remote.get_class_from_dynamic_module(reference, folder)
+    return class_of(config)
 
 
 class Places:

@@ -75,7 +75,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def _note(self, operand: Any, x: Any) -> None:
-        if found := self._weights.get(_memory_of(operand)):
+        is_plain = type(operand) in (torch.Tensor, torch.nn.Parameter)  # Others may have no memory.
+        if is_plain and (found := self._weights.get(_memory_of(operand))):
             for index, matrix, rows in _by_matrix(found[1], operand, x):
                 self.matrices[found[0], index] = matrix
                 self.inputs.setdefault((found[0], index), Inputs()).add(rows)

@@ -19,14 +19,13 @@ from lowprec.torch.models import kinds
 from lowprec.torch.models.choosing import Choice
 from lowprec.torch.models.packer import Packer
 
+_BATCHES = "give a list of batches, each a tensor, or a tuple or dict of the model's arguments"
+
 
 def calibrate(model: nn.Module, choice: Choice, packer: Packer, batches: Any) -> list[str]:
     """Packs the weights that are in blocks which run, and returns warnings."""
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
-        raise TypeError(
-            f"calibration is of type {type(batches).__name__}; it must be a list of batches, each "
-            "a tensor, or a tuple or dict of the model's arguments"
-        )
+        raise TypeError(f"calibration is of type {type(batches).__name__}; {_BATCHES}")
     places = {path: choice.places[path] for path in packer.waiting}
     for path, (module, name) in places.items():
         if name not in module._parameters or module._parameters[name].is_meta:
@@ -52,6 +51,8 @@ def calibrate(model: nn.Module, choice: Choice, packer: Packer, batches: Any) ->
 
 
 def _forward_of(model: Any, batch: Any) -> partial[Any]:
+    if not isinstance(batch, Tensor | Mapping | tuple | list):
+        raise TypeError(f"a batch of calibration is of type {type(batch).__name__}; {_BATCHES}")
     batch = dict(batch) if isinstance(batch, Mapping) else batch
     batch = tree_map_only(Tensor, lambda x: x.to(next(model.parameters()).device), batch)
     # A cache would hold every layer's keys and values for every batch.

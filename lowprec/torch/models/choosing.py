@@ -18,10 +18,12 @@ from lowprec.checkpoints.weight import Weight
 from lowprec.core.arguments import check_flag
 from lowprec.formats import Format
 from lowprec.torch.models import kinds
+from lowprec.torch.models.weights import PackedWeight
 
 TIED, UNKNOWN = "tied to another weight", "not in a known kind of layer"
+ADAPTER, OVERRIDDEN = "adapter", "override"
 # Nobody is surprised to find these dense.
-_EXPECTED = (selection.EMBEDDING, selection.HEAD, selection.ROUTER, "skip", "override")
+_EXPECTED = (selection.EMBEDDING, selection.HEAD, selection.ROUTER, "skip", OVERRIDDEN, ADAPTER)
 _NOTABLE_SHARE = 0.05
 
 
@@ -83,10 +85,16 @@ def tied_weights(model: nn.Module) -> set[str]:
 def choose(model: nn.Module, request: Request) -> Choice:
     places = {path: Place(module, name) for path, module, name in kinds.weights_of(model)}
     tensors = {path: place.weight for path, place in places.items()}
-    weights = [_described(path, tensor) for path, tensor in tensors.items()]
+    weights = [described(path, tensor) for path, tensor in tensors.items()]
     dtype, tied = model_dtype(tensors.values()), tied_weights(model)
 
+    adapted = tuple(
+        f"{path}." for path, each in model.named_modules() if hasattr(each, "base_layer")
+    )
+
     def declines(weight: Weight, default: Default | None) -> str | None:
+        if weight.name.startswith(adapted) and ".base_layer." not in weight.name:
+            return ADAPTER
         if kinds.summed_axis(*places[weight.name]) is None:
             is_table = isinstance(places[weight.name].module, nn.Embedding)
             usual = default.reason if default else UNKNOWN
@@ -106,18 +114,18 @@ def choose(model: nn.Module, request: Request) -> Choice:
             axis = kinds.summed_axis(*places[weight.name]) or -1
             search = request.search and can_search(target.format)
             planned.append(Step(weight, {}, target=target, axis=axis, search=search))
-        elif (
-            len(weight.shape) > 1
-            and places[weight.name].name in places[weight.name].module._parameters
-        ):
-            left[weight.name] = chosen.reasons.get(weight.name, "--override")
+        elif isinstance(tensors[weight.name], PackedWeight):
+            if format:
+                raise ValueError(f"{weight.name} is packed, and cannot be made {format} again")
+        elif len(weight.shape) > 1:
+            left[weight.name] = chosen.reasons.get(weight.name, OVERRIDDEN)
     left = {name: _in_python(why) for name, why in left.items()}
     found = [*map(_in_python, chosen.warnings), *of_what_is_left(left, tensors, bool(planned))]
     by_path = {step.weight.name: step for step in steps.with_shared_amaxes(planned)}
     return Choice(by_path, places, left, found)
 
 
-def _described(path: str, tensor: Tensor) -> Weight:
+def described(path: str, tensor: Tensor) -> Weight:
     return Weight(path, tuple(tensor.shape), dtype_name(tensor), None, {}, NotImplemented)
 
 

@@ -10,9 +10,9 @@ from lowprec.checkpoints.hosting import Places, transformers
 from lowprec.checkpoints.request import Request
 from lowprec.checkpoints.weight import Weight
 from lowprec.torch.models import kinds
-from lowprec.torch.models.choosing import Choice, Place, choose, tied_weights
+from lowprec.torch.models.choosing import OVERRIDDEN, Choice, Place, choose, tied_weights
 from lowprec.torch.models.packer import Packer
-from lowprec.torch.models.weights import PackedWeight
+from lowprec.torch.models.weights import PackedWeight, ReadOnly
 
 _quantizers: Any = importlib.import_module("transformers.quantizers")
 _settings: Any = importlib.import_module("transformers.utils.quantization_config")
@@ -26,6 +26,7 @@ class Intake:
     def __init__(self, stored: list[Weight], request: Request | None) -> None:
         self._stored, self._request = stored, request
         self.error: Exception | None = None  # transformers would report only that there was one.
+        self.value_sizes: dict[str, float] = {}  # In bytes, of each weight that it takes.
         self.warnings: list[str] = []
         self.left: dict[str, str] = {}
 
@@ -69,14 +70,16 @@ class Intake:
                 f"{path} is {tuple(tensor.shape)} in the checkpoint, but the config calls for "
                 f"{tuple(place.weight.shape)}"
             )
-        if isinstance(tensor, PackedWeight) and path not in self._tied and _fits(place, tensor):
+        stays_packed = path not in self._tied and self.left.get(path) != OVERRIDDEN
+        if isinstance(tensor, PackedWeight) and stays_packed and _fits(place, tensor):
             kinds.pack(*place, tensor)
             self.left.pop(path, None)
         else:
-            values = tensor.dequantize() if isinstance(tensor, PackedWeight) else tensor
+            values = tensor.dequantize().contiguous() if isinstance(tensor, ReadOnly) else tensor
             setattr(*place, nn.Parameter(values))
             place.weight._is_hf_initialized = True  # type: ignore[attr-defined]
-            if path in self._stored_sizes and path not in self._packer.waiting:
+            is_wanted = path in self._packer.waiting or self.left.get(path) == OVERRIDDEN
+            if path in self._stored_sizes and not is_wanted:
                 self.left[path] = "dequantized"
         self._arrived.add(path)
         if path in self._packer.waiting and self._arrived >= {
@@ -85,6 +88,18 @@ class Intake:
             self._packer.measure(fellows)
             for each in fellows:
                 self._packer.pack(each)
+
+    def check_devices(self, device_map: Mapping[str, Any]) -> None:
+        """accelerate offloads parameters, and would move every packed weight back."""
+        has_gpu = any(str(device) not in ("cpu", "disk") for device in device_map.values())
+        for module, device in device_map.items():
+            if str(device) == "disk" or (has_gpu and str(device) == "cpu"):
+                for path in self.value_sizes:
+                    if not module or f"{path}.".startswith(f"{module}."):
+                        raise ValueError(
+                            f"device_map offloads {path} to {device}, but a packed weight must "
+                            "stay on the device that uses it"
+                        )
 
     def finish(self) -> None:
         """What still waits was missing from the checkpoint, or has a fellow that was."""
@@ -122,8 +137,13 @@ class Settings(_settings.QuantizationConfigMixin):
 class _Quantizer(_quantizers.HfQuantizer):
     is_trainable = is_compileable = True
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        if isinstance(device_map, Mapping):
+            self.quantization_config.intake.check_devices(device_map)
+
+    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         self.quantization_config.intake.begin(model)
+        self.validate_environment(**options)  # transformers asks again only of a map that it makes.
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self.quantization_config.intake.value_sizes
@@ -136,6 +156,12 @@ class _Quantizer(_quantizers.HfQuantizer):
         return self.quantization_config.intake
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> tuple[None, dict]:
+        """The first step of transformers' saving, which with an adapter writes only that."""
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}
         raise ValueError(
             "no loader would read what transformers writes of a packed model; use "
             "lowprec.torch.save_pretrained(model, folder)"
@@ -146,7 +172,8 @@ def mark_packed(model: Any) -> None:
     """Leave only the quantizer, to refuse saving. The other marks would forbid `.half()`."""
     for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel):
-            module.hf_quantizer = _Quantizer(Settings())
+            is_packed = any(hasattr(each, "packed_weights") for each in module.modules())
+            module.hf_quantizer = _Quantizer(Settings()) if is_packed else None
             for mark in (
                 "is_quantized",
                 "quantization_method",

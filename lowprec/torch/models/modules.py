@@ -110,14 +110,14 @@ class Packed(nn.Module):
         """Those in its state dict that take the place of the packed weights."""
         return [*self._field_names(), *(f"{name}_format" for name in self._packs)]
 
-    def _formats(self, name: str) -> str:
+    def _format_names(self, name: str) -> str:
         return " ".join(label.split()[0] for *_, label in _read_parts(self._packs[name].text))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """With the format's name, since the fields of two formats may look alike."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._packs:
-            text = list(self._formats(name).encode())
+            text = list(self._format_names(name).encode())
             destination[f"{prefix}{name}_format"] = torch.tensor(
                 text, dtype=torch.uint8, device="cpu"
             )
@@ -126,13 +126,17 @@ class Packed(nn.Module):
         *_, errors = arguments
         for name in self._packs:
             text = state.pop(f"{prefix}{name}_format", None)
-            if text is not None and (saved := bytes(text.tolist()).decode()) != self._formats(name):
-                errors.append(f"{prefix}{name} is {self._formats(name)}, but was saved as {saved}")
+            if text is not None and (saved := bytes(text.tolist()).decode()) != self._format_names(
+                name
+            ):
+                errors.append(
+                    f"{prefix}{name} is {self._format_names(name)}, but was saved as {saved}"
+                )
                 return
         super()._load_from_state_dict(state, prefix, *arguments)
 
     def extra_repr(self) -> str:
-        formats = [f"{name}={self._formats(name)}" for name in self._packs]
+        formats = [f"{name}={self._format_names(name)}" for name in self._packs]
         return ", ".join(filter(None, [super().extra_repr(), *formats]))
 
 

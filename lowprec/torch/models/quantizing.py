@@ -34,6 +34,9 @@ def quantize_model(
     check_model(model)
     request = read_request(format, skip, overrides, search)
     choice = choose(model, request._replace(search=search or calibration is not None))
+    for path in choice.steps:
+        if (place := choice.places[path]).weight.is_meta and hasattr(place.module, "_hf_hook"):
+            raise ValueError(f"{path} is offloaded; give the format to from_pretrained instead")
     packer, warnings = Packer(choice), choice.warnings + trained.differences(choice)
     packer.measure(choice.steps)  # So that a weight which is not finite changes nothing.
     try:

@@ -26,7 +26,7 @@ from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core.arguments import check_choice
 from lowprec.files.documents import read_object
 from lowprec.files.manifest import Record
-from lowprec.torch.models.choosing import check_model, dtype_name, model_dtype, warn
+from lowprec.torch.models.choosing import check_model, described, dtype_name, model_dtype, warn
 from lowprec.torch.models.modules import Packed
 from lowprec.torch.models.weights import PackedWeight
 
@@ -45,6 +45,7 @@ def save_pretrained(
     """
     check_model(model)
     check_choice("target", target, TARGETS)
+    model = _unwrapped(model)
     shard_bytes, state = byte_count(str(max_shard_size)), _state_of(model)
     dtype = model_dtype(state.values())
     with tempfile.TemporaryDirectory() as temporary:
@@ -56,6 +57,13 @@ def save_pretrained(
         output.write([Stage(conversion.steps, {})], Cpu(), shard_bytes, lambda count: None)
     findings = [finding.text for finding in conversion.findings]
     warn([*conversion.warnings, *findings, *output.warnings])
+
+
+def _unwrapped(model: Any) -> nn.Module:
+    """`torch.compile` and data parallelism put a module around it."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
 
 
 def _state_of(model: nn.Module) -> dict[str, Tensor]:
@@ -72,6 +80,7 @@ def _state_of(model: nn.Module) -> dict[str, Tensor]:
             for name in module.state_names():
                 del state[prefix + name]
             state |= {prefix + name: weight for name, weight in module.packed_weights().items()}
+    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
     for name, first in (getattr(model, "all_tied_weights_keys", None) or {}).items():
         if name in state and first in state and _is_same(state[name], state[first]):
             del state[name]
@@ -105,12 +114,18 @@ def _as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     transformers also reads a model's state dict as it is.
     """
     loading: Any = importlib.import_module("transformers.core_model_loading")
-    published = loading.revert_weight_conversion(model, dict(state))
+    try:
+        published = loading.revert_weight_conversion(model, dict(state))
+    except AttributeError:  # Some conversions look a weight up among the parameters.
+        return state
     is_kept = _packed_values(published) == _packed_values(state)
-    is_whole = all(
-        len(w.parts) == 1 or w.ndim == 3 for w in published.values() if isinstance(w, PackedWeight)
-    )
-    return published if is_kept and is_whole else state
+    return published if is_kept and all(map(_can_write, published, published.values())) else state
+
+
+def _can_write(name: str, tensor: Tensor) -> bool:
+    if not isinstance(tensor, PackedWeight):
+        return True
+    return experts.is_fused(described(name, tensor)) if tensor.ndim == 3 else len(tensor.parts) == 1
 
 
 def _packed_values(state: dict[str, Tensor]) -> int:
@@ -139,9 +154,7 @@ class _Held(NamedTuple):
 
 def _weights(state: dict[str, Tensor], config: dict[str, Any]) -> list[Weight]:
     """Experts whose gate and up cannot be one result are written as a matrix each."""
-    outlines = [
-        Weight(n, tuple(t.shape), dtype_name(t), None, {}, NotImplemented) for n, t in state.items()
-    ]
+    outlines = [*map(described, state, state.values())]
     stacks = experts.stacks(outlines, family_of(config).experts)
     in_parts = [w for w in outlines if len(getattr(state[w.name], "parts", ())) > 1]
     apart, weights = set(map(experts.module_of, in_parts)), list[Weight]()

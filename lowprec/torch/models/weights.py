@@ -24,7 +24,59 @@ READ_ONLY = (
 )
 
 
-class PackedWeight(Tensor):
+class ReadOnly(Tensor):
+    """Values that were decoded for the occasion, so that a write to them would be lost."""
+
+    decoded: Tensor
+
+    @staticmethod
+    def __new__(cls: Any, values: Tensor) -> "ReadOnly":
+        self = Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), dtype=values.dtype, device=values.device
+        )
+        self.decoded = values
+        return self
+
+    def dequantize(self) -> Tensor:
+        return self.decoded
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.decoded)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = function.__name__
+        if name == "__get__":
+            name = function.__self__.__name__
+        elif name in ("__set__", "__setitem__") and isinstance(args[0], ReadOnly):
+            raise RuntimeError(READ_ONLY)
+        elif name in ("tolist", "numpy", "__array__"):  # These read memory without an operator.
+            return function(args[0].dequantize(), *args[1:], **(kwargs or {}))
+        if name in _ON_CODES:
+            try:
+                return _ON_CODES[name](*args, **(kwargs or {}))
+            except (TypeError, ValueError):
+                pass  # Other arguments, or a block that would be cut. The values will do.
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        schema = operator._schema.arguments
+        given = dict(zip((each.name for each in schema), args, strict=False)) | (kwargs or {})
+        written = [given.get(e.name) for e in schema if e.alias_info and e.alias_info.is_write]
+        if any(isinstance(each, ReadOnly) for each in tree_leaves(written)):
+            raise RuntimeError(READ_ONLY)
+        args, kwargs = tree_map_only(ReadOnly, lambda x: x.dequantize(), (args, kwargs or {}))
+        result = operator(*args, **kwargs)
+        return tree_map_only(Tensor, ReadOnly, result) if operator.is_view else result
+
+
+class PackedWeight(ReadOnly):
     """A read-only tensor with no memory but that of its parts."""
 
     parts: Parts
@@ -55,35 +107,6 @@ class PackedWeight(Tensor):
     def __deepcopy__(self, memo: Any) -> "PackedWeight":
         return PackedWeight(packed.with_arrays(self.parts, Tensor.clone), self.dtype)
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name = function.__name__
-        if name == "__get__":
-            name = function.__self__.__name__
-        elif name in ("__set__", "__setitem__") and isinstance(args[0], cls):
-            raise RuntimeError(READ_ONLY)
-        if name in _ON_CODES:
-            try:
-                return _ON_CODES[name](*args, **(kwargs or {}))
-            except (TypeError, ValueError):
-                pass  # Other arguments, or a block that would be cut. The values will do.
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **(kwargs or {}))
-
-    @classmethod
-    def __torch_dispatch__(
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        schema = operator._schema.arguments
-        given = dict(zip((each.name for each in schema), args, strict=False)) | (kwargs or {})
-        written = [given.get(e.name) for e in schema if e.alias_info and e.alias_info.is_write]
-        if any(isinstance(each, cls) for each in tree_leaves(written)):
-            raise RuntimeError(READ_ONLY)
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs or {}))
-        return operator(*args, **kwargs)
-
 
 def _parts(weight: Any) -> Parts:
     if not isinstance(weight, PackedWeight) or weight.is_meta or weight.parts[0].axis < -2:
@@ -95,7 +118,9 @@ def _negative(axis: int, weight: Tensor) -> int:
     return axis % weight.ndim - weight.ndim
 
 
-def _same(weight: PackedWeight) -> PackedWeight:
+def _same(weight: Any) -> PackedWeight:
+    if not isinstance(weight, PackedWeight):
+        raise TypeError("it has no codes")
     return PackedWeight(weight.parts, weight.dtype)
 
 
@@ -161,7 +186,7 @@ def _concatenate(tensors: Sequence[Any], dim: int = 0) -> PackedWeight:
 
 def _matmul(input: Any, other: Any, bias: Any = None) -> Tensor:
     (q,) = _parts(other)
-    if isinstance(input, PackedWeight) or q.ndim != 2:
+    if isinstance(input, ReadOnly) or q.ndim != 2:
         raise TypeError("this is no product of activations and a matrix")
     return api.matmul(as_autocast(input), q, bias=bias)
 
