@@ -169,10 +169,11 @@ def test_copies_and_reused_weights_change_nothing(name):
 @pytest.mark.parametrize("name", ["llama", "moe", "gpt2"])
 def test_a_graph_that_recomputes_sees_the_packed_values(name):
     torch.compiler.reset()
-    blocks = [
-        next(module for path, module in model.named_modules() if path.endswith("mlp"))
-        for model in (swapped(dense(name)), as_served(name, "nvfp4"))
-    ]
+    blocks = []
+    for model in (swapped(dense(name)), as_served(name, "nvfp4")):
+        if name == "moe":  # transformers 5.17 cannot compile its grouped products in float32.
+            model.set_experts_implementation("batched_mm")
+        blocks.append(next(each for path, each in model.named_modules() if path.endswith("mlp")))
     recomputing = torch.compile(
         lambda x: checkpoint(blocks[0], x, use_reentrant=False), backend="aot_eager", fullgraph=True
     )

@@ -41,7 +41,7 @@ class Stateful(nn.Module):
         for name in self._state.values():
             delattr(self, name)
         self._state = {}
-        vars(self).pop("_roundings", None)
+        self._roundings = {}
         self._forget_weight()
 
     def _start(self, recipe: Recipe) -> None:

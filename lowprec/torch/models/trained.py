@@ -60,7 +60,7 @@ def _start(choice: Choice, path: str, recipe: Recipe) -> None:
         kinds.recast(module, Linear)
         module.recipe = recipe
     elif not isinstance(module, Rounded):
-        kinds.recast(module, packed_class(Rounded, type(module), ()))
+        kinds.recast(module, packed_class(Rounded, module.__class__, ()))
     module._roundings = _roundings_in(module) | {name: rounding}
 
 
