@@ -201,6 +201,20 @@ def test_delayed_scales_move_once_for_a_step_of_their_own_optimizer():
     assert (layer.input_multiplier, layer.input_amaxes.tolist()) == (32, [0, 7, 14])
 
 
+def test_a_step_on_master_copies_is_noticed_or_warned_of(monkeypatch):
+    monkeypatch.setattr("lowprec.torch.steps._MOST_CALLS_IN_STEP", 3)
+    layer, x = Linear(8, 8, recipe="fp8-delayed"), torch.full((4, 8), 7.0)
+    master = nn.Parameter(layer.weight.detach().clone())
+    layer(x)
+    torch.optim.SGD([master]).step()
+    layer.weight.detach().copy_(master.detach())
+    layer(x)
+    assert layer.input_multiplier == 64
+    layer(x)
+    with pytest.warns(UserWarning, match="update_scales"):
+        layer(x)
+
+
 def test_a_compiled_optimizer_ends_the_step_too():
     layer = Linear(8, 8, recipe="fp8-delayed")
     step = torch.compile(torch.optim.SGD(layer.parameters()).step, backend="eager")

@@ -36,6 +36,7 @@ class Stateful(nn.Module):
     _peers = Peers()
     _kept: steps.KeptWeight | None = None
     _weight_version: int | None = None  # As this step has seen it, with delayed scales.
+    _calls_in_step = 0
 
     def _clear(self) -> None:
         for name in self._state.values():
@@ -57,6 +58,7 @@ class Stateful(nn.Module):
 
     def _forget_weight(self) -> None:
         self.__dict__.pop("_weight_version", None)
+        self.__dict__.pop("_calls_in_step", None)
         if self._kept is not None:
             self._kept.arrays = []
 

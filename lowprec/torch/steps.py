@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from lowprec.state import DelayedScaling
 from lowprec.torch.parallel import is_layer, layers_of, mesh_groups
 from lowprec.torch.plans import MATRICES
 
+_MOST_CALLS_IN_STEP = 512  # More micro-batches than this suggest that no step was noticed.
 _watched: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # In order.
 _optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -43,7 +45,8 @@ def _after_step(optimizer: Any, *_: Any) -> None:
             gc.collect()  # A dead model's frozen layers must be gone on all ranks, not on some.
     layers = list(filter(is_layer, _watched))
     for layer in layers:
-        layer._forget_weight()
+        if layer._kept is not None:
+            layer._kept.arrays = []
     layers = [layer for layer in layers if layer._state]
     if not layers or _is_inner(optimizer):
         return
@@ -68,6 +71,13 @@ def follow_weight(layer: Any) -> None:
         if layer._weight_version not in (None, version):
             _update([layer])
         vars(layer)["_weight_version"] = version
+    vars(layer)["_calls_in_step"] = layer._calls_in_step + 1
+    if layer._calls_in_step == _MOST_CALLS_IN_STEP:
+        warnings.warn(
+            f"a layer has run {_MOST_CALLS_IN_STEP} times with the same delayed scales; if steps "
+            "were taken meanwhile, call lowprec.torch.update_scales(model) after each",
+            stacklevel=1,
+        )
 
 
 def _is_inner(optimizer: Any) -> bool:
