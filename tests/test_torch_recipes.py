@@ -215,6 +215,39 @@ def test_a_step_on_master_copies_is_noticed_or_warned_of(monkeypatch):
         layer(x)
 
 
+def test_a_step_taken_in_place_survives_moving_saving_and_copying():
+    def stepped():
+        torch.manual_seed(0)
+        layer = Linear(8, 8, recipe="fp8-delayed")
+        layer(torch.full((4, 8), 7.0))
+        layer.weight.detach().mul_(2)
+        return layer
+
+    loaded = Linear(8, 8, recipe="fp8-delayed")
+    loaded.load_state_dict(stepped().state_dict())
+    for layer in (stepped().to("cpu"), loaded, copy.deepcopy(stepped())):
+        layer(torch.ones(4, 8))
+        assert layer.input_multiplier == 64
+
+
+@on_each_device
+def test_a_loss_scaler_sees_an_overflow_through_delayed_scales(device):
+    layer = Linear(32, 32, False, device, torch.float16, recipe="fp8-delayed")
+    x = torch.ones(16, 32, device=device, dtype=torch.float16, requires_grad=True)
+    for value, is_finite in ((1.0, True), (torch.inf, False)):
+        gradients = torch.autograd.grad(
+            layer(x),
+            (x, layer.weight),
+            x.detach().index_fill(0, torch.tensor(5, device=device), value),
+        )
+        assert [bool(each.isfinite().all()) for each in gradients] == [is_finite] * 2
+
+
+def test_a_scripted_module_is_left():
+    model = nn.Sequential(torch.jit.script(nn.Linear(2, 2)), nn.Linear(32, 32))
+    assert type(lpt.swap_linear(model)[1]) is Linear
+
+
 def test_a_compiled_optimizer_ends_the_step_too():
     layer = Linear(8, 8, recipe="fp8-delayed")
     step = torch.compile(torch.optim.SGD(layer.parameters()).step, backend="eager")

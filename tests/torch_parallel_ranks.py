@@ -17,7 +17,14 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -192,6 +199,24 @@ def scales_are_shared_as_told(mesh, rank):
     assert torch.equal(first, x.grad) == (rank == 0)  # Each rank has its own noise.
 
 
+def replicas_draw_the_same_noise(mesh):
+    torch.manual_seed(0)
+    layer = distribute_module(lpt.Linear(64, 64, recipe="nvfp4"), mesh)
+    layer(distribute_tensor(randn(32, 64), mesh, [Replicate()])).square().sum().backward()
+    gradient = layer.weight.grad.to_local()
+    assert_same(*DTensor.from_local(gradient[None], mesh, [Shard(0)]).full_tensor())
+
+
+def a_forward_pass_before_the_step_hides_no_optimizer(mesh):
+    model = fully_shard(nn.Sequential(lpt.Linear(64, 64, recipe="fp8-delayed")), mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters())
+    model(randn(32, 64)).sum().backward()
+    with torch.no_grad():
+        model(randn(32, 64))
+    optimizer.step()
+    assert model[0].input_multiplier != 1
+
+
 def rounds_a_dtensor_as_a_whole(mesh):
     cases = [("nvfp4", {}), ("nvfp4-had16", {"axis": 0}), ("fp8-128x128", {}), ("fp8-row", {})]
     cases += [("int4-g32-asym", {"search": True}), ("int8-tensor", {}), ("fp8", {"amax": 3.0})]
@@ -226,6 +251,8 @@ if __name__ == "__main__":
     delayed_scales_take_one_message_a_step(mesh, rank)
     layers_may_run_on_one_rank_only(mesh, rank)
     scales_are_shared_as_told(mesh, rank)
+    replicas_draw_the_same_noise(mesh)
+    a_forward_pass_before_the_step_hides_no_optimizer(mesh)
     trains_what_is_served(mesh)
     dist.barrier()
     sys.stdout.write(f"rank {rank} passed\n")

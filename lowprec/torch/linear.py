@@ -187,13 +187,14 @@ class Linear(nn.Linear, Stateful):
         if "delayed" in self._options and (self.training or torch.is_grad_enabled()):
             words.append("recording")
         if "stochastic" in self._options:
-            words.append(self._peers.noise)
+            words += self._peers.noise
         for group in self._lockstep_groups():
             words += ["x=" + group, "dy=" + group]
         return tuple(words)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("format", "weight_format", "gradient_format"):
+        # A subclass may keep its own arguments under these names.
+        if name in ("format", "weight_format", "gradient_format") and type(self) is Linear:
             raise AttributeError(f"{name} cannot be set on a layer; set its recipe instead")
         super().__setattr__(name, value)
 

@@ -18,15 +18,23 @@ class Peers(NamedTuple):
     """The ranks that run a layer on other parts of the batch."""
 
     groups: tuple[str, ...] = ()
-    noise: str = "rank=0"  # The setting that gives this rank its own.
+    noise: tuple[str, ...] = ()  # Settings: this rank's place in each group that it is known in.
     in_lockstep: bool = True  # Whether all run the layer equally often, and so can talk within it.
     is_chosen: bool = False  # By the user, whom nothing that is found out overrules.
 
     def joined(self, groups: tuple[str, ...], in_lockstep: bool = True) -> "Peers":
+        noise = tuple(dict.fromkeys([*self.noise, *map(_place_in, groups)]))
         if self.is_chosen:
-            return self
-        groups = tuple(dict.fromkeys(self.groups + groups))
-        return Peers(groups, f"rank={dist.get_rank()}", self.in_lockstep and in_lockstep)
+            return self._replace(noise=noise)
+        return Peers(
+            tuple(dict.fromkeys(self.groups + groups)), noise, self.in_lockstep and in_lockstep
+        )
+
+
+def _place_in(name: str) -> str:
+    """Not the global rank: ranks that repeat one another's work must draw the same noise."""
+    group = dist.distributed_c10d._resolve_process_group(name)
+    return f"rank={group.rank()}/{group.size()}/{name}"
 
 
 def mesh_groups(weight: Any) -> tuple[str, ...]:
@@ -56,9 +64,8 @@ def share_scales(model: nn.Module, group: Any) -> None:
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group is {group!r}; it must be a process group of this rank, or None")
     groups = (group.group_name,) if group is not None and group.size() > 1 else ()
-    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
     for layer in layers_of(model).values():
-        layer._peers = Peers(groups, f"rank={rank}", is_chosen=True)
+        layer._peers = Peers(groups, layer._peers.joined(groups).noise, is_chosen=True)
 
 
 def _notice_ddp(parent: nn.Module, name: str, child: Any) -> None:
@@ -116,6 +123,7 @@ def on_shards(
             row, split = (of_x, of_x, of_x, Partial()), ["x", "dy"]
         else:
             row, split = (Replicate(),) * 4, []
+            settings += ("alike=" + groups_of(mesh, [dim])[0],)
         rows.append(row)
         settings += tuple([name + "=" + groups_of(mesh, [dim])[0] for name in split])
     of_x, of_y, of_dx, of_dw = [[row[n] for row in rows] for n in range(4)]

@@ -7,7 +7,8 @@ first, and then any of these:
 |---------------------|-----------------------------------------------------------------|
 | `hadamard=16`       | The columns of x and dy are rotated.                            |
 | `stochastic`        | The state has a `dy.draw`.                                      |
-| `rank=3`            | Whose noise to take from it.                                    |
+| `rank=3/8/GROUP`    | A place in a group, which has a part in choosing the noise.     |
+| `alike=GROUP`       | Its ranks do the same work, so they take the same noise.        |
 | `delayed`           | The state has a `multiplier` and a `history` for each matrix.   |
 | `recording`         | Each cast raises its history's first entry.                     |
 | `x=NAME`            | The ranks of that process group share the amax of x.            |
@@ -49,6 +50,15 @@ class Plan(NamedTuple):
     saves_w: bool
     needs_dx: bool
     needs_dw: bool
+
+
+def _noise_index(settings: Sequence[str]) -> int:
+    index = 0
+    for place in _values(settings, "rank"):
+        rank, size, group = place.split("/", 2)
+        if group not in _values(settings, "alike"):
+            index = index * int(size) + int(rank)
+    return index
 
 
 def _values(settings: Sequence[str], key: str) -> list[str]:
@@ -141,7 +151,7 @@ def plan_layer(
     if in_graph and not is_x_dense:
         shared = text(_words(x), ["x.rows", *x_kept])
         forward = text(_arrays("x", "rows", x) + w_taken, ["y"])
-    rank = [f"rank={number}" for number in _values(settings, "rank")]
+    rank = [f"rank={_noise_index(settings)}"] * ("stochastic" in settings)
     return Plan(
         shared,
         len(Format.parse(settings[0])._scheme.field_names) if shared else 0,

@@ -37,13 +37,14 @@ class Stateful(nn.Module):
     _kept: steps.KeptWeight | None = None
     _weight_version: int | None = None  # As this step has seen it, with delayed scales.
     _calls_in_step = 0
+    _other_weight = 0  # The id of the one that FSDP2 has set aside, which the optimizer may hold.
 
     def _clear(self) -> None:
         for name in self._state.values():
             delattr(self, name)
         self._state = {}
         self._roundings = {}
-        self._forget_weight()
+        self._begin_step()
 
     def _start(self, recipe: Recipe) -> None:
         with torch.inference_mode(False):
@@ -56,9 +57,11 @@ class Stateful(nn.Module):
         if recipe.history:
             steps.watch(self)
 
+    def _begin_step(self) -> None:
+        self.__dict__.update(_weight_version=None, _calls_in_step=0)
+        self._forget_weight()
+
     def _forget_weight(self) -> None:
-        self.__dict__.pop("_weight_version", None)
-        self.__dict__.pop("_calls_in_step", None)
         if self._kept is not None:
             self._kept.arrays = []
 
@@ -83,6 +86,8 @@ class Stateful(nn.Module):
         """FSDP2 gives no other sign, and gives this one since `Linear` has a `__setattr__`."""
         if name == "weight" and self._recipe is not None:
             self._join_mesh(param)
+            if (old := self._parameters.get(name)) is not param:
+                self.__dict__["_other_weight"] = id(old)
         super().register_parameter(name, param)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
@@ -96,6 +101,15 @@ class Stateful(nn.Module):
             self._move_state(device)
         return self
 
+    def _settle(self) -> None:
+        """A copy could not tell that the weight had changed. Among peers, one rank cannot act."""
+        if not self._peers.groups:
+            steps.end_unseen_step(self)
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self._settle()
+        super()._save_to_state_dict(*arguments)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """A checkpoint with none of the state, as a dense model's is, leaves it as it is."""
         own = {prefix + name: getattr(self, name) for name in self._state.values()}
@@ -103,12 +117,13 @@ class Stateful(nn.Module):
             state_dict = {**state_dict, **own}
         was_meta = self.weight.is_meta
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        self._forget_weight()
+        self._begin_step()
         if was_meta:
             self._move_state(self.weight.device)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in the process groups or the `reuse_weights` of its original."""
+        self._settle()
         members, left = super().__getstate__().items(), ("_peers", "_kept", "_weight_version")
         return {name: value for name, value in members if name not in left}
 

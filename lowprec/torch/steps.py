@@ -45,8 +45,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
             gc.collect()  # A dead model's frozen layers must be gone on all ranks, not on some.
     layers = list(filter(is_layer, _watched))
     for layer in layers:
-        if layer._kept is not None:
-            layer._kept.arrays = []
+        layer._forget_weight()
     layers = [layer for layer in layers if layer._state]
     if not layers or _is_inner(optimizer):
         return
@@ -58,19 +57,20 @@ def _after_step(optimizer: Any, *_: Any) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(lambda: _update(layers))
 
 
-def _trained(layer: nn.Module) -> list[int]:
+def _trained(layer: Any) -> list[int]:
     """A layer with no such parameter has no optimizer of its own, and follows any."""
-    return [id(parameter) for parameter in layer.parameters() if parameter.requires_grad]
+    ids = [id(parameter) for parameter in layer.parameters() if parameter.requires_grad]
+    return ids and [*ids, layer._other_weight]
 
 
 def follow_weight(layer: Any) -> None:
     """A weight that has changed in place shows that a step was taken with no optimizer."""
     weight = layer.weight
+    if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+        return  # Every replay would update the scales again.
     if layer._peers.in_lockstep and torch._C._current_graph_task_id() == -1:
-        version = None if weight.is_inference() else weight._version
-        if layer._weight_version not in (None, version):
-            _update([layer])
-        vars(layer)["_weight_version"] = version
+        end_unseen_step(layer)
+        vars(layer)["_weight_version"] = None if weight.is_inference() else weight._version
     vars(layer)["_calls_in_step"] = layer._calls_in_step + 1
     if layer._calls_in_step == _MOST_CALLS_IN_STEP:
         warnings.warn(
@@ -78,6 +78,12 @@ def follow_weight(layer: Any) -> None:
             "were taken meanwhile, call lowprec.torch.update_scales(model) after each",
             stacklevel=1,
         )
+
+
+def end_unseen_step(layer: Any) -> None:
+    weight, seen = layer.weight, layer._weight_version
+    if seen is not None and not weight.is_inference() and seen != weight._version:
+        _update([layer])
 
 
 def _is_inner(optimizer: Any) -> bool:
@@ -111,7 +117,7 @@ def _update(layers: Iterable[Any]) -> None:
                 groups = tuple(dict.fromkeys(layer._peers.groups + mesh_groups(layer.weight)))
                 scaling = format, state[f"{matrix}.multiplier"], history
                 alike.setdefault((groups, history.device), []).append(scaling)
-                layer._forget_weight()
+                layer._begin_step()
     for (groups, _), scalings in alike.items():
         if groups:
             latest = [history[:1] for _, _, history in scalings]

@@ -139,6 +139,11 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     plan, state = ctx.plan_and_state
     outputs = stages.run(plan.backward, [*_inputs(dy, "dy", plan, state), *ctx.saved_tensors])
     if state:
+        if dy.dtype == torch.float16 and "dy.history" in (histories := plan.recorded[1]):
+            # A delayed cast saturates, and would hide an overflow from the loss scaler.
+            zero_or_nan = outputs[histories.index("dy.history") - len(histories)] * 0
+            for gradient in outputs[: -len(histories)]:
+                gradient[:1, :1].add_(zero_or_nan)
         outputs = _record(outputs, plan.recorded[1], plan, state)
         if "dy.draw" in state:  # Only here, so that a recomputed forward pass cannot move it on.
             state["dy.draw"][1:].add_(1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lowprec.dispatch.caching import SIGNATURES
 from lowprec.dispatch.direct import DirectCall
+from lowprec.interop import is_compiling, untraced
 from lowprec.interop.torch import signature_check
 from lowprec.products.packed import route_for
 from lowprec.products.problem import read
@@ -19,6 +20,8 @@ def multiply(
     label: str, lengths: Any, x: Tensor, arrays: list[Tensor], bias: Any, offsets: Any
 ) -> Tensor:
     """With no gradient. Checking tensors against the last ones takes a tenth of describing them."""
+    if is_compiling():  # After a graph break. A graph cannot see writes through a pointer.
+        return untraced(multiply, label, lengths, x, arrays, bias, offsets)
     tensors = [x, *arrays]
     if bias is not None:
         tensors.append(bias)

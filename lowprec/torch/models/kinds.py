@@ -1,5 +1,6 @@
 """Recognising what a module does with its weights, and making it do that with packed ones."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,7 +46,9 @@ def experts_class(module: nn.Module) -> type[Packed] | None:
     if _is_from_transformers(module, "Llama4TextExperts"):
         return EvenExperts
     # `use_experts_implementation` gives a class this `forward`, and promises what it computes.
-    home = getattr(_class_of(module).forward, "__globals__", {}).get("__name__")
+    home = getattr(inspect.getattr_static(_class_of(module), "forward"), "__globals__", {}).get(
+        "__name__"
+    )
     return RoutedExperts if home == "transformers.integrations.moe" else None
 
 

@@ -22,7 +22,16 @@ from lowprec.torch.rounding import Rounded, Rounding
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 _NEVER_CALLED = "dt_proj"
 # What a module holds for training, besides the buffers of its recipe.
-_MEMBERS = ("_formats", "_kept", "_options", "_peers", "_recipe", "_roundings", "_state")
+_MEMBERS: tuple[str, ...] = (
+    "_formats",
+    "_kept",
+    "_options",
+    "_peers",
+    "_recipe",
+    "_roundings",
+    "_state",
+)
+_MEMBERS += ("_calls_in_step", "_other_weight", "_weight_version")
 
 
 def can_round(place: Place) -> bool:
