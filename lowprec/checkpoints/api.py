@@ -15,7 +15,7 @@ from lowprec.checkpoints.dialects import TARGETS
 from lowprec.checkpoints.extras import needing
 from lowprec.checkpoints.model import open_model
 from lowprec.checkpoints.output import Output
-from lowprec.checkpoints.request import Request, name_of, parse_request
+from lowprec.checkpoints.request import Request, name_of, pairs_of, parse_request
 from lowprec.checkpoints.steps import Stage
 from lowprec.checkpoints.text import MOST_BYTES, read_text
 from lowprec.core.arguments import check_choice, check_flag
@@ -37,7 +37,7 @@ def load(model: str | os.PathLike[str]) -> dict[str, Any]:
     opened = open_model(os.fspath(model))
     if opened.location.incomplete:
         raise ValueError(opened.location.incomplete)
-    _warn(opened.warnings)
+    warn(opened.warnings)
     return {weight.name: weight.read() for weight in opened.weights}
 
 
@@ -62,8 +62,7 @@ def convert(
     The arguments are the command's options; `overrides` maps each pattern to its format. Each of
     the report's warnings is also raised as a `UserWarning`.
     """
-    if not isinstance(overrides, Mapping | None):
-        raise TypeError(f"overrides is {overrides!r}; it must be a dict of patterns and formats")
+    pairs = pairs_of(overrides)
     if target is not None:
         check_choice("target", target, TARGETS)
     if activations is not None:
@@ -76,18 +75,17 @@ def convert(
     check_flag("dry_run", dry_run)
     check_flag("force", force)
     text_file = None if calibrate is None else Path(calibrate)
-    request = parse_request(
-        format, target, activations, skip, (overrides or {}).items(), search, text_file
-    )
+    request = parse_request(format, target, activations, skip, pairs, search, text_file)
     shard_bytes = byte_count(str(max_shard_size))
     report = run(
         os.fspath(model), Path(out), request, shard_bytes, device, dry_run=dry_run, force=force
     )
-    _warn(report["warnings"])
+    warn(report["warnings"])
     return report
 
 
-def _warn(texts: Iterable[str]) -> None:
+def warn(texts: Iterable[str]) -> None:
+    """On behalf of the public function that calls this."""
     for text in texts:
         warnings.warn(text, stacklevel=3)
 

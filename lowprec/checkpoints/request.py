@@ -1,7 +1,7 @@
 """What a user asks of a conversion."""
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,6 +51,12 @@ def check_searchable(formats: Sequence[Storage]) -> None:
             f"--search chooses a scale for each block or row, and {name_of(formats[0])} has none; "
             "drop it, or use a format such as fp8-row"
         )
+
+
+def pairs_of(overrides: Mapping[str, Format | str] | None) -> Iterable[tuple[str, Format | str]]:
+    if not isinstance(overrides, Mapping | None):
+        raise TypeError(f"overrides is {overrides!r}; it must be a dict of patterns and formats")
+    return (overrides or {}).items()
 
 
 def parse_request(

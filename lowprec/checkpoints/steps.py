@@ -82,9 +82,8 @@ def quantized(weight: Weight, target: Target, stack: Stack | None, search: bool)
     if stack and target.splits_experts:
         steps = [Step(each, {}, target=target) for each in stack.split()]
     else:
-        own = (
-            None if target.needs_config else weight.axis
-        )  # Other loaders take one axis for granted.
+        # Other loaders than lowprec's take one axis for granted.
+        own = None if target.needs_config else weight.axis
         steps = [Step(weight, {}, target=target, axis=own or (stack.axis if stack else -1))]
     for step in steps:
         fields = target.fields(step.weight.name, step.record, step.batch_dims)

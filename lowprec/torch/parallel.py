@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lowprec.dtensors import from_shard, groups_of
+from lowprec.torch.arguments import check_model
 
 _joined: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -51,8 +52,7 @@ def is_layer(module: nn.Module) -> bool:
 
 def layers_of(model: nn.Module) -> dict[str, Any]:
     """Those that are lowprec's, by name."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is of type {type(model).__name__}; it must be an nn.Module")
+    check_model(model)
     return {name: module for name, module in model.named_modules() if is_layer(module)}
 
 

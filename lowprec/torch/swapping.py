@@ -8,8 +8,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lowprec.checkpoints import families, names, selection
+from lowprec.checkpoints.api import warn
 from lowprec.formats import Format
 from lowprec.recipes import Recipe
+from lowprec.torch.arguments import check_model
 from lowprec.torch.linear import DEFAULT_FORMAT, Linear, choose_casts
 from lowprec.torch.models import choosing, kinds, trained
 from lowprec.torch.models.choosing import Place
@@ -35,13 +37,13 @@ def swap_linear(
     A recipe with only a weight format trains what `quantize_model` will pack: the same weights,
     experts included, rounded in the same way.
     """
-    choosing.check_model(model)
+    check_model(model)
     casts = choose_casts(format, weight_format, gradient_format, recipe)
     patterns = [skip] if isinstance(skip, str) else list(skip)
     if isinstance(casts, Recipe) and casts.weight and casts == Recipe(None, casts.weight, None):
-        choosing.warn(_swap_as_served(model, casts, patterns))
+        warn(_swap_as_served(model, casts, patterns))
     else:
-        choosing.warn(_swap_layers(model, casts, patterns))
+        warn(_swap_layers(model, casts, patterns))
     return model
 
 

@@ -1,6 +1,5 @@
 """Which weights of a model are quantized and how: `convert`'s choices, made of modules."""
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from lowprec.checkpoints import experts, selection, steps
 from lowprec.checkpoints.dialects import CompressedTensors, Native
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.families import Family, family_of
-from lowprec.checkpoints.request import Request, can_search, parse_request
+from lowprec.checkpoints.request import Request, can_search, pairs_of, parse_request
 from lowprec.checkpoints.selection import Default
 from lowprec.checkpoints.steps import Step
 from lowprec.checkpoints.weight import Weight
@@ -44,15 +43,9 @@ class Choice(NamedTuple):
 
 
 def read_request(format: Any, skip: Any, overrides: Any, search: Any) -> Request:
-    if not isinstance(overrides, Mapping | None):
-        raise TypeError(f"overrides is {overrides!r}; it must be a dict of patterns and formats")
+    pairs = pairs_of(overrides)
     check_flag("search", search)
-    return parse_request(format, None, None, skip, (overrides or {}).items(), search, None)
-
-
-def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is of type {type(model).__name__}; it must be an nn.Module")
+    return parse_request(format, None, None, skip, pairs, search, None)
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -160,9 +153,3 @@ def listed(by_reason: Mapping[str, list[str]]) -> str:
 
 def _in_python(text: str) -> str:
     return text.replace("--skip", "skip").replace("--override", "override")
-
-
-def warn(texts: Iterable[str]) -> None:
-    """On behalf of the public function that calls this."""
-    for text in texts:
-        warnings.warn(text, stacklevel=3)

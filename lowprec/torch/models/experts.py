@@ -49,7 +49,7 @@ def run_even(module: Any, multiply: Product, hidden_states: Tensor) -> Tensor:
 
 class RoutedExperts(Packed):
     def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-        """Models name the choice of experts and their weights variously, but in this order."""
+        """Models name the choice of experts and their weights variously, so dtypes tell."""
         index, weights = sorted([*routing, *named.values()], key=Tensor.is_floating_point)
         return run_routed(self, self._multiply, hidden_states, index, weights)
 

@@ -82,9 +82,8 @@ class Intake:
             if path in self._stored_sizes and not is_wanted:
                 self.left[path] = "dequantized"
         self._arrived.add(path)
-        if path in self._packer.waiting and self._arrived >= {
-            *(fellows := self._packer.fellows(path))
-        }:
+        fellows = self._packer.fellows(path) if path in self._packer.waiting else []
+        if self._arrived.issuperset(fellows):
             self._packer.measure(fellows)
             for each in fellows:
                 self._packer.pack(each)

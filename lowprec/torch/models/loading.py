@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lowprec import interop
 from lowprec.checkpoints import experts, names
+from lowprec.checkpoints.api import warn
 from lowprec.checkpoints.extras import needing
 from lowprec.checkpoints.families import FusedExperts, family_of
 from lowprec.checkpoints.locate import CONFIG, fetch
@@ -19,7 +20,7 @@ from lowprec.checkpoints.weight import Weight
 from lowprec.formats import Format
 from lowprec.interop.torch import DTYPES
 from lowprec.quantized import QuantizedArray
-from lowprec.torch.models.choosing import read_request, warn
+from lowprec.torch.models.choosing import read_request
 from lowprec.torch.models.weights import PackedWeight
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")

@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from lowprec.checkpoints.api import warn
 from lowprec.formats import Format
+from lowprec.torch.arguments import check_model
 from lowprec.torch.models import trained
 from lowprec.torch.models.calibrating import calibrate
-from lowprec.torch.models.choosing import check_model, choose, read_request, warn
+from lowprec.torch.models.choosing import choose, read_request
 from lowprec.torch.models.packer import Packer
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lowprec import interop
 from lowprec.checkpoints import experts
-from lowprec.checkpoints.api import SHARD_SIZE, byte_count
+from lowprec.checkpoints.api import SHARD_SIZE, byte_count, warn
 from lowprec.checkpoints.conversion import plan_unchanged
 from lowprec.checkpoints.devices import Cpu
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
@@ -26,7 +26,8 @@ from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core.arguments import check_choice
 from lowprec.files.documents import read_object
 from lowprec.files.manifest import Record
-from lowprec.torch.models.choosing import check_model, described, dtype_name, model_dtype, warn
+from lowprec.torch.arguments import check_model
+from lowprec.torch.models.choosing import described, dtype_name, model_dtype
 from lowprec.torch.models.modules import Packed
 from lowprec.torch.models.weights import PackedWeight
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from lowprec.checkpoints import names
 from lowprec.checkpoints.steps import Step
+from lowprec.core import dtypes
 from lowprec.recipes import Recipe
 from lowprec.torch.linear import Linear
 from lowprec.torch.models import kinds
@@ -19,19 +20,12 @@ from lowprec.torch.models.modules import Packed, packed_class
 from lowprec.torch.models.packer import pieces_of
 from lowprec.torch.rounding import Rounded, Rounding
 
-_DTYPES = ("bfloat16", "float16", "float32", "float64")
 _NEVER_CALLED = "dt_proj"
 # What a module holds for training, besides the buffers of its recipe.
-_MEMBERS: tuple[str, ...] = (
-    "_formats",
-    "_kept",
-    "_options",
-    "_peers",
-    "_recipe",
-    "_roundings",
-    "_state",
+_MEMBERS = (
+    *("_formats", "_options", "_recipe", "_roundings", "_state", "_peers"),
+    *("_kept", "_calls_in_step", "_other_weight", "_weight_version"),
 )
-_MEMBERS += ("_calls_in_step", "_other_weight", "_weight_version")
 
 
 def can_round(place: Place) -> bool:
@@ -62,7 +56,7 @@ def start(choice: Choice, recipe: Recipe) -> list[str]:
 def _start(choice: Choice, path: str, recipe: Recipe) -> None:
     step, (module, name) = choice.steps[path], choice.places[path]
     rounding = _rounding_of(step, choice)
-    for dtype in _DTYPES:  # In case the model is cast later.
+    for dtype in dtypes.FLOATS:  # In case the model is cast later.
         format = target_of(recipe.weight, dtype, False).format  # type: ignore[arg-type]
         rounding.formats.setdefault(getattr(torch, dtype), str(format))
     if type(module) in (nn.Linear, Linear):

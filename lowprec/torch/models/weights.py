@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowprec import api
+from lowprec.core.layout import ceil_div
 from lowprec.quantized import QuantizedArray
 from lowprec.shards import stack
 from lowprec.torch.models import parts as packed
@@ -153,7 +154,7 @@ def _split(weight: Any, sizes: int | Sequence[int], dim: int = 0) -> tuple[Packe
 
 
 def _chunk(weight: Any, chunks: int, dim: int = 0) -> tuple[PackedWeight, ...]:
-    return _split(weight, -(-weight.shape[dim] // chunks), dim)
+    return _split(weight, ceil_div(weight.shape[dim], chunks), dim)
 
 
 def _one_of_stack(weight: Any, index: Any) -> PackedWeight:
