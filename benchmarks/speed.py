@@ -18,6 +18,7 @@ from lowprec import kernels
 
 PARTS = (
     "large",
+    "h200",
     "sweep",
     "accurate",
     "fused",

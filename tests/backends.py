@@ -48,6 +48,8 @@ class Backend:
 
 NUMPY = Backend("numpy", on_gpu=False)
 CUPY = Backend("cupy", on_gpu=True)
+# Turing, Ampere with and without the newer comparisons, and Ada. A newer GPU runs their PTX.
+OLDER_GPUS = ["compute_75", "compute_80", "compute_86", "compute_89"]
 OTHERS = [Backend(framework, on_gpu) for framework in ("torch", "jax") for on_gpu in (False, True)]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import reference
-from backends import CUPY, host
+from backends import CUPY, OLDER_GPUS, host
 from checks import assert_same_bits, assert_same_values
 
 import lowprec as lp
@@ -72,10 +72,38 @@ def test_every_code_and_tie(backend, check, element):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("architecture", OLDER_GPUS)
 @pytest.mark.parametrize("element", CARRIERS)
-@pytest.mark.parametrize("check", [check_encoding, check_decoding])
-def test_every_code_and_tie_in_software(software_conversion, check, element):
-    check(CUPY, element)
+def test_every_code_and_tie_on_older_gpus(as_ptx, architecture, element):
+    as_ptx(architecture)
+    check_encoding(CUPY, element)
+    check_decoding(CUPY, element)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", [None, "compute_80"])
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp6", "mxfp6-e3m2", "mxfp4-e1m2", "mxint8"])
+def test_every_bfloat16_under_every_mx_scale(as_ptx, architecture, name):
+    if architecture:
+        as_ptx(architecture)
+    x = np.tile(np.arange(1 << 16, dtype=np.uint16), (255, 1)).view("bfloat16")
+    scale = np.repeat(np.arange(255, dtype=np.uint8), 2048).reshape(255, 2048)
+    got = lp.quantize(CUPY.array(x), name, scale=CUPY.array(scale))
+    assert_same_bits(got.data, lp.quantize(x, name, scale=scale).data)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["int2", "int4", "int5", "int8", "int4-asym-zp", "int8-asym-zp"])
+def test_integers_beside_each_tie_and_far_out_of_range(name):
+    halves = np.arange(-600, 601, dtype=np.float32) / 2
+    near = [np.nextafter(halves, np.float32(side)) for side in (-999, 999)]
+    far = np.float32([[1], [-1]]) * np.exp2(np.arange(-149, 128, dtype=np.float32))
+    x = np.resize(np.concatenate([halves, *near, far.ravel()]), (4, 33 * 128))
+    given = {"scale": np.ones((4, 33), np.float32)}
+    if "zp" in name:
+        given["offset"] = np.repeat(np.float32([[0], [3], [-2], [-200]]), 33, 1)
+    got = lp.quantize(CUPY.array(x), name, **{key: CUPY.array(a) for key, a in given.items()})
+    assert_same_bits(got.data, lp.quantize(x, name, **given).data)
 
 
 def test_e2m1_ties_go_to_even(backend):

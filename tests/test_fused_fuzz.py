@@ -8,7 +8,7 @@ from backends import host
 from checks import Poisoned, assert_same_values
 from exact_fusions import FORMULAS, safe_gates, small_integers
 from samples import DTYPES, sample
-from test_fuzz import SETUPS, VIEWS, Case, Input, Setup, check_gpu_against_cpu, pick
+from test_fuzz import SETUPS, VIEWS, Case, Input, Setup, check_gpu_against_cpu, pick, vary_kernels
 
 from lowprec import fused
 
@@ -64,12 +64,7 @@ class FusedCase(Case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_fused_on_the_gpu_against_the_cpu(shard, request):
-    if shard % 2:
-        request.getfixturevalue("large_walks")
-    if shard % 8 == 7:
-        request.getfixturevalue("software_conversion")
-    if shard % 8 == 3:
-        request.getfixturevalue("wide_indices")
+    vary_kernels(request, shard)
     failures = []
     for number in range(shard, max(SETUPS // 2, SHARDS), SHARDS):
         rng = np.random.default_rng(number)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 import reference
-from backends import CUPY, NUMPY, host
+from backends import CUPY, NUMPY, OLDER_GPUS, host
 from checks import Poisoned, assert_follows_formulas, assert_same_fields, assert_same_values
 from samples import DTYPES, VALUE_KINDS, awkward
 
@@ -344,15 +344,20 @@ def fuzz(check, shard, cases_per_setup):
         pytest.fail("\n\n".join(failures), pytrace=False)
 
 
+def vary_kernels(request, shard):
+    """Small arrays take the paths of large ones too, and this GPU those of older ones."""
+    if shard % 3:
+        request.getfixturevalue("large_walks")
+    if shard % 8 == 2:
+        request.getfixturevalue("wide_indices")
+    if shard % 4 == 3:
+        request.getfixturevalue("as_ptx")(OLDER_GPUS[shard // 4 % len(OLDER_GPUS)])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_gpu_against_cpu(shard, request):
-    if shard >= SHARDS // 3:
-        request.getfixturevalue("large_walks")
-    if shard % 8 == 7:
-        request.getfixturevalue("software_conversion")
-    if shard % 8 == 3:
-        request.getfixturevalue("wide_indices")
+    vary_kernels(request, shard)
     fuzz(check_gpu_against_cpu, shard, CASES_PER_SETUP)
 
 

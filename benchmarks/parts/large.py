@@ -55,6 +55,7 @@ JOBS = [
     *(Job("fake", name, 0.95) for name in (*_SAMPLE, "nvfp4")),
     *(Job("quantize", name, 0.7, ("stochastic",)) for name in _SAMPLE),
     Job("quantize", "nvfp4", 0.7, ("amax", "stochastic")),
+    *(Job("fake", name, None, ("columnwise", "stochastic")) for name in ("int4", "mxfp8", "mxfp4")),
     *(
         Job(function, name, target, shape=(16384, length))
         for length, target in ((8200, 0.9), (8191, 0.5))

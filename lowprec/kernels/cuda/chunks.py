@@ -93,8 +93,7 @@ template <Dtype TYPE> struct Chunk {
             const float* own = values + (PAIRED ? 2 * i : i);
             u32& word = chunk.words[i];
             if constexpr (!PAIRED) word = bits_of(SATURATES ? saturate(*own, FLOAT32_MAX) : *own);
-            else if constexpr (SATURATES) word = narrow_pair<TYPE>(own[0], own[1]);
-            else word = round_pair<TYPE>(own[0], own[1]);
+            else word = round_pair<TYPE, SATURATES>(own[0], own[1]);
         }
         return chunk;
     }

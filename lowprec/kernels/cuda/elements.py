@@ -1,4 +1,4 @@
-"""Values to codes and back, four at a time, and codes to the packed stream and back."""
+"""Values to codes and back, four at a time."""
 
 ELEMENTS = r"""
 static_assert(2 <= BITS && BITS <= 8, "a code is held in a byte");
@@ -14,20 +14,81 @@ inline u32 gather_bytes(const u32* words, int place) {
                        __byte_perm(words[2], words[3], selector), 0x5410);
 }
 
+// round(a * b) + even, as the bits of a subnormal float, in one instruction that spares the integer
+// units. A negative sum is some negative integer.
+inline int round_product(float a, float b, int even) {
+    return bits_of(fmaf(a, b * float_of(1), float_of(even)));
+}
+
 // Each kind of element has the same three functions. `noise` is in steps, and `zero` is the code of
 // 0 under the zero-point rule. `nearest` is what the nearest code is worth above that one.
 
 // A sign, E exponent bits and M mantissa bits, finite up to code TOP.
 template <int E, int M, int TOP> struct Minifloat {
     static constexpr int BIAS = E ? (1 << E) / 2 - 1 : 0, SIGN_BIT = E + M;
+    static constexpr bool IS_E2M1 = E == 2 && M == 1 && TOP == 7;
     static constexpr float LIMIT =
         (TOP % (1 << M) + (E > 0 ? 1 << M : 0)) * two_to((E > 0 ? TOP >> M : 1) - BIAS - M);
 
+    // With the fastest means that give the bytes of `encode_any`.
     template <bool NOISY> static u32 encode(const float* values, const float* noise, float = 0) {
-        if constexpr (converts_natively(E, M, TOP) && !NOISY) {
-            return __byte_perm(convert_pair<E, M>(values[0], values[1]),
-                               convert_pair<E, M>(values[2], values[3]), 0x5410);
+        if constexpr (NOISY) return encode_any<true>(values, noise);
+        else if constexpr (converts_natively(E, M, TOP)) return convert_four<E, M>(values);
+        else if constexpr (ARCH >= 89 && SIGN_BIT < 7 && (M == 2 || M == 3))
+            return encode_through_fp8(values);
+        else if constexpr (IS_E2M1) return encode_by_lines(values);
+        else return encode_any<false>(values, noise);
+    }
+
+    // The lowest binades of the FP8 type with this mantissa have the same codes.
+    static u32 encode_through_fp8(const float* values) {
+        constexpr float REBIAS = two_to(BIAS - (M == 3 ? 7 : 15));
+        float moved[4];
+        for (int i = 0; i < 4; i++) moved[i] = saturate(values[i], LIMIT) * REBIAS;
+        u32 four = convert_four<7 - M, M>(moved);
+        return four & EACH_BYTE * 0x7F | moved_signs(four);
+    }
+
+    // The code of a magnitude a is the least of 2a, a + 2, a / 2 + 4 and 7, each rounded.
+    static u32 encode_by_lines(const float* values) {
+        constexpr int BASE = 255 - TOP;  // Clamping to a byte then stops at the top code.
+        int codes[4];
+        for (int i = 0; i < 4; i++) {
+            float half = fabsf(values[i]) * 0.5f;
+            codes[i] = min(min(round_product(half, 4, BASE), round_product(half, 2, BASE + 2)),
+                           round_product(half, 1, BASE + 4));
         }
+        return clamp_to_bytes(codes) & EACH_BYTE * TOP | signs_of(values);
+    }
+
+    // The same for two pairs of bfloat16s times a power of two, which needs no float32. The last
+    // place of a sum with 32 is a quarter, so its low byte counts quarters. It needs sm_80.
+    static u32 encode_pairs_by_lines(const u32* pairs, float power_of_two) {
+        constexpr u32 BOTH = 0x00010001, BASE = 0x4200 * BOTH;
+        auto slope = [&](float steps) {
+            return __byte_perm(bits_of(power_of_two * (steps / 4)), 0, 0x3232);
+        };
+        u32 codes[2];
+        for (int i = 0; i < 2; i++) {
+            auto line = [&](float steps, int start) {
+                u32 magnitudes = magnitudes_of_pair(pairs[i]);
+                return fma_pairs<BFLOAT16>(magnitudes, slope(steps), BASE + start * BOTH);
+            };
+            codes[i] = smaller_pairs(smaller_pairs(line(2, 0), line(1, 2)),
+                                     smaller_pairs(line(0.5f, 4), BASE + TOP * BOTH));
+        }
+        u32 signs = signs_of_pairs(pairs[0], pairs[1]) & EACH_BYTE << SIGN_BIT;
+        return __byte_perm(codes[0], codes[1], 0x6420) | signs;
+    }
+
+    static u32 moved_signs(u32 bytes) { return bytes >> (7 - SIGN_BIT) & EACH_BYTE << SIGN_BIT; }
+    static u32 signs_of(const float* values) {
+        u32 words[4];
+        for (int i = 0; i < 4; i++) words[i] = bits_of(values[i]);
+        return moved_signs(gather_bytes(words, 3));
+    }
+
+    template <bool NOISY> static u32 encode_any(const float* values, const float* noise) {
         u32 codes[4], signs[4];
         for (int i = 0; i < 4; i++) {
             float magnitude = fminf(fabsf(values[i]), LIMIT);
@@ -40,8 +101,7 @@ template <int E, int M, int TOP> struct Minifloat {
             codes[i] = bits_of(magnitude + rounder), signs[i] = bits_of(values[i]);
             if (PER_TENSOR && values[i] != values[i]) codes[i] = 0x7F, signs[i] = 0;
         }
-        u32 sign_bits = gather_bytes(signs, 3) >> (7 - SIGN_BIT) & EACH_BYTE << SIGN_BIT;
-        return gather_bytes(codes, 0) | sign_bits;
+        return gather_bytes(codes, 0) | moved_signs(gather_bytes(signs, 3));
     }
 
     // Of a magnitude.
@@ -82,12 +142,20 @@ struct Integers {
     }
 
     template <bool NOISY> static u32 encode(const float* values, const float* noise, float zero) {
-        u32 codes[4];
+        // Codes are counted from the least, so that clamping to a byte stops at that one.
+        constexpr int HALF = 1 << (BITS - 1);
+        int counts[4];
         for (int i = 0; i < 4; i++) {
             float value = NOISY ? fmaf(noise[i], STEP, values[i]) : values[i];
-            codes[i] = bits_of(clamp(value, zero) + ROUNDER) + (int)zero;
+            int& count = counts[i];
+            if (HAS_ZERO_POINT) {  // It is added last, since an odd one would move ties.
+                count = round_product(clamp(value, zero), 1 / STEP, 256) - 256 + HALF + (int)zero;
+            } else {
+                count = round_product(value, 1 / STEP, HALF);
+                if (BITS < 8) count = min(count, 2 * HALF - 1);
+            }
         }
-        return gather_bytes(codes, 0) & EACH_BYTE * ((1 << BITS) - 1);
+        return clamp_to_bytes(counts) ^ EACH_BYTE * HALF;
     }
 
     static float nearest(float value, float zero) { return clamp(value, zero) + ROUNDER - ROUNDER; }
@@ -160,121 +228,4 @@ inline u32 scale_bits(const void* scales, Unsigned index) {
     if (SCALE_DTYPE == FLOAT32) return ((const u32*)scales)[index];
     return ((const u16*)scales)[index];
 }
-"""
-
-PACKING = r"""
-// A chunk's codes, one in each byte.
-struct Codes {
-    u32 fours[WIDTH / 4];
-};
-
-// A chunk's codes as they are stored: a little-endian stream of BITS each.
-struct Packed {
-    static constexpr int BYTES = WIDTH * BITS / 8, WORDS = (BYTES + 3) / 4;
-    // Codes that do not fill whole words move in units of two bytes where those are aligned.
-    static constexpr int UNIT = ALIGNED && BYTES % 2 == 0 ? 2 : 1;
-    static constexpr u32 CODE = 0x00010001 * ((1 << BITS) - 1), TWO = (1 << 2 * BITS) - 1;
-    u32 words[WORDS];
-
-    static Packed of(const Codes& codes) {
-        Packed packed = {};
-        for (int i = 0; i < WIDTH / 4; i++) {
-            u32 four = codes.fours[i], start = i * 4 * BITS;
-            if (BITS == 4) {  // Bytes 0 and 2 take two codes each, which is quicker.
-                u32& word = packed.words[i / 2];
-                word = i % 2 ? __byte_perm(word, four + (four >> 4), 0x6420) : four + (four >> 4);
-                continue;
-            }
-            if (BITS < 8) four = (four & CODE) | (four >> (8 - BITS) & CODE << BITS);
-            if (BITS < 8) four = (four & TWO) | (four >> (16 - 2 * BITS) & ~TWO);
-            packed.words[start / 32] |= four << start % 32;
-            if (start % 32 + 4 * BITS > 32) packed.words[start / 32 + 1] = four >> -start % 32;
-        }
-        return packed;
-    }
-
-    Codes codes() const {
-        Codes codes;
-        for (int i = 0; i < WIDTH / 4; i++) {
-            int start = i * 4 * BITS;
-            u32 four = words[start / 32];
-            if (BITS == 4) {
-                four =
-                    __byte_perm(four & 0x0F0F0F0F, four >> 4 & 0x0F0F0F0F, i % 2 ? 0x7362 : 0x5140);
-            } else if (BITS < 8) {
-                four = __funnelshift_r(four, words[(start + 4 * BITS - 1) / 32], start % 32);
-                four = (four & TWO) | (four << (16 - 2 * BITS) & TWO << 16);
-                four = (four & CODE) | (four << (8 - BITS) & CODE << 8);
-            }
-            codes.fours[i] = four;
-        }
-        return codes;
-    }
-
-    void read_unit(const u8* source, int byte) {
-        u32 unit = UNIT == 2 ? *(const u16*)(source + byte) : source[byte];
-        words[byte / 4] |= unit << byte % 4 * 8;
-    }
-
-    void write_unit(u8* target, int byte, u32 mask = ~0u) const {
-        u32 unit = words[byte / 4] >> byte % 4 * 8 & mask;
-        if (UNIT == 2) *(u16*)(target + byte) = unit;
-        else target[byte] = unit;
-    }
-
-    // Narrow stores are slow. Where the codes of each eight lanes lie end to end, they pass through
-    // shared memory, and BITS of those lanes store WIDTH bytes each. It says whether they could.
-    bool store_by_eights(u8* target, bool is_whole) const {
-        __shared__ uint4 memory[THREADS * BYTES / 16];
-        int member = threadIdx.x % 8;
-        u8* first = target - member * BYTES;
-        bool follows = (u32)(u64)first == __shfl_sync(ALL_LANES, (u32)(u64)first, 0, 8);
-        if (!__all_sync(ALL_LANES, is_whole && follows && (u64)first % WIDTH == 0)) return false;
-        u8* own = (u8*)memory + threadIdx.x * BYTES;
-        for (int byte = 0; byte < BYTES; byte += UNIT) write_unit(own, byte);
-        __syncwarp();
-        if (member < BITS) {
-            u32 wide[WIDTH / 4];
-            load_words<WIDTH / 4, true>(wide, own + member * (WIDTH - BYTES));
-            store_words<WIDTH / 4, true>(first + member * WIDTH, wide);
-        }
-        __syncwarp();
-        return true;
-    }
-
-    template <typename S> static u8* address(const Job& job, const Place& place) {
-        const Extent& extent = S::extent(job);
-        Unsigned row_bytes = ((Unsigned)extent.length * BITS + 7) / 8;
-        Unsigned offset = place.row_number(extent) * row_bytes + (Unsigned)place.column / 8 * BITS;
-        return job.operands.array<u8>(S::DATA) + offset;
-    }
-
-    template <typename S> static Packed load(const Job& job, const Place& place) {
-        Packed packed = {};
-        const u8* source = address<S>(job, place);
-        if (BYTES % 4 == 0 && place.count == WIDTH) {
-            load_words<WORDS>(packed.words, source);
-        } else if ((!ALIGNED || BYTES % 4) && place.count) {
-            #pragma unroll
-            for (int byte = 0; byte < BYTES; byte += UNIT)
-                if (8 * byte < place.count * BITS) packed.read_unit(source, byte);
-        }
-        return packed;
-    }
-
-    // Every lane of the warp must call it.
-    template <typename S> void store(const Job& job, const Place& place) const {
-        u8* target = address<S>(job, place);
-        bool is_stored = place.count == WIDTH;
-        if constexpr (BYTES % 4 == 0) store_in_step<WORDS>(target, words, is_stored);
-        else is_stored = store_by_eights(target, is_stored);
-        if ((!ALIGNED || BYTES % 4) && place.count && !is_stored) {
-            #pragma unroll
-            for (int byte = 0; byte < BYTES; byte += UNIT) {
-                int real_bits = min(place.count * BITS - 8 * byte, 8 * UNIT);
-                if (real_bits > 0) write_unit(target, byte, (1 << real_bits) - 1);
-            }
-        }
-    }
-};
 """

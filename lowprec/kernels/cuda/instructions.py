@@ -60,6 +60,35 @@ template <Dtype TYPE, Extreme WHICH> inline u32 extreme_of_pairs(u32 a, u32 b) {
     return a;
 }
 
+// Of positive bfloat16s. Hopper orders three such pairs at once, as integers. It needs sm_80.
+inline u32 smaller_pairs(u32 a, u32 b) {
+    if constexpr (ARCH < 90) return extreme_of_pairs<BFLOAT16, SMALLER>(a, b);
+    else asm("min.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+// It needs sm_80.
+inline u32 magnitudes_of_pair(u32 bfloat16s) {
+    asm("abs.bf16x2 %0, %0;" : "+r"(bfloat16s));
+    return bfloat16s;
+}
+
+// A byte for each of four 16-bit floats: all ones where it is negative.
+inline u32 signs_of_pairs(u32 first, u32 second) {
+    asm("prmt.b32 %0, %0, %1, 0xFDB9;" : "+r"(first) : "r"(second));
+    return first;
+}
+
+// Four integers, each clamped to an unsigned byte.
+inline u32 clamp_to_bytes(const int* numbers) {
+    u32 bytes = 0;
+    for (int i = 2; i >= 0; i -= 2)
+        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;"
+            : "+r"(bytes)
+            : "r"(numbers[i + 1]), "r"(numbers[i]));
+    return bytes;
+}
+
 // The low (0) or high (1) half of a pair of 16-bit floats.
 template <Dtype TYPE> inline float widen(u32 pair, int half) {
     if constexpr (TYPE == BFLOAT16) return float_of(half ? pair & 0xFFFF0000 : pair << 16);
@@ -87,19 +116,16 @@ template <Dtype TYPE> inline u16 narrow(float value) {
     return round_to<TYPE>(saturate(value, largest_of<TYPE>()));
 }
 
-template <Dtype TYPE> inline u32 narrow_pair(float low, float high) {
+// Two at once. Beyond the range a value becomes the largest, or else infinity.
+template <Dtype TYPE, bool SATURATES> inline u32 round_pair(float low, float high) {
     u32 pair;
-    if constexpr (ARCH < 80) pair = narrow<TYPE>(low) | (u32)narrow<TYPE>(high) << 16;
-    else if constexpr (TYPE == FLOAT16)
+    if constexpr (ARCH < 80) {
+        auto round = SATURATES ? narrow<TYPE> : round_to<TYPE>;
+        pair = round(low) | (u32)round(high) << 16;
+    } else if constexpr (TYPE == FLOAT16 && SATURATES)
         asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    else asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
-// The same, to infinity beyond the range.
-template <Dtype TYPE> inline u32 round_pair(float low, float high) {
-    u32 pair;
-    if constexpr (ARCH < 80) pair = round_to<TYPE>(low) | (u32)round_to<TYPE>(high) << 16;
+    else if constexpr (SATURATES)
+        asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     else if constexpr (TYPE == FLOAT16)
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -137,7 +163,7 @@ constexpr bool converts_natively(int E, int M, int TOP) {
 }
 
 // Two codes, one in each byte: nearest, saturating, and 0x7F for an 8-bit NaN.
-template <int E, int M> inline u32 convert_pair(float low, float high) {
+template <int E, int M> inline u16 convert_pair(float low, float high) {
     u16 pair;
     if constexpr (E == 4)
         asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
@@ -154,6 +180,15 @@ template <int E, int M> inline u32 convert_pair(float low, float high) {
         pair = (pair | pair << 4) & 0x0F0F;
     }
     return pair;
+}
+
+// The compiler merges the halves within the conversions only if they are joined like this.
+template <int E, int M> inline u32 convert_four(const float* values) {
+    u16 low = convert_pair<E, M>(values[0], values[1]);
+    u16 high = convert_pair<E, M>(values[2], values[3]);
+    u32 four;
+    asm("mov.b32 %0, {%1, %2};" : "=r"(four) : "h"(low), "h"(high));
+    return four;
 }
 
 // Two e4m3 codes as two float16s. It needs sm_89.

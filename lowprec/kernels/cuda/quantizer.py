@@ -10,6 +10,9 @@ static_assert(!DELAYED || !STACKED, "a delayed scale is one number");
 static_assert(!SEARCHES || !(PER_TENSOR || LONG_BLOCKS), "a search sees all of its block");
 static_assert(!LONG_BLOCKS || STATISTICS >= 0, "long blocks need an earlier pass");
 
+constexpr bool ENCODES_PAIRS = INPUT == BFLOAT16 && Floats::IS_E2M1 && SCALE_IS_E8M0 &&
+                               !STOCHASTIC && ARCH >= 80 && !HAS_FP4;
+
 // What all chunks of a tensor share.
 struct Quantizer {
     const Job& job;
@@ -104,7 +107,10 @@ struct Quantizer {
         Codes codes;
         #pragma unroll
         for (int i = 0; i < WIDTH; i += 4) {
-            u32 four = Element::encode<STOCHASTIC>(values + i, noise + i, scale.zero);
+            u32 four;
+            if constexpr (ENCODES_PAIRS)
+                four = Floats::encode_pairs_by_lines(chunk.words + i / 2, scale.multiplier);
+            else four = Element::encode<STOCHASTIC>(values + i, noise + i, scale.zero);
             codes.fours[i / 4] = scale.is_broken ? 0 : four;
         }
         return codes;

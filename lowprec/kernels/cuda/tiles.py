@@ -264,7 +264,9 @@ inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
             choice = search.best<TEAM>(lane_across() % TEAM, error_of);
         }
         Scale scale = own.settle_scale<S>(statistics, choice, place, is_first);
-        Codes codes = quantizer.encode<S>(chunks[i], scale, place);
+        Codes codes = {};
+        // The branch keeps the compiler from interleaving all the chunks, which spills registers.
+        if (!FAKE || place.count) codes = quantizer.encode<S>(chunks[i], scale, place);
         if (FAKE) restored[i] = restore<S>(job, place, codes, scale);
         else Packed::of(codes).store<S>(job, place);
     }

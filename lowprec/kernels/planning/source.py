@@ -14,7 +14,7 @@ from lowprec.kernels.planning.gpu import capability_of
 # Each piece of text by its name in `kernels.cuda`, which is also what a compiler error calls it.
 _LOADING = ("job.JOB", "chunks.CHUNKS", "rotation.ROTATION")
 _MEASURING = (*_LOADING, "statistics.STATISTICS", "fusion.FUSION")
-_PACKING = (*_MEASURING, "elements.ELEMENTS", "elements.PACKING")
+_PACKING = (*_MEASURING, "elements.ELEMENTS", "packing.PACKING")
 _DECODING = (*_PACKING, "rules.SCALE", "scales.SCALES")
 _CHOOSING = (*_DECODING, "rules.RULE_TOOLS", "rules.RULES", "rules.CHECKED", "search.SEARCH")
 _ENCODING = (*_CHOOSING, "noise.NOISE", "quantizer.QUANTIZER")

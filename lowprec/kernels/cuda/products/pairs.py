@@ -14,7 +14,7 @@ constexpr u32 pair_of_two_to(int power) {
 
 // Two values that x's dtype holds exactly.
 inline u32 exact_pair(float low, float high) {
-    if (IS_HALF) return narrow_pair<FLOAT16>(low, high);
+    if (IS_HALF) return round_pair<FLOAT16, true>(low, high);
     return __byte_perm(bits_of(low), bits_of(high), 0x7632);
 }
 
@@ -82,7 +82,7 @@ template <bool STAY_LOW> struct PairScale {
         if (HAS_OFFSET) offset = twice(block.offset * OFFSET_FACTOR);
     }
 
-    static u32 twice(float value) { return narrow_pair<INPUT>(value, value); }
+    static u32 twice(float value) { return round_pair<INPUT, true>(value, value); }
 
     u32 apply(u32 codes) const {
         u32 small = IS_EXACT ? offset : fma_pairs<INPUT>(codes, rest, offset);
