@@ -80,8 +80,10 @@ template <Dtype TYPE>
 inline void turn(Chunk<TYPE> (&chunks)[DEPTH], bool staging_was_used = false) {
     constexpr int PASSES = Chunk<TYPE>::PAIRED ? 1 : 2, WORDS = Chunk<TYPE>::WORDS;
     constexpr int ROW_WORDS = WORDS * LANES, RUN = DEPTH * WORDS / WIDTH;
-    auto row_start = [](int row) {
-        return (u32*)staging() + row / PASSES * ROW_WORDS + row / WIDTH * 4;
+    // With `first` apart, a thread's rows share one address in a register.
+    auto row_start = [](int first, int further) {
+        return (u32*)staging() + first / PASSES * ROW_WORDS + first / WIDTH * 4 +
+               further / PASSES * ROW_WORDS;
     };
     u32 runs[WIDTH][RUN];  // This thread's DEPTH columns, in each of its WIDTH rows.
     #pragma unroll
@@ -89,13 +91,13 @@ inline void turn(Chunk<TYPE> (&chunks)[DEPTH], bool staging_was_used = false) {
         if (pass > 0 || staging_was_used) __syncthreads();
         #pragma unroll
         for (int i = pass; i < DEPTH; i += PASSES) {
-            u32* target = row_start(first_row_in_tile() + i) + lane_across() * WORDS;
+            u32* target = row_start(first_row_in_tile(), i) + lane_across() * WORDS;
             store_words<WORDS, true>(target, chunks[i].words);
         }
         __syncthreads();
         #pragma unroll
         for (int j = pass; j < WIDTH; j += PASSES) {
-            u32* source = row_start(lane_across() * WIDTH + j) + threadIdx.x / LANES * RUN;
+            u32* source = row_start(lane_across() * WIDTH, j) + threadIdx.x / LANES * RUN;
             load_words<RUN, true>(runs[j], source);
         }
     }

@@ -14,10 +14,12 @@ from lowprec.kernels.planning.geometry import Framing, Traits
 from lowprec.kernels.planning.source import Kernel, dtype_constant
 from lowprec.kernels.planning.walks import THREADS, TILE, RowWalk, TileWalk, team_for
 
-# 16-bit values for each thread, and threads in each block, as measured on an H100.
+# 16-bit values for each thread, and threads in each block, as measured on an H100 and an H200.
 _WORKLOADS = {
     "measure": (64, THREADS),
     "convert": (16, THREADS),
+    "convert narrow": (32, 128),  # With fewer bytes to move, each thread's set-up would show.
+    "convert two levels": (64, 128),  # Each thread also works out the global scale.
     "small": (16, 128),
     "search": (64, 128),  # Much of a candidate's cost is for each thread, not for each value.
     "measure gated": (32, THREADS),
@@ -60,6 +62,7 @@ class Chooser:
         self.itemsize = max(map(dtypes.itemsize, moved), default=2)
         self.fusion = operation.fusion if isinstance(operation, ops.Quantize) else None
         self.searches = isinstance(operation, ops.Quantize) and operation.search
+        self.is_stochastic = "tensor_index" in operation.operands
         self.run = (
             self.plans[0].scheme.hadamard if self.plans else getattr(operation, "hadamard", 0)
         )
@@ -83,10 +86,24 @@ class Chooser:
         fills_sectors = self.itemsize == 2 and traits.aligned_width == 16
         return 16 if "restored" not in self.dtypes or fills_sectors else 8
 
+    def _workload(self, stage: str) -> str:
+        if self.traits.is_small:
+            return "small"
+        if self.searches and stage != "measure":
+            return "search"
+        usual = "measure" if stage == "measure" else "convert"
+        if "up" in self.dtypes:
+            return f"{usual} gated"
+        only_packs = stage == "quantize" and not (self.fusion or self.run or self.is_stochastic)
+        if not only_packs or "restored" in self.dtypes:
+            return usual
+        scheme = self.plans[0].scheme
+        if scheme.has_global_scale:
+            return "convert two levels"
+        return "convert narrow" if scheme.element.bits < 8 else usual
+
     def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> RowWalk:
-        usual = "measure" if stage == "measure" else "search" if self.searches else "convert"
-        usual = f"{usual} gated" if "up" in self.dtypes and usual != "search" else usual
-        values, threads = _WORKLOADS["small" if self.traits.is_small else usual]
+        values, threads = _WORKLOADS[self._workload(stage)]
         wanted = max(values * 2 // self.itemsize // width, 1)
         chunks = max(ceil_div(group or self.traits.length, width), 1)
         shared = min(self.run, group or self.run)  # Of a rotated run, by one team.
@@ -114,7 +131,8 @@ class Chooser:
             resident = 2 if self.itemsize > 2 else 4 if aligned else 3
             if self.fusion:
                 resident = min(resident, _RESIDENT_FUSED_TILES)
-            return max(resident - len(self.plans) * bool(self.run) - 2 * self.searches, 1)
+            resident -= len(self.plans) * bool(self.run) + 2 * self.searches
+            return max(resident - (self.is_stochastic and "restored" in self.dtypes), 1)
         if not walk.row_team or not aligned:
             return 0
         # A norm waits for its whole row, so other rows must be there to keep memory busy.

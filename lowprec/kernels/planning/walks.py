@@ -8,7 +8,7 @@ THREADS = 256
 TILE = 128
 MOST_VALUES_PER_THREAD = 64
 LONGEST_ROW_BLOCK = THREADS * MOST_VALUES_PER_THREAD  # Longer ones need a statistics pass.
-SMALLEST_FULL_TEAM = 8  # A smaller team that took several chunks each would scatter its accesses.
+_SHORTEST_STRETCH = 64  # Values side by side. With fewer, several chunks a thread would scatter.
 _MOST_LANES_TO_SHARE = 64  # Rows that take no more threads than this share a thread block.
 
 
@@ -90,6 +90,6 @@ def team_for(
     for each in range(1, MOST_VALUES_PER_THREAD // width + 1):
         team = max(1 << (ceil_div(chunks, each) - 1).bit_length(), least)
         if team <= (THREADS if whole_blocks else 32):
-            is_scattered = minds_scatter and each > 1 and team < SMALLEST_FULL_TEAM
+            is_scattered = minds_scatter and each > 1 and team * width < _SHORTEST_STRETCH
             choices.append((team * each, is_scattered, abs(each - wanted), team, each))
     return min(choices)[-2:]
