@@ -150,9 +150,23 @@ inline float rough_reciprocal(float value) {
     return value;
 }
 
-// Fetch a sector into the L2 cache, as the last thing that it would evict.
-inline void hold_in_cache(const void* address) {
-    if constexpr (ARCH >= 80) asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
+// Store, and make the sector the last thing that the L2 cache would evict.
+template <typename T> inline void store_and_hold(T* target, u32 bits) {
+    if constexpr (ARCH >= 80) {
+        u64 hint;
+        asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(hint));
+        if constexpr (sizeof(T) == 1)
+            asm volatile("st.global.L2::cache_hint.u8 [%0], %1, %2;"
+                         ::"l"(target), "r"(bits), "l"(hint));
+        else if constexpr (sizeof(T) == 2)
+            asm volatile("st.global.L2::cache_hint.u16 [%0], %1, %2;"
+                         ::"l"(target), "r"(bits), "l"(hint));
+        else
+            asm volatile("st.global.L2::cache_hint.u32 [%0], %1, %2;"
+                         ::"l"(target), "r"(bits), "l"(hint));
+    } else {
+        *target = bits;
+    }
 }
 
 // Whether this GPU converts to a float with E exponent and M mantissa bits, finite up to code TOP.

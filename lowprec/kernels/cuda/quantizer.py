@@ -61,7 +61,8 @@ struct Quantizer {
 
     Scale given_scale(Unsigned index) const {
         float offset = HAS_OFFSET ? job.operands.array<float>(GIVEN_OFFSET)[index] : 0;
-        return from_stored(read_scale_bits(job, GIVEN_SCALE, index), offset, global.step);
+        u32 stored = scale_bits(job.operands.array<u8>(GIVEN_SCALE), index);
+        return from_stored(stored, offset, global.step);
     }
 
     template <typename S> Scale given_scale(const Place& place) const {

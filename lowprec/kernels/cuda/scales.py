@@ -11,16 +11,18 @@ template <typename S> inline Unsigned scale_index(const Job& job, const Place& p
                           (Unsigned)place.row / SCALE_HEIGHT, place.group());
 }
 
-inline void write_scale_bits(const Job& job, int slot, Unsigned index, u32 stored) {
-    if (SCALE_DTYPE == BITS8) job.operands.array<u8>(slot)[index] = stored;
-    else if (SCALE_DTYPE == FLOAT32) job.operands.array<u32>(slot)[index] = stored;
-    else job.operands.array<u16>(slot)[index] = stored;
+// In the compact layout a tile writes a few bytes of each row's scales, and later tiles fill the
+// rest of their 32-byte sector. That is slow if the sector has left the cache in between.
+template <typename T> inline void write_bits(const Job& job, int slot, Unsigned index, u32 bits) {
+    T* target = job.operands.array<T>(slot) + index;
+    if (SIDES == 2 && !PADDED) store_and_hold(target, bits);
+    else *target = bits;
 }
 
-inline u32 read_scale_bits(const Job& job, int slot, Unsigned index) {
-    if (SCALE_DTYPE == BITS8) return job.operands.array<u8>(slot)[index];
-    if (SCALE_DTYPE == FLOAT32) return job.operands.array<u32>(slot)[index];
-    return job.operands.array<u16>(slot)[index];
+inline void write_scale_bits(const Job& job, int slot, Unsigned index, u32 stored) {
+    if (SCALE_DTYPE == BITS8) write_bits<u8>(job, slot, index, stored);
+    else if (SCALE_DTYPE == FLOAT32) write_bits<u32>(job, slot, index, stored);
+    else write_bits<u16>(job, slot, index, stored);
 }
 
 // Called for the first chunk of a block in each row. Walks cover padding rows too, and a row's
@@ -34,7 +36,7 @@ inline void store_scale(const Job& job, const Place& place, const Scale& scale) 
         return;
     Unsigned index = scale_index<S>(job, place);
     write_scale_bits(job, S::SCALE, index, !PADDED || row < extent.rows ? scale.stored : 0);
-    if (HAS_OFFSET) job.operands.array<float>(S::OFFSET)[index] = scale.offset;
+    if (HAS_OFFSET) write_bits<u32>(job, S::OFFSET, index, bits_of(scale.offset));
     if (PADDED && ORDER != COLUMN_MAJOR && group == extent.groups - 1) {
         // Padding ends at the next multiple of 4, and such entries are neighbours in both orders.
         for (int spare = 1; spare < 4; spare++)
@@ -55,7 +57,7 @@ struct StoredChunk {
         if (!place.count) return stored;
         Index tensor = tensor_of<S>(job, place);
         Unsigned index = PER_TENSOR ? tensor : scale_index<S>(job, place);
-        stored.scale = read_scale_bits(job, S::SCALE, index);
+        stored.scale = scale_bits(job.operands.array<u8>(S::SCALE), index);
         if (HAS_OFFSET) stored.offset = job.operands.array<float>(S::OFFSET)[index];
         if (HAS_GLOBAL_SCALE)
             stored.global_step = job.operands.array<float>(S::GLOBAL_SCALE)[tensor];

@@ -183,22 +183,6 @@ inline Statistics measure_square(const Tile& tile, const Input (&chunks)[DEPTH])
     return statistics;
 }
 
-// In the compact layout a tile writes a few bytes of each row's scales, and other tiles fill the
-// rest of their 32-byte sector. That is slow unless the sector is cached, so the first fetches it.
-template <typename S> inline void fetch_scales(const Tile& tile) {
-    if constexpr (S::AXIS && MEASURES_BLOCKS && !SQUARE && !FAKE && !PADDED) {
-        Place place = tile.place<S>(lane_across());  // A lane for each of the thread's rows.
-        place.column -= lane_across() * WIDTH;
-        if (lane_across() >= DEPTH || !place.count) return;
-        auto fetch = [&](int slot, int size) {
-            u8* first = tile.job.operands.array<u8>(slot) + scale_index<S>(tile.job, place) * size;
-            if ((u64)first % 32 < TILE / GROUP * size) hold_in_cache(first);
-        };
-        fetch(S::SCALE, SCALE_BYTES);
-        if (HAS_OFFSET) fetch(S::OFFSET, 4);
-    }
-}
-
 // In the order of `sum_in_pairs`. TEAM need not be a power of two.
 inline float sum_along_row(float error) {
     if constexpr ((TEAM & (TEAM - 1)) == 0) {
@@ -282,7 +266,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const Job& job = table.find(block);
     if (job.operands.is_noop()) return;
     Tile tile(job, block);
-    fetch_scales<Straight>(tile), fetch_scales<Turned>(tile);
     Input chunks[DEPTH];
     tile.load(chunks);
     Quantizer straight(job), turned = HADAMARD ? Quantizer(job, first_amax<Turned>(job)) : straight;
