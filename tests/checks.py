@@ -5,6 +5,8 @@ import reference
 from backends import host
 
 import lowprec as lp
+from lowprec import dispatch, interop
+from lowprec.core.operations import RoundWithFeedback
 
 FIELDS = ("data", "scale", "offset", "global_scale")
 POISON = 0x7F
@@ -96,3 +98,15 @@ class Poisoned:
     def assert_untouched(self):
         for buffer in map(host, self._buffers):
             assert (buffer.view(np.uint8) == POISON).all(), "an output was written"
+
+
+def rounded_with_feedback(backend, w, q, columns):
+    """GPTQ's kernel on some columns of w, under q's scales: their values and their errors."""
+    values = np.ascontiguousarray(w.T[columns], np.float32)
+    # One entry in each column, a power of two, leaves no sum whose order could matter.
+    feedback = np.eye(len(columns), k=-1, dtype=np.float32) / 2
+    inputs = values, values, feedback, columns.astype(np.int32), *q._arrays[1:]
+    arrays = list(map(backend.array, inputs))
+    framework, _ = interop.adopt(arrays[0])
+    device, operation = framework.describe(arrays[0]).device, RoundWithFeedback(q.format._scheme)
+    return dispatch.run(framework, device, operation, (*w.shape, len(columns)), *arrays)

@@ -9,14 +9,19 @@ from functools import partial
 import numpy as np
 import pytest
 from backends import CUPY, NUMPY
-from checks import Poisoned, assert_same_bits, assert_same_fields, assert_same_values
+from checks import (
+    Poisoned,
+    assert_same_bits,
+    assert_same_fields,
+    assert_same_values,
+    rounded_with_feedback,
+)
 from exact_fusions import safe_gates, small_integers
 from exact_products import assert_product
 from samples import sample
 
 import lowprec as lp
-from lowprec import dispatch, fused, interop
-from lowprec.core.operations import RoundWithFeedback
+from lowprec import fused
 
 pytestmark = pytest.mark.gpu
 
@@ -109,24 +114,20 @@ def test_searched_rotated_and_given(name, shape):
 def test_rotating_and_rounding_with_feedback():
     x, on_cpu = on_both((35, 131))
     assert_same_values(lp.amax(x, hadamard=32), lp.amax(on_cpu, hadamard=32))
-    q, rng = lp.quantize(on_cpu, "int3-g24-asym"), np.random.default_rng(0)
-    columns = rng.permutation(131)[:77].astype(np.int32)
-    values = on_cpu.T[columns].astype(np.float32)
-    # One entry in each column, a power of two, leaves no sum whose order could matter.
-    feedback = np.eye(77, k=-1, dtype=np.float32) / 2
-    inputs = values, values, feedback, columns, q.scale, q.offset
-
-    def outputs(backend):
-        arrays = list(map(backend.array, inputs))
-        framework, _ = interop.adopt(arrays[0])
-        operation, device = (
-            RoundWithFeedback(q.format._scheme),
-            framework.describe(arrays[0]).device,
-        )
-        return dispatch.run(framework, device, operation, (35, 131, 77), *arrays)
-
-    for got, wanted in zip(outputs(CUPY), outputs(NUMPY), strict=True):
+    q, columns = lp.quantize(on_cpu, "int3-g24-asym"), np.random.default_rng(0).permutation(131)
+    outcomes = (rounded_with_feedback(each, on_cpu, q, columns[:77]) for each in (CUPY, NUMPY))
+    for got, wanted in zip(*outcomes, strict=True):
         assert_same_values(got, wanted)
+
+
+@pytest.mark.parametrize("kind", ["ragged", "whole sectors"])
+@pytest.mark.parametrize("name", ["mxfp4", "int8-tensor"])
+@pytest.mark.parametrize("walks", ["large"], indirect=True)
+def test_pairs_and_stochastic_columns(name, kind):
+    x, on_cpu = on_both(*INPUTS[kind])
+    assert_same_pairs(lp.quantize_both(x, name), lp.quantize_both(on_cpu, name))
+    options = {"axis": -2, "rounding": "stochastic", "seed": 1}
+    assert_same_values(*(lp.fake_quantize(array, name, **options) for array in (x, on_cpu)))
 
 
 @pytest.mark.parametrize(
