@@ -1,22 +1,26 @@
-"""The ```python blocks of each page run on the CPU, in order, in an empty folder.
+"""The ```python blocks and `lowprec` commands of each page run on the CPU, in order, offline.
 
 A block that is another system's code, or needs a GPU, is fenced as ```py instead.
 """
 
+import importlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-
-import lowprec as lp
-import lowprec.compat
+from checkpoint_helpers import run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def each_page(having=bool):
+    return pytest.mark.parametrize("page", [*filter(having, PAGES)], ids=lambda page: page.name)
 
 
 def python_of(page):
@@ -26,17 +30,32 @@ def python_of(page):
         is_fence = line.startswith("```")
         lines.append(line if inside and not is_fence else "")
         inside = line == "```python" if is_fence else inside
-    return "\n".join(lines)
+    return "\n".join(lines).rstrip()
 
 
-@each_page
+def commands_of(page):
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    lines = re.findall(r"^lowprec (.*)", "".join(blocks), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def write_stand_in(folder):
+    """A small model under the Hub's name, since a folder of that name comes first."""
+    pytest.importorskip("transformers")
+    from architectures import write_small_model, write_tokenizer
+
+    write_tokenizer(write_small_model(folder / HUB_MODEL, "LlamaForCausalLM"))
+
+
+@each_page(python_of)
 def test_code_runs(page, tmp_path):
     code = python_of(page)
-    if not code.strip():
-        pytest.skip("the page has no Python")
+    if HUB_MODEL in code:
+        write_stand_in(tmp_path)
     environment = os.environ | {
         "PYTHONPATH": str(ROOT),
         "CUDA_VISIBLE_DEVICES": "",
+        "HF_HUB_OFFLINE": "1",
         "JAX_PLATFORMS": "cpu",
     }
     command = [sys.executable, "-c", code]
@@ -44,7 +63,20 @@ def test_code_runs(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@each_page
+@each_page(commands_of)
+@pytest.mark.filterwarnings("ignore")
+def test_commands_run(page, tmp_path, monkeypatch):
+    pytest.importorskip("compressed_tensors")
+    pytest.importorskip("matplotlib")
+    write_stand_in(tmp_path)
+    (tmp_path / "notes.txt").write_text(" ".join(f"w{n % 90}" for n in range(500)))
+    monkeypatch.chdir(tmp_path)
+    for command in commands_of(page):
+        outcome = run(*command)
+        assert outcome.status == 0, (command, outcome.err)
+
+
+@each_page()
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     for target, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
@@ -55,6 +87,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_api_page_covers_every_public_name():
+def test_every_page_and_example_is_linked():
+    readme, *others = (page.read_text("utf-8") for page in PAGES)
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in readme] == []
+    linked = re.findall(r"\]\(\.\./examples/(.*?)\)", "".join(others))
+    assert set(linked) == {script.name for script in (ROOT / "examples").glob("*.py")}
+
+
+@pytest.mark.parametrize("part", ["", ".checkpoints", ".compat", ".fused", ".jax", ".torch"])
+def test_the_api_page_lists_every_public_name(part):
+    if part in (".jax", ".torch"):
+        pytest.importorskip(part[1:])
     text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    assert [name for name in (*lp.__all__, *lowprec.compat.__all__) if name not in text] == []
+    (rows,) = re.findall(rf"^\| `lowprec{part}` \|(.*\n(?:\| \|.*\n)*)", text, re.MULTILINE)
+    names = importlib.import_module(f"lowprec{part}").__all__
+    assert set(re.findall(r"`(\w+)`", rows)) == set(names)
