@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+import lowprec  # For the methods that stand for its functions, once it has them.
 from lowprec import interop
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_choice, is_integer, read_shape
@@ -86,6 +87,9 @@ class QuantizedArray:
         return result
 
     def _placed(self, shape: Shape | None = None) -> Placement:
+        known = None if is_compiling() else self._placement
+        if known is not None and known.framework.current() is known.framework:
+            return known
         header, arrays = self._header, self._arrays
         framework, data = interop.adopt(arrays[0], "data")
         if framework.is_traced:  # The operator checks the arrays, when it sees the real ones.
@@ -162,7 +166,7 @@ class QuantizedArray:
     @property
     def T(self) -> "QuantizedArray":
         """The transpose of a matrix, over the same arrays."""
-        if len(self._arrays[0].shape) != 2:
+        if self._arrays[0].ndim != 2:
             raise ValueError(f"T is for matrices, but the shape is {self.shape}; see mT")
         return self.mT
 
@@ -192,10 +196,10 @@ class QuantizedArray:
         return self._derive(indexing.part(self._placed(), self._arrays, key))
 
     def __matmul__(self, other: Any) -> Any:
-        return _matmul()(self, other)
+        return lowprec.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return _matmul()(other, self)
+        return lowprec.matmul(other, self)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
@@ -211,7 +215,7 @@ class QuantizedArray:
 
             dynamo.mend_reflected_matmul()
         a, b = args[::-1] if name == "__rmatmul__" else args
-        return _matmul()(a, b, **(kwargs or {}))
+        return lowprec.matmul(a, b, **(kwargs or {}))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -233,8 +237,6 @@ class QuantizedArray:
 
     def dequantize(self, dtype: Any = None, *, out: Any = None) -> Any:
         """The values, in the input's framework, device and shape, and by default its dtype."""
-        import lowprec
-
         return lowprec.dequantize(self, dtype, out=out)
 
     def with_scale_layout(self, layout: str) -> "QuantizedArray":
@@ -272,12 +274,6 @@ class QuantizedArray:
             f"QuantizedArray(format='{self.format}', shape={shape}, dtype='{self.dtype}', "
             f"axis={self.axis}, scale_layout='{self.scale_layout}')"
         )
-
-
-def _matmul() -> Any:
-    import lowprec
-
-    return lowprec.matmul
 
 
 def unpickle(

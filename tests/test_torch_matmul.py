@@ -183,7 +183,7 @@ def test_a_layer_hands_the_right_addresses_on(kernel_patch, recipe, tokens):
 
     def host_call(*arguments):
         def launch(row, stream, memory):
-            views = [call._memory._view(*slot) for slot in call._slots.inputs + call._slots.outputs]
+            views = call._memory._views
             slots = [*map(array_at, row, views), *row[len(views) :]]
             by_address.append(cpu.run(call._tasks, call._slots.named(slots)))
 

@@ -24,4 +24,4 @@ class Fusion:
         own = {"up": x, "residual": x, "row_factors": Field(x.shape, "float32")}
         if self.normalizes:
             own["weight"] = Field(x.shape[-1:], named["weight"].dtype)
-        return {name: field for name, field in own.items() if name in named}
+        return {name: field for name, field in own.items() if name in named} | {"summed": x}

@@ -6,7 +6,6 @@ import math
 from typing import Literal, NamedTuple, TypeVar
 
 from lowprec.core import dtypes
-from lowprec.core.elements import IntElement
 from lowprec.core.scheme import Scheme
 
 FIELD_NAMES = ("data", "scale", "offset", "global_scale")
@@ -26,7 +25,7 @@ def round_up(count: int, step: int) -> int:
 
 
 def packed_bytes(count: int, bits: int) -> int:
-    return ceil_div(count * bits, 8)
+    return (count * bits + 7) // 8
 
 
 def move_to_end(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
@@ -103,10 +102,6 @@ class ScaleGrid(NamedTuple):
     height: int = 1  # Rows of data for each row of scales.
 
     @classmethod
-    def compact(cls, rows: int, columns: int, height: int = 1) -> "ScaleGrid":
-        return cls("row_major", rows, columns, rows, columns, height)
-
-    @classmethod
     def blocked(cls, rows: int, columns: int) -> "ScaleGrid":
         """cuBLAS's tiles of 128 × 4 one-byte scales."""
         return cls("blocked", rows, columns, round_up(rows, 128), round_up(columns, 4))
@@ -154,43 +149,33 @@ class Plan(NamedTuple):
 
     def stacked_fields(self, dims: int) -> dict[str, Field]:
         """The same where results were stacked, each with its own tensor-wide scale."""
-        name = self.scheme.tensor_wide_field
-        return self.fields | ({name: Field(self.data.shape[:dims], "float32")} if name else {})
+        fields = self.fields
+        if dims and (name := self.scheme.tensor_wide_field):
+            fields[name] = Field(self.data.shape[:dims], "float32")
+        return fields
 
 
 def make_plan(scheme: Scheme, shape: Shape, axis: int, scale_layout: str) -> Plan:
     """Plan a result. `axis` is negative and in range; sizes may be symbolic."""
-    *leading, length = move_to_end(shape, axis)
-    rows = leading[-1] if leading else 1
-    height, group = scheme.block_rows, scheme.block_columns
-    columns = ceil_div(length, group) if group else 1
-    grid = ScaleGrid.compact(ceil_div(rows, height), columns, height)
-    is_integer = isinstance(scheme.element, IntElement)
-    is_compact = scale_layout == "compact" or not scheme.has_gemm_layout
-    if not is_compact:
-        grid = _gemm_grid(scheme, grid, rows)
-
-    if scheme.is_per_tensor:
-        scale_shape: Shape = ()
-    elif is_compact and not leading:
-        scale_shape = (columns,)
+    *leading, length = shape if axis == -1 else move_to_end(shape, axis)
+    data_rows, height, group = leading[-1] if leading else 1, scheme.block_rows, scheme.block_columns
+    rows, columns = ceil_div(data_rows, height), ceil_div(length, group) if group else 1
+    if is_compact := scale_layout == "compact" or not scheme.has_gemm_layout:
+        grid = ScaleGrid("row_major", rows, columns, rows, columns, height)
+        scale_shape = (*leading[:-1], rows, columns) if leading else (columns,)
     else:
+        grid = _gemm_grid(scheme, rows, columns, data_rows)
         scale_shape = (*leading[:-1], *grid.shape)
-    data = Field(
-        (*leading, packed_bytes(length, scheme.element.bits)),
-        "int8" if is_integer and scheme.element.bits == 8 else "uint8",
-    )
-    return Plan(
-        scheme, shape, axis, grid, is_compact, data, Field(scale_shape, scheme.scale_storage)
-    )
+    data = Field((*leading, packed_bytes(length, scheme.element.bits)), scheme.data_storage)
+    scale = Field(() if scheme.is_per_tensor else scale_shape, scheme.scale_storage)
+    return Plan(scheme, shape, axis, grid, is_compact, data, scale)
 
 
-def _gemm_grid(scheme: Scheme, compact: ScaleGrid, data_rows: int) -> ScaleGrid:
-    rows, columns = compact.rows, compact.columns
+def _gemm_grid(scheme: Scheme, rows: int, columns: int, data_rows: int) -> ScaleGrid:
     if scheme.scale_storage == "uint8":
         return ScaleGrid.blocked(data_rows, columns)
     if scheme.is_square:
-        return ScaleGrid("row_major", rows, columns, rows, round_up(columns, 4), compact.height)
+        return ScaleGrid("row_major", rows, columns, rows, round_up(columns, 4), scheme.block_rows)
     return ScaleGrid("column_major", rows, columns, round_up(rows, 4), columns)
 
 

@@ -48,6 +48,12 @@ class Operation:
         return tuple(name for name in self.operands if OPERANDS[name].kind == "values")
 
     @cached_property
+    def value_dtypes(self) -> dict[str, str]:
+        """Those of the strided operands, which no size changes."""
+        fields = self.fields((0, 0), self.plans((0, 0)))
+        return {name: fields[name].dtype for name in self.strided}
+
+    @cached_property
     def wide(self) -> tuple[str, ...]:
         """The operands for whose alignment a kernel is compiled."""
         return tuple(name for name in self.operands if OPERANDS[name].kind in ("values", "codes"))
@@ -118,12 +124,14 @@ class Quantize(Operation):
         return tuple([make_plan(self.scheme, shape, axis, self.scale_layout) for axis in self.axes])
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
-        outputs = [Field(shape, self.restored)] if self.restored else []
-        for plan in () if self.restored else plans:
-            outputs += plan.stacked_fields(self.stacked_dims).values()
-        x = Field(shape, self.dtype)
-        outputs += [x] * (self.outputs[-1] == "summed")
-        named = dict(zip(self.outputs, outputs, strict=True), x=x) | self._given_fields
+        named = {"x": Field(shape, self.dtype), **self._given_fields}
+        if self.restored:
+            named["restored"] = Field(shape, self.restored)
+        else:
+            named |= plans[0].stacked_fields(self.stacked_dims)
+            for plan in plans[1:]:
+                own = plan.stacked_fields(self.stacked_dims)
+                named |= {field_operand(name, 1): field for name, field in own.items()}
         if self.fusion:
             named |= self.fusion.fields(named)
         if self.stacked_dims and "amax" in named:

@@ -1,10 +1,12 @@
 """Operations joined with sizes, and the order in which their operands are handed over."""
 
 import functools
+import math
 from itertools import zip_longest
 from typing import Any
 
-from lowprec.core.layout import Field, Plan, Shape, contiguous_strides
+from lowprec.core.dtypes import itemsize
+from lowprec.core.layout import Field, Plan, Shape, contiguous_strides, reach_of
 from lowprec.core.operations import Operation
 
 
@@ -27,6 +29,12 @@ class Task:
     @property
     def outputs(self) -> list[Field]:
         return [self.fields[name] for name in self.operation.outputs]
+
+    def reach(self, name: str) -> int:
+        """How many bytes an operand covers from its address on."""
+        shape, dtype = self.fields[name]
+        count = reach_of(shape, self.strides[name]) if name in self.strides else math.prod(shape)
+        return count * itemsize(dtype)
 
 
 class Slots:

@@ -9,7 +9,6 @@ from typing import Any
 from lowprec import cpu, kernels
 from lowprec.core.layout import HOST
 from lowprec.core.tasks import Task, slots_for
-from lowprec.dispatch.caching import SIGNATURES
 from lowprec.dispatch.call import Call, Request
 from lowprec.dispatch.memory import MemoryCheck
 from lowprec.interop import Framework, is_compiling, untraced
@@ -23,17 +22,24 @@ class DirectCall(Call):
         requests: Sequence[Request],
         indices: Sequence[int] = (),
     ) -> None:
-        self._framework, self._device = framework, device
+        self._framework, self._device, self._indices = framework, device, indices
         self._tasks = tasks = list(starmap(Task, requests))
         self._slots = slots = slots_for(tuple([task.operation for task in tasks]))
-        self._memory = MemoryCheck(framework, tasks, slots, indices)
+        self._input_bytes = [tasks[index].reach(name) for index, name in slots.inputs]
         self._allocate = framework.allocator(
             [tasks[index].fields[name] for index, name in slots.outputs], device
         )
         self.launcher = None if device == HOST else kernels.Launcher(tasks, slots, device)
 
+    @functools.cached_property
+    def _memory(self) -> MemoryCheck:
+        return MemoryCheck(self._framework, self._tasks, self._slots, self._indices)
+
     def check(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> None:
-        self._memory.addresses(inputs, outputs)
+        if outputs is None:
+            self._memory.refuse_freed(inputs)
+        else:
+            self._memory.claim(inputs, outputs)
 
     def run(
         self,
@@ -43,40 +49,22 @@ class DirectCall(Call):
     ) -> Sequence[Any]:
         if is_compiling():  # After a graph break. A graph cannot see writes through a pointer.
             return untraced(self.run, inputs, outputs, numbers)
-        framework, addresses = self._framework, self._memory.addresses(inputs, outputs)
-        if outputs is None:
+        framework = self._framework
+        if outputs is not None:
+            row: Any = self._memory.claim(inputs, outputs)
+        else:
+            if (row := framework.addresses(inputs, self._input_bytes)) is None:
+                self._memory.refuse_freed(inputs)
             outputs = self._allocate()
-            addresses += map(framework.address, outputs)
+            row += map(framework.address, outputs)
         if self.launcher:
-            addresses += numbers
-            self.launcher.run(addresses, framework.stream(self._device), framework)
+            row += numbers
+            self.launcher.run(row, framework.stream(self._device), framework)
         else:
             row = [*map(framework.to_numpy, (*inputs, *outputs)), *numbers]
             run = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else cpu.run
             run(self._tasks, self._slots.named(row), framework.host_matmul)
         return outputs
-
-    def repeater(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        """`run` for inputs whose addresses recur, as a layer's do. Their memory is checked once.
-
-        A storage that is freed or shrinks also moves. Asking for its size is a fifth of a call.
-        """
-        if self.launcher is None:
-            return self.run
-        framework, device, allocate = self._framework, self._device, self._allocate
-        address, launch, cleared = framework.address, self.launcher.run, set[tuple[int, ...]]()
-
-        def run(inputs: Sequence[Any]) -> Sequence[Any]:
-            if (addresses := tuple(map(address, inputs))) not in cleared:
-                self.check(inputs, None)
-                if len(cleared) == SIGNATURES:
-                    cleared.clear()
-                cleared.add(addresses)
-            outputs = allocate()
-            launch([*addresses, *map(address, outputs)], framework.stream(device), framework)
-            return outputs
-
-        return run
 
 
 @functools.cache

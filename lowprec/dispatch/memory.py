@@ -1,10 +1,7 @@
 """Refusing memory that is gone, and outputs that would overwrite what is still needed."""
 
-import functools
 import math
 from collections.abc import Sequence
-from itertools import starmap
-from operator import lt
 from typing import Any
 
 import numpy as np
@@ -26,54 +23,34 @@ class MemoryCheck:
         self, framework: Framework, tasks: Sequence[Task], slots: Slots, indices: Sequence[int]
     ) -> None:
         self._framework, self._tasks, self._slots, self._indices = framework, tasks, slots, indices
-        self._input_bytes = list(starmap(self._reach, slots.inputs))
-        self._cleared: list[int] = []  # The inputs' and outputs' addresses that last passed.
+        arrays = [*slots.inputs, *slots.outputs]
+        self._views = [_view(tasks[index], name) for index, name in arrays]
+        self._bytes = [tasks[index].reach(name) for index, name in arrays]
+        self._bytes_before = list(map(_reach_back, self._views))
+        for index, name in slots.outputs:
+            if name in tasks[index].strides:
+                refuse_shared_elements(_view(tasks[index], name))
+        self._cleared: list[int] = []  # The addresses that last passed.
 
-    def addresses(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> list[int]:
-        """Those of the inputs and of any outputs, which are then claimed."""
-        framework = self._framework
-        if outputs is None:
-            arrays, needed = inputs, self._input_bytes
-        else:
-            arrays, needed = [*inputs, *outputs], self._all_bytes
-        addresses = list(map(framework.address, arrays))
-        if addresses != self._cleared or outputs is None:  # A storage that shrinks also moves.
-            capacities = framework.capacities(arrays)
-            if capacities and (any(map(lt, capacities, needed)) or 0 in addresses):
-                self._refuse_freed(addresses, capacities, needed)
-            if outputs is None:
-                return addresses
+    def claim(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[int]:
+        """The addresses of them all, once it is safe to overwrite the caller's outputs."""
+        addresses = list(map(self._framework.address, (*inputs, *outputs)))
+        if addresses != self._cleared:  # A storage that shrinks also moves.
+            self.refuse_freed([*inputs, *outputs])
             self._refuse_overlaps(addresses)
             self._cleared = addresses.copy()
-        framework.claim(outputs)
+        self._framework.claim(outputs)
         return addresses
 
-    def _view(self, index: int, name: str) -> View:
-        task = self._tasks[index]
-        shape, dtype = task.fields[name]
-        return View(dtype, shape, task.strides.get(name) or contiguous_strides(shape), HOST)
-
-    def _reach(self, index: int, name: str) -> int:
-        task = self._tasks[index]
-        shape, dtype = task.fields[name]
-        count = reach_of(shape, task.strides[name]) if name in task.strides else math.prod(shape)
-        return count * dtypes.itemsize(dtype)
-
-    @functools.cached_property
-    def _all_bytes(self) -> list[int]:
-        for index, name in self._slots.outputs:
-            if name in self._tasks[index].operation.strided:
-                refuse_shared_elements(self._view(index, name))
-        return self._input_bytes + list(starmap(self._reach, self._slots.outputs))
-
-    @functools.cached_property
-    def _bytes_before(self) -> list[int]:
-        """How far each array goes back from its address, by negative strides."""
-        views = [self._view(*slot) for slot in (*self._slots.inputs, *self._slots.outputs)]
-        return [
-            max(reach_of(shape, tuple(-step for step in strides)) - 1, 0) * dtypes.itemsize(dtype)
-            for dtype, shape, strides, _ in views
-        ]
+    def refuse_freed(self, arrays: Sequence[Any]) -> None:
+        if self._framework.addresses(arrays, self._bytes) is not None:
+            return
+        for place, (array, nbytes) in enumerate(zip(arrays, self._bytes, strict=False)):
+            if self._framework.addresses([array], [nbytes]) is None:
+                raise ValueError(
+                    f"the storage of {self._label(place)} was freed or shrunk, and no longer has "
+                    f"the {nbytes} bytes that it needs"
+                )
 
     def _label(self, place: int) -> str:
         index, name = self._slots.all[place]
@@ -82,16 +59,8 @@ class MemoryCheck:
             return f"out{which}"
         return f"xs{which}" if which and name == "x" else name.removeprefix("given_")
 
-    def _refuse_freed(self, addresses: list[int], capacities: list[int], needed: list[int]) -> None:
-        for place, nbytes in enumerate(needed):
-            if nbytes and (capacities[place] < nbytes or not addresses[place]):
-                raise ValueError(
-                    f"the storage of {self._label(place)} was freed or shrunk: it needs {nbytes} "
-                    f"bytes, and has {capacities[place] if addresses[place] else 0}"
-                )
-
     def _refuse_overlaps(self, addresses: list[int]) -> None:
-        ranges = zip(addresses, self._bytes_before, self._all_bytes, strict=True)
+        ranges = zip(addresses, self._bytes_before, self._bytes, strict=True)
         spans = sorted([(at - back, at + on, n) for n, (at, back, on) in enumerate(ranges) if on])
         open_spans: list[tuple[int, int]] = []
         for start, end, place in spans:
@@ -104,9 +73,7 @@ class MemoryCheck:
     def _refuse_pair(self, first: int, second: int, addresses: list[int]) -> None:
         """`second` is an output, and the two lie in the same stretch of memory."""
         (index, name), (out_index, out_name) = self._slots.all[first], self._slots.all[second]
-        one, out = (
-            array_at(addresses[n], self._view(*self._slots.all[n])) for n in (first, second)
-        )
+        one, out = (array_at(addresses[n], self._views[n]) for n in (first, second))
         is_same = addresses[first] == addresses[second] and _walk(one) == _walk(out)
         # Each value is read before it is written, and both directions agree on a tensor's scale.
         is_in_place = (name, out_name) in _IN_PLACE
@@ -126,6 +93,17 @@ class MemoryCheck:
             f"{out_label} overlaps {label}, so values would be overwritten before they are read; "
             f"pass {f'{name} itself or ' * is_in_place}separate memory"
         )
+
+
+def _view(task: Task, name: str) -> View:
+    shape, dtype = task.fields[name]
+    return View(dtype, shape, task.strides.get(name) or contiguous_strides(shape), HOST)
+
+
+def _reach_back(view: View) -> int:
+    """How many bytes an array goes back from its address, by negative strides."""
+    backwards = tuple([-step for step in view.strides])
+    return max(reach_of(view.shape, backwards) - 1, 0) * dtypes.itemsize(view.dtype)
 
 
 # The arrays below have real addresses, perhaps a GPU's. They are reasoned about and never read.

@@ -18,7 +18,7 @@ from lowprec.engine.options import NO_OPERANDS, Operands, Options, plain_format,
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, is_compiling, untraced
 from lowprec.quantized import QuantizedArray
-from lowprec.results.placement import Header, Placement, check_axis, negative_axis
+from lowprec.results.placement import Header, Placement, check_axis, field_names, negative_axis
 from lowprec.state import DelayedScaling, unbind
 
 BOTH = (-1, -2)
@@ -62,7 +62,8 @@ def plan_cast(
     if len(shape) < len(axes):
         needed = "both directions need two" if len(axes) > 1 else "it needs one"
         raise ValueError(f"x has shape {shape}; {needed} or more dimensions")
-    axes = tuple([negative_axis(axis, shape) for axis in axes])
+    if axes not in ((-1,), BOTH):
+        axes = tuple([negative_axis(axis, shape) for axis in axes])
     dims = _stacked_dims(format, len(shape), axes, batch_dims) if batch_dims else 0
     restored_dtype = restored and restored.dtype
     fusion: tuple[str, float] | None = None
@@ -73,10 +74,17 @@ def plan_cast(
     operation = _operation(format, dtype, axes, *settings)
     if restored:
         return Cast(Request(operation, shape, (x.strides, restored.strides)), ())
-    format = format_of(format)
-    headers = [Header.of(format, dtype, shape, axis, scale_layout) for axis in axes]
-    placements = [Placement(header, shape, framework, x.device, dims) for header in headers]
-    return Cast(Request(operation, shape, strides), tuple(placements))
+    placements: tuple[Placement, ...] = ()
+    for axis in axes:
+        header = _header(framework, format, dtype, axis, scale_layout, shape[axis])
+        placements += (Placement(header, shape, framework, x.device, dims),)
+    return Cast(Request(operation, shape, strides), placements)
+
+
+@prepared
+def _header(framework: Framework, format: Format | str, *settings: Any) -> Header:
+    dtype, axis, scale_layout, length = settings
+    return Header(format_of(format), dtype, axis, scale_layout, length, field_names(format))
 
 
 @constant

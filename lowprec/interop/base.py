@@ -138,9 +138,9 @@ class Framework(ABC):
 
     address: Callable[[Any], int]
 
-    def capacities(self, arrays: Sequence[Any]) -> list[int] | None:
-        """The bytes from each array's address on, where memory can be freed under an array."""
-        return None
+    def addresses(self, arrays: Sequence[Any], needed: Sequence[int]) -> list[int] | None:
+        """None if an array has fewer bytes than are needed, since its memory was freed or shrunk."""
+        return list(map(self.address, arrays))
 
     def claim(self, arrays: Sequence[Any]) -> None:  # noqa: B027
         """Announce that the caller's arrays will be overwritten; raise if they cannot be."""

@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import starmap
-from operator import attrgetter, mul, sub
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,9 @@ from lowprec.interop.numpy import array_at
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SAME_SIZE_INTEGER = {1: "uint8", 2: "int16"}
-_SHAPE, _DTYPE, _DEVICE, _ITEMSIZE = map(attrgetter, ("shape", "dtype", "device", "itemsize"))
+_SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
 _dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_guards: Any = torch._C._dynamo.guards
 _new_view = functools.partial(tuple.__new__, View)  # Half the time of View(...).
 
 
@@ -34,8 +35,7 @@ def is_current(device: int) -> bool:
 
 def signature_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Dynamo's own test that tensors are like these in all but their values and addresses."""
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _is_foreign_to_numpy(dtype: str) -> bool:
@@ -91,6 +91,8 @@ class PyTorch(Framework):
     has_quick_product = True
     address = staticmethod(Tensor.data_ptr)
     claim = staticmethod(torch._C._increment_version)
+    if hasattr(torch._C, "_cuda_getCurrentRawStream"):  # The public way takes as long as a launch.
+        stream = staticmethod(torch._C._cuda_getCurrentRawStream)
 
     def adapter_for(self, array: Any) -> Framework | None:
         if isinstance(array, FakeTensor | FunctionalTensor):
@@ -172,7 +174,8 @@ class PyTorch(Framework):
         return array.view(DTYPES[dtype])
 
     def backed(self, array: Any) -> Any:
-        if self.capacities([array])[0] < reach_of(array.shape, array.stride()) * array.itemsize:
+        needed = reach_of(array.shape, array.stride()) * array.itemsize
+        if not (array.is_meta or self.addresses([array], [needed])):
             raise ValueError("the tensor's storage was freed or shrunk, so its values are gone")
         return array
 
@@ -217,12 +220,16 @@ class PyTorch(Framework):
             return _StraightThrough.apply(out, x, functools.partial(function, out))
         return function(out)
 
-    def capacities(self, arrays: Sequence[Any]) -> list[int]:
-        sizes = list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, arrays)))
-        if any(offsets := list(map(Tensor.storage_offset, arrays))):
-            left = map(sub, sizes, map(mul, offsets, map(_ITEMSIZE, arrays)))
-            return [nbytes if nbytes > 0 else 0 for nbytes in left]  # An empty view may lie beyond.
-        return sizes
+    def addresses(self, arrays: Sequence[Any], needed: Sequence[int]) -> list[int] | None:
+        found = []
+        for place, array in enumerate(arrays):
+            found.append(address := array.data_ptr())
+            room = array.untyped_storage().nbytes() if address else 0
+            if offset := array.storage_offset():
+                room -= offset * array.itemsize
+            if room < needed[place] > 0:  # An empty view may lie beyond the end.
+                return None
+        return found
 
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
         wanted = [(shape, contiguous_strides(shape), DTYPES[dtype]) for shape, dtype in fields]
@@ -230,7 +237,7 @@ class PyTorch(Framework):
         def allocate() -> list[Any]:
             if device != HOST and torch._C._cuda_getDevice() == device:
                 # Inductor's own way, in half the time. It takes no device but the current one.
-                return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, wanted))
+                return list(starmap(_guards._empty_strided_cuda, wanted))
             where = device_label(device)
             return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
 
@@ -242,10 +249,6 @@ class PyTorch(Framework):
     def assign(self, array: Any, values: np.ndarray) -> None:
         with torch.inference_mode(array.is_inference()):
             array.copy_(self.from_numpy(values, HOST))
-
-    def stream(self, device: int) -> int:
-        # The public torch.cuda.current_stream() takes as long as a launch.
-        return torch._C._cuda_getCurrentRawStream(device)
 
 
 def _records_before_dispatch() -> bool:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from operator import itemgetter, lt
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -154,9 +154,8 @@ class _Stage:
         """Where the products need nothing padded or dequantized."""
         if self._gemms is None:
             return self._by_tensor(tensors)
-        row = list(map(Tensor.data_ptr, tensors))
-        is_plain = math.gcd(ALIGNMENT, *row) == ALIGNMENT and is_current(self._device)
-        if not is_plain or any(map(lt, FRAMEWORK.capacities(tensors), self._needed)):
+        row = FRAMEWORK.addresses(tensors, self._needed)
+        if not row or math.gcd(ALIGNMENT, *row) != ALIGNMENT or not is_current(self._device):
             return self._by_tensor(tensors)
         outputs, stream = self._allocate(), FRAMEWORK.stream(self._device)
         row += map(Tensor.data_ptr, outputs)

@@ -1,69 +1,49 @@
 """Strided arrays as batches of matrices, and the sizes that a launch is told."""
 
+import functools
 import math
 import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lowprec.core import dtypes
-from lowprec.core.layout import Plan, Shape, round_up
+from lowprec.core.layout import Plan, Shape
+from lowprec.core.operations import Operation
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning.walks import LONGEST_ROW_BLOCK, TILE, Extent, Grid
 
 SMALL_ARRAY = 1 << 19  # A smaller one is spread over more multiprocessors.
 NARROW_LIMIT = 1 << 29  # Below it, a count times the bits of a code still fits 32 bits.
 
-
 Axis = tuple[int, Shape]  # A size, and a stride for each view.
+Frame = tuple[Sequence[Axis], Axis, Axis]  # Views of one shape as `[batch..., rows, columns]`.
 
 
-class Frame(NamedTuple):
-    """Views of one shape as `[batch..., rows, columns]`, in as few dimensions as can be."""
+def frame_of(shape: Shape, strides: Iterable[Shape], axis: int, keep_matrices: bool) -> Frame:
+    """With `axis` last. Unless `keep_matrices`, rows may run on from matrix to matrix."""
+    axes = list(zip(shape, zip(*strides, strict=True), strict=True))
+    columns = axes.pop(axis)
+    if keep_matrices and axes:
+        return _merge(axes[:-1]), axes[-1], columns
+    *batch, rows = _merge(axes) or [(1, (0,) * len(columns[1]))]
+    return batch, rows, columns
 
-    batch: Sequence[Axis]
-    rows: Axis
-    columns: Axis
 
-    @classmethod
-    def of(cls, shape: Shape, strides: Iterable[Shape], axis: int, keep_matrices: bool) -> "Frame":
-        """With `axis` last. Unless `keep_matrices`, rows may run on from matrix to matrix."""
-        axes = list(zip(shape, zip(*strides, strict=True), strict=True))
-        columns = axes.pop(axis)
-        if keep_matrices and axes:
-            return cls(_merge(axes[:-1]), axes[-1], columns)
-        *batch, rows = _merge(axes) or [(1, (0,) * len(columns[1]))]
-        return cls(batch, rows, columns)
+def in_memory_order(shape: Shape, strides: Shape, stacked_dims: int) -> Frame:
+    """For a reduction within each stacked tensor, which need not care for order or repeats."""
+    axes = [(size, (step,)) for size, step in zip(shape, strides, strict=True)]
+    inner = sorted(axes[stacked_dims:], key=lambda axis: -abs(axis[1][0]))
+    merged = _merge([(size, steps) for size, steps in inner if steps[0] or not size])
+    *outer, columns = merged or [(1, (0,))]
+    *batch, rows = _merge([*axes[:stacked_dims], *outer]) or [(1, (0,))]
+    return batch, rows, columns
 
-    @classmethod
-    def in_memory_order(cls, shape: Shape, strides: Shape, stacked_dims: int = 0) -> "Frame":
-        """For a reduction within each stacked tensor, which need not care for order or repeats."""
-        axes = [(size, (step,)) for size, step in zip(shape, strides, strict=True)]
-        inner = sorted(axes[stacked_dims:], key=lambda axis: -abs(axis[1][0]))
-        merged = _merge([(size, steps) for size, steps in inner if steps[0] or not size])
-        *outer, columns = merged or [(1, (0,))]
-        *batch, rows = _merge([*axes[:stacked_dims], *outer]) or [(1, (0,))]
-        return cls(batch, rows, columns)
 
-    def flattened(self) -> "Frame":
-        """As one long row, if memory allows."""
-        merged = _merge([self.rows, self.columns])
-        if self.batch or len(merged) != 1:
-            return self
-        return Frame((), (1, self.rows[1]), merged[0])
-
-    def runs_down_columns(self) -> tuple[bool, ...]:
-        """For each view, whether neighbours in memory are nearer to one column than to one row."""
-        _, (rows, downs), (columns, acrosses) = self
-        is_matrix, steps = rows > 1 and columns > 1, zip(acrosses, downs, strict=True)
-        return tuple([is_matrix and 1 != abs(across) > abs(down) for across, down in steps])
-
-    def strides(self, view: int, turned: bool) -> list[int]:
-        """Column, row and batch strides. A dimension that is never stepped along gets tidy ones."""
-        (rows, downs), (columns, acrosses) = (self.columns, self.rows) if turned else self[1:]
-        strides = [acrosses[view] if columns > 1 else 1, downs[view] if rows > 1 else 0]
-        for _, steps in self.batch:
-            strides.append(steps[view])
-        return strides
+def flattened(frame: Frame) -> Frame:
+    """As one long row, if memory allows."""
+    batch, rows, columns = frame
+    merged = _merge([rows, columns])
+    return frame if batch or len(merged) != 1 else ((), (1, rows[1]), merged[0])
 
 
 def _merge(axes: Sequence[Axis]) -> list[Axis]:
@@ -92,8 +72,36 @@ class Traits(NamedTuple):
     is_stacked: bool  # Whether there are several tensor-wide scales.
 
 
+@functools.lru_cache(maxsize=4096)
+def _access(
+    operation: Operation, may_turn: bool, views: int, acrosses: Shape, downs: Shape, *batch: Axis
+) -> tuple[tuple[bool, ...], tuple[int, ...], bool, int]:
+    """Which views are turned, all their strides, whether those keep 16 bytes whole, and the most.
+
+    A dimension that is never stepped along comes with no strides, and gets tidy ones.
+    """
+    may_turn = may_turn and bool(acrosses and downs)
+    pairs = list(zip(acrosses or (1,) * views, downs or (0,) * views, strict=True))
+    turned = tuple([may_turn and 1 != abs(across) > abs(down) for across, down in pairs])
+    if getattr(operation, "fusion", None):  # Its other arrays must be loaded as x is.
+        turned = turned[:1] * views
+    strides = [
+        (*(pair[::-1] if turned[view] else pair), *[steps[view] for _, steps in batch])
+        for view, pair in enumerate(pairs)
+    ]
+    is_aligned = all(
+        own[0] == 1 and math.gcd(*own[1:]) * dtypes.itemsize(dtype) % 16 == 0
+        for own, (name, dtype) in zip(strides, operation.value_dtypes.items(), strict=False)
+        if name != "row_factors"  # A row's factor is one number, which needs no wide access.
+    )
+    every = sum(strides, ())
+    return turned, every, is_aligned, max(map(abs, every))
+
+
 class Framing:
     """A task laid out for the row and tile kernels. Each view and result is straight or turned."""
+
+    __slots__ = ("_sizes", "extents", "matrices", "tensors", "traits")
 
     def __init__(
         self,
@@ -102,60 +110,58 @@ class Framing:
         aligned: bool,
         plans: Sequence[Plan] = (),
         keep_matrices: bool = False,
-        is_tiled: bool = False,
-        turned: tuple[bool, ...] = (False,),
-        loads_turned: bool = False,
+        needs_tiles: bool = False,
+        may_turn: bool = False,
     ) -> None:
         """`aligned` says that the arrays of values and of codes start at multiples of 16 bytes."""
-        batch, (rows, _), (columns, _) = frame
-        self.batch = [size for size, _ in batch]
-        self.matrices = matrices = math.prod(self.batch)
-        stacked_dims = task.operation.stacked_dims
-        stored = task.plans[0].stored_shape if stacked_dims else ()
-        self.tensors = math.prod(stored[:stacked_dims])
-        self.rows_per_tensor = matrices * rows // (self.tensors or 1)
-        self.strides: list[int] = []
-        for view, is_turned in enumerate(turned):
-            self.strides += (strides := frame.strides(view, is_turned))
-            # A row's factor is one number, which needs no wide access.
-            if task.strides and (name := task.operation.strided[view]) != "row_factors":
-                steps = math.gcd(*strides[1:]) * dtypes.itemsize(task.fields[name].dtype)
-                aligned = aligned and strides[0] == 1 and steps % 16 == 0
+        operation, (batch, (rows, downs), (columns, acrosses)) = task.operation, frame
+        steps = acrosses if columns > 1 else (), downs if rows > 1 else ()
+        turned, strides, is_whole, farthest = _access(
+            operation, may_turn, len(downs), *steps, *batch
+        )
+        counts = [size for size, _ in batch] if batch else []
+        self.matrices = matrices = math.prod(counts)
+        self.tensors = tensors = 1
+        if operation.stacked_dims:
+            self.tensors = tensors = math.prod(task.plans[0].stored_shape[: operation.stacked_dims])
+            counts.append(tensors)
+        self._sizes = matrices * rows // (tensors or 1), matrices, *counts, *strides
 
-        size = matrices * rows * columns
-        group = (plans[0].scheme.block_columns or 0) if plans else 0
-        largest = max(size, rows, columns, group, self.tensors, *map(abs, self.strides))
-        self.extents: list[Extent] = [(rows, columns, 0, 0, 0), (columns, rows, 0, 0, 0)]
-        del self.extents[1 + is_tiled :]
-        for direction, plan in enumerate(plans):
-            height, length, *_ = self.extents[direction]
+        size, is_tiled = matrices * rows * columns, needs_tiles or True in turned
+        group = plans[0].scheme.block_columns or 0 if plans else 0
+        largest = max(size, rows, columns, group, tensors, farthest)
+        extents: list[Extent] = []
+        height, length = rows, columns
+        for plan in plans:
             _, _, groups, padded_rows, padded_groups, _ = plan.grid
             padded_rows = padded_rows if keep_matrices else height
-            self.extents[direction] = height, length, groups, padded_rows, padded_groups
+            extents.append((height, length, groups, padded_rows, padded_groups))
             scales = (matrices or 1) * max(height, padded_rows) * (padded_groups or 1)
-            largest = max(largest, scales)
-        if loads_turned:
-            self.extents.reverse()
+            height, length, largest = length, height, max(largest, scales)
+        if len(plans) <= is_tiled:  # A side with no result has no scales.
+            extents.append((height, length, 0, 0, 0))
+        loads_turned = turned[0] and operation.strided[0] == "x"
+        self.extents = extents[::-1] if loads_turned else extents
 
-        shortest, longest = sorted((columns, rows if len(plans) > 1 else columns))
+        shortest, longest = sorted((columns, rows)) if len(plans) > 1 else (columns, columns)
         if TILE < group >= longest and shortest:
             group = 0
         if is_tiled:  # All that matters is whether a tile holds whole rows.
             length = TILE if shortest and longest <= TILE else 0
         else:
-            length = round_up(min(longest, LONGEST_ROW_BLOCK + 1), 8)
+            length = (min(longest, LONGEST_ROW_BLOCK + 1) + 7) // 8 * 8
         chunked = rows if len(plans) > 1 or True in turned else columns
         self.traits = Traits(
-            len(self.batch),
+            len(batch),
             is_tiled,
             turned,
             loads_turned,
-            math.gcd(16, columns, chunked) // 8 * 8 * aligned,
+            math.gcd(16, columns, chunked) // 8 * 8 if aligned and is_whole else 0,
             group,
             length,
             size < SMALL_ARRAY,
             largest >= NARROW_LIMIT - 1,
-            stacked_dims > 0,
+            operation.stacked_dims > 0,
         )
 
     @staticmethod
@@ -167,12 +173,10 @@ class Framing:
     def pack(self, grid: Grid) -> bytes:
         """The CUDA text's `Job`, after its operands."""
         _, across, down, segments = grid
-        divisors = (*divisor(across), *divisor(down), *divisor(segments))
-        sizes = [self.rows_per_tensor, self.matrices, *self.batch]
-        sizes += [self.tensors, *self.strides] if self.traits.is_stacked else self.strides
-        for extent in self.extents:
-            sizes += extent
-        return struct.pack(f"6Q{len(sizes)}q", *divisors, *sizes)
+        sizes = sum(self.extents, self._sizes)
+        return struct.pack(
+            f"6Q{len(sizes)}q", *divisor(across), *divisor(down), *divisor(segments), *sizes
+        )
 
 
 def divisor(value: int) -> tuple[int, int]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from lowprec.core import dtypes
 from lowprec.core import operations as ops
-from lowprec.core.layout import FIELD_NAMES, Plan, Shape, ceil_div, contiguous_strides
+from lowprec.core.layout import FIELD_NAMES, Shape, ceil_div, contiguous_strides
 from lowprec.core.operands import field_operand
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning import choice, products
-from lowprec.kernels.planning.geometry import Frame, Framing, divisor
+from lowprec.kernels.planning.geometry import Framing, divisor, flattened, frame_of, in_memory_order
 from lowprec.kernels.planning.gpu import ANY_GPU, Gpu
 from lowprec.kernels.planning.passes import Launch, Pass
 from lowprec.kernels.planning.walks import THREADS
@@ -37,18 +37,9 @@ def _launch(chosen: Pass, framing: Framing) -> Launch:
 
 
 def _amax(operation: ops.Amax | ops.Quantize, task: Task, aligned: bool) -> Program:
-    frame = Frame.in_memory_order(task.shape, task.strides["x"], operation.stacked_dims)
+    frame = in_memory_order(task.shape, task.strides["x"], operation.stacked_dims)
     framing = Framing(task, frame, aligned)
     return Program([_launch(choice.tensor_amax(operation, framing.traits), framing)])
-
-
-def _rows_can_merge(plan: Plan, operation: ops.Operation) -> bool:
-    """Under one scale they can, unless bytes, runs, noise or a norm start anew with each."""
-    scheme, length = plan.scheme, plan.shape[plan.axis]
-    unit = max(scheme.hadamard, 16 if "tensor_index" in operation.numbers else 1)
-    is_seamless = length % unit == 0 and length * scheme.element.bits % 8 == 0
-    is_seamless = is_seamless and "weight" not in operation.inputs
-    return scheme.is_per_tensor and not operation.stacked_dims and is_seamless
 
 
 def _views(task: Task) -> Iterable[Shape]:
@@ -58,24 +49,22 @@ def _views(task: Task) -> Iterable[Shape]:
     return [(0,) * (len(task.shape) - len(each)) + each for each in task.strides.values()]
 
 
-def _framing_for_cast(
-    operation: ops.Quantize, task: Task, aligned: bool, may_turn: bool
-) -> Framing:
-    plans = task.plans
-    needs_tiles = len(plans) > 1 or operation.scheme.is_square
-    keep_matrices = needs_tiles or not plans[0].is_compact
-    frame = Frame.of(task.shape, _views(task), plans[0].axis, keep_matrices)
-    if not needs_tiles and _rows_can_merge(plans[0], operation):
-        frame = frame.flattened()
-    turned = frame.runs_down_columns() if may_turn else (False,) * len(task.strides)
-    if operation.fusion:  # Its other arrays must be loaded as x is.
-        turned = turned[:1] * len(turned)
-    is_tiled = needs_tiles or True in turned
-    return Framing(task, frame, aligned, plans, keep_matrices, is_tiled, turned, turned[0])
+def _framing(task: Task, aligned: bool, needs_tiles: bool, may_turn: bool = True) -> Framing:
+    """For values on their way to or from results."""
+    operation, (scheme, shape, axis, _, is_compact, _, _) = task.operation, task.plans[0]
+    keep_matrices = needs_tiles or scheme.is_square or not is_compact
+    frame = frame_of(shape, _views(task), axis, keep_matrices)
+    if scheme.is_per_tensor and not (needs_tiles or operation.stacked_dims):
+        # Under one scale rows merge, unless bytes, runs, noise or a norm start anew with each.
+        unit = max(scheme.hadamard, 16 if "tensor_index" in operation.numbers else 1)
+        is_seamless = shape[axis] % unit == 0 and shape[axis] * scheme.element.bits % 8 == 0
+        if is_seamless and "weight" not in operation.inputs:
+            frame = flattened(frame)
+    return Framing(task, frame, aligned, task.plans, keep_matrices, needs_tiles, may_turn)
 
 
 def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
-    framing = _framing_for_cast(operation, task, aligned, may_turn=True)
+    framing = _framing(task, aligned, len(task.plans) > 1 or operation.scheme.is_square)
     is_norm = "weight" in task.strides and "row_factors" not in task.strides
     if is_norm and not choice.holds_rows(operation, framing.traits):
         return _factor_then_quantize(operation, task, aligned)
@@ -91,8 +80,7 @@ def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
 
 def _factor_then_quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     """A first pass writes any sum, and each row's factor. The others read those, by any walk."""
-    frame = Frame.of(task.shape, _views(task), -1, keep_matrices=False)
-    framing = Framing(task, frame, aligned, turned=(False,) * len(task.strides))
+    framing = Framing(task, frame_of(task.shape, _views(task), -1, False), aligned)
     first = _launch(choice.row_factors(operation, framing.traits), framing)
 
     source = "summed" if "summed" in task.strides else "x"
@@ -115,7 +103,7 @@ def _cast_by_rows(operation: ops.Quantize, task: Task, aligned: bool, direction:
     """One direction, with its values gathered from wherever the strides put them."""
     operation = dataclasses.replace(operation, axes=(operation.axes[direction],))
     task = Task(operation, task.shape, tuple(task.strides.values()))
-    framing = _framing_for_cast(operation, task, aligned, may_turn=False)
+    framing = _framing(task, aligned, operation.scheme.is_square, may_turn=False)
     (cast,) = choice.quantize(operation, framing.traits)
     names = {name: field_operand(name, direction) for name in FIELD_NAMES}
     return _renamed(_launch(cast, framing), names)
@@ -141,19 +129,12 @@ def _cast(operation: ops.Quantize, task: Task, aligned: bool, framing: Framing) 
 
 
 def _dequantize(operation: ops.Dequantize, task: Task, aligned: bool) -> Program:
-    (plan,) = task.plans
-    keep_matrices = plan.scheme.is_square or not plan.is_compact
-    frame = Frame.of(task.shape, task.strides.values(), plan.axis, keep_matrices)
-    if _rows_can_merge(plan, operation):
-        frame = frame.flattened()
-    turned = frame.runs_down_columns()
-    framing = Framing(task, frame, aligned, task.plans, keep_matrices, turned[0], turned)
+    framing = _framing(task, aligned, needs_tiles=False)
     return Program([_launch(choice.dequantize(operation, framing.traits), framing)])
 
 
 def _rotate(operation: ops.Rotate, task: Task, aligned: bool) -> Program:
-    frame = Frame.of(task.shape, task.strides.values(), -1, keep_matrices=False)
-    framing = Framing(task, frame, aligned, turned=(False, False))
+    framing = Framing(task, frame_of(task.shape, _views(task), -1, False), aligned)
     return Program([_launch(choice.rotate(operation, framing.traits), framing)])
 
 
@@ -164,8 +145,8 @@ def _round_with_feedback(operation: ops.RoundWithFeedback, task: Task, aligned: 
 
 
 def _transpose_codes(operation: ops.TransposeCodes, task: Task, aligned: bool) -> Program:
-    frame = Frame.of(task.shape, [contiguous_strides(task.shape)], operation.axes[0], True)
-    framing = Framing(task, frame, aligned, task.plans, keep_matrices=True, is_tiled=True)
+    frame = frame_of(task.shape, [contiguous_strides(task.shape)], operation.axes[0], True)
+    framing = Framing(task, frame, aligned, task.plans, keep_matrices=True, needs_tiles=True)
     return Program([_launch(choice.transpose_codes(operation, framing.traits), framing)])
 
 

@@ -4,7 +4,6 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
-from operator import lt
 from typing import Any, NamedTuple
 
 import torch
@@ -118,10 +117,8 @@ class Product:
         if not is_current(self._device):
             with torch.cuda.device(self._device):
                 return self(a, b)
-        arrays = [*a, *b]
-        if any(map(lt, FRAMEWORK.capacities(arrays), self._needed)):
+        if (addresses := FRAMEWORK.addresses([*a, *b], self._needed)) is None:
             raise ValueError("the storage of a or b was freed or shrunk, so its values are gone")
-        addresses = list(map(Tensor.data_ptr, arrays))
         if not self._is_ready or math.gcd(ALIGNMENT, *addresses) != ALIGNMENT:
             a, b = self._a.copy_as_needed(a), self._b.copy_as_needed(b)
             addresses = list(map(Tensor.data_ptr, a + b))

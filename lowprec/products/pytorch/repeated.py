@@ -35,7 +35,7 @@ def multiply(
     problem, *operands = read(x, QuantizedArray._wrap(header, arrays), bias, offsets, dtype)
     route = route_for(problem)
     if isinstance(call := getattr(route, "plain_call", None), DirectCall):
-        known[:] = [(signature_check(tensors), call.repeater()), *known[:3]]
+        known[:] = [(signature_check(tensors), call.run), *known[:3]]
     return route(*operands)
 
 
