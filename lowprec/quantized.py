@@ -215,7 +215,7 @@ class QuantizedArray:
 
             dynamo.mend_reflected_matmul()
         a, b = args[::-1] if name == "__rmatmul__" else args
-        return lowprec.matmul(a, b, **(kwargs or {}))
+        return lowprec.matmul(a, b, **kwargs) if kwargs else lowprec.matmul(a, b)
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -19,9 +19,9 @@ class Fusion:
         return self.name == "rms_norm"
 
     def fields(self, named: dict[str, Field]) -> dict[str, Field]:
-        """Those of its own operands, among an operation's."""
+        """Those of any operands that it may have, given an operation's others."""
         x = named["x"]
-        own = {"up": x, "residual": x, "row_factors": Field(x.shape, "float32")}
+        own = {"up": x, "residual": x, "summed": x, "row_factors": Field(x.shape, "float32")}
         if self.normalizes:
             own["weight"] = Field(x.shape[-1:], named["weight"].dtype)
-        return {name: field for name, field in own.items() if name in named} | {"summed": x}
+        return own

@@ -45,10 +45,12 @@ def contiguous_strides(shape: Shape) -> Shape:
 
 def reach_of(shape: Shape, strides: Shape) -> int:
     """How many elements an array covers from its address on."""
+    if 0 in shape:
+        return 0
     reach = 1
-    for size, step in zip(shape, strides, strict=True):
-        reach += (size - 1) * step if step > 0 else 0
-    return 0 if 0 in shape else reach
+    for axis, step in enumerate(strides):
+        reach += (shape[axis] - 1) * step if step > 0 else 0
+    return reach
 
 
 def row_stride(shape: Shape, strides: Shape) -> int | None:
@@ -158,7 +160,8 @@ class Plan(NamedTuple):
 def make_plan(scheme: Scheme, shape: Shape, axis: int, scale_layout: str) -> Plan:
     """Plan a result. `axis` is negative and in range; sizes may be symbolic."""
     *leading, length = shape if axis == -1 else move_to_end(shape, axis)
-    data_rows, height, group = leading[-1] if leading else 1, scheme.block_rows, scheme.block_columns
+    height, group = scheme.block_rows, scheme.block_columns
+    data_rows = leading[-1] if leading else 1
     rows, columns = ceil_div(data_rows, height), ceil_div(length, group) if group else 1
     if is_compact := scale_layout == "compact" or not scheme.has_gemm_layout:
         grid = ScaleGrid("row_major", rows, columns, rows, columns, height)

@@ -67,7 +67,8 @@ class Scheme:
 
     @cached_property
     def data_storage(self) -> str:
-        return "int8" if isinstance(self.element, IntElement) and self.element.bits == 8 else "uint8"
+        is_signed = isinstance(self.element, IntElement) and self.element.bits == 8
+        return "int8" if is_signed else "uint8"
 
     @cached_property
     def scale_storage(self) -> str:

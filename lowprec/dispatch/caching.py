@@ -13,7 +13,7 @@ from lowprec import formats
 from lowprec.core.operations import Operation
 from lowprec.formats import Format
 from lowprec.formats.base import FAMILIES
-from lowprec.interop import Framework, is_compiling
+from lowprec.interop import is_compiling
 
 T = TypeVar("T")
 SIGNATURES = 4096  # Beyond these, the least recently used is prepared again when it comes back.
@@ -23,8 +23,8 @@ def prepared(function: Callable[..., T]) -> Callable[..., T]:
     """Cache a function of a framework and sizes, unless tracing may have made those symbolic."""
     remembered = functools.lru_cache(SIGNATURES)(function)
 
-    def call(framework: Framework, *arguments: Any) -> T:
-        return (function if framework.is_traced else remembered)(framework, *arguments)
+    def call(*arguments: Any) -> T:
+        return (function if arguments[0].is_traced else remembered)(*arguments)
 
     call.cache_clear = remembered.cache_clear  # type: ignore[attr-defined]
     return call

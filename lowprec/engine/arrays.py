@@ -19,16 +19,9 @@ class Expected(NamedTuple):
     wording: str = ""  # For an error to give before the shape, in place of the dtypes.
 
 
-def read(
-    value: Any,
-    argument: str,
-    expected: Expected,
-    framework: Framework,
-    device: int,
-    beside: str = "x",
-) -> Any:
+def read(value: Any, argument: str, expected: Expected, framework: Framework, device: int) -> Any:
     """A contiguous array of this framework on this device."""
-    return framework.contiguous(checked(value, argument, expected, framework, device, beside)[0])
+    return framework.contiguous(checked(value, argument, expected, framework, device)[0])
 
 
 def checked(

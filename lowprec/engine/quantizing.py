@@ -82,9 +82,10 @@ def plan_cast(
 
 
 @prepared
-def _header(framework: Framework, format: Format | str, *settings: Any) -> Header:
-    dtype, axis, scale_layout, length = settings
-    return Header(format_of(format), dtype, axis, scale_layout, length, field_names(format))
+def _header(
+    framework: Framework, format: Format | str, dtype: str, axis: int, layout: str, length: int
+) -> Header:
+    return Header(format_of(format), dtype, axis, layout, length, field_names(format))
 
 
 @constant

@@ -76,7 +76,7 @@ class Int(Format):
         return (self.bits, self._settings()) == (other.bits, other._settings())
 
     def __hash__(self) -> int:
-        return hash((self.bits, self._settings()))
+        return hash((self.bits, self.group_size, self.rule, self.scale_dtype))
 
     @property
     def _scheme(self) -> Scheme:

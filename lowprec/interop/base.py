@@ -139,7 +139,7 @@ class Framework(ABC):
     address: Callable[[Any], int]
 
     def addresses(self, arrays: Sequence[Any], needed: Sequence[int]) -> list[int] | None:
-        """None if an array has fewer bytes than are needed, since its memory was freed or shrunk."""
+        """None if one has fewer bytes than it needs, since its memory was freed or shrunk."""
         return list(map(self.address, arrays))
 
     def claim(self, arrays: Sequence[Any]) -> None:  # noqa: B027

@@ -5,32 +5,34 @@ import warnings
 from collections.abc import Callable, Sequence
 from itertools import starmap
 from operator import attrgetter
+from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from lowprec.core.layout import HOST, Field, View, contiguous_strides, reach_of
+from lowprec.core.layout import HOST, Field, Shape, View, contiguous_strides, reach_of
 from lowprec.interop.base import Framework, device_label
 from lowprec.interop.numpy import array_at
 
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SAME_SIZE_INTEGER = {1: "uint8", 2: "int16"}
+_STRIDED = torch.strided
 _SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
-_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_guards: Any = torch._C._dynamo.guards
+_dispatch_modes, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
+_guards: Any = _C._dynamo.guards
 _new_view = functools.partial(tuple.__new__, View)  # Half the time of View(...).
 
 
 def is_current(device: int) -> bool:
-    return device == HOST or torch._C._cuda_getDevice() == device
+    return device == HOST or _C._cuda_getDevice() == device
 
 
 def signature_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -47,6 +49,21 @@ def _ordinal(device: Any) -> int:
     if device.type not in ("cpu", "cuda"):
         raise TypeError(f"the tensor is on {device}; move it to the CPU or to CUDA")
     return HOST if device.type == "cpu" else device.index
+
+
+@functools.lru_cache(maxsize=4096)
+def _strides_of(inner: Shape) -> Shape:
+    """Of a contiguous array with one more dimension in front."""
+    return contiguous_strides((1, *inner))
+
+
+def _allocate(order: tuple[int, Sequence[tuple[Shape, Shape, torch.dtype]]]) -> list[Any]:
+    device, wanted = order
+    if device != HOST and _C._cuda_getDevice() == device:
+        # Inductor's own way, in half the time. It takes no device but the current one.
+        return list(starmap(_guards._empty_strided_cuda, wanted))
+    where = device_label(device)
+    return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
 
 
 def _wants_gradient(x: Any, out: Any) -> bool:
@@ -90,9 +107,9 @@ class PyTorch(Framework):
     namespace = torch
     has_quick_product = True
     address = staticmethod(Tensor.data_ptr)
-    claim = staticmethod(torch._C._increment_version)
-    if hasattr(torch._C, "_cuda_getCurrentRawStream"):  # The public way takes as long as a launch.
-        stream = staticmethod(torch._C._cuda_getCurrentRawStream)
+    claim = staticmethod(_C._increment_version)
+    if hasattr(_C, "_cuda_getCurrentRawStream"):  # The public way takes as long as a launch.
+        stream = staticmethod(_C._cuda_getCurrentRawStream)
 
     def adapter_for(self, array: Any) -> Framework | None:
         if isinstance(array, FakeTensor | FunctionalTensor):
@@ -117,7 +134,7 @@ class PyTorch(Framework):
 
     def describe(self, array: Any) -> View:
         device = array.get_device() if array.is_cuda else _ordinal(array.device)
-        if array.layout is not torch.strided or array.is_neg():
+        if array.layout is not _STRIDED or array.is_neg():
             raise TypeError(
                 "the tensor is sparse or lazily negated; use to_dense() or resolve_neg()"
             )
@@ -126,7 +143,7 @@ class PyTorch(Framework):
     def describe_all(self, arrays: Sequence[Any]) -> Sequence[tuple]:
         """Attribute by attribute, which runs no Python for each tensor."""
         devices = list(map(_DEVICE, arrays))
-        is_plain = set(map(attrgetter("layout"), arrays)) == {torch.strided}
+        is_plain = set(map(attrgetter("layout"), arrays)) == {_STRIDED}
         if (
             not is_plain
             or devices.count(devices[0]) < len(arrays)
@@ -232,16 +249,8 @@ class PyTorch(Framework):
         return found
 
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
-        wanted = [(shape, contiguous_strides(shape), DTYPES[dtype]) for shape, dtype in fields]
-
-        def allocate() -> list[Any]:
-            if device != HOST and torch._C._cuda_getDevice() == device:
-                # Inductor's own way, in half the time. It takes no device but the current one.
-                return list(starmap(_guards._empty_strided_cuda, wanted))
-            where = device_label(device)
-            return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
-
-        return allocate
+        wanted = [(shape, shape and _strides_of(shape[1:]), DTYPES[name]) for shape, name in fields]
+        return MethodType(_allocate, (device, tuple(wanted)))
 
     def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return self.product(torch.from_numpy(a), torch.from_numpy(b)).numpy()
@@ -252,7 +261,7 @@ class PyTorch(Framework):
 
 
 def _records_before_dispatch() -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    return _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
 
 
 class TracedPyTorch(PyTorch):

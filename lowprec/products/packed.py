@@ -8,7 +8,7 @@ from lowprec import dispatch, kernels
 from lowprec.core.dtypes import itemsize
 from lowprec.core.layout import HOST, View, row_stride
 from lowprec.core.operations import Multiply
-from lowprec.dispatch import Request
+from lowprec.dispatch import Call, Request
 from lowprec.dispatch.caching import SIGNATURES
 from lowprec.products import experts, pieces, rotated
 from lowprec.products.problem import Dense, Problem, read
@@ -21,22 +21,23 @@ Route = Callable[[Any, QuantizedArray, Any, Any, Any], Any]
 
 def multiply(x: Any, q: QuantizedArray, bias: Any, offsets: Any, dtype: str) -> Any:
     problem, *arrays = read(x, q, bias, offsets, dtype)
-    return route_for(problem)(*arrays)
+    return route_for(problem)[0](*arrays)
 
 
 @functools.lru_cache(SIGNATURES)
-def route_for(problem: Problem) -> Route:
+def route_for(problem: Problem) -> tuple[Route, Call | None]:
+    """With the backend's call, if all that the route does is to hand that the operands."""
     assert isinstance(problem.a, Dense) and isinstance(problem.b, Placement)
     x, q, framework = problem.a.view, problem.b, problem.framework
     if q.header.format.hadamard:
-        return functools.partial(rotated.multiply, multiply, problem)
+        return functools.partial(rotated.multiply, multiply, problem), None
     operation, dtype = _operation(problem, x, q), _dense_dtype(problem, x, q)
-    if problem.device == HOST or problem.offsets or not framework.has_quick_product:
-        return _OnCodes(problem, x, operation)
-    tokens = problem.tokens if dtype in ("bfloat16", "float16") else 0  # float32 never catches up.
-    if kernels.is_quicker_packed(operation, tokens, x.shape[-1], kernels.gpu_of(problem.device)):
-        return _OnCodes(problem, x, operation)
-    return functools.partial(_on_values, problem, dtype)
+    if problem.device != HOST and framework.has_quick_product and not problem.offsets:
+        tokens = problem.tokens * (dtype in ("bfloat16", "float16"))  # float32 never catches up.
+        gpu = kernels.gpu_of(problem.device)
+        if not kernels.is_quicker_packed(operation, tokens, x.shape[-1], gpu):
+            return functools.partial(_on_values, problem, dtype), None
+    return _on_codes(problem, x, operation)
 
 
 def _operation(problem: Problem, x: View, q: Placement) -> Multiply:
@@ -50,31 +51,26 @@ def _operation(problem: Problem, x: View, q: Placement) -> Multiply:
     return Multiply(*stored, x.dtype, problem.dtype, q.stacked_dims, tuple(given), is_bias_stacked)
 
 
-class _OnCodes:
+def _on_codes(problem: Problem, view: View, operation: Multiply) -> tuple[Route, Call | None]:
     """The backend's own product, which reads the codes as they are stored."""
+    framework, ends = problem.framework, problem.offsets and problem.offsets.view
+    copies_x = problem.device != HOST and row_stride(view.shape, view.strides) is None
+    copies_bias = problem.bias is not None and not problem.bias.view.is_contiguous
+    copies_ends = ends and not (ends.is_contiguous and ("offsets", ends.dtype) in operation.given)
+    fills_out = problem.out is not None and problem.out.view.is_contiguous
+    shape = (*problem.b.shape[:-2], *view.shape, problem.b.shape[-1])
+    request = Request(operation, shape, () if copies_x else (view.strides,))
+    call = dispatch.prepare(framework, problem.device, [request])
 
-    def __init__(self, problem: Problem, x: View, operation: Multiply) -> None:
-        self._framework = problem.framework
-        self._copies_x = problem.device != HOST and row_stride(x.shape, x.strides) is None
-        self._copies_bias = problem.bias is not None and not problem.bias.view.is_contiguous
-        self._fills_out = problem.out is not None and problem.out.view.is_contiguous
-        shape = (*problem.b.shape[:-2], *x.shape, problem.b.shape[-1])
-        request = Request(operation, shape, () if self._copies_x else (x.strides,))
-        self._call = dispatch.prepare(problem.framework, problem.device, [request])
-        ends = problem.offsets and problem.offsets.view
-        keeps_ends = not ends or (ends.is_contiguous and ("offsets", ends.dtype) in operation.given)
-        # The call itself, where it takes the operands just as they come.
-        is_plain = keeps_ends and not (self._copies_x or self._copies_bias)
-        self.plain_call = self._call if is_plain else None
-
-    def __call__(self, x: Any, q: QuantizedArray, bias: Any, offsets: Any, out: Any) -> Any:
-        framework = self._framework
-        inputs = [framework.contiguous(x) if self._copies_x else x, *q._arrays]
+    def route(x: Any, q: QuantizedArray, bias: Any, offsets: Any, out: Any) -> Any:
+        inputs = [framework.contiguous(x) if copies_x else x, *q._arrays]
         if bias is not None:
-            inputs.append(framework.contiguous(bias) if self._copies_bias else bias)
+            inputs.append(framework.contiguous(bias) if copies_bias else bias)
         if offsets is not None:
             inputs.append(framework.contiguous(experts.as_ends(framework, offsets)))
-        return self._call.run(inputs, [out] if self._fills_out else None)[0]
+        return call.run(inputs, [out] if fills_out else None)[0]
+
+    return route, None if copies_x or copies_bias or copies_ends else call
 
 
 def _dense_dtype(problem: Problem, x: View, q: Placement) -> str:

@@ -59,11 +59,11 @@ class Problem:
                 raise ValueError(f"out is {out.shape}, but the product is {self.shape}")
             if not framework.is_traced:
                 refuse_shared_elements(out.view)
-        # Blocks that run across experts leave no expert whole.
-        is_stored_so = isinstance(b, Placement) and len(b.shape) > 1 and b.header.axis > -3
-        self.is_packed = isinstance(a, Dense) and is_stored_so
-        if isinstance(a, Dense) and isinstance(b, Placement) and a.view.dtype == "float64":
-            self.is_packed = is_stored_so and not b.header.format.hadamard  # Rotating is float32.
+        self.is_packed = False
+        # Blocks that run across experts leave no expert whole, and rotating is done in float32.
+        if isinstance(a, Dense) and isinstance(b, Placement) and len(b.shape) > 1:
+            is_too_fine = a.view.dtype == "float64" and b.header.format.hadamard
+            self.is_packed = b.header.axis > -3 and not is_too_fine
 
 
 @prepared

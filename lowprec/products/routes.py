@@ -17,7 +17,7 @@ def by_packed(
 ) -> Any:
     framework = problem.framework
     if not framework.is_followed(x, bias, out):
-        return packed.route_for(problem)(x, q, bias, offsets, out)
+        return packed.route_for(problem)[0](x, q, bias, offsets, out)
     if framework.name == "jax":
         from lowprec.products import jax_gradient
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from lowprec.core import dtypes
@@ -14,6 +14,7 @@ from lowprec.kernels.planning.walks import LONGEST_ROW_BLOCK, TILE, Extent, Grid
 
 SMALL_ARRAY = 1 << 19  # A smaller one is spread over more multiprocessors.
 NARROW_LIMIT = 1 << 29  # Below it, a count times the bits of a code still fits 32 bits.
+_TOP = (1 << 64) - 1  # Each divisor travels with its quotient of this, to multiply by.
 
 Axis = tuple[int, Shape]  # A size, and a stride for each view.
 Frame = tuple[Sequence[Axis], Axis, Axis]  # Views of one shape as `[batch..., rows, columns]`.
@@ -127,30 +128,31 @@ class Framing:
             counts.append(tensors)
         self._sizes = matrices * rows // (tensors or 1), matrices, *counts, *strides
 
-        size, is_tiled = matrices * rows * columns, needs_tiles or True in turned
-        group = plans[0].scheme.block_columns or 0 if plans else 0
-        largest = max(size, rows, columns, group, tensors, farthest)
+        is_tiled, is_both = needs_tiles or True in turned, len(plans) > 1
+        size, group, scales = matrices * rows * columns, 0, []
         extents: list[Extent] = []
         height, length = rows, columns
         for plan in plans:
-            _, _, groups, padded_rows, padded_groups, _ = plan.grid
-            padded_rows = padded_rows if keep_matrices else height
-            extents.append((height, length, groups, padded_rows, padded_groups))
-            scales = (matrices or 1) * max(height, padded_rows) * (padded_groups or 1)
-            height, length, largest = length, height, max(largest, scales)
+            group, grid = plan.scheme.block_columns or 0, plan.grid
+            padded_rows = grid.padded_rows if keep_matrices else height
+            extents.append((height, length, grid.columns, padded_rows, grid.padded_columns))
+            tallest = height if height > padded_rows else padded_rows
+            scales.append((matrices or 1) * tallest * (grid.padded_columns or 1))
+            height, length = length, height
         if len(plans) <= is_tiled:  # A side with no result has no scales.
             extents.append((height, length, 0, 0, 0))
         loads_turned = turned[0] and operation.strided[0] == "x"
         self.extents = extents[::-1] if loads_turned else extents
+        largest = max(size, rows, columns, group, tensors, farthest, *scales)
 
-        shortest, longest = sorted((columns, rows)) if len(plans) > 1 else (columns, columns)
+        shortest, longest = sorted((columns, rows)) if is_both else (columns, columns)
         if TILE < group >= longest and shortest:
             group = 0
         if is_tiled:  # All that matters is whether a tile holds whole rows.
             length = TILE if shortest and longest <= TILE else 0
         else:
-            length = (min(longest, LONGEST_ROW_BLOCK + 1) + 7) // 8 * 8
-        chunked = rows if len(plans) > 1 or True in turned else columns
+            length = min(longest + -longest % 8, LONGEST_ROW_BLOCK + 8)
+        chunked = rows if is_both or True in turned else columns
         self.traits = Traits(
             len(batch),
             is_tiled,
@@ -174,10 +176,15 @@ class Framing:
         """The CUDA text's `Job`, after its operands."""
         _, across, down, segments = grid
         sizes = sum(self.extents, self._sizes)
-        return struct.pack(
-            f"6Q{len(sizes)}q", *divisor(across), *divisor(down), *divisor(segments), *sizes
+        return _packer(len(sizes))(
+            across, _TOP // across, down, _TOP // down, segments, _TOP // segments, *sizes
         )
 
 
+@functools.cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"6Q{count}q").pack
+
+
 def divisor(value: int) -> tuple[int, int]:
-    return value, 0xFFFF_FFFF_FFFF_FFFF // value
+    return value, _TOP // value

@@ -51,8 +51,9 @@ def _views(task: Task) -> Iterable[Shape]:
 
 def _framing(task: Task, aligned: bool, needs_tiles: bool, may_turn: bool = True) -> Framing:
     """For values on their way to or from results."""
-    operation, (scheme, shape, axis, _, is_compact, _, _) = task.operation, task.plans[0]
-    keep_matrices = needs_tiles or scheme.is_square or not is_compact
+    operation, shape, plan = task.operation, task.shape, task.plans[0]
+    scheme, axis = plan.scheme, plan.axis
+    keep_matrices = needs_tiles or scheme.is_square or not plan.is_compact
     frame = frame_of(shape, _views(task), axis, keep_matrices)
     if scheme.is_per_tensor and not (needs_tiles or operation.stacked_dims):
         # Under one scale rows merge, unless bytes, runs, noise or a norm start anew with each.

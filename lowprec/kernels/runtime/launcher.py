@@ -8,7 +8,7 @@ import operator
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from lowprec.core.tasks import Slots, Task
 from lowprec.kernels.planning.passes import Launch, Pass
@@ -21,6 +21,7 @@ _JOBS_PER_LAUNCH = (1, 8, 32, 128)  # Each is a kernel to compile, and a size of
 _MOST_PARAMETER_BYTES = 32764  # From CUDA 12.1; 4096 before it.
 _PARAMETERS_AT = 16  # In a thread's buffer, which starts with a pointer to them.
 _NO_JOBS = b"\xff" * 4 * _JOBS_PER_LAUNCH[-1]  # As first blocks, these are beyond every block.
+_PASS, _SIZES = operator.attrgetter("step"), operator.attrgetter("sizes")
 
 
 class Scratch(Protocol):
@@ -68,19 +69,14 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class _Step(NamedTuple):
-    """One launch, of one job or many. No size has a say in it."""
-
-    launch: Callable[..., None]  # Takes the arguments of cuLaunchKernel.
-    function: int
-    threads: int
-    members: list[int]  # Which of all the programs' launches it stands for.
-    pack: Callable[..., None]  # Writes its parameters.
-    pick: Callable[[list[Any]], tuple[Any, ...]]  # Finds them in the row.
+# One launch, of one job or many. No size has a say in it. It has a function that takes the
+# arguments of cuLaunchKernel; the kernel; its threads; a function that writes its parameters, and
+# one that finds them in the row; and which of all the programs' launches it stands for.
+_Step = tuple[Callable[..., None], int, int, Callable[..., None], Callable[..., Any], list[int]]
 
 
 @functools.lru_cache(maxsize=1024)
-def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]) -> list[_Step]:
+def _steps_for(slots: Slots, device: int, *programs: tuple[Pass, ...]) -> list[_Step]:
     """They pick from one row. After the slots it has `_NO_JOBS`, each launch's sizes and each
     step's first blocks; at its end, the address of each of a schedule's scratch offsets.
     """
@@ -110,28 +106,19 @@ def _steps_for(slots: Slots, device: int, programs: tuple[tuple[Pass, ...], ...]
             layout += f"{(room - len(jobs)) * job_bytes}x{4 * len(jobs)}s"
             layout += f"{4 * (room + room % 2 - len(jobs))}s"
             picks = [place for _, n, places in jobs for place in (*places, sizes_at + n)]
-            steps.append(
-                _Step(
-                    early.launcher(first.cluster)
-                    if first.starts_early
-                    else _cuda().driver.launchKernel,
-                    _load(first.kernel, room, device).ptr,
-                    first.threads,
-                    [n for _, n, _ in jobs],
-                    struct.Struct(layout).pack_into,
-                    operator.itemgetter(*picks, tables_at + len(steps), sizes_at - 1),
-                )
-            )
+            launch = _cuda().driver.launchKernel
+            if first.starts_early:
+                launch = early.launcher(first.cluster)
+            function, pack = _load(first.kernel, room, device).ptr, struct.Struct(layout).pack_into
+            pick = operator.itemgetter(*picks, tables_at + len(steps), sizes_at - 1)
+            steps.append((launch, function, first.threads, pack, pick, [n for _, n, _ in jobs]))
     return steps
 
 
 _Offs = tuple[frozenset[str], ...]  # Each task's misaligned operands; empty if there are none.
-
-
-class _Schedule(NamedTuple):
-    steps: list[tuple[_Step, int, int]]  # Each with its count of blocks, and their shared memory.
-    constants: list[bytes]
-    scratch_offsets: list[int]  # Of the draw, of each task's statistics, and of the end.
+# Each step with its count of blocks and their shared memory; the constants that follow the slots;
+# and the scratch offsets of the draw, of each task's statistics, and of the end.
+_Schedule = tuple[Sequence[tuple[_Step, int, int]], Sequence[bytes], Sequence[int]]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -179,24 +166,25 @@ class Launcher:
             row += map(address.__add__, offsets)
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
-        for (launch, function, threads, _, pack, pick), blocks, shared_bytes in steps:
+        for (launch, function, threads, pack, pick, _), blocks, shared_bytes in steps:
             pack(buffer, _PARAMETERS_AT, *pick(row))
             launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, 0)
 
     def _schedule(self, offs: _Offs) -> _Schedule:
-        programs, steps, gpu = [], [], compiler.gpu_of(self._device)
         launches: list[Launch] = []
-        offsets = [0, self._draw_bytes]
+        programs, offsets, gpu = [], [0, self._draw_bytes], compiler.gpu_of(self._device)
         for index, task in enumerate(self._tasks):
             own, scratch_bytes = program_for(task, offs[index] if offs else frozenset(), gpu)
-            programs.append(tuple([launch.step for launch in own]))
             launches += own
+            programs.append(tuple(map(_PASS, own)))
             offsets.append(offsets[-1] + scratch_bytes)
-        constants = [_NO_JOBS, *[launch.sizes for launch in launches]]
-        for step in _steps_for(self._slots, self._device, tuple(programs)):
-            blocks = [launches[member].blocks for member in step.members]
-            *firsts, count = itertools.accumulate(blocks, initial=0)
-            constants.append(struct.pack(f"{len(firsts)}I", *firsts))
-            steps.append((step, count, launches[step.members[0]].shared_bytes))
-        schedule = self._schedules[offs] = _Schedule(steps, constants, offsets)
+        steps, constants = [], [_NO_JOBS, *map(_SIZES, launches)]
+        for step in _steps_for(self._slots, self._device, *programs):
+            firsts, count = b"", 0
+            for member in step[-1]:
+                _, blocks, _, shared_bytes = launches[member]
+                firsts, count = firsts + count.to_bytes(4, "little"), count + blocks
+            constants.append(firsts)
+            steps.append((step, count, shared_bytes))
+        self._schedules[offs] = schedule = tuple(steps), tuple(constants), tuple(offsets)
         return schedule

@@ -27,19 +27,19 @@ def multiply(
         tensors.append(bias)
     if offsets is not None:
         tensors.append(offsets)
-    known = _known(label, lengths[0], x.shape, arrays[0].shape, bias is None, offsets is None)
+    known = _known(label, lengths[0], x.numel(), arrays[0].numel(), bias is None, offsets is None)
     for is_same, run in known:
         if is_same(*tensors):
             return run(tensors)[0]
     (dtype,), (header,) = read_label(label, lengths)
     problem, *operands = read(x, QuantizedArray._wrap(header, arrays), bias, offsets, dtype)
-    route = route_for(problem)
-    if isinstance(call := getattr(route, "plain_call", None), DirectCall):
+    route, call = route_for(problem)
+    if isinstance(call, DirectCall):
         known[:] = [(signature_check(tensors), call.run), *known[:3]]
     return route(*operands)
 
 
 @functools.lru_cache(SIGNATURES)
 def _known(*key: Any) -> list[tuple[Callable[..., bool], Callable[..., Any]]]:
-    """For these shapes, the calls for the last few devices, strides and modes."""
+    """For these sizes, the calls for the last few shapes, devices, strides and modes."""
     return []
