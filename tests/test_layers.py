@@ -25,7 +25,7 @@ LAYERS = [
     {"cli", "__init__"},
     {"__main__"},
 ]
-# Each is inside a function. The first two give the methods that stand for public functions.
+# Each is used only inside functions. The first two give the methods that stand for public ones.
 UPWARD = {
     ("lowprec.formats.base", "lowprec"),
     ("lowprec.quantized", "lowprec"),

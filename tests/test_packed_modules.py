@@ -62,7 +62,7 @@ def test_each_call_follows_its_own_arguments(device):
             layer.bias = None
         elif change:
             layer.weight = lp.quantize(randn(64, 64, seed=3), "mxfp8")
-        for each in (x, x, x.T, x[:3], x[:3].float(), x[0], x[:0], x[1:4]):
+        for each in (x, x, x.T, x[:3], x[:3].float(), x[0], x[:0], x[1:4], x[None]):
             assert_same(layer(each), lp.matmul(each, layer.weight.quantized.T, bias=layer.bias))
     with pytest.raises(ValueError, match=r"\(64, 8\)"):
         layer(x[:, :8])

@@ -191,8 +191,9 @@ class PyTorch(Framework):
         return array.view(DTYPES[dtype])
 
     def backed(self, array: Any) -> Any:
-        needed = reach_of(array.shape, array.stride()) * array.itemsize
-        if not (array.is_meta or self.addresses([array], [needed])):
+        """With no look at its address, which a meta or a fake tensor lacks."""
+        reach, nbytes = reach_of(array.shape, array.stride()), array.untyped_storage().nbytes()
+        if reach and (array.storage_offset() + reach) * array.itemsize > nbytes:
             raise ValueError("the tensor's storage was freed or shrunk, so its values are gone")
         return array
 
@@ -250,7 +251,7 @@ class PyTorch(Framework):
 
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
         wanted = [(shape, shape and _strides_of(shape[1:]), DTYPES[name]) for shape, name in fields]
-        return MethodType(_allocate, (device, tuple(wanted)))
+        return MethodType(_allocate, (device, tuple(wanted)))  # Lighter to make than a closure.
 
     def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return self.product(torch.from_numpy(a), torch.from_numpy(b)).numpy()

@@ -69,16 +69,19 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-# One launch, of one job or many. No size has a say in it. It has a function that takes the
-# arguments of cuLaunchKernel; the kernel; its threads; a function that writes its parameters, and
-# one that finds them in the row; and which of all the programs' launches it stands for.
-_Step = tuple[Callable[..., None], int, int, Callable[..., None], Callable[..., Any], list[int]]
+# One launch, of one job or many, with no sizes: what takes the arguments of cuLaunchKernel, the
+# kernel, its threads, what writes its parameters, and what finds them in the row.
+_Step = tuple[Callable[..., None], int, int, Callable[..., None], Callable[..., Any]]
 
 
 @functools.lru_cache(maxsize=1024)
-def _steps_for(slots: Slots, device: int, *programs: tuple[Pass, ...]) -> list[_Step]:
-    """They pick from one row. After the slots it has `_NO_JOBS`, each launch's sizes and each
-    step's first blocks; at its end, the address of each of a schedule's scratch offsets.
+def _steps_for(
+    slots: Slots, device: int, *programs: tuple[Pass, ...]
+) -> list[tuple[_Step, list[int]]]:
+    """Each with those of all the programs' launches that it stands for.
+
+    They pick from one row. After the slots it has `_NO_JOBS`, each launch's sizes and each step's
+    first blocks; at its end, the address of each of a schedule's scratch offsets.
     """
     sizes_at = len(slots.all) + 1
     # Statistics passes go first: each stage is counted back from a program's last launch.
@@ -92,7 +95,7 @@ def _steps_for(slots: Slots, device: int, *programs: tuple[Pass, ...]) -> list[_
             job = each, next(members), [places[name] for name in each.operands]
             stages.setdefault((stage, each.kernel), []).append(job)
 
-    steps: list[_Step] = []
+    steps: list[tuple[_Step, list[int]]] = []
     tables_at = sizes_at + next(members)
     for key in sorted(stages, key=operator.itemgetter(0)):
         alike, (first, *_) = stages[key], stages[key][0]
@@ -111,7 +114,7 @@ def _steps_for(slots: Slots, device: int, *programs: tuple[Pass, ...]) -> list[_
                 launch = early.launcher(first.cluster)
             function, pack = _load(first.kernel, room, device).ptr, struct.Struct(layout).pack_into
             pick = operator.itemgetter(*picks, tables_at + len(steps), sizes_at - 1)
-            steps.append((launch, function, first.threads, pack, pick, [n for _, n, _ in jobs]))
+            steps.append(((launch, function, first.threads, pack, pick), [n for _, n, _ in jobs]))
     return steps
 
 
@@ -166,7 +169,7 @@ class Launcher:
             row += map(address.__add__, offsets)
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
-        for (launch, function, threads, pack, pick, _), blocks, shared_bytes in steps:
+        for (launch, function, threads, pack, pick), blocks, shared_bytes in steps:
             pack(buffer, _PARAMETERS_AT, *pick(row))
             launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, 0)
 
@@ -179,9 +182,9 @@ class Launcher:
             programs.append(tuple(map(_PASS, own)))
             offsets.append(offsets[-1] + scratch_bytes)
         steps, constants = [], [_NO_JOBS, *map(_SIZES, launches)]
-        for step in _steps_for(self._slots, self._device, *programs):
+        for step, members in _steps_for(self._slots, self._device, *programs):
             firsts, count = b"", 0
-            for member in step[-1]:
+            for member in members:
                 _, blocks, _, shared_bytes = launches[member]
                 firsts, count = firsts + count.to_bytes(4, "little"), count + blocks
             constants.append(firsts)
