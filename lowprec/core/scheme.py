@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from lowprec.core.elements import Element
+from lowprec.core.elements import Element, IntElement
 
 Block = tuple[int, int] | Literal["row", "tensor"]
 
@@ -63,6 +63,11 @@ class Scheme:
         if self.has_global_scale:
             return "global_scale"
         return "scale" if self.is_per_tensor else None
+
+    @property
+    def data_storage(self) -> str:
+        is_signed = isinstance(self.element, IntElement) and self.element.bits == 8
+        return "int8" if is_signed else "uint8"
 
     @property
     def scale_storage(self) -> str:

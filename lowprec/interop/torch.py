@@ -4,38 +4,40 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from itertools import starmap
-from operator import attrgetter, mul, sub
+from operator import attrgetter
+from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from lowprec.core.layout import HOST, Field, View, contiguous_strides, reach_of
+from lowprec.core.layout import HOST, Field, Shape, View, contiguous_strides, reach_of
 from lowprec.interop.base import Framework, device_label
 from lowprec.interop.numpy import array_at
 
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SAME_SIZE_INTEGER = {1: "uint8", 2: "int16"}
-_SHAPE, _DTYPE, _DEVICE, _ITEMSIZE = map(attrgetter, ("shape", "dtype", "device", "itemsize"))
-_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_STRIDED = torch.strided
+_SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
+_dispatch_modes, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
+_guards: Any = _C._dynamo.guards
 _new_view = functools.partial(tuple.__new__, View)  # Half the time of View(...).
 
 
 def is_current(device: int) -> bool:
-    return device == HOST or torch._C._cuda_getDevice() == device
+    return device == HOST or _C._cuda_getDevice() == device
 
 
 def signature_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Dynamo's own test that tensors are like these in all but their values and addresses."""
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _is_foreign_to_numpy(dtype: str) -> bool:
@@ -47,6 +49,21 @@ def _ordinal(device: Any) -> int:
     if device.type not in ("cpu", "cuda"):
         raise TypeError(f"the tensor is on {device}; move it to the CPU or to CUDA")
     return HOST if device.type == "cpu" else device.index
+
+
+@functools.lru_cache(maxsize=4096)
+def _strides_of(inner: Shape) -> Shape:
+    """Of a contiguous array with one more dimension in front."""
+    return contiguous_strides((1, *inner))
+
+
+def _allocate(order: tuple[int, Sequence[tuple[Shape, Shape, torch.dtype]]]) -> list[Any]:
+    device, wanted = order
+    if device != HOST and _C._cuda_getDevice() == device:
+        # Inductor's own way, in half the time. It takes no device but the current one.
+        return list(starmap(_guards._empty_strided_cuda, wanted))
+    where = device_label(device)
+    return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
 
 
 def _wants_gradient(x: Any, out: Any) -> bool:
@@ -90,7 +107,9 @@ class PyTorch(Framework):
     namespace = torch
     has_quick_product = True
     address = staticmethod(Tensor.data_ptr)
-    claim = staticmethod(torch._C._increment_version)
+    claim = staticmethod(_C._increment_version)
+    if hasattr(_C, "_cuda_getCurrentRawStream"):  # The public way takes as long as a launch.
+        stream = staticmethod(_C._cuda_getCurrentRawStream)
 
     def adapter_for(self, array: Any) -> Framework | None:
         if isinstance(array, FakeTensor | FunctionalTensor):
@@ -115,7 +134,7 @@ class PyTorch(Framework):
 
     def describe(self, array: Any) -> View:
         device = array.get_device() if array.is_cuda else _ordinal(array.device)
-        if array.layout is not torch.strided or array.is_neg():
+        if array.layout is not _STRIDED or array.is_neg():
             raise TypeError(
                 "the tensor is sparse or lazily negated; use to_dense() or resolve_neg()"
             )
@@ -124,7 +143,7 @@ class PyTorch(Framework):
     def describe_all(self, arrays: Sequence[Any]) -> Sequence[tuple]:
         """Attribute by attribute, which runs no Python for each tensor."""
         devices = list(map(_DEVICE, arrays))
-        is_plain = set(map(attrgetter("layout"), arrays)) == {torch.strided}
+        is_plain = set(map(attrgetter("layout"), arrays)) == {_STRIDED}
         if (
             not is_plain
             or devices.count(devices[0]) < len(arrays)
@@ -172,7 +191,9 @@ class PyTorch(Framework):
         return array.view(DTYPES[dtype])
 
     def backed(self, array: Any) -> Any:
-        if self.capacities([array])[0] < reach_of(array.shape, array.stride()) * array.itemsize:
+        """With no look at its address, which a meta or a fake tensor lacks."""
+        reach, nbytes = reach_of(array.shape, array.stride()), array.untyped_storage().nbytes()
+        if reach and (array.storage_offset() + reach) * array.itemsize > nbytes:
             raise ValueError("the tensor's storage was freed or shrunk, so its values are gone")
         return array
 
@@ -217,24 +238,20 @@ class PyTorch(Framework):
             return _StraightThrough.apply(out, x, functools.partial(function, out))
         return function(out)
 
-    def capacities(self, arrays: Sequence[Any]) -> list[int]:
-        sizes = list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, arrays)))
-        if any(offsets := list(map(Tensor.storage_offset, arrays))):
-            left = map(sub, sizes, map(mul, offsets, map(_ITEMSIZE, arrays)))
-            return [nbytes if nbytes > 0 else 0 for nbytes in left]  # An empty view may lie beyond.
-        return sizes
+    def addresses(self, arrays: Sequence[Any], needed: Sequence[int]) -> list[int] | None:
+        found = []
+        for place, array in enumerate(arrays):
+            found.append(address := array.data_ptr())
+            room = array.untyped_storage().nbytes() if address else 0
+            if offset := array.storage_offset():
+                room -= offset * array.itemsize
+            if room < needed[place] > 0:  # An empty view may lie beyond the end.
+                return None
+        return found
 
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
-        wanted = [(shape, contiguous_strides(shape), DTYPES[dtype]) for shape, dtype in fields]
-
-        def allocate() -> list[Any]:
-            if device != HOST and torch._C._cuda_getDevice() == device:
-                # Inductor's own way, in half the time. It takes no device but the current one.
-                return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, wanted))
-            where = device_label(device)
-            return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
-
-        return allocate
+        wanted = [(shape, shape and _strides_of(shape[1:]), DTYPES[name]) for shape, name in fields]
+        return MethodType(_allocate, (device, tuple(wanted)))  # Lighter to make than a closure.
 
     def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return self.product(torch.from_numpy(a), torch.from_numpy(b)).numpy()
@@ -243,13 +260,9 @@ class PyTorch(Framework):
         with torch.inference_mode(array.is_inference()):
             array.copy_(self.from_numpy(values, HOST))
 
-    def stream(self, device: int) -> int:
-        # The public torch.cuda.current_stream() takes as long as a launch.
-        return torch._C._cuda_getCurrentRawStream(device)
-
 
 def _records_before_dispatch() -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    return _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
 
 
 class TracedPyTorch(PyTorch):
