@@ -9,7 +9,6 @@ from lowprec.core.fusion import Fusion
 from lowprec.core.layout import FIELD_NAMES, ceil_div
 from lowprec.core.operands import field_operand
 from lowprec.core.scheme import Scheme
-from lowprec.core.tasks import Task
 from lowprec.kernels.planning.geometry import Framing, Traits
 from lowprec.kernels.planning.source import Kernel, dtype_constant
 from lowprec.kernels.planning.walks import THREADS, TILE, RowWalk, TileWalk, team_for
@@ -55,9 +54,8 @@ class Chooser:
 
     def __init__(self, operation: ops.Operation, traits: Traits) -> None:
         self.operation, self.traits = operation, traits
-        sample = Task(operation, (0, 0))  # No size changes a dtype or a layout.
-        self.plans = sample.plans
-        self.dtypes = {name: sample.fields[name].dtype for name in operation.strided}
+        self.plans = operation.plans((0, 0))  # No size changes a layout.
+        self.dtypes = operation.value_dtypes
         moved = [self.dtypes[name] for name in ("x", "restored") if name in self.dtypes]
         self.itemsize = max(map(dtypes.itemsize, moved), default=2)
         self.fusion = operation.fusion if isinstance(operation, ops.Quantize) else None
