@@ -196,3 +196,14 @@ def test_pytorchs_own_attention_reads_a_packed_projection():
     with torch.no_grad(), pytest.warns(UserWarning, match="in_proj_weight"):
         wanted = layer(x)
         assert 0 < relative_error(lpt.quantize_model(layer, "int8")(x), wanted) < 0.01
+
+
+def test_a_weight_that_was_pickled_with_a_pack_still_multiplies():
+    packs = (
+        b"\x80\x02}Vweight\nclowprec.torch.models.modules\n_Pack\n"
+        b"Vweight_data,weight_scale 160 int4 float32 -2 compact\n\x89ctorch\nfloat32\n\x87\x81s."
+    )
+    layer, x = lpt.QuantizedLinear(160, 96), randn(3, 160)
+    wanted = layer(x), layer.weight.dequantize()
+    layer._packs = pickle.loads(packs)
+    assert_same([layer(x), layer.weight.dequantize()], wanted)

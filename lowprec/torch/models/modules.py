@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,55 +21,64 @@ from lowprec.torch.models import parts as packed
 from lowprec.torch.models.weights import READ_ONLY, PackedWeight, as_autocast
 
 
-class _Pack(NamedTuple):
-    # For each part, as the right operand of a product: its buffers, its length and its settings.
-    # It is one text, since a compiled graph checks each value that it used before every run.
-    text: str
-    is_transposed: bool  # Whether the weight is `[in, out]`, as a product takes it.
-    dtype: torch.dtype
+# A packed weight is described by one text. Before each run a compiled graph checks every value that
+# it used, and it can pass over a module only if that holds nothing but tensors and plain values.
+# The text has the buffers, length and settings of each part, as the right operand of a product.
+_TRANSPOSED = "transposed;"  # Starts the text of a weight that is `[in, out]` itself.
+
+
+class _Pack:
+    """Pickles of earlier releases name this, in place of the text."""
+
+    def __new__(cls, text: str, is_transposed: bool, dtype: torch.dtype) -> Any:
+        return _TRANSPOSED * is_transposed + text
 
 
 @constant
 def _read_parts(text: str, *before: Any) -> tuple[tuple[tuple[str, ...], int, str], ...]:
     """Each part's buffers, length and label. A product's label starts with its dtype."""
     words = [dtypes.float_name(dtype, "the dtype of input") for dtype in before]
-    parts = [part.split(" ", 2) for part in text.split(";")]
+    parts = [part.split(" ", 2) for part in text.removeprefix(_TRANSPOSED).split(";")]
     return tuple(
         (tuple(buffers.split(",")), int(length), label_of(*words, settings))
         for buffers, length, settings in parts
     )
 
 
+def multiply(module: Any, name: str, x: Tensor, bias: Any = None, offsets: Any = None) -> Tensor:
+    """By a packed weight. As a method, it would be one more check for each layer of a graph."""
+    if x.is_meta:
+        columns = module._weight(name).shape[-1 if module._is_transposed(name) else -2]
+        return x.new_empty(*x.shape[:-1], columns)
+    x, held, outputs, start = as_autocast(x), module._buffers, [], 0
+    parts = _read_parts(module._packs[name], x.dtype)
+    for buffers, length, label in parts:
+        arrays = [held[each] for each in buffers]
+        if len(parts) == 1:
+            return gradient.multiply_fields(label, [length], x, arrays, bias, offsets)
+        stop = start + arrays[0].shape[-2]
+        own_bias, start = None if bias is None else bias[..., start:stop], stop
+        outputs.append(gradient.multiply_fields(label, [length], x, arrays, own_bias, offsets))
+    return torch.cat(outputs, -1)
+
+
 class Packed(nn.Module):
     """Mixed into the class of a module that has packed weights."""
 
-    _packs: dict[str, _Pack]
+    _packs: dict[str, str]  # The text of each.
+
+    def _is_transposed(self, name: str) -> bool:
+        return self._packs[name].startswith(_TRANSPOSED)
 
     def _weight(self, name: str) -> Tensor:
-        pack, results = self._packs[name], []
-        for buffers, length, label in _read_parts(pack.text):
+        results = []
+        for buffers, length, label in _read_parts(self._packs[name]):
             _, (header,) = read_label(label, [length])
             results.append(QuantizedArray._wrap(header, [self._buffers[each] for each in buffers]))
-        parts = tuple(results) if pack.is_transposed else packed.transposed(tuple(results))
+        parts = tuple(results) if self._is_transposed(name) else packed.transposed(tuple(results))
         if is_compiling():
-            return packed.values_of(parts, pack.dtype)
-        return PackedWeight(parts, pack.dtype)
-
-    def _multiply(self, name: str, x: Tensor, bias: Any = None, offsets: Any = None) -> Tensor:
-        pack, held, outputs, start = self._packs[name], self._buffers, [], 0
-        if x.is_meta:
-            columns = self._weight(name).shape[-1 if pack.is_transposed else -2]
-            return x.new_empty(*x.shape[:-1], columns)
-        x = as_autocast(x)
-        parts = _read_parts(pack.text, x.dtype)
-        for buffers, length, label in parts:
-            arrays: Any = [held[each] for each in buffers]
-            if len(parts) == 1:
-                return gradient.multiply_fields(label, [length], x, arrays, bias, offsets)
-            stop = start + arrays[0].shape[-2]
-            own_bias, start = None if bias is None else bias[..., start:stop], stop
-            outputs.append(gradient.multiply_fields(label, [length], x, arrays, own_bias, offsets))
-        return torch.cat(outputs, -1)
+            return packed.values_of(parts, DTYPES[header.dtype])
+        return PackedWeight(parts, DTYPES[header.dtype])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self).get("_packs", ()):
@@ -81,16 +90,16 @@ class Packed(nn.Module):
             raise ValueError(f"{name} is {tuple(old.shape)}, but was given {tuple(value.shape)}")
         if isinstance(value, QuantizedArray):
             value = PackedWeight((value.to("torch", old.device),), old.dtype)
-        hold(self, name, value, self._packs[name].is_transposed)
+        hold(self, name, value, self._is_transposed(name))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Codes and scales move with the module, but keep their dtypes."""
         fields = {id(self._buffers[name]) for name in self._field_names()}
-        for name, pack in self._packs.items():
+        for name in self._packs:
             weight = self._weight(name)
-            dtype = fn(torch.empty(0, dtype=pack.dtype, device=weight.device)).dtype
-            if dtype != pack.dtype:
-                hold(self, name, PackedWeight(weight.parts, dtype), pack.is_transposed)
+            dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
+            if dtype != weight.dtype:
+                hold(self, name, PackedWeight(weight.parts, dtype), self._is_transposed(name))
 
         def sparing_fields(tensor: Tensor) -> Tensor:
             if id(tensor) in fields and (like := fn(tensor.new_empty(0))).dtype != tensor.dtype:
@@ -100,7 +109,7 @@ class Packed(nn.Module):
         return super()._apply(sparing_fields, recurse)
 
     def _field_names(self) -> list[str]:
-        return [name for pack in self._packs.values() for name in _buffers_of(pack)]
+        return [name for text in self._packs.values() for name in _buffers_of(text)]
 
     def packed_weights(self) -> dict[str, Tensor]:
         """By name, and as the model's checkpoints lay them out."""
@@ -111,7 +120,7 @@ class Packed(nn.Module):
         return [*self._field_names(), *(f"{name}_format" for name in self._packs)]
 
     def _format_names(self, name: str) -> str:
-        return " ".join(label.split()[0] for *_, label in _read_parts(self._packs[name].text))
+        return " ".join(label.split()[0] for *_, label in _read_parts(self._packs[name]))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """With the format's name, since the fields of two formats may look alike."""
@@ -125,13 +134,9 @@ class Packed(nn.Module):
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
         *_, errors = arguments
         for name in self._packs:
-            text = state.pop(f"{prefix}{name}_format", None)
-            if text is not None and (saved := bytes(text.tolist()).decode()) != self._format_names(
-                name
-            ):
-                errors.append(
-                    f"{prefix}{name} is {self._format_names(name)}, but was saved as {saved}"
-                )
+            text, own = state.pop(f"{prefix}{name}_format", None), self._format_names(name)
+            if text is not None and (saved := bytes(text.tolist()).decode()) != own:
+                errors.append(f"{prefix}{name} is {own}, but was saved as {saved}")
                 return
         super()._load_from_state_dict(state, prefix, *arguments)
 
@@ -140,8 +145,8 @@ class Packed(nn.Module):
         return ", ".join(filter(None, [super().extra_repr(), *formats]))
 
 
-def _buffers_of(pack: _Pack) -> list[str]:
-    return [name for buffers, _, _ in _read_parts(pack.text) for name in buffers]
+def _buffers_of(text: str) -> list[str]:
+    return [name for buffers, _, _ in _read_parts(text) for name in buffers]
 
 
 def _weight_property(name: str) -> Any:
@@ -186,7 +191,7 @@ class QuantizedLinear(Packed, nn.Linear):
             self.bias.detach().copy_(fresh.bias.detach())
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._multiply("weight", input, self.bias)
+        return multiply(self, "weight", input, self.bias)
 
 
 def unfilled(weight: Tensor, format: Format, axis: int = -1, batch_dims: int = 0) -> QuantizedArray:
@@ -211,7 +216,7 @@ def hold(module: Any, name: str, weight: PackedWeight, is_transposed: bool) -> N
         format, _, *rest = q._header.settings()
         settings = label_of(format, dtypes.float_name(weight.dtype), *rest)
         parts.append(f"{','.join(buffers)} {q._header.length} {settings}")
-    packs[name] = _Pack(";".join(parts), is_transposed, weight.dtype)
+    packs[name] = _TRANSPOSED * is_transposed + ";".join(parts)
 
 
 @functools.cache
