@@ -1,6 +1,6 @@
 """Generating at batch 1 from models with random weights, packed and in bfloat16.
 
-Each compiled variant has a process of its own, so that all compile at once. Eager ones share one,
+Compiled variants have processes of their own, so that all compile at once. Eager ones share one,
 since the host's speed differs by a few percent from process to process. All are timed in turns.
 """
 
@@ -104,10 +104,12 @@ class Generator:
         return rate, held / 2**30
 
 
-def _serve(name: str, variant: str, pipe: Any, building: Any) -> None:
+def _serve(name: str, modes: list[str], variant: str, pipe: Any, building: Any) -> None:
+    # What transformers imports lazily, and the GPU's context, need not wait for the lock.
+    torch.zeros(1, device="cuda"), transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(MODELS[name])]
     with building:  # All the dense models together would not fit.
         generator = Generator(name, variant)
-    pipe.send([generator(mode) for mode in COMPILED])  # Compiling, and recording graphs.
+    pipe.send([generator(mode) for mode in modes])  # Compiling, and recording graphs.
     while mode := pipe.recv():
         pipe.send(generator(mode))
 
@@ -133,26 +135,35 @@ def _rows_of(name: str, mode: str, generators: list[Any]) -> Iterator[dict]:
         yield row
 
 
-def _compiled_rows(names: list[str]) -> Iterator[dict]:
+def _compiled_rows(jobs: list[tuple[str, list[str]]]) -> Iterator[dict]:
+    """Each job is a model and its modes, which a process for each variant compiles in turn."""
     context, processes = multiprocessing.get_context("spawn"), []
     lock, pipes = context.Lock(), {}
     try:
-        for key in itertools.product(names, VARIANTS):
-            pipes[key], theirs = context.Pipe()
-            processes.append(context.Process(target=_serve, args=(*key, theirs, lock)))
+        for (name, modes), variant in itertools.product(jobs, VARIANTS):
+            pipes[name, modes[0], variant], theirs = context.Pipe()
+            arguments = name, modes, variant, theirs, lock
+            processes.append(context.Process(target=_serve, args=arguments))
             processes[-1].start()
             theirs.close()  # So that a process which fails is an EOFError here.
         for pipe in pipes.values():
             pipe.recv()
-        for name, mode in itertools.product(names, COMPILED):
-            yield from _rows_of(name, mode, [partial(_ask, pipes[name, v]) for v in VARIANTS])
+        for name, modes in jobs:
+            generators = [partial(_ask, pipes[name, modes[0], each]) for each in VARIANTS]
+            for mode in modes:
+                yield from _rows_of(name, mode, generators)
     finally:
         for process in processes:
             process.kill()
+            process.join()  # So that its memory is free for what follows.
 
 
 def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
-    yield from _compiled_rows([name for name in MODELS if wanted(f"generate {name} compiled")])
+    chosen = {name: [m for m in COMPILED if wanted(f"generate {name} {m}")] for name in MODELS}
+    jobs = [(name, modes) for name, modes in chosen.items() if modes]
+    if len(jobs) == 1:  # There is then room for each mode to have its own copies.
+        jobs = [(name, [mode]) for name, modes in jobs for mode in modes]
+    yield from _compiled_rows(jobs)
     for name in MODELS:
         if wanted(f"generate {name} eager"):
             yield from _rows_of(name, "eager", [Generator(name, each) for each in VARIANTS])
