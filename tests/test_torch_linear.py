@@ -97,6 +97,14 @@ def test_only_the_codes_that_backward_needs_are_saved(x_grad, weight_grad, shape
     assert (x.grad is not None, layer.weight.grad is not None) == (x_grad, weight_grad)
 
 
+@pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
+def test_a_bias_can_be_trained_alone(leading):
+    layer, dy = Linear(32, 16), randn(*leading, 16)
+    layer.weight.requires_grad_(False)
+    layer(randn(*leading, 32)).backward(dy)
+    torch.testing.assert_close(layer.bias.grad, dy.view(-1, 16).sum(0))
+
+
 def test_activation_checkpointing_gives_the_same_gradient():
     layer, x = Linear(32, 16), randn(8, 32)
     recomputed = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)

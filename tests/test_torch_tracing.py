@@ -11,9 +11,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import silu
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
-from torch_helpers import assert_same, fields, on_each_device, randn
+from torch_helpers import assert_same, fields, on_each_device, randn, relative_error
 
 import lowprec as lp
 import lowprec.torch as lpt
@@ -186,6 +187,76 @@ def test_projections_quantize_and_save_their_input_once_and_save_no_weight(forma
     actual, expected = (torch.autograd.grad(each.square().sum(), wanted) for each in (y, model(x)))
     assert_same(actual[1:], expected[1:])
     torch.testing.assert_close(actual[0], expected[0])
+
+
+def changed(tensor):
+    with torch.no_grad():
+        tensor.mul_(2)
+    return tensor
+
+
+GATES = {  # And whether the casts are fused.
+    "usual": (lambda gate, up: silu(gate) * up, 1),
+    "swapped": (lambda gate, up: up * silu(gate), 1),
+    "broadcast": (lambda gate, up: silu(gate) * up[:1], 0),
+    "frozen": (lambda gate, up: silu(gate) * up.detach(), 0),
+    "product changed": (lambda gate, up: changed(silu(gate) * up), 0),
+    "activation changed": (lambda gate, up: changed(silu(gate)) * up, 0),
+    "other": (lambda gate, up: gate.tanh() * up, 0),
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("name", GATES)
+def test_a_gated_input_is_cast_from_its_factors_and_if_large_not_saved(device, name, monkeypatch):
+    monkeypatch.setattr("lowprec.torch.gates._LEAST_CAST_AGAIN", 128 * 256)
+    (gating, count), graphs = GATES[name], []
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: graphs.append(graph) or make_boxed_func(graph),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions={torch.ops.aten.detach.default: torch.ops.aten.alias},  # As in Inductor.
+    )
+    layer = lpt.Linear(256, 128, True, device, torch.bfloat16)
+
+    def block(gate, up):
+        return layer(gating(gate, up))
+
+    compiled = torch.compile(block, backend=backend, fullgraph=True)
+    for rows in (64, 37) if name == "usual" else (64,):  # The second is small, and symbolic.
+        like = {"device": device, "dtype": torch.bfloat16}
+        xs = [randn(2, rows, 256, **like, seed=seed).requires_grad_() for seed in (0, 1)]
+        dy, leaves = randn(2, rows, 128, **like, seed=2), [xs[0], *layer.parameters()]
+        got, wanted = (
+            (y := each(*xs), *torch.autograd.grad(y, leaves, dy)) for each in (compiled, block)
+        )
+        assert max(map(relative_error, got, wanted)) < 0.01
+        fused = [each.code.count("ops.lowprec.run") for each in graphs[-2:]]
+        assert fused == [count, count * (rows == 64)]
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = lpt.Linear(128, 32, dtype=torch.bfloat16)
+
+    def forward(self, x):
+        return self.layer(silu(x + 1) * x.cos())
+
+
+@pytest.mark.parametrize("how", ["checkpoint inside", "checkpoint outside", "export"])
+def test_a_gated_input_can_be_recomputed_or_exported(how, monkeypatch):
+    monkeypatch.setattr("lowprec.torch.gates._LEAST_CAST_AGAIN", 0)
+    model, x = Gated(), randn(48, 128, dtype=torch.bfloat16).requires_grad_()
+    compiling = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
+    if how == "checkpoint inside":
+        y = compiling(lambda x: checkpoint(model, x, use_reentrant=False))(x)
+    elif how == "checkpoint outside":
+        y = checkpoint(compiling(model), x, use_reentrant=False)
+    else:
+        y = torch.export.export(model, (x,)).module()(x)
+    leaves = [x, *model.parameters()]
+    got, wanted = ((each, *torch.autograd.grad(each.sum(), leaves)) for each in (y, model(x)))
+    assert max(map(relative_error, got, wanted)) < 0.01
 
 
 @on_each_device

@@ -131,15 +131,16 @@ class Linear(nn.Linear, Stateful):
         if self._is_straight_through():
             weight = _with_gradient_of(weight, cast[0]) if cast else self._round_weight()
             return functional.linear(self._round_input(input), weight, bias)
-        if hasattr(weight, "placements"):
-            y = parallel.on_shards(
-                lambda x, w, more: training.linear(x, w, (*settings, *more), dtype, state, cast),
-                input,
-                weight,
-            )
-        else:
-            y = training.linear(input, weight, settings, dtype, state, cast)
-        return y if bias is None else y + (bias if bias.dtype == dtype else bias.to(dtype))
+        if bias is not None and bias.dtype != dtype:
+            bias = bias.to(dtype)
+        if not hasattr(weight, "placements"):
+            return training.linear(input, weight, settings, dtype, state, cast, bias)
+        y = parallel.on_shards(
+            lambda x, w, more: training.linear(x, w, (*settings, *more), dtype, state, cast),
+            input,
+            weight,
+        )
+        return y if bias is None else y + bias
 
     def _is_straight_through(self) -> bool:
         """With a dense gradient, the backward pass uses the values that the forward pass did."""

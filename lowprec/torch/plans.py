@@ -50,6 +50,7 @@ class Plan(NamedTuple):
     saves_w: bool
     needs_dx: bool
     needs_dw: bool
+    gated: str = ""  # The format of x, where a graph may cast it from a gate's factors.
 
 
 def _noise_index(settings: Sequence[str]) -> int:
@@ -164,4 +165,5 @@ def plan_layer(
         saves_w,
         needs_dx,
         needs_dw,
+        x[0].format if shared and needs_dw and len(_words(x)) == 1 else "",
     )

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from lowprec import engine
 from lowprec.dispatch.torch_operators import define
 from lowprec.dtensors import arrived, largest_among
-from lowprec.torch import stages
+from lowprec.torch import gates, stages
 from lowprec.torch.plans import Plan, Source, plan_layer, plan_weight
 
 State = dict[str, Tensor]  # By the names that `plans` gives.
@@ -26,14 +26,17 @@ def linear(
     dtype: Any,
     state: State,
     cast: Sequence[Tensor],
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """`x @ weight.T`. `cast` is empty, or what `cast_weight` gave for this weight."""
+    """`x @ weight.T + bias`. `cast` is empty, or what `cast_weight` gave for this weight."""
     if not torch.compiler.is_compiling():
-        return _apply(x, weight, settings, dtype, state, cast, False)
-    if not state and not cast:
-        return torch.ops.lowprec.linear(x, weight, list(settings), dtype)
-    arrays = list(state), list(state.values()), list(cast)
-    return torch.ops.lowprec.linear_with_state(x, weight, list(settings), dtype, *arrays)
+        return _apply(x, weight, settings, dtype, state, cast, False, bias)
+    if state or cast:
+        arrays = list(state), list(state.values()), list(cast)
+        y = torch.ops.lowprec.linear_with_state(x, weight, list(settings), dtype, *arrays)
+    else:
+        y = torch.ops.lowprec.linear(x, weight, list(settings), dtype)
+    return y if bias is None else y + bias
 
 
 def cast_weight(weight: Tensor, settings: tuple[str, ...], state: State) -> list[Tensor]:
@@ -51,12 +54,14 @@ def _apply(
     state: State,
     cast: Sequence[Tensor],
     in_graph: bool,
+    bias: Tensor | None = None,
 ) -> Tensor:
     has_gradient = torch.is_grad_enabled() or torch._C._is_tracing()
     needs_dx, needs_dw = has_gradient and x.requires_grad, has_gradient and w.requires_grad
     apply = _Products.apply if torch._C._are_functorch_transforms_active() else _apply_products
     plan = plan_layer(settings, dtype, needs_dx, needs_dw, in_graph, bool(cast))
-    return apply(x, w, (plan, state, cast))
+    factors = gates.factors_of(x) if plan.gated else ()
+    return apply(x, w, bias, (plan, state, cast, factors))
 
 
 def _inputs(tensor: Tensor, name: str, plan: Plan, state: State) -> list[Tensor]:
@@ -102,19 +107,26 @@ def _without_jit_trace() -> Iterator[None]:
 
 
 class _Products(torch.autograd.Function):
+    """An eager layer adds its bias in here, which spares autograd a node."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, rest: tuple[Plan, State, list[Tensor]]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
         if torch._C._is_tracing():  # `torch.jit.trace` records this function whole, to call again.
             with _without_jit_trace():
-                y = _Products.forward(ctx, x, w, rest)
+                y = _Products.forward(ctx, x, w, bias, rest)
             return y.detach()  # The trace must see some operator give it.
-        plan, state, cast = rest
+        plan, state, cast, factors = rest
         inputs, half = _inputs(x, "x", plan, state), len(cast) // 2
         weight = [w, *cast[:half]] if cast else _inputs(w, "w", plan, state)
         if plan.shared is None:
             y, *saved = stages.run(plan.forward, inputs + weight)
         else:
-            arrays = stages.run(plan.shared, inputs)
+            if not factors:
+                arrays = stages.run(plan.shared, inputs)
+            elif gates.cast_again(x):
+                arrays = gates.cast(factors, plan.gated, -1) + factors
+            else:
+                arrays, factors = gates.cast(factors, plan.gated, None), ()
             y, *amaxes = stages.run(plan.forward, arrays[: plan.rowwise] + weight)
             saved = arrays[plan.rowwise :] + amaxes
         if state:
@@ -126,18 +138,25 @@ class _Products(torch.autograd.Function):
         elif cast and plan.needs_dx:
             saved += cast[half:]
         ctx.save_for_backward(*saved)
-        ctx.plan_and_state = plan, state
+        ctx.context = plan, state, len(factors), bias is not None
+        if bias is not None:
+            return (y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1])) + bias
         # Detached so that it is no view, which autograd would not let a caller change in place.
         return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[1]).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        return (_differentiable_once if torch.is_grad_enabled() else _gradients)(ctx, dy)
+        dx, dw = (_differentiable_once if torch.is_grad_enabled() else _gradients)(ctx, dy)
+        return dx, dw, dy if ctx.context[3] else None, None  # Autograd sums dy to the bias's shape.
 
 
 def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    plan, state = ctx.plan_and_state
-    outputs = stages.run(plan.backward, [*_inputs(dy, "dy", plan, state), *ctx.saved_tensors])
+    (plan, state, factors, _), saved = ctx.context, ctx.saved_tensors
+    if not (plan.needs_dx or plan.needs_dw):
+        return None, None
+    if factors:
+        saved = *gates.cast(saved[:factors], plan.gated, -2), *saved[factors:]
+    outputs = stages.run(plan.backward, [*_inputs(dy, "dy", plan, state), *saved])
     if state:
         if dy.dtype == torch.float16 and "dy.history" in (histories := plan.recorded[1]):
             # A delayed cast saturates, and would hide an overflow from the loss scaler.
@@ -150,7 +169,7 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     dx, dw = outputs[0] if plan.needs_dx else None, outputs[-1] if plan.needs_dw else None
     if dx is not None and dy.ndim != 2:
         dx = dx.view(*dy.shape[:-1], dx.shape[1])
-    return dx, dw, None
+    return dx, dw
 
 
 # What `apply` calls, after its dealings with torch.func.
