@@ -46,10 +46,10 @@ class Plan(NamedTuple):
     sources: dict[str, list[Source]]  # Of each matrix that comes with more than itself.
     recorded: tuple[list[str], list[str]]  # The history for each amax, forward and backward.
     is_recording: bool
-    saves_x: bool  # As it is, like the next.
-    saves_w: bool
-    needs_dx: bool
-    needs_dw: bool
+    saves_x: bool = False  # As it is, like the next.
+    saves_w: bool = False
+    needs_dx: bool = False
+    needs_dw: bool = False
     gated: str = ""  # The format of x, where a graph may cast it from a gate's factors.
 
 
@@ -118,7 +118,7 @@ def plan_weight(settings: tuple[str, ...]) -> Plan:
     """A forward stage that only casts the weight, both ways."""
     w = _sources(settings, "w", [*AXES], False)
     text = text_of(_words(w), ["w.rows", "w.columns"])
-    return Plan(None, 0, text, "", _unusual({"w": w}), (_histories(*w), []), True, *[False] * 4)
+    return Plan(None, 0, text, "", _unusual({"w": w}), (_histories(*w), []), True)
 
 
 @functools.cache

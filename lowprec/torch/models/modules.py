@@ -20,7 +20,6 @@ from lowprec.quantized import Header, QuantizedArray
 from lowprec.torch.models import parts as packed
 from lowprec.torch.models.weights import READ_ONLY, PackedWeight, as_autocast
 
-
 # A packed weight is described by one text. Before each run a compiled graph checks every value that
 # it used, and it can pass over a module only if that holds nothing but tensors and plain values.
 # The text has the buffers, length and settings of each part, as the right operand of a product.
