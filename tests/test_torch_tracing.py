@@ -195,6 +195,11 @@ def changed(tensor):
     return tensor
 
 
+def changed_unseen(tensor):
+    tensor.data.mul_(2)
+    return tensor
+
+
 GATES = {  # And whether the casts are fused.
     "usual": (lambda gate, up: silu(gate) * up, 1),
     "swapped": (lambda gate, up: up * silu(gate), 1),
@@ -202,6 +207,8 @@ GATES = {  # And whether the casts are fused.
     "frozen": (lambda gate, up: silu(gate) * up.detach(), 0),
     "product changed": (lambda gate, up: changed(silu(gate) * up), 0),
     "activation changed": (lambda gate, up: changed(silu(gate)) * up, 0),
+    "product's data changed": (lambda gate, up: changed_unseen(silu(gate) * up), 0),
+    "activation's data changed": (lambda gate, up: changed_unseen(silu(gate)) * up, 0),
     "other": (lambda gate, up: gate.tanh() * up, 0),
 }
 

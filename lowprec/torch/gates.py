@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from lowprec import engine
@@ -20,12 +21,12 @@ def factors_of(x: Tensor) -> list[Tensor]:
     """`[gate, up]`, or nothing where x is not known to be their product."""
     product: Any = x.grad_fn
     # In float32 the fused cast's last few places would differ from those of an eager layer.
-    if not _is(product, "MulBackward0") or x._version or x.itemsize != 2:
+    if not (_is(product, "MulBackward0") and x.itemsize == 2 and _is_untouched(x)):
         return []
     operands = _saved(product, "self"), _saved(product, "other")
     if all(_is_like(each, x) for each in operands):
         for activated, up in (operands, operands[::-1]):
-            if _is(activated.grad_fn, "SiluBackward0") and not activated._version:
+            if _is(activated.grad_fn, "SiluBackward0"):
                 gate = _saved(activated.grad_fn, "self")
                 return [gate, up] if _is_like(gate, x) else []
     return []
@@ -35,8 +36,16 @@ def _is(node: Any, name: str) -> bool:
     return type(node).__name__ == name
 
 
-def _is_like(tensor: Tensor | None, x: Tensor) -> bool:
-    if tensor is None or tensor.dtype != x.dtype:
+def _is_untouched(tensor: Any) -> bool:
+    """Only the compiler's own tensors know of writes through `.data`."""
+    return isinstance(tensor, FunctionalTensor) and not (
+        torch._functionalize_has_data_mutation(tensor.elem)  # type: ignore[attr-defined]
+        or torch._functionalize_was_storage_changed(tensor.elem)  # type: ignore[attr-defined]
+    )
+
+
+def _is_like(tensor: Any, x: Tensor) -> bool:
+    if not _is_untouched(tensor) or tensor.dtype != x.dtype:
         return False
     return statically_known_true(sym_eq(tensor.shape, x.shape))
 
