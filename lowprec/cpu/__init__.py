@@ -7,14 +7,15 @@ import numpy as np
 
 from lowprec.core import operations as ops
 from lowprec.core.tasks import Task
-from lowprec.cpu import blocks, feedback, products, rearrange, state
+from lowprec.cpu import feedback, products, quantizing, rearrange, restoring, rotation, state
+from lowprec.cpu.statistics import amax
 
 _STEPS: dict[type, Callable[[Task, dict[str, Any]], None]] = {
-    ops.Quantize: blocks.quantize,
-    ops.Dequantize: blocks.dequantize,
+    ops.Quantize: quantizing.quantize,
+    ops.Dequantize: restoring.dequantize,
     ops.Multiply: products.multiply,
-    ops.Amax: blocks.amax,
-    ops.Rotate: blocks.rotate,
+    ops.Amax: amax,
+    ops.Rotate: rotation.rotate_array,
     ops.RoundWithFeedback: feedback.round_with_feedback,
     ops.RearrangeScales: rearrange.rearrange_scales,
     ops.TransposeCodes: rearrange.transpose_codes,

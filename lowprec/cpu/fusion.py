@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from lowprec.core.fusion import Fusion
-from lowprec.cpu.pieces import Piece, cut, for_each, whole
-from lowprec.cpu.statistics import load
+from lowprec.cpu.pieces import Piece, cut, for_each, load, whole
 
 
 def _erf(x: np.ndarray) -> np.ndarray:

@@ -8,9 +8,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+import ml_dtypes
 import numpy as np
 
 from lowprec.core.layout import Shape, round_up
+from lowprec.core.scheme import Scheme
 
 PIECE_VALUES = 1 << 18
 _MOST_THREADS = 4  # Each holds several megabytes of temporaries, and more would wait on the GIL.
@@ -36,6 +38,28 @@ def whole(shape: Shape) -> Piece:
 
 def extents(piece: Piece) -> Shape:
     return tuple(part.stop - part.start for part in piece)
+
+
+def load(x: np.ndarray, piece: Piece) -> np.ndarray:
+    """A contiguous float32 copy."""
+    if x.dtype == ml_dtypes.bfloat16:  # Twice as fast as the cast.
+        return np.left_shift(x[piece].view(np.uint16), 16, dtype=np.uint32, order="C").view("f4")
+    return x[piece].astype(np.float32, order="C")
+
+
+def unit_of(scheme: Scheme, block: tuple[int, int] = (1, 8)) -> tuple[int, int]:
+    """What pieces are made of: whole blocks, bytes and rotated runs."""
+    return block[0], round_up(block[1], scheme.hadamard or 1)
+
+
+def widest_for(values: np.ndarray) -> int:
+    """Pieces of a transposed array are kept narrow, so that they cover whole cache lines."""
+    is_transposed = values.shape[-2] > 1 and abs(values.strides[-2]) < abs(values.strides[-1])
+    return 256 if is_transposed else PIECE_VALUES
+
+
+def cut_array(values: np.ndarray, unit: tuple[int, int]) -> Iterator[Piece]:
+    return cut(whole(values.shape), unit, widest_for(values))
 
 
 def cut(region: Piece, unit: tuple[int, int], widest: int = PIECE_VALUES) -> Iterator[Piece]:
@@ -106,6 +130,11 @@ class Blocking(NamedTuple):
     rows: int
     columns: int
 
+    @classmethod
+    def of(cls, scheme: Scheme, length: int) -> "Blocking":
+        whole_row = round_up(max(length, 1), 8)
+        return cls(scheme.block_rows, min(scheme.block_columns or whole_row, whole_row))
+
     def split(self, values: np.ndarray) -> np.ndarray:
         *batch, height, width = values.shape
         rows, columns = min(self.rows, height), min(self.columns, width)
@@ -119,7 +148,14 @@ class Blocking(NamedTuple):
         *batch, height, width = extents(piece)
         return blocks.reshape(*batch, -1, blocks.shape[-2] * blocks.shape[-1])[..., :height, :width]
 
-    @staticmethod
-    def spread(per_block: np.ndarray) -> np.ndarray:
-        """Make `[..., m / rows, k / columns]` broadcast against split values."""
-        return per_block[..., None, :, None]
+    def entries(self, tensor_wide: Any, piece: Piece, shape: Shape) -> Any:
+        """Those that belong to each row of a piece's blocks; None stays None."""
+        if tensor_wide is None or tensor_wide.size == 1:
+            return None if tensor_wide is None else tensor_wide.reshape(1, 1)
+        rows = row_numbers(piece[:-1], shape[:-1])[..., :: self.rows, None]
+        return tensor_wide.reshape(-1)[rows // (math.prod(shape[:-1]) // tensor_wide.size)]
+
+
+def spread(per_block: np.ndarray) -> np.ndarray:
+    """Make `[..., m / rows, k / columns]` broadcast against values that are split into blocks."""
+    return per_block[..., None, :, None]

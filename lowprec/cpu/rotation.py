@@ -1,10 +1,14 @@
 """The Hadamard rotation, as sums and differences of neighbours, then of pairs, and so on."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
 from lowprec.core.hadamard import SIGNS_OF_SIXTEENS, SIGNS_WITHIN_16
+from lowprec.core.operations import Rotate
+from lowprec.core.tasks import Task
+from lowprec.cpu.pieces import Piece, as_matrices, cut_array, for_each, load
 
 
 @functools.cache
@@ -26,3 +30,25 @@ def rotate(values: np.ndarray, run: int, is_inverse: bool = False) -> None:
     if is_inverse:
         lanes *= _factors(run)
     whole[...] = lanes.T.reshape(whole.shape)
+
+
+def load_rotated(x: np.ndarray, piece: Piece, run: int) -> np.ndarray:
+    """A contiguous float32 copy. With a `run`, it is rotated and then rounded to the dtype of x."""
+    values = load(x, piece)
+    if not run:
+        return values
+    rotate(values, run)
+    return values if x.itemsize > 2 else load(values.astype(x.dtype), ())
+
+
+def rotate_array(task: Task, operands: dict[str, Any]) -> None:
+    operation = task.operation
+    assert isinstance(operation, Rotate)
+    x, restored = as_matrices(operands["x"]), as_matrices(operands["restored"])
+
+    def rotate_piece(piece: Piece) -> None:
+        values = load(x, piece)
+        rotate(values, operation.hadamard, operation.is_inverse)
+        restored[piece] = values
+
+    for_each(rotate_piece, cut_array(x, (1, operation.hadamard)))

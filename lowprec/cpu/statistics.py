@@ -3,24 +3,14 @@
 import functools
 import math
 from collections.abc import Iterable
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from lowprec.core.tasks import Task
 from lowprec.cpu.pieces import Piece, cut, extents, for_each, whole
-from lowprec.cpu.rotation import rotate
+from lowprec.cpu.rotation import load_rotated
 from lowprec.cpu.rules import NAN, Statistics
-
-
-def load(x: np.ndarray, piece: Piece, hadamard: int = 0) -> np.ndarray:
-    """A contiguous float32 copy. Rotated values are rounded to the dtype of x."""
-    if hadamard:
-        values = load(x, piece)
-        rotate(values, hadamard)
-        return values if x.itemsize > 2 else load(values.astype(x.dtype), whole(values.shape))
-    if x.dtype == ml_dtypes.bfloat16:  # Twice as fast as the cast.
-        return np.left_shift(x[piece].view(np.uint16), 16, dtype=np.uint32, order="C").view("f4")
-    return x[piece].astype(np.float32, order="C")
 
 
 def _block_max(blocks: np.ndarray) -> np.ndarray:
@@ -54,10 +44,15 @@ def tensor_amax(x: np.ndarray, stacked_dims: int = 0, hadamard: int = 0) -> np.n
 
     def measure_piece(piece: Piece) -> tuple[Piece, np.ndarray]:
         counts = extents(piece[:stacked_dims])
-        (largest,) = measure(load(x, piece, hadamard).reshape(math.prod(counts), 1, 1, -1))
+        values = load_rotated(x, piece, hadamard)
+        (largest,) = measure(values.reshape(math.prod(counts), 1, 1, -1))
         return piece[:stacked_dims], largest.reshape(counts)
 
     amax = np.zeros(x.shape[:stacked_dims], np.float32)
     for tensors, largest in for_each(measure_piece, cut(whole(x.shape), (1, hadamard or 1))):
         amax[tensors] = np.maximum(amax[tensors], largest)
     return np.where(np.isnan(amax), NAN, amax).reshape(-1)
+
+
+def amax(task: Task, operands: dict[str, Any]) -> None:
+    operands["statistics"][()] = tensor_amax(operands["x"])[0]

@@ -1,17 +1,15 @@
-"""Quantizing and dequantizing, a piece at a time."""
+"""Quantizing, a piece at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from lowprec.core import dtypes
 from lowprec.core.elements import FloatElement
-from lowprec.core.layout import Plan, ScaleGrid, Shape, make_plan, round_up
+from lowprec.core.layout import Plan, ScaleGrid, make_plan
 from lowprec.core.operands import field_operand
-from lowprec.core.operations import Quantize, Rotate
-from lowprec.core.scheme import Scheme
+from lowprec.core.operations import Quantize
 from lowprec.core.tasks import Task
 from lowprec.cpu import elements, fusion, rotation, rules, shifting, statistics
 from lowprec.cpu.noise import Noise
@@ -21,34 +19,17 @@ from lowprec.cpu.pieces import (
     Piece,
     as_matrices,
     cut,
-    extents,
+    cut_array,
     for_each,
-    row_numbers,
-    whole,
+    spread,
+    unit_of,
 )
 from lowprec.cpu.rearrange import ScalePlaces, byte_range
+from lowprec.cpu.restoring import restored_values
 from lowprec.cpu.rules import Scale
 from lowprec.cpu.search import Search
 
-spread = Blocking.spread
 _Parts = Iterable[tuple[Piece, np.ndarray]]  # All the values of some blocks, loaded.
-
-
-def amax(task: Task, operands: dict[str, Any]) -> None:
-    operands["statistics"][()] = statistics.tensor_amax(operands["x"])[0]
-
-
-def rotate(task: Task, operands: dict[str, Any]) -> None:
-    operation = task.operation
-    assert isinstance(operation, Rotate)
-    x, restored = as_matrices(operands["x"]), as_matrices(operands["restored"])
-
-    def rotate_piece(piece: Piece) -> None:
-        values = statistics.load(x, piece)
-        rotation.rotate(values, operation.hadamard, operation.is_inverse)
-        restored[piece] = values
-
-    for_each(rotate_piece, _cut_for(x, (1, operation.hadamard)))
 
 
 def quantize(task: Task, operands: dict[str, Any]) -> None:
@@ -94,55 +75,12 @@ def _delayed_scale(operands: dict[str, Any]) -> Scale:
     return Scale(multiplier, 1 / multiplier)
 
 
-def _for_blocks(tensor_wide: Any, piece: Piece, shape: Shape, blocking: Blocking) -> Any:
-    """The entries that belong to each row of a piece's blocks; None stays None."""
-    if tensor_wide is None or tensor_wide.size == 1:
-        return None if tensor_wide is None else tensor_wide.reshape(1, 1)
-    rows = row_numbers(piece[:-1], shape[:-1])[..., :: blocking.rows, None]
-    return tensor_wide.reshape(-1)[rows // (math.prod(shape[:-1]) // tensor_wide.size)]
-
-
 def _noise(operands: dict[str, Any], axis: int) -> Noise | None:
     if "draw" in operands:
         seed, call = np.frombuffer(operands["draw"].tobytes(), np.uint64).tolist()
-        return Noise(seed, call, operands["tensor_index"], axis)
-    return (
-        Noise(operands["seed"], 0, operands["tensor_index"], axis) if "seed" in operands else None
-    )
-
-
-def _blocking(scheme: Scheme, length: int) -> Blocking:
-    whole_row = round_up(max(length, 1), 8)
-    return Blocking(scheme.block_rows, min(scheme.block_columns or whole_row, whole_row))
-
-
-def _widest(values: np.ndarray) -> int:
-    """Pieces of a transposed array are kept narrow, so that they cover whole cache lines."""
-    is_transposed = values.shape[-2] > 1 and abs(values.strides[-2]) < abs(values.strides[-1])
-    return 256 if is_transposed else PIECE_VALUES
-
-
-def _cut_for(values: np.ndarray, unit: tuple[int, int]) -> Iterator[Piece]:
-    return cut(whole(values.shape), unit, _widest(values))
-
-
-def _unit(scheme: Scheme, block: tuple[int, int] = (1, 8)) -> tuple[int, int]:
-    """What pieces are made of: whole blocks, bytes and rotated runs."""
-    return block[0], round_up(block[1], scheme.hadamard or 1)
-
-
-def _restore(
-    codes: np.ndarray, scheme: Scheme, step: np.ndarray, offset: Any, piece: Piece, dtype: np.dtype
-) -> np.ndarray:
-    values = elements.decode(codes, scheme.element)
-    values *= spread(step)
-    if offset is not None:
-        values += spread(offset)
-    values = Blocking.join(values, piece)
-    if scheme.hadamard:
-        rotation.rotate(values, scheme.hadamard, is_inverse=True)
-    largest = dtypes.LARGEST[dtype.name]
-    return np.clip(values, -largest, largest, out=values)
+    else:
+        seed, call = operands.get("seed"), 0
+    return None if seed is None else Noise(seed, call, operands["tensor_index"], axis)
 
 
 class _Quantizer:
@@ -162,7 +100,7 @@ class _Quantizer:
         self.restored = None
         if "restored" in operands:
             self.restored = as_matrices(operands["restored"], plan.axis)
-        self.blocking = _blocking(plan.scheme, self.x.shape[-1])
+        self.blocking = Blocking.of(plan.scheme, self.x.shape[-1])
         self.noise = _noise(operands, plan.axis)
         self.tensor_amax, self.tensor_scale = tensor_amax, tensor_scale
         self.searches, self.importance = searches, operands.get("importance")
@@ -178,15 +116,15 @@ class _Quantizer:
         if self.restored is None:
             self._prefill()
         is_plain = self.noise is None and not self.searches and self.given_grid is None
-        unit = _unit(self.scheme, self.blocking)
+        unit = unit_of(self.scheme, self.blocking)
         if self.tensor_scale is not None:
-            for_each(self._under_tensor_scale, _cut_for(self.x, _unit(self.scheme)))
+            for_each(self._under_tensor_scale, cut_array(self.x, unit_of(self.scheme)))
         elif self.blocking.columns > PIECE_VALUES:
-            for_each(self._long_block, _cut_for(self.x, unit))
+            for_each(self._long_block, cut_array(self.x, unit))
         elif is_plain and shifting.applies(self.scheme, self.x):
-            for_each(self._by_shifting, _cut_for(self.x, unit))
+            for_each(self._by_shifting, cut_array(self.x, unit))
         else:
-            for_each(self._short_blocks, _cut_for(self.x, unit))
+            for_each(self._short_blocks, cut_array(self.x, unit))
 
     def _prefill(self) -> None:
         """Write what no piece covers: tensor-wide scales, padding, and scales of empty rows."""
@@ -206,10 +144,10 @@ class _Quantizer:
                 self.fields["offset"][...] = scale.offset
 
     def _own(self, tensor_wide: np.ndarray | None, piece: Piece) -> Any:
-        return _for_blocks(tensor_wide, piece, self.x.shape, self.blocking)
+        return self.blocking.entries(tensor_wide, piece, self.x.shape)
 
     def _load(self, piece: Piece) -> np.ndarray:
-        return self.blocking.split(statistics.load(self.x, piece, self.scheme.hadamard))
+        return self.blocking.split(rotation.load_rotated(self.x, piece, self.scheme.hadamard))
 
     def _measure(self, blocks: np.ndarray) -> rules.Statistics:
         return statistics.measure(blocks, self.scheme.has_offset)
@@ -235,7 +173,7 @@ class _Quantizer:
         self._store(piece, shifting.encode(blocks, scale.stored, element), scale)
 
     def _long_block(self, block: Piece) -> None:
-        parts = list(cut(block, _unit(self.scheme)))
+        parts = list(cut(block, unit_of(self.scheme)))
         merged = statistics.merge(self._measure(self._load(part)) for part in parts)
         scale = self._settle_scale(block, merged, ((part, self._load(part)) for part in parts))
         for part in parts:
@@ -279,8 +217,8 @@ class _Quantizer:
             data[*piece[:-1], byte_range(piece[-1], bits)] = packed
         else:
             step = rules.step_of(scale.stored, self.scheme, self._own(self.global_scale, piece))
-            dtype = self.restored.dtype
-            self.restored[piece] = _restore(codes, self.scheme, step, scale.offset, piece, dtype)
+            offset, dtype = scale.offset, self.restored.dtype
+            self.restored[piece] = restored_values(codes, self.scheme, step, offset, piece, dtype)
 
     def _encode(self, piece: Piece, blocks: np.ndarray, scale: Scale) -> np.ndarray:
         if scale.center is not None:
@@ -291,50 +229,3 @@ class _Quantizer:
             noise = self.blocking.split(self.noise.over(piece, self.x.shape))
         zero = None if scale.zero is None else spread(scale.zero)
         return elements.encode(blocks, self.scheme.element, noise, zero)
-
-
-class Restorer:
-    """Dequantizes any region of a result, as it is stored, that starts where a block does."""
-
-    def __init__(self, plan: Plan, fields: dict[str, Any]) -> None:
-        self._plan, self._fields = plan, fields
-        self._data = np.atleast_2d(fields["data"]).view(np.uint8)
-        self._shape = (*self._data.shape[:-1], plan.stored_shape[-1])
-        self.blocking = _blocking(plan.scheme, self._shape[-1])
-
-    def fill(self, target: np.ndarray, region: Piece) -> None:
-        """The region may also lie within one block."""
-        scheme, is_long = self._plan.scheme, self.blocking.columns > PIECE_VALUES
-
-        def restore(piece: Piece) -> None:
-            for part in cut(piece, _unit(scheme)) if is_long else [piece]:
-                ends = zip(part, region, strict=True)
-                place = [slice(own.start - at.start, own.stop - at.start) for own, at in ends]
-                target[*place] = self._piece(part, target.dtype)
-
-        for_each(restore, cut(region, _unit(scheme, self.blocking), _widest(target)))
-
-    def values(self, region: Piece, dtype: np.dtype) -> np.ndarray:
-        values = np.empty(extents(region), dtype)
-        self.fill(values, region)
-        return values
-
-    def _piece(self, piece: Piece, dtype: np.dtype) -> np.ndarray:
-        scheme, fields, shape = self._plan.scheme, self._fields, self._shape
-        blocking, bits = self.blocking, scheme.element.bits
-        packed = self._data[*piece[:-1], byte_range(piece[-1], bits)]
-        codes = blocking.split(elements.unpack(packed, bits, extents(piece)[-1]))
-        offset = None
-        if scheme.is_per_tensor:
-            step = _for_blocks(fields["scale"], piece, shape, blocking)
-        else:
-            places = ScalePlaces(self._plan.grid, blocking, piece, shape)
-            global_scale = _for_blocks(fields.get("global_scale"), piece, shape, blocking)
-            step = rules.step_of(places.read(fields["scale"]), scheme, global_scale)
-            offset = places.read(fields["offset"]) if scheme.has_offset else None
-        return _restore(codes, scheme, step, offset, piece, dtype)
-
-
-def dequantize(task: Task, operands: dict[str, Any]) -> None:
-    restored = as_matrices(operands["restored"], task.plans[0].axis)
-    Restorer(task.plans[0], operands).fill(restored, whole(restored.shape))
