@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lowprec import engine
-from lowprec.dispatch.caching import constant
+from lowprec.core.layout import contiguous_strides
 from lowprec.engine import Options
 from lowprec.engine.options import plain_format
-from lowprec.formats import Format, as_format
 from lowprec.interop import is_compiling
+from lowprec.results.fields import Blocks
 from lowprec.results.placement import negative_axis
 from lowprec.state import DelayedScaling
 
@@ -40,23 +40,15 @@ def groups_of(mesh: Any, dims: Sequence[int]) -> tuple[str, ...]:
 def from_shard(local: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[Any]) -> Any:
     from torch.distributed.tensor import DTensor
 
-    strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+    strides = contiguous_strides(tuple(shape))
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
 
 
-@constant
-def grain_of(format: Format | str) -> tuple[int, int, bool, int]:
-    """The rows and columns that are rounded together, with 0 for all; whether the tensor has one
-    amax; and the length of a rotated run.
-    """
-    scheme = as_format(format)._scheme
-    columns = 1 if scheme.is_per_tensor else scheme.block_columns or 0
-    columns = math.lcm(columns, scheme.hadamard or 1)
-    return scheme.block_rows, columns, scheme.needs_tensor_amax, scheme.hadamard
-
-
 def _whole_blocks(x: Any, grains: list[int]) -> list[Any]:
-    """The placements of x, but replicated wherever a shard would cut a block."""
+    """The placements of x, but replicated wherever a shard would cut a block.
+
+    `grains` has the size of a block along each dimension, or 0 for all of it.
+    """
     from torch.distributed.tensor import Replicate, Shard
 
     placements: list[Any] = []
@@ -86,12 +78,13 @@ def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) ->
     for name, value in others.items():
         if value is not None:
             raise TypeError(f"{name} is given with a DTensor; drop it, or pass x.to_local()")
-    rows, columns, has_amax, run = grain_of(plain_format(format))
+    blocks = Blocks.of(plain_format(format))
+    has_amax = blocks.tensor_wide_field is not None
     axis, mesh = negative_axis(axis, tuple(x.shape)), x.device_mesh
     grains = [1] * x.ndim
-    if rows > 1 and x.ndim > 1 and axis >= -2:
-        grains[-3 - axis] = rows
-    grains[axis] = columns if options.importance is None else 0
+    if blocks.rows > 1 and x.ndim > 1 and axis >= -2:
+        grains[-3 - axis] = blocks.rows
+    grains[axis] = (blocks.span or 0) if options.importance is None else 0
     # Noise follows the position in the whole tensor, and these scales cover more than a shard.
     is_stacked = has_amax and options.batch_dims > 0
     if options.seed is not None or isinstance(format, DelayedScaling) or is_stacked:
@@ -102,7 +95,7 @@ def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) ->
     if hasattr(options.amax, "placements"):
         options.amax = arrived(options.amax.detach().full_tensor())
     elif has_amax and groups and options.amax is None:
-        own = engine.amax(arrived(local.detach()).movedim(axis, -1), run or None)
+        own = engine.amax(arrived(local.detach()).movedim(axis, -1), blocks.hadamard or None)
         options.amax = largest_among(own, groups)
     rounded = from_shard(
         fake_quantize(local, format, axis, options, None), mesh, placements, x.shape

@@ -14,7 +14,7 @@ from lowprec.dispatch.caching import format_of
 from lowprec.formats import Format
 from lowprec.interop import is_compiling
 from lowprec.results import indexing, reshaping, typed
-from lowprec.results.fields import Derived, relaid
+from lowprec.results.derived import Derived, relaid
 from lowprec.results.placement import (
     Header,  # Pickles of the first release look for it in this module.
     Placement,

@@ -106,11 +106,10 @@ def _alike(
 
 
 def _check_cuts(shards: Sequence[QuantizedArray], plan: Plan) -> None:
-    scheme, rank = plan.scheme, len(plan.shape)
-    blocks = Blocks.of(shards[0].format)
+    blocks, rank = Blocks.of(shards[0].format), len(plan.shape)
     block: int | None = blocks.rows if rank == 2 else 1
     if plan.axis == -rank:
-        block = blocks.grain if blocks.columns or scheme.is_per_tensor else None
+        block = blocks.grain if blocks.span else None
     unit = blocks.grain_name if plan.axis == -rank else "block"
     filled = [(index, q.shape[0]) for index, q in enumerate(shards) if q.shape[0]]
     for index, size in filled[:-1]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lowprec.core.layout import Plan, Shape, move_to_end
 from lowprec.core.operands import field_operand
 from lowprec.core.operations import Dequantize, Operation, Quantize, Rotate
+from lowprec.formats.base import span_of
 
 Dims = tuple[int | None, ...]  # For each dimension of an array, that of the values it runs along.
 _KNOWN_SETTINGS = "scheme", "dtype", "axes", "scale_layout", "given", "restored", "stacked_dims"
@@ -73,15 +74,15 @@ def _is_known(operation: Operation) -> bool:
 def _grains(plan: Plan) -> tuple[int, int]:
     """Along stored rows and across them, steps that keep bytes, runs, blocks and tiles whole."""
     scheme, length = plan.scheme, plan.stored_shape[-1]
-    columns, rows = scheme.block_columns or (1 if scheme.is_per_tensor else length), 1
+    columns, rows = span_of(scheme) or length, 1
     if plan.grid.order == "blocked" or (not plan.is_compact and len(plan.shape) == 1):
         columns, rows = length, 128
     elif plan.grid.order == "column_major":
         rows = 4
-    elif not plan.is_compact:
-        columns *= 4
+    elif not plan.is_compact:  # Square blocks, whose scales lie in fours.
+        columns = math.lcm(columns, 4 * scheme.block_rows)
     in_bytes = 8 // math.gcd(8, scheme.element.bits)
-    return math.lcm(columns, in_bytes, scheme.hadamard or 1), math.lcm(rows, scheme.block_rows)
+    return math.lcm(columns, in_bytes), math.lcm(rows, scheme.block_rows)
 
 
 def _field_dims(plan: Plan, stored: Dims, stacked_dims: int) -> dict[str, Dims]:

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
@@ -165,6 +166,12 @@ def as_format(format: object) -> Format:
 
 def unrotated(format: Format) -> Format:
     return replace(format, hadamard=None)  # type: ignore[call-arg]
+
+
+def span_of(scheme: Scheme) -> int | None:
+    """How many neighbours along the axis a block or a rotation ties together; None for a row."""
+    columns = 1 if scheme.is_per_tensor else scheme.block_columns
+    return columns and math.lcm(columns, scheme.hadamard or 1)
 
 
 def is_group_size(value: Any) -> bool:

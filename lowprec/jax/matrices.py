@@ -14,6 +14,7 @@ from lowprec import api
 from lowprec.dispatch.jax_primitive import JaxCall
 from lowprec.engine.quantizing import plan_cast
 from lowprec.formats import Format
+from lowprec.formats.base import span_of
 from lowprec.interop.jax import FRAMEWORK
 from lowprec.quantized import QuantizedArray
 
@@ -51,8 +52,7 @@ class Blocked:
     @classmethod
     def of(cls, like: Any, matrix: Matrix, format: Format) -> "Blocked":
         scheme, shape = format._scheme, like.shape
-        block = 1 if scheme.is_per_tensor else scheme.block_columns
-        along = _spanned(matrix.columns, shape, block and math.lcm(block, scheme.hadamard or 1))
+        along = _spanned(matrix.columns, shape, span_of(scheme))
         across = _spanned(matrix.rows, shape, scheme.block_rows)
         alone = [(dim,) for dim in (*matrix.rows, *matrix.columns) if dim not in (*along, *across)]
         if scheme.is_square:

@@ -1,23 +1,12 @@
-"""What indexing and reshaping share. It takes only plain values from a format, for Dynamo."""
+"""How a format divides values among its fields, in plain values that Dynamo can follow."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowprec import dispatch
 from lowprec.core.layout import Shape, ceil_div
-from lowprec.core.operations import RearrangeScales
 from lowprec.dispatch.caching import constant
 from lowprec.formats import Format, as_format
-from lowprec.results.placement import Header, Placement
-
-
-class Derived(NamedTuple):
-    """The makings of a result that was taken from another."""
-
-    header: Header
-    arrays: Sequence[Any]
-    is_view: bool  # Whether writing it would change those values of its source, and no others.
+from lowprec.formats.base import span_of
 
 
 class Blocks(NamedTuple):
@@ -27,10 +16,15 @@ class Blocks(NamedTuple):
     tensor_wide_field: str | None
     has_gemm_layout: bool
     hadamard: int
+    span: int | None  # The neighbours along the axis that are rounded together; None for a row.
 
     @classmethod
-    def of(cls, format: Format) -> "Blocks":
+    def of(cls, format: Format | str) -> "Blocks":
         return cls(*_block_facts(format))
+
+    @property
+    def is_per_tensor(self) -> bool:
+        return self.tensor_wide_field == "scale"
 
     @property
     def grain(self) -> int:
@@ -46,7 +40,7 @@ class Blocks(NamedTuple):
     @property
     def has_free_codes(self) -> bool:
         """Whether each code is a byte that belongs to no block, so any axis may be stored last."""
-        return self.grain == 1 and self.tensor_wide_field == "scale"
+        return self.grain == 1 and self.is_per_tensor
 
     def scale_shape(self, stored_shape: Shape) -> Shape:
         """That of the compact scales of blocks or rows, for values with the blocked axis last."""
@@ -59,25 +53,10 @@ class Blocks(NamedTuple):
 def _block_facts(format: Format | str) -> tuple[Any, ...]:
     scheme = as_format(format)._scheme
     sizes = scheme.element.bits, scheme.block_rows, scheme.block_columns
-    return *sizes, scheme.tensor_wide_field, scheme.has_gemm_layout, scheme.hadamard
-
-
-@constant
-def _changing_layout(format: Format | str, axis: int, *layouts: str) -> RearrangeScales | None:
-    scheme, (old, new) = as_format(format)._scheme, layouts
-    is_needed = scheme.has_gemm_layout and old != new
-    return RearrangeScales(scheme, (axis, axis), (old, new)) if is_needed else None
-
-
-def copied(q: Placement, arrays: Sequence[Any]) -> list[Any]:
-    """If one field must be a copy, all are: rewriting the source would change only the others."""
-    return [q.framework.copy(array) if q.framework.mutable else array for array in arrays]
-
-
-def relaid(q: Placement, arrays: Sequence[Any], old: str, new: str) -> list[Any]:
-    """The fields, with their scales taken from one layout to another."""
-    data, scale, *rest = arrays
-    operation = _changing_layout(q.header.format, q.header.axis, old, new)
-    if operation is not None:
-        (scale,) = dispatch.run(q.framework, q.device, operation, q.shape, scale)
-    return [data, scale, *rest]
+    return (
+        *sizes,
+        scheme.tensor_wide_field,
+        scheme.has_gemm_layout,
+        scheme.hadamard,
+        span_of(scheme),
+    )

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from lowprec.core.arguments import is_integer, is_size
 from lowprec.core.layout import Shape, ceil_div, move_to_end, packed_bytes
-from lowprec.results.fields import Blocks, Derived, copied, relaid
-from lowprec.results.placement import Header, Placement
+from lowprec.results.derived import Derived, copied, relaid
+from lowprec.results.fields import Blocks
+from lowprec.results.placement import Placement
 
 
 class _Range(NamedTuple):
@@ -40,7 +41,7 @@ def part(q: Placement, arrays: Sequence[Any], key: Any) -> Derived:
     shape = tuple([each.length for each in ranges if each.is_kept])
     after = [each for each in ranges[along.axis + 1 :] if each.is_kept]
     axis = -1 - len(after) if along.is_kept else -1
-    new = Header(header.format, header.dtype, axis, header.scale_layout, shape[axis], header.names)
+    new = header.along(axis, shape[axis])
 
     keys = [each.key() for each in leading]
     first, last = packed_bytes(along.start, blocks.bits), packed_bytes(along.stop, blocks.bits)

@@ -9,6 +9,7 @@ from lowprec.core.layout import Plan, Shape, View, plan_for
 from lowprec.dispatch.caching import constant, name_of
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, device_label
+from lowprec.results.fields import Blocks
 
 
 class Header(NamedTuple):
@@ -29,10 +30,12 @@ class Header(NamedTuple):
         """All but the length, as plain values."""
         return name_of(self.format), self.dtype, self.axis, self.scale_layout
 
+    def along(self, axis: int, length: int) -> "Header":
+        return Header(self.format, self.dtype, axis, self.scale_layout, length, self.names)
+
     def transposed(self) -> "Header":
         """The blocked axis is stored last, so swapping the last two changes no array."""
-        format, dtype, axis, scale_layout, length, names = self
-        return Header(format, dtype, -3 - axis, scale_layout, length, names)
+        return self.along(-3 - self.axis, self.length)
 
     def shape_for(self, data_shape: Shape) -> Shape:
         """The shape of the values, given that of the codes."""
@@ -85,12 +88,7 @@ def stacked_dims_of(header: Header, scale: Any, last: Any) -> int:
     """From a result's scale and its last field, or from their views."""
     if "global_scale" in header.names:
         return len(last.shape)
-    return len(scale.shape) if _is_per_tensor(header.format) else 0
-
-
-@constant
-def _is_per_tensor(format: Format | str) -> bool:
-    return as_format(format)._scheme.is_per_tensor
+    return len(scale.shape) if Blocks.of(header.format).is_per_tensor else 0
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,8 +6,9 @@ from typing import Any
 
 from lowprec.core.arguments import is_integer, is_size
 from lowprec.core.layout import Shape, most_stacked_dims, move_to_end, packed_bytes
-from lowprec.results.fields import Blocks, Derived, copied, relaid
-from lowprec.results.placement import Header, Placement
+from lowprec.results.derived import Derived, copied, relaid
+from lowprec.results.fields import Blocks
+from lowprec.results.placement import Placement
 
 
 def reshaped(q: Placement, arrays: Sequence[Any], sizes: Sequence[Any]) -> Derived:
@@ -69,7 +70,7 @@ def _matrix(shape: Shape, axis: int) -> Shape:
 def _obstacle(q: Placement, shape: Shape, axis: int, blocks: Blocks) -> str:
     """Why `axis` of `shape` cannot be the blocked one, if it cannot."""
     (rows, length), (new_rows, new_length) = _matrix(q.shape, q.header.axis), _matrix(shape, axis)
-    if not blocks.columns and blocks.tensor_wide_field != "scale":
+    if not blocks.columns and not blocks.is_per_tensor:
         counts = [
             math.prod(move_to_end(*each)[:-1]) for each in ((q.shape, q.header.axis), (shape, axis))
         ]
@@ -112,7 +113,7 @@ def _reshaped(
     q: Placement, arrays: Sequence[Any], shape: Shape, axis: int, blocks: Blocks
 ) -> Derived:
     header, framework, length = q.header, q.framework, shape[axis]
-    new = Header(header.format, header.dtype, axis, header.scale_layout, length, header.names)
+    new = header.along(axis, length)
     leading = move_to_end(shape, axis)[:-1]
     # Where the blocked axis changes length and others follow it, its pieces pass over those.
     is_moved = length != header.length and _step_along(shape, axis) > 1 and math.prod(shape) > 0
@@ -157,6 +158,6 @@ def _along_last_axis(q: Placement, arrays: Sequence[Any]) -> tuple[Placement, li
     before, after = math.prod(shape[: header.axis]), _step_along(shape, header.axis)
     data = q.framework.reshape(data, (before, after, header.length)).swapaxes(1, 2)
     data = q.framework.reshape(data, shape)
-    new = Header(header.format, header.dtype, -1, header.scale_layout, shape[-1], header.names)
+    new = header.along(-1, shape[-1])
     placement = Placement(new, shape, q.framework, q.device, q.stacked_dims)
     return placement, copied(q, [data, scale])

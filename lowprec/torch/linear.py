@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lowprec.api import amax, fake_quantize
-from lowprec.dtensors import arrived, from_shard, grain_of, largest_among
+from lowprec.dtensors import arrived, from_shard, largest_among
 from lowprec.formats import FP8, Format, as_format
 from lowprec.recipes import Recipe, as_recipe
+from lowprec.results.fields import Blocks
 from lowprec.torch import parallel, steps, training
 from lowprec.torch.outlines import DENSE
 from lowprec.torch.stateful import ROLES, Stateful
@@ -155,7 +156,8 @@ class Linear(nn.Linear, Stateful):
         format, shared = self._formats.activation, None
         if format == DENSE:
             return input
-        rows, _, has_amax, run = grain_of(format)
+        blocks = Blocks.of(format)
+        rows, has_amax, run = blocks.rows, blocks.tensor_wide_field, blocks.hadamard
         x = input.reshape(-1, input.shape[-1]) if rows > 1 else input
         if has_amax and (groups := self._lockstep_groups()):
             local: Any = x.detach()

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.api import amax, fake_quantize
-from lowprec.dtensors import arrived, grain_of, largest_among
+from lowprec.dtensors import arrived, largest_among
+from lowprec.results.fields import Blocks
 from lowprec.torch.parallel import mesh_groups
 
 
@@ -34,7 +35,7 @@ class Rounding:
         options: Any = {"axis": self.axis, "batch_dims": self.batch_dims}
         if self.fellows:
             weights = [weight, *[fellow.weight for fellow in self.fellows]]
-            amaxes = [self._amax(each, weight, grain_of(format)[3]) for each in weights]
+            amaxes = [self._amax(each, weight, Blocks.of(format).hadamard) for each in weights]
             options["amax"] = torch.stack(amaxes).amax()
         if self.pieces == 1:
             return fake_quantize(weight, format, **options)
