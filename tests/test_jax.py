@@ -488,7 +488,6 @@ def test_work_stays_on_a_device_that_is_not_the_default():
 def test_kernels_get_xlas_own_buffers(stand_in, monkeypatch):
     """The GPU callback, run on host memory."""
     from lowprec.core.operations import Quantize
-    from lowprec.core.tasks import Task
     from lowprec.dispatch import jax_callback
 
     def with_stream(callback, types, real=jax_callback.buffer_callback):
@@ -499,7 +498,7 @@ def test_kernels_get_xlas_own_buffers(stand_in, monkeypatch):
     x = jax.device_put(values(4, 64, dtype="bfloat16"), jax.devices("cpu")[0])
     given = (("seed", None), ("tensor_index", None))
     operation = Quantize(lp.FP8()._scheme, "bfloat16", (-1,), given=given)
-    data, _ = jax_callback.Gpu().whole(Task(operation, x.shape), (9, 3), [x])
+    data, _ = jax_callback.Gpu().whole(jax_callback.Step(operation, x.shape, (9, 3)), [x])
     data.block_until_ready()
     memset, measure, cast = stand_in.events
     (job,) = cast.jobs

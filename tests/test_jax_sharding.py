@@ -229,7 +229,7 @@ def test_kernels_get_each_shards_own_buffers(stand_in, monkeypatch):
     """The GPU callback, run on host memory."""
     gpu, context = jax_callback.Gpu(), type("Context", (), {"stream": 77})
     monkeypatch.setattr(jax_callback.Host, "buffers", lambda _, task: gpu.buffers(task))
-    monkeypatch.setattr(jax_callback.Host, "run", lambda _, *a: gpu.run(*a[:3], context, a[4]))
+    monkeypatch.setattr(jax_callback.Host, "run", lambda _, *a: gpu.run(a[0], context, a[2]))
     monkeypatch.setattr(
         jax_callback, "_launcher", lambda *a, own=jax_callback._launcher: own(*a[:2], 0)
     )

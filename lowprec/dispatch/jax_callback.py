@@ -16,7 +16,25 @@ from lowprec import cpu, kernels
 from lowprec.core.layout import Shape
 from lowprec.core.operations import Operation
 from lowprec.core.tasks import Task, slots_for
+from lowprec.dispatch.jax_cuts import Cuts, cuts_of
 from lowprec.interop import dlpack
+
+
+class Step(NamedTuple):
+    """What is compiled into one use of the primitive."""
+
+    operation: Operation
+    shape: Shape
+    numbers: tuple[int, ...] = ()
+    is_noise_local: bool = False
+
+    @property
+    def task(self) -> Task:
+        return Task(self.operation, self.shape)
+
+    @property
+    def cuts(self) -> Cuts | None:
+        return cuts_of(self.operation, self.shape, self.is_noise_local)
 
 
 class Backend(ABC):
@@ -31,21 +49,15 @@ class Backend(ABC):
         return [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in task.outputs]
 
     @abstractmethod
-    def run(
-        self,
-        operation: Operation,
-        shape: Shape,
-        numbers: Sequence[int],
-        context: Any,
-        buffers: Sequence[Any],
-    ) -> None:
+    def run(self, step: Step, context: Any, buffers: Sequence[Any]) -> None:
         """The callback. `buffers` are the inputs, the outputs and any scratch."""
 
-    def whole(self, task: Task, numbers: Sequence[int], inputs: Sequence[Any]) -> Sequence[Any]:
-        """The outputs, from a step that XLA cannot cut."""
+    def whole(self, step: Step, inputs: Sequence[Any]) -> Sequence[Any]:
+        """If the inputs are sharded XLA gathers them, and every device does all of the work."""
+        task = step.task
 
         def callback(context: Any, results: Sequence[Any], *inputs: Any) -> None:
-            self.run(task.operation, task.shape, numbers, context, (*inputs, *results))
+            self.run(step, context, (*inputs, *results))
 
         self.start()
         return buffer_callback(callback, self.buffers(task))(*inputs)[: len(task.outputs)]
@@ -58,14 +70,8 @@ class Host(Backend):
     def start(self) -> None:
         self._worker = _worker()
 
-    def run(
-        self,
-        operation: Operation,
-        shape: Shape,
-        numbers: Sequence[int],
-        context: Any,
-        buffers: Sequence[Any],
-    ) -> None:
+    def run(self, step: Step, context: Any, buffers: Sequence[Any]) -> None:
+        operation, shape, numbers, _ = step
         row = [*map(np.asarray, buffers), *numbers]
         operands: dict[str, Any] = dict(zip(operation.operands, row, strict=True))
         if "draw" in operands:  # A shard may be handed several.
@@ -83,14 +89,8 @@ class Gpu(Backend):
         nbytes = kernels.program_for(task).scratch_bytes
         return super().buffers(task) + [jax.ShapeDtypeStruct((nbytes,), np.uint8)] * bool(nbytes)
 
-    def run(
-        self,
-        operation: Operation,
-        shape: Shape,
-        numbers: Sequence[int],
-        context: Any,
-        buffers: Sequence[Any],
-    ) -> None:
+    def run(self, step: Step, context: Any, buffers: Sequence[Any]) -> None:
+        operation, shape, numbers, _ = step
         count = len(operation.operands) - len(numbers)
         # Unlike __cuda_array_interface__, DLPack has a pointer for every dtype.
         row = [*map(dlpack.address, buffers[:count]), *numbers]

@@ -17,8 +17,8 @@ from lowprec.core.layout import Shape
 from lowprec.core.operands import OPERANDS, field_operand
 from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize
 from lowprec.dispatch.call import Call, Request
-from lowprec.dispatch.jax_callback import Gpu, Host
-from lowprec.dispatch.jax_sharding import Step, explicit_sharding, lower
+from lowprec.dispatch.jax_callback import Gpu, Host, Step
+from lowprec.dispatch.jax_sharding import explicit_sharding, lower
 from lowprec.interop.jax import check_width, gathered
 
 _primitive = Primitive("lowprec")

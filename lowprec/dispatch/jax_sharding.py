@@ -21,26 +21,9 @@ from jaxlib.xla_client import HloSharding, OpSharding
 from lowprec.core.layout import Shape
 from lowprec.core.operations import Amax, Operation, Quantize, Rotate
 from lowprec.core.tasks import Task
-from lowprec.dispatch.jax_callback import Backend
-from lowprec.dispatch.jax_cuts import Cuts, cuts_of
+from lowprec.dispatch.jax_callback import Backend, Step
+from lowprec.dispatch.jax_cuts import Cuts
 from lowprec.interop.jax import as_bits
-
-
-class Step(NamedTuple):
-    """What is compiled into one use of the primitive."""
-
-    operation: Operation
-    shape: Shape
-    numbers: tuple[int, ...] = ()
-    is_noise_local: bool = False
-
-    @property
-    def task(self) -> Task:
-        return Task(self.operation, self.shape)
-
-    @property
-    def cuts(self) -> Cuts | None:
-        return cuts_of(self.operation, self.shape, self.is_noise_local)
 
 
 def explicit_sharding(step: Step, first: Any, name: str, rank: int) -> Any:
@@ -57,7 +40,7 @@ def explicit_sharding(step: Step, first: Any, name: str, rank: int) -> Any:
 def lower(backend: Backend, context: Any, *values: Any, step: Step) -> Sequence[Any]:
     module = context.module_context
     count = getattr(module.axis_context, "num_devices", 1)  # Inside shard_map it has none.
-    run: Callable[..., Sequence[Any]] = functools.partial(_whole, backend)
+    run: Callable[..., Sequence[Any]] = backend.whole
     if count > 1 and getattr(jax.config, "jax_use_shardy_partitioner", True):
         # Only the count of the devices matters. If JAX were asked for the real ones, it would
         # refuse programs that have an abstract mesh, or two meshes.
@@ -80,11 +63,6 @@ def _typed(step: Step, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequenc
     ]
 
 
-def _whole(backend: Backend, step: Step, inputs: Sequence[Any]) -> Sequence[Any]:
-    """If the inputs are sharded XLA gathers them, and every device does all of the work."""
-    return backend.whole(step.task, step.numbers, inputs)
-
-
 class _Spread(NamedTuple):
     """Steps of a program for several devices."""
 
@@ -96,9 +74,9 @@ class _Spread(NamedTuple):
         operation, cuts = step.operation, step.cuts
         if isinstance(operation, Amax) and not operation.given:
             largest = _largest(inputs[0], 0).reshape(1)
-            return _whole(self.backend, step._replace(shape=(1,)), [largest])
+            return self.backend.whole(step._replace(shape=(1,)), [largest])
         if cuts is None:
-            return _whole(self.backend, step, inputs)
+            return self.backend.whole(step, inputs)
         if isinstance(operation, Quantize) and operation.measures_tensor:
             return self._with_amax(step, operation, inputs)
         return self._cut(step, cuts, inputs)
@@ -106,7 +84,7 @@ class _Spread(NamedTuple):
     def _cut(self, step: Step, cuts: Cuts, inputs: Sequence[Any]) -> Sequence[Any]:
         named = zip(step.operation.inputs, inputs, strict=True)
         inputs = [self._draws(array) if name == "draw" else array for name, array in named]
-        call = custom_partitioning(lambda *inputs: _whole(self.backend, step, inputs))
+        call = custom_partitioning(lambda *inputs: self.backend.whole(step, inputs))
         shapes = [array.shape for array in (*inputs, *step.task.outputs)]
         rule, sizes = _rule(cuts, step.operation, shapes)
         partition = functools.partial(self._partition, step, cuts, self._register(step))
@@ -143,7 +121,7 @@ class _Spread(NamedTuple):
         values = operation.operands.index("x" if "x" in operation.inputs else "restored")
 
         def callback(context: Any, *buffers: Any) -> tuple[()]:
-            backend.run(operation, tuple(buffers[values].shape), step.numbers, context, buffers)
+            backend.run(step._replace(shape=tuple(buffers[values].shape)), context, buffers)
             return ()
 
         self.module.add_host_callback(callback)
