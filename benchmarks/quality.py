@@ -26,7 +26,7 @@ from perplexity import (
     windows_of,
 )
 
-from lowprec.checkpoints.verification.text import BUILT_IN
+from lowprec.checkpoints.text import BUILT_IN
 
 CALIBRATION_TOKENS = 8192
 ROUNDINGS = ("nearest", "search", "calibrate")

@@ -33,25 +33,25 @@ class _Adviser:
         self._model, self._request = model, request
         self._outcomes: dict[Request, list[str] | None] = {}
 
-    def _failing(self, request: Request) -> list[str] | None:
+    def _outcome(self, request: Request) -> list[str] | None:
         """The loader of each fatal finding, or None if the request is refused."""
         if request not in self._outcomes:
             try:
-                self._outcomes[request] = _failing(plan(self._model, request))
+                self._outcomes[request] = _failing_loaders(plan(self._model, request))
             except ValueError:
                 self._outcomes[request] = None
         return self._outcomes[request]
 
     def _first(self, requests: Iterable[Request], suits: Callable[[list[str]], bool]) -> str | None:
         for request in requests:
-            if (failing := self._failing(request)) is not None and suits(failing):
+            if (failing := self._outcome(request)) is not None and suits(failing):
                 return request.options_since(self._request)
         return None
 
     def for_finding(self, finding: Finding, conversion: Conversion) -> str:
         if not finding.is_fatal:
             return finding.text
-        request, before = self._request, _failing(conversion)
+        request, before = self._request, _failing_loaders(conversion)
         skip = (finding.skip,) if finding.skip else ()
         changed = request._replace(
             skip=(*request.skip, *skip), activations=finding.activations or request.activations
@@ -69,7 +69,7 @@ class _Adviser:
 
     def for_misfit(self, misfit: Misfit) -> str:
         request = self._request
-        kinds = dict.fromkeys(_kind_of(step) for step in misfit.steps)
+        kinds = dict.fromkeys(_pattern_for(step) for step in misfit.steps)
         near = dict.fromkeys(f for step in misfit.steps for f in _near(step.record.format))
         partly = [
             request._replace(overrides=(*request.overrides, *((kind, format) for kind in kinds)))
@@ -93,11 +93,11 @@ class _Adviser:
         )
 
 
-def _failing(conversion: Conversion) -> list[str]:
+def _failing_loaders(conversion: Conversion) -> list[str]:
     return [finding.loader for finding in conversion.findings if finding.is_fatal]
 
 
-def _kind_of(step: Step) -> str:
+def _pattern_for(step: Step) -> str:
     """A pattern for a weight and its like in the other layers."""
     if experts.module_of(step.weight):
         return "experts"

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
@@ -12,10 +11,10 @@ from lowprec.checkpoints.advice import plan_with_advice
 from lowprec.checkpoints.conversion import Conversion
 from lowprec.checkpoints.devices import Device, choose_device
 from lowprec.checkpoints.dialects import TARGETS
-from lowprec.checkpoints.extras import needing
 from lowprec.checkpoints.model import open_model
+from lowprec.checkpoints.notices import needing, warn
 from lowprec.checkpoints.output import Output
-from lowprec.checkpoints.request import Request, name_of, pairs_of, parse_request
+from lowprec.checkpoints.request import Request, pairs_of, parse_request, storage_name
 from lowprec.checkpoints.steps import Stage
 from lowprec.checkpoints.text import MOST_BYTES, read_text
 from lowprec.core.arguments import check_choice, check_flag
@@ -35,8 +34,7 @@ def load(model: str | os.PathLike[str]) -> dict[str, Any]:
     other tensors are NumPy arrays.
     """
     opened = open_model(os.fspath(model))
-    if opened.location.incomplete:
-        raise ValueError(opened.location.incomplete)
+    opened.location.check_complete()
     warn(opened.warnings)
     return {weight.name: weight.read() for weight in opened.weights}
 
@@ -62,7 +60,6 @@ def convert(
     The arguments are the command's options; `overrides` maps each pattern to its format. Each of
     the report's warnings is also raised as a `UserWarning`.
     """
-    pairs = pairs_of(overrides)
     if target is not None:
         check_choice("target", target, TARGETS)
     if activations is not None:
@@ -71,10 +68,10 @@ def convert(
         raise TypeError(
             f"calibrate is of type {type(calibrate).__name__}; it must be a file's path"
         )
-    check_flag("search", search)
     check_flag("dry_run", dry_run)
     check_flag("force", force)
     text_file = None if calibrate is None else Path(calibrate)
+    pairs = pairs_of(overrides)
     request = parse_request(format, target, activations, skip, pairs, search, text_file)
     shard_bytes = byte_count(str(max_shard_size))
     report = run(
@@ -82,12 +79,6 @@ def convert(
     )
     warn(report["warnings"])
     return report
-
-
-def warn(texts: Iterable[str]) -> None:
-    """On behalf of the public function that calls this."""
-    for text in texts:
-        warnings.warn(text, stacklevel=3)
 
 
 def byte_count(text: str) -> int:
@@ -113,8 +104,7 @@ def run(
     calibrator_for = _calibration(request.calibrate, device) if request.calibrate else None
     conversion = plan_with_advice(open_model(model), request)
     output = Output(conversion, out, force)
-    if conversion.model.location.incomplete:
-        raise ValueError(conversion.model.location.incomplete)
+    conversion.model.location.check_complete()
     steps = conversion.steps
     calibrator = None
     if calibrator_for and any(step.target for step in steps):
@@ -127,7 +117,7 @@ def run(
     return {
         "model": model,
         "out": str(out),
-        "format": name_of(conversion.format),
+        "format": storage_name(conversion.format),
         "target": conversion.target_name,
         "device": device.label,
         "dry_run": dry_run,
@@ -137,7 +127,7 @@ def run(
         "output_bytes": conversion.nbytes,
         "converted": [step.weight.name for step in steps if not step.skipped],
         "overridden": {
-            step.weight.name: name_of(step.storage)
+            step.weight.name: storage_name(step.storage)
             for step in steps
             if not step.skipped and step.storage != conversion.format
         },

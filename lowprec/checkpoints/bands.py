@@ -2,20 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from lowprec.checkpoints.weight import Value
-from lowprec.core.layout import FIELD_NAMES, Shape
+from lowprec.core.layout import Shape
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
 from lowprec.results.fields import Blocks
-
-
-def fields_of(q: QuantizedArray) -> dict[str, Any]:
-    return {name: array for name in FIELD_NAMES if (array := getattr(q, name)) is not None}
 
 
 def spans(value: Value, most_values: int, formats: Iterable[Format]) -> list[tuple[int, int]]:
@@ -70,7 +65,7 @@ def join(parts: Iterable[QuantizedArray], record: Record, batch_dims: int) -> Qu
     arrays = {name: np.empty(*field) for name, field in record.fields(batch_dims).items()}
     filled = dict.fromkeys(arrays, 0)
     for part in parts:
-        for name, array in fields_of(part).items():
+        for name, array in zip(arrays, part._arrays, strict=True):
             start = filled[name] if arrays[name].ndim else 0
             filled[name] = start + array.size
             arrays[name].reshape(-1)[start : filled[name]] = array.reshape(-1)

@@ -153,21 +153,13 @@ def _timed(work: Callable[..., Any], device: Device) -> tuple[Any, float]:
 def _range_of(q: QuantizedArray, device: Device) -> Iterator[Any]:
     """The ends of the range that q's scales allow at each position, with no rotation undone."""
     element = q.format._scheme.element
+    header = q._header._replace(format=unrotated(q.format), dtype="float32")
     values = elements.code_values(element)
     values = np.where(np.isfinite(values), values, 0)
     for code in (values.argmin(), values.argmax()):
         row = elements.pack(np.full(q.shape[-1], code, np.uint8), element.bits)
         data = np.broadcast_to(row, q.data.shape).copy().view(q.data.dtype)
-        yield (
-            Record(unrotated(q.format), q.shape, "float32")
-            .assemble(
-                data=device.upload(data),
-                scale=q.scale,
-                offset=q.offset,
-                global_scale=q.global_scale,
-            )
-            .dequantize()
-        )
+        yield QuantizedArray._wrap(header, [device.upload(data), *q._arrays[1:]]).dequantize()
 
 
 def _errors(x: Any, restored: Any, rounded: Any, first: Any, last: Any) -> Tally:

@@ -8,7 +8,7 @@ from lowprec.files.container import HEADER_LIMIT
 from lowprec.files.documents import blaming, entry, read_object
 
 CONFIG = "config.json"
-CONFIG_LIMIT = 16_000_000  # Bytes.
+_CONFIG_LIMIT = 16_000_000  # Bytes.
 INDEX = "model.safetensors.index.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 SINGLE_SHARD = "model.safetensors"
@@ -27,6 +27,15 @@ class Location(NamedTuple):
     shard_of: dict[str, Path]  # The shard of each tensor; empty without an index file.
     warnings: tuple[str, ...] = ()
     incomplete: str | None = None  # Why these are only some of a model's weights.
+
+    def check_complete(self) -> None:
+        if self.incomplete:
+            raise ValueError(self.incomplete)
+
+
+def read_config(folder: Path | None, name: str = CONFIG) -> dict[str, Any]:
+    """Empty if there is none."""
+    return read_object(folder / name, _CONFIG_LIMIT) if folder and (folder / name).exists() else {}
 
 
 def has_suffix(path: Path | str, *suffixes: str) -> bool:
@@ -80,7 +89,7 @@ def _download(model_id: str, options: dict[str, Any]) -> Path:
 
 def _in_folder(folder: Path) -> Location:
     """The files that transformers would choose."""
-    config = read_object(folder / CONFIG, CONFIG_LIMIT) if (folder / CONFIG).exists() else {}
+    config = read_config(folder)
     with blaming(folder / CONFIG):
         if chosen := entry(config, "transformers_weights", str, None):
             _check_shard(folder, chosen)

@@ -13,17 +13,17 @@ from lowprec.checkpoints import configs, dialects
 from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS
 from lowprec.checkpoints.locate import (
     CONFIG,
-    CONFIG_LIMIT,
     INDEX,
     MODELOPT_CONFIG,
     Location,
     has_suffix,
     locate,
+    read_config,
 )
 from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.files import container, manifest
 from lowprec.files.container import Stored
-from lowprec.files.documents import blaming, read_object, regular_size
+from lowprec.files.documents import blaming, regular_size
 
 # Calibration that only means something under the quantization config that it came with.
 _CALIBRATION = re.compile(r"\.(input|output|activation|[qkv])_(global_scale|scale|zero_point)$")
@@ -43,7 +43,7 @@ class Model(NamedTuple):
 
 def open_model(model: str) -> Model:
     location = locate(model)
-    config = _read_config(location, CONFIG)
+    config = read_config(location.folder)
     stated = configs.stated_dtype(config)
     if has_suffix(location.shards[0], ".npy"):
         weight = _npy_weight(location.shards[0])
@@ -52,7 +52,7 @@ def open_model(model: str) -> Model:
     warnings = [*location.warnings]
     tensors, weights, is_native = _read_shards(location, warnings)
     dtype = stated or _commonest_dtype([*map(Weight.plain, tensors.values())])
-    modelopt = _read_config(location, MODELOPT_CONFIG)
+    modelopt = read_config(location.folder, MODELOPT_CONFIG)
     with blaming(model):
         settings = configs.quantization(config)
         if modelopt and not settings:
@@ -71,12 +71,6 @@ def open_model(model: str) -> Model:
     return Model(
         location, config, weights, dtype if stated else _commonest_dtype(weights), warnings
     )
-
-
-def _read_config(location: Location, name: str) -> dict[str, Any]:
-    if location.folder is None or not (location.folder / name).exists():
-        return {}
-    return read_object(location.folder / name, CONFIG_LIMIT)
 
 
 def _drop_calibration(tensors: dict[str, Stored], settings: dict[str, Any]) -> list[str]:

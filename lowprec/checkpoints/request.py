@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lowprec.checkpoints import names
+from lowprec.core.arguments import check_flag
 from lowprec.formats import Format, as_format
 
 DENSE_FORMATS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -27,17 +28,17 @@ class Request(NamedTuple):
         words = []
         for option in ("format", "target", "activations"):
             if getattr(self, option) != getattr(earlier, option):
-                words += [f"--{option}", name_of(getattr(self, option))]
+                words += [f"--{option}", storage_name(getattr(self, option))]
         for pattern in self.skip[len(earlier.skip) :]:
             words += ["--skip", pattern]
         for pattern, format in self.overrides[len(earlier.overrides) :]:
-            words += ["--override", f"{pattern}={name_of(format)}"]
+            words += ["--override", f"{pattern}={storage_name(format)}"]
         if earlier.overrides and not self.overrides:
             return f"{shlex.join(words) or 'the same'} without --override"
         return shlex.join(words)
 
 
-def name_of(storage: Storage) -> str:
+def storage_name(storage: Storage) -> str:
     return next((name for name, dtype in DENSE_FORMATS.items() if dtype == storage), str(storage))
 
 
@@ -48,8 +49,8 @@ def can_search(storage: Storage) -> bool:
 def check_searchable(formats: Sequence[Storage]) -> None:
     if not any(map(can_search, formats)):
         raise ValueError(
-            f"--search chooses a scale for each block or row, and {name_of(formats[0])} has none; "
-            "drop it, or use a format such as fp8-row"
+            f"--search chooses a scale for each block or row, and {storage_name(formats[0])} has "
+            "none; drop it, or use a format such as fp8-row"
         )
 
 
@@ -68,6 +69,7 @@ def parse_request(
     search: bool,
     calibrate: Path | None,
 ) -> Request:
+    check_flag("search", search)
     request = Request(
         _storage(format),
         target,
@@ -81,7 +83,7 @@ def parse_request(
     needing_codes = {"--activations": activations == "dynamic", "--calibrate": calibrate}
     for option, is_given in needing_codes.items():
         if is_given and all(isinstance(each, str) for each in formats):
-            raise ValueError(f"--format {name_of(request.format)} is dense; drop {option}")
+            raise ValueError(f"--format {storage_name(request.format)} is dense; drop {option}")
     if search and not calibrate:
         check_searchable(formats)
     for pattern in (*request.skip, *dict(request.overrides)):

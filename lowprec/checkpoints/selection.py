@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lowprec.checkpoints import experts, families, names
 from lowprec.checkpoints.families import Family
-from lowprec.checkpoints.request import Request, Storage, name_of
+from lowprec.checkpoints.request import Request, Storage, storage_name
 from lowprec.checkpoints.weight import Weight
 
 # The reasons that an override may set aside.
@@ -186,8 +186,8 @@ def _bind(
         latest |= dict.fromkeys(members, max(places))
         pattern, format = request.overrides[max(places)]
         notes.append(
-            f"--override {pattern}={name_of(format)} also covers the weights that vLLM fuses with "
-            "those that it matches"
+            f"--override {pattern}={storage_name(format)} also covers the weights that vLLM "
+            "fuses with those that it matches"
         )
 
 

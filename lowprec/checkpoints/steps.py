@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowprec.checkpoints import experts, names
+from lowprec.checkpoints import experts
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.experts import Stack
 from lowprec.checkpoints.families import FusedExperts
@@ -117,9 +117,8 @@ def with_dense_experts_fused(steps: list[Step], form: FusedExperts) -> list[Step
     """For a family whose loaders read dense experts in no other form."""
     layers, others = defaultdict(list), []
     for step in steps:
-        expert = names.one_expert(step.weight.module)
-        if expert and not step.target and expert[2] in experts.PROJECTIONS:
-            layers[expert[0]].append(step)
+        if not step.target and (layer := experts.fused_into(step.weight)):
+            layers[layer].append(step)
         else:
             others.append(step)
     for members in layers.values():

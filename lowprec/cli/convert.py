@@ -1,4 +1,4 @@
-"""Write a model in another format, as a checkpoint that its loader opens unedited."""
+"""Write a model in another format, and warn where a known loader would not open it."""
 
 import argparse
 from collections import Counter, defaultdict

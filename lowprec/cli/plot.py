@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lowprec.checkpoints.extras import needing
+from lowprec.checkpoints.notices import needing
 from lowprec.cli.terminal import Report, plain
 from lowprec.files.atomic import replacing
 

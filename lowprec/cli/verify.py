@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from lowprec.checkpoints.extras import needing
+from lowprec.checkpoints.notices import needing
 from lowprec.checkpoints.verification import LARGEST_KL, PACKAGES, verify
 from lowprec.cli.terminal import Report, say, show_table
 

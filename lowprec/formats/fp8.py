@@ -12,7 +12,7 @@ from lowprec.core.elements import ELEMENTS, names_of_width
 from lowprec.core.scheme import Block, Scheme
 from lowprec.formats.base import Format, as_block, is_group_size, read_block
 
-_SQUARES = ((32, 32), (64, 64), (128, 128))
+SQUARES = ((32, 32), (64, 64), (128, 128))
 _WORDS: dict[str, dict[str, Any]] = {
     "tensor": {"block": "tensor"},
     "row": {"block": "row"},
@@ -41,7 +41,7 @@ class FP8(Format):
         check_choice("element", self.element, names_of_width(8))
         check_flag("power_of_two", self.power_of_two)
         block = as_block(self.block)
-        if block and (block in _SQUARES or (block[0] == 1 and is_group_size(block[1]))):
+        if block and (block in SQUARES or (block[0] == 1 and is_group_size(block[1]))):
             object.__setattr__(self, "block", block)
         elif not isinstance(self.block, str) or self.block not in ("tensor", "row"):
             raise ValueError(

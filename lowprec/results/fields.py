@@ -13,10 +13,10 @@ class Blocks(NamedTuple):
     bits: int
     rows: int
     columns: int | None  # None where a scale covers whole rows.
+    span: int | None  # The neighbours along the axis that are rounded together; None for a row.
     tensor_wide_field: str | None
     has_gemm_layout: bool
     hadamard: int
-    span: int | None  # The neighbours along the axis that are rounded together; None for a row.
 
     @classmethod
     def of(cls, format: Format | str) -> "Blocks":
@@ -52,11 +52,5 @@ class Blocks(NamedTuple):
 @constant
 def _block_facts(format: Format | str) -> tuple[Any, ...]:
     scheme = as_format(format)._scheme
-    sizes = scheme.element.bits, scheme.block_rows, scheme.block_columns
-    return (
-        *sizes,
-        scheme.tensor_wide_field,
-        scheme.has_gemm_layout,
-        scheme.hadamard,
-        span_of(scheme),
-    )
+    sizes = scheme.element.bits, scheme.block_rows, scheme.block_columns, span_of(scheme)
+    return *sizes, scheme.tensor_wide_field, scheme.has_gemm_layout, scheme.hadamard

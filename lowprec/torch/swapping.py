@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lowprec.checkpoints import families, names, selection
-from lowprec.checkpoints.api import warn
+from lowprec.checkpoints.notices import warn
 from lowprec.formats import Format
 from lowprec.recipes import Recipe
 from lowprec.torch.arguments import check_model

@@ -41,10 +41,7 @@ def _experts(tensors: dict[str, Stored], name: str, dtype: str) -> Weight:
 class GptOss(Target):
     splits_experts = False
 
-    def __init__(
-        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
-    ) -> None:
-        super().__init__(format, activations, dtype, for_experts)
+    def _adapt(self, format: Format, activations: str | None) -> None:
         if not (isinstance(format, MXFP4) and format.element == "e2m1"):
             raise ValueError(
                 f"the gpt-oss target holds only mxfp4, not {format}; use mxfp4 in its place, or "
@@ -69,9 +66,6 @@ class GptOss(Target):
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         scale = record.plan.scale
         return {f"{name}_blocks": Field((*scale.shape, 16), "uint8"), f"{name}_scales": scale}
-
-    def pack(self, q: QuantizedArray) -> list[np.ndarray]:
-        return [q.data, q.scale]
 
     @classmethod
     def settings(cls, contents: Contents) -> dict[str, Any]:

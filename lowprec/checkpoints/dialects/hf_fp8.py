@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS, fp8_weight, read_block
 from lowprec.checkpoints.dialects.target import Contents, Target
 from lowprec.checkpoints.weight import Weight
@@ -14,7 +12,6 @@ from lowprec.files.container import Stored
 from lowprec.files.documents import entry
 from lowprec.files.manifest import Record
 from lowprec.formats import FP8, Format
-from lowprec.quantized import QuantizedArray
 
 
 def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> Iterator[Weight]:
@@ -30,10 +27,7 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
 class HfFp8(Target):
     format: FP8
 
-    def __init__(
-        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
-    ) -> None:
-        super().__init__(format, "dynamic", dtype, for_experts)
+    def _adapt(self, format: Format, activations: str | None) -> None:
         if not (isinstance(format, FP8) and format.element == "e4m3" and format._scheme.is_square):
             raise ValueError(
                 f"hf-fp8 holds square blocks of e4m3, not {format}; use fp8-128x128 in its place, "
@@ -44,12 +38,10 @@ class HfFp8(Target):
                 "hf-fp8 always has dynamic activations; for weights only, use "
                 "--target compressed-tensors"
             )
+        self.is_dynamic = True
 
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         return {name: Field(record.shape, "float8_e4m3fn"), f"{name}_scale_inv": record.plan.scale}
-
-    def pack(self, q: QuantizedArray) -> list[np.ndarray]:
-        return [q.data, q.scale]
 
     @classmethod
     def settings(cls, contents: Contents) -> dict[str, Any]:

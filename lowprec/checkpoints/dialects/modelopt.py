@@ -9,7 +9,6 @@ from lowprec.checkpoints.weight import Weight
 from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import entry
-from lowprec.formats import MXFP8
 
 _ALGORITHMS = (
     *("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
@@ -38,9 +37,7 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
 def _fp8_weight(tensors: dict[str, Stored], name: str, dtype: str) -> Weight:
     scale = tensors.get(f"{name}_scale")
     if scale and scale.dtype in parts.EXPONENTS:
-        data = parts.take_matrix(tensors, name, parts.FP8_ELEMENTS)
-        format = MXFP8(parts.FP8_ELEMENTS[data.dtype])
-        return parts.microscaled_weight(tensors, name.removesuffix(".weight"), data, format, dtype)
+        return parts.mxfp8_weight(tensors, name.removesuffix(".weight"), dtype)
     block: Block = "tensor"
     if scale and math.prod(scale.shape) > 1:
         block = "row" if math.prod(scale.shape) in tensors[name].shape[:1] else (128, 128)

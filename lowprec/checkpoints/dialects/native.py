@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from lowprec.checkpoints.bands import fields_of
 from lowprec.checkpoints.dialects.target import Contents, Target
 from lowprec.checkpoints.families import Family
 from lowprec.checkpoints.weight import Weight
@@ -13,7 +10,6 @@ from lowprec.core.layout import Field, Shape
 from lowprec.files import manifest
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
-from lowprec.quantized import QuantizedArray
 
 
 class Native(Target):
@@ -21,10 +17,7 @@ class Native(Target):
     splits_experts = False
     holds_rotations = True
 
-    def __init__(
-        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
-    ) -> None:
-        super().__init__(format, activations, dtype, for_experts)
+    def _adapt(self, format: Format, activations: str | None) -> None:
         if self.is_dynamic:
             raise ValueError("the lowprec target holds weights only; drop --activations")
 
@@ -38,9 +31,6 @@ class Native(Target):
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         fields = record.fields(batch_dims)
         return {manifest.field_name(name, role): field for role, field in fields.items()}
-
-    def pack(self, q: QuantizedArray) -> list[np.ndarray]:
-        return list(fields_of(q).values())
 
     @classmethod
     def settings(cls, contents: Contents) -> dict[str, Any]:

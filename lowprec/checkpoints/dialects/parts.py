@@ -11,8 +11,9 @@ from lowprec.core.layout import Shape, ceil_div
 from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.manifest import Record
-from lowprec.formats import FP8, NVFP4, Format
+from lowprec.formats import FP8, MXFP8, NVFP4, Format
 from lowprec.formats.base import as_block
+from lowprec.formats.fp8 import SQUARES
 from lowprec.quantized import QuantizedArray
 
 FP8_ELEMENTS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -61,7 +62,7 @@ def fp8_weight(
         grid = (*batch, rows, 1) if block == "row" else ()
     scale = take(tensors, scale_name, (*dtypes.FLOATS, *EXPONENTS), grid)
     height = 1  # Blocks that lowprec has no format for are read as that many blocks of one row.
-    if isinstance(block, tuple) and block not in ((32, 32), (64, 64), (128, 128)):
+    if isinstance(block, tuple) and block not in SQUARES:
         height, block = block[0], (1, block[1])
     record = Record(FP8(FP8_ELEMENTS[data.dtype], block), data.shape, dtype)
 
@@ -95,6 +96,11 @@ def microscaled_weight(
 
     parts = {"data": data, "scale": scale}
     return Weight(f"{module}.weight", shape, dtype, format, parts, assemble)
+
+
+def mxfp8_weight(tensors: dict[str, Stored], module: str, dtype: str) -> Weight:
+    data = take_matrix(tensors, f"{module}.weight", FP8_ELEMENTS)
+    return microscaled_weight(tensors, module, data, MXFP8(FP8_ELEMENTS[data.dtype]), dtype)
 
 
 def nvfp4_weight(

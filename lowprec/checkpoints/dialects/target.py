@@ -80,6 +80,11 @@ class Target(ABC):
         self.format, self.dtype, self.for_experts = format, dtype, for_experts
         self.is_dynamic = activations == "dynamic"
         self.notes: list[str] = []
+        self._adapt(format, activations)
+
+    @abstractmethod
+    def _adapt(self, format: Format, activations: str | None) -> None:
+        """Refuse what was asked for, or change it to what the dialect holds."""
 
     @classmethod
     def model_dtype(cls, formats: Iterable[Format], dtype: str) -> str:
@@ -120,9 +125,9 @@ class Target(ABC):
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         """The tensors that take a weight's place."""
 
-    @abstractmethod
     def pack(self, q: QuantizedArray) -> list[np.ndarray]:
         """The bytes of each of `fields`, in order."""
+        return list(q._arrays)
 
     def input_fields(self, module: str) -> dict[str, Field]:
         """The tensors that a module gets for its activations."""

@@ -152,9 +152,8 @@ def _merged_experts(contents: Contents) -> Iterator[Finding]:
             yield Finding(f"transformers fails to load experts in {format}")
     if len(merged) > 1 and not all(isinstance(target.format, FP8) for target in merged):
         yield Finding(f"transformers takes the experts of all layers for {merged[0].format}")
-    if any(names.one_expert(each.module) for each in contents.dense) and not _passes_dense(
-        contents
-    ):
+    has_dense_experts = any(names.one_expert(each.module) for each in contents.dense)
+    if has_dense_experts and not _passes_dense(contents):
         yield Finding(
             "transformers fails to load experts that are left dense beside "
             f"{_regrouping_target(contents).format}"

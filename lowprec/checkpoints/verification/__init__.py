@@ -9,11 +9,9 @@ import numpy as np
 
 from lowprec.checkpoints import configs
 from lowprec.checkpoints.devices import gpu_ordinal
-from lowprec.checkpoints.extras import needing
-from lowprec.checkpoints.locate import CONFIG, CONFIG_LIMIT, locate
-from lowprec.checkpoints.text import read_text
-from lowprec.checkpoints.verification.text import BUILT_IN
-from lowprec.files.documents import read_object
+from lowprec.checkpoints.locate import CONFIG, locate, read_config
+from lowprec.checkpoints.notices import needing
+from lowprec.checkpoints.text import BUILT_IN, read_text
 
 PACKAGES = "torch transformers compressed-tensors accelerate"
 LARGEST_KL = 1.0
@@ -106,7 +104,7 @@ def _folder(model: str, is_packed: bool) -> Path:
         raise ValueError(f"{model} has no {CONFIG}, which transformers needs")
     if Path(model).is_file() and location.shards != locate(str(folder)).shards:
         raise ValueError(f"transformers would read other weights than {model}; give its folder")
-    settings = configs.quantization(read_object(folder / CONFIG, CONFIG_LIMIT))
+    settings = configs.quantization(read_config(folder))
     if settings.get("quant_method") == "lowprec" and not is_packed:
         raise ValueError(f"transformers does not read the lowprec target of {model}; add --packed")
     return folder

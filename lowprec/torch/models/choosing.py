@@ -14,7 +14,6 @@ from lowprec.checkpoints.request import Request, can_search, pairs_of, parse_req
 from lowprec.checkpoints.selection import Default
 from lowprec.checkpoints.steps import Step
 from lowprec.checkpoints.weight import Weight
-from lowprec.core.arguments import check_flag
 from lowprec.formats import Format
 from lowprec.torch.models import kinds
 from lowprec.torch.models.weights import PackedWeight
@@ -43,9 +42,7 @@ class Choice(NamedTuple):
 
 
 def read_request(format: Any, skip: Any, overrides: Any, search: Any) -> Request:
-    pairs = pairs_of(overrides)
-    check_flag("search", search)
-    return parse_request(format, None, None, skip, pairs, search, None)
+    return parse_request(format, None, None, skip, pairs_of(overrides), search, None)
 
 
 def dtype_name(tensor: Tensor) -> str:

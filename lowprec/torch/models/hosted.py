@@ -18,6 +18,7 @@ _quantizers: Any = importlib.import_module("transformers.quantizers")
 _settings: Any = importlib.import_module("transformers.utils.quantization_config")
 # Not "lowprec", which is in the configs of that target: transformers cannot read those alone.
 _METHOD = "lowprec-packed"
+_MARKS = ("is_quantized", "quantization_method", "quantization_config", "_is_quantized")
 
 
 class Intake:
@@ -102,9 +103,7 @@ class Intake:
 
     def finish(self) -> None:
         """What still waits was missing from the checkpoint, or has a fellow that was."""
-        self._packer.measure(self._packer.waiting)
-        for path in [*self._packer.waiting]:
-            self._packer.pack(path)
+        self._packer.pack_the_rest()
         if dense := [path for path, reason in self.left.items() if reason == "dequantized"]:
             self.warnings.append(
                 f"{len(dense)} quantized weights, such as {dense[0]}, are held dense: the model "
@@ -173,11 +172,6 @@ def mark_packed(model: Any) -> None:
         if isinstance(module, transformers.PreTrainedModel):
             is_packed = any(hasattr(each, "packed_weights") for each in module.modules())
             module.hf_quantizer = _Quantizer(Settings()) if is_packed else None
-            for mark in (
-                "is_quantized",
-                "quantization_method",
-                "quantization_config",
-                "_is_quantized",
-            ):
+            for mark in _MARKS:
                 vars(module).pop(mark, None)
                 vars(module.config).pop(mark, None)

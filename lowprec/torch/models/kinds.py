@@ -46,9 +46,8 @@ def experts_class(module: nn.Module) -> type[Packed] | None:
     if _is_from_transformers(module, "Llama4TextExperts"):
         return EvenExperts
     # `use_experts_implementation` gives a class this `forward`, and promises what it computes.
-    home = getattr(inspect.getattr_static(_class_of(module), "forward"), "__globals__", {}).get(
-        "__name__"
-    )
+    forward = inspect.getattr_static(_class_of(module), "forward")
+    home = getattr(forward, "__globals__", {}).get("__name__")
     return RoutedExperts if home == "transformers.integrations.moe" else None
 
 

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from lowprec import interop
-from lowprec.checkpoints import experts, names
-from lowprec.checkpoints.api import warn
-from lowprec.checkpoints.extras import needing
+from lowprec.checkpoints import experts
 from lowprec.checkpoints.families import FusedExperts, family_of
 from lowprec.checkpoints.locate import CONFIG, fetch
 from lowprec.checkpoints.model import Model, open_model
+from lowprec.checkpoints.notices import needing, warn
 from lowprec.checkpoints.weight import Weight
 from lowprec.formats import Format
 from lowprec.interop.torch import DTYPES
@@ -87,8 +86,7 @@ def _open(name: str, options: dict[str, Any]) -> Model:
     if subfolder := options.pop("subfolder", ""):
         hub_options |= {"allow_patterns": [f"{subfolder}/*"], "ignore_patterns": None}
     source = open_model(os.fspath(fetch(name, **hub_options) / subfolder))
-    if source.location.incomplete:
-        raise ValueError(source.location.incomplete)
+    source.location.check_complete()
     if not source.config:
         raise ValueError(f"{name} has no {CONFIG}, which transformers needs")
     return source
@@ -121,9 +119,8 @@ def _readers(source: Model) -> tuple[dict[str, Callable[[], Tensor]], list[Weigh
     readers: dict[str, Callable[[], Tensor]] = {}
     stored, apart = [], defaultdict(list)
     for weight in source.weights:
-        expert = names.one_expert(weight.module)
-        if form and form.split != "merges" and expert and expert[2] in experts.PROJECTIONS:
-            apart[expert[0]].append(weight)
+        if form and form.split != "merges" and (layer := experts.fused_into(weight)):
+            apart[layer].append(weight)
         else:
             readers[weight.name] = partial(_read, weight)
             stored.append(weight)

@@ -43,7 +43,7 @@ class Packer:
                 values = self._values(path).swapaxes(step.axis, -1)
                 self._amaxes[path] = finite_amax(path, values, step.record.format.hadamard)
 
-    def is_done(self, path: str) -> bool:
+    def _is_done(self, path: str) -> bool:
         """Whether it is in its format already, so that rounding again could only lose."""
         weight, format = self._places[path].weight, self.waiting[path].record.format
         return isinstance(weight, PackedWeight) and all(q.format == format for q in weight.parts)
@@ -54,13 +54,18 @@ class Packer:
 
     def pack(self, path: str, hessians: Hessians | None = None) -> None:
         step, place, fellows = self.waiting[path], self._places[path], self.fellows(path)
-        if not self.is_done(path):
+        if not self._is_done(path):
             self.measure(each for each in fellows if each in self.waiting)
             amax = max(self._amaxes.get(each, 0) for each in fellows) if step.joined else None
             values = self._values(path)
             rounded = [_rounded(step, each, amax, hessians) for each in pieces_of(step, values)]
             kinds.pack(*place, PackedWeight(tuple(rounded), place.weight.dtype))
         del self.waiting[path]
+
+    def pack_the_rest(self) -> None:
+        self.measure(self.waiting)
+        for path in [*self.waiting]:
+            self.pack(path)
 
     def _values(self, path: str) -> Tensor:
         weight = self._places[path].weight
@@ -76,10 +81,8 @@ def _rounded(step: Step, values: Tensor, amax: Any, hessians: Hessians | None) -
     if hessians is None:
         options: Any = {"search": step.search, "batch_dims": step.batch_dims}
         return api.quantize(values, format, axis=axis, amax=amax, **options)
-    results = []
-    for index, matrix in enumerate(
-        values.swapaxes(axis, -1) if step.batch_dims else [values.swapaxes(axis, -1)]
-    ):
+    oriented, results = values.swapaxes(axis, -1), []
+    for index, matrix in enumerate(oriented if step.batch_dims else [oriented]):
         if (hessian := hessians(index)) is None:
             results.append(api.quantize(matrix, format, amax=amax, search=step.search))
         else:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from lowprec.checkpoints.devices import map_arrays
 from lowprec.quantized import QuantizedArray
 from lowprec.results.fields import Blocks
 
@@ -40,7 +41,7 @@ def transposed(parts: Parts) -> Parts:
 
 
 def with_arrays(parts: Parts, function: Callable[[Tensor], Tensor]) -> Parts:
-    return tuple(QuantizedArray._wrap(q._header, [*map(function, q._arrays)]) for q in parts)
+    return tuple(map_arrays(function, q) for q in parts)
 
 
 def joined(parts: Sequence[QuantizedArray]) -> Parts:

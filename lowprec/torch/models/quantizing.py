@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from lowprec.checkpoints.api import warn
+from lowprec.checkpoints.notices import warn
 from lowprec.formats import Format
 from lowprec.torch.arguments import check_model
 from lowprec.torch.models import trained
@@ -45,8 +45,7 @@ def quantize_model(
         with trained.ending(model):
             if calibration is not None and packer.waiting:
                 warnings += calibrate(model, choice, packer, calibration)
-            for path in [*packer.waiting]:
-                packer.pack(path)
+            packer.pack_the_rest()
     finally:
         if len(packer.waiting) < len(choice.steps) and sys.modules.get("transformers"):
             from lowprec.torch.models.hosted import mark_packed

@@ -13,18 +13,18 @@ from torch import Tensor, nn
 
 from lowprec import interop
 from lowprec.checkpoints import experts
-from lowprec.checkpoints.api import SHARD_SIZE, byte_count, warn
+from lowprec.checkpoints.api import SHARD_SIZE, byte_count
 from lowprec.checkpoints.conversion import plan_unchanged
 from lowprec.checkpoints.devices import Cpu
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
 from lowprec.checkpoints.families import family_of
-from lowprec.checkpoints.locate import CONFIG, CONFIG_LIMIT, Location
+from lowprec.checkpoints.locate import Location, read_config
 from lowprec.checkpoints.model import Model
+from lowprec.checkpoints.notices import warn
 from lowprec.checkpoints.output import Output
 from lowprec.checkpoints.steps import Stage
 from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core.arguments import check_choice
-from lowprec.files.documents import read_object
 from lowprec.files.manifest import Record
 from lowprec.torch.arguments import check_model
 from lowprec.torch.models.choosing import described, dtype_name, model_dtype
@@ -106,7 +106,7 @@ def _write_configs(model: Any, dtype: str, folder: Path) -> dict[str, Any]:
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
-    return read_object(folder / CONFIG, CONFIG_LIMIT)
+    return read_config(folder)
 
 
 def _as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:

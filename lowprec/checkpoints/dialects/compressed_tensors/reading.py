@@ -16,7 +16,7 @@ from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry
 from lowprec.files.manifest import Record
-from lowprec.formats import MXFP4, MXFP8, Int4, Int8
+from lowprec.formats import MXFP4, Int4, Int8
 from lowprec.quantized import QuantizedArray
 
 _FORMATS = [
@@ -91,9 +91,7 @@ def _weight(
         data = take_matrix(tensors, f"{name}_packed", ["uint8"])
         return parts.microscaled_weight(tensors, module, data, MXFP4(), dtype)
     if (kind, bits, block) == ("float", 8, (1, 32)) and scale and scale.dtype in parts.EXPONENTS:
-        data = take_matrix(tensors, name, parts.FP8_ELEMENTS)
-        format = MXFP8(parts.FP8_ELEMENTS[data.dtype])
-        return parts.microscaled_weight(tensors, module, data, format, dtype)
+        return parts.mxfp8_weight(tensors, module, dtype)
     if (kind, bits) == ("float", 8):
         return parts.fp8_weight(tensors, name, f"{name}_scale", block, dtype)
     raise ValueError(f"lowprec does not read {bits}-bit weights of type {kind!r}, block {block}")

@@ -19,11 +19,8 @@ PACKED_INTEGERS = "pack-quantized"
 
 
 class CompressedTensors(Target):
-    def __init__(
-        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
-    ) -> None:
-        super().__init__(format, activations, dtype, for_experts)
-        if for_experts and activations is None and isinstance(format, FP8):
+    def _adapt(self, format: Format, activations: str | None) -> None:
+        if self.for_experts and activations is None and isinstance(format, FP8):
             self.is_dynamic = True
             self.notes.append(
                 "the experts get dynamic activations, since vLLM has no weight-only FP8 experts"
@@ -60,10 +57,8 @@ class CompressedTensors(Target):
             return
         needs = f"compressed-tensors needs scales in the model's dtype ({self.dtype})"
         needs += "" if format.symmetric else " and integer zero points"
-        if format.rule not in ("standard", rule) or format.scale_dtype not in (
-            "float32",
-            self.dtype,
-        ):
+        is_adaptable = format.scale_dtype in ("float32", self.dtype)
+        if format.rule not in ("standard", rule) or not is_adaptable:
             raise ValueError(f"{needs}, which {format} lacks; use {self.format} in its place")
         self.notes.append(f"writing {self.format} for {format}: {needs}")
 
@@ -95,7 +90,7 @@ class CompressedTensors(Target):
                 divisor = np.minimum(np.float32(1) / q.global_scale, np.float32(FLOAT32_MAX))
             return [q.data, q.scale, np.asarray(divisor)]
         if self.storage != PACKED_INTEGERS:
-            return [q.data, q.scale]
+            return super().pack(q)
         bits = q.format._scheme.element.bits
         arrays = [words.to_words(q.data, q.shape[-1], bits), q.scale, np.array(q.shape, np.int64)]
         if q.offset is not None:
