@@ -85,6 +85,26 @@ def test_a_matrix_is_seen_however_it_is_multiplied(product):
     torch.testing.assert_close(inputs.hessian(), wanted.hessian())
 
 
+def test_matrices_share_a_sum_only_while_their_inputs_are_equal():
+    weights = {name: noise(4, 6, seed=seed) for seed, name in enumerate("qkvo")}
+    given = {name: Inputs() for name in weights}
+    with torch.inference_mode(), Watcher(weights) as watcher:
+        # A "+" changes the rows in place, between two products.
+        for seed, turns in enumerate(["qkvo", "qkv+o", "qk+voo", "qk"]):
+            x = noise(4 + seed, 6, seed=seed)
+            for name in turns:
+                if name == "+":
+                    x += 1
+                else:
+                    x @ weights[name].T
+                    given[name].add(x)
+    assert watcher.inputs["q", 0] is watcher.inputs["k", 0] is not watcher.inputs["v", 0]
+    for name, wanted in given.items():
+        got = watcher.inputs[name, 0]
+        assert (got.tokens, got.amax) == (wanted.tokens, wanted.amax)
+        assert torch.equal(got.hessian(), wanted.hessian())
+
+
 def test_few_tokens_give_a_regular_hessian_and_many_give_their_own():
     few, many, x = Inputs(), Inputs(), noise(100_000, 8)
     few.add(x[:2])

@@ -146,6 +146,7 @@ def test_each_expert_is_rounded_for_its_own_tokens(
         ("Llama4ForCausalLM", "int4"),
         ("GPTNeoXForCausalLM", "int4 --max-shard-size 20KB"),
         ("BertForMaskedLM", "int4"),
+        ("RwkvForCausalLM", "int4"),
         ("T5ForConditionalGeneration", "int4 --max-shard-size 50KB"),
     ],
 )
@@ -264,6 +265,20 @@ def test_a_quantized_model_is_run_dequantized(llama, text, tmp_path):
         options = ["--format", "mxfp4", "--calibrate", text]
         report("convert", tmp_path / name, tmp_path / f"from-{name}", *options)
     assert contents(tmp_path / "from-fp8") == contents(tmp_path / "from-dense")
+
+
+def test_a_model_whose_codes_are_all_kept_is_not_run(llama, text, tmp_path, out):
+    def rounding(source, *options):
+        options = ["--format", "nvfp4", "--calibrate", text, "--force", *options]
+        return report("convert", source, out, *options)["rounding"]
+
+    report("convert", llama, source := tmp_path / "in", "--format", "nvfp4")
+    assert rounding(source) == "nearest"
+    assert contents(out)["model.safetensors"] == contents(source)["model.safetensors"]
+    assert rounding(source, "--activations", "dynamic", "--dry-run") == "calibrated"
+    name = "model.layers.0.self_attn.q_proj.weight_global_scale"  # k and v must then be rounded.
+    apart = edited(source, tmp_path / "apart", lambda t: t | {name: t[name] / 2})
+    assert rounding(apart, "--dry-run") == "calibrated"
 
 
 def test_a_weight_that_the_model_does_not_run_is_searched(llama, text, tmp_path, out):

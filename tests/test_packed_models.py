@@ -341,6 +341,18 @@ def test_scales_in_another_dtype_than_the_models_are_not_rounded_to_it(dense, tm
         lpt.save_pretrained(model, tmp_path)
 
 
+def test_weights_that_rwkv_has_rescaled_are_not_saved(tmp_path):
+    folder = write_small_model(tmp_path / "in", "RwkvForCausalLM", rescale_every=1)
+    model = load(folder, "RwkvForCausalLM")[0]
+    model(TOKENS)
+    with pytest.raises(ValueError, match="rescale_every=0"):
+        lpt.save_pretrained(lpt.quantize_model(model, "int8"), tmp_path / "out")
+    model = lpt.from_pretrained(folder, "int8", rescale_every=0)
+    wanted = model(TOKENS).logits
+    lpt.save_pretrained(model, tmp_path / "out")
+    assert_same(lpt.from_pretrained(tmp_path / "out")(TOKENS).logits, wanted)
+
+
 def test_without_transformers_it_says_what_to_install(tmp_path):
     code = f"""
 import sys, torch; sys.modules["transformers"] = None

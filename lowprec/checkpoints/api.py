@@ -14,8 +14,9 @@ from lowprec.checkpoints.dialects import TARGETS
 from lowprec.checkpoints.model import open_model
 from lowprec.checkpoints.notices import needing, warn
 from lowprec.checkpoints.output import Output
+from lowprec.checkpoints.pipeline import Pipeline
 from lowprec.checkpoints.request import Request, pairs_of, parse_request, storage_name
-from lowprec.checkpoints.steps import Stage
+from lowprec.checkpoints.steps import Stage, Step
 from lowprec.checkpoints.text import MOST_BYTES, read_text
 from lowprec.core.arguments import check_choice, check_flag
 from lowprec.formats import Format
@@ -107,7 +108,7 @@ def run(
     conversion.model.location.check_complete()
     steps = conversion.steps
     calibrator = None
-    if calibrator_for and any(step.target for step in steps):
+    if calibrator_for and _has_use_for_calibration(steps, device):
         calibrator = calibrator_for(conversion)
     if not dry_run:
         staging = closing(calibrator.stages()) if calibrator else nullcontext([Stage(steps, {})])
@@ -135,6 +136,11 @@ def run(
         "notes": [note for part in parts for note in part.notes],
         "warnings": [warning for part in parts for warning in part.warnings],
     }
+
+
+def _has_use_for_calibration(steps: list[Step], device: Device) -> bool:
+    is_kept = Pipeline(device).keeps_codes
+    return any(step.needs_input_amax or not is_kept(step) for step in steps if step.target)
 
 
 def _calibration(path: Path, device: Device) -> Callable[[Conversion], Any]:

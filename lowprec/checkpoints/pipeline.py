@@ -50,6 +50,12 @@ class Pipeline:
             if stored:
                 stored.result()
 
+    def keeps_codes(self, step: Step) -> bool:
+        """Whether a weight that is to be quantized will be written without being rounded."""
+        if step.weight.format != step.storage or not _already_quantized(step, self._read(step)):
+            return False
+        return not step.joined or self._shared_amax(step) is None
+
     def _read(self, step: Step) -> Value:
         stays_on_host = not step.target and step.weight.format is None
         return step.weight.read(np.empty if stays_on_host else self._device.empty)

@@ -4,8 +4,9 @@ Products are watched rather than modules, since experts are slices of one parame
 multiply by a Linear's weight without calling it.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,7 +27,7 @@ class Inputs:
         self._product: Any = None
 
     def add(self, x: Any) -> None:
-        x = x.reshape(-1, x.shape[-1])
+        x = x.detach().reshape(-1, x.shape[-1])
         x = x[x.any(dim=1)].float()  # Some models give an expert zeros for the others' tokens.
         if len(x):
             self.tokens += len(x)
@@ -49,6 +50,12 @@ class Inputs:
         return hessian
 
 
+class _Addition(NamedTuple):
+    before: Inputs | None
+    rows: Any  # A copy, since the model may write to its own.
+    after: Inputs
+
+
 class Watcher(torch.overrides.TorchFunctionMode):
     """While it is entered, it collects the inputs of matrices, and of each matrix of 3-D weights.
 
@@ -61,6 +68,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         # By name and index. A matrix is `[out, in]`, whichever way its weight is stored.
         self.inputs: dict[tuple[str, int], Inputs] = {}
         self.matrices: dict[tuple[str, int], Any] = {}
+        self._latest: _Addition | None = None
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -79,7 +87,25 @@ class Watcher(torch.overrides.TorchFunctionMode):
         if is_plain and (found := self._weights.get(_memory_of(operand))):
             for index, matrix, rows in _by_matrix(found[1], operand, x):
                 self.matrices[found[0], index] = matrix
-                self.inputs.setdefault((found[0], index), Inputs()).add(rows)
+                self.inputs[found[0], index] = self._added(self.inputs.get((found[0], index)), rows)
+
+    def _added(self, before: Inputs | None, rows: Any) -> Inputs:
+        """Matrices that are given equal rows in turn, as q, k and v are, share one sum."""
+        latest, self._latest = self._latest, None
+        if latest and latest.before is before and _is_equal(latest.rows, rows):
+            self._latest = latest
+            return latest.after
+        if before and sum(each is before for each in self.inputs.values()) == 1:
+            before.add(rows)
+            return before
+        after = copy.deepcopy(before) or Inputs()
+        after.add(rows)
+        self._latest = _Addition(before, rows.clone(), after)
+        return after
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    return (a.device, a.dtype) == (b.device, b.dtype) and torch.equal(a, b)
 
 
 def _memory_of(tensor: Any) -> int:

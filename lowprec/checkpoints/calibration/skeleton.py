@@ -116,7 +116,8 @@ def _is_absent(parameter: Any) -> bool:
 
 
 def _without_weights(source: Model) -> Any:
-    config, _ = dense_config(source.location.folder, trust_remote_code=False)
+    # RWKV would divide its weights in place, against an overflow that only float16 has.
+    config, _ = dense_config(source.location.folder, trust_remote_code=False, rescale_every=0)
     kind = class_of(config)
     build = getattr(kind, "from_config", None) or kind._from_config
     with torch.device("meta"):

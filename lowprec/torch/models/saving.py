@@ -67,7 +67,7 @@ def _unwrapped(model: Any) -> nn.Module:
     return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
 
 
-def _state_of(model: nn.Module) -> dict[str, Tensor]:
+def _state_of(model: Any) -> dict[str, Tensor]:
     """The dense model's state dict, with each tied weight once."""
     state = model.state_dict()
     for path, module in model.named_modules(remove_duplicate=False):
@@ -76,6 +76,11 @@ def _state_of(model: nn.Module) -> dict[str, Tensor]:
             raise ValueError(
                 f"{path} has an adapter, which a checkpoint cannot hold; save the adapter by "
                 "itself, and unload it"
+            )
+        if getattr(module, "layers_are_rescaled", False) and module.config.rescale_every > 0:
+            raise ValueError(
+                "RWKV has divided its weights in order to run, and would do so again once loaded; "
+                "load the dense model with rescale_every=0, and quantize that"
             )
         if isinstance(module, Packed):
             for name in module.state_names():
