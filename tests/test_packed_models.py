@@ -290,6 +290,15 @@ def test_options_reach_transformers(folders, tmp_path):
             lpt.from_pretrained(folders["llama"], **options)
 
 
+def test_a_given_config_may_have_its_quantization_under_text_config(tmp_path):
+    source = write_small_model(tmp_path / "in", "LlavaForConditionalGeneration")
+    checkpoints.convert(source, tmp_path / "out", "int8", device="cpu")
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
+    config.text_config.quantization_config = vars(config).pop("quantization_config")
+    given, own = (lpt.from_pretrained(tmp_path / "out", **o) for o in ({"config": config}, {}))
+    torch.testing.assert_close(given.state_dict(), own.state_dict(), rtol=0, atol=0)
+
+
 def test_a_checkpoint_that_does_not_fit_is_refused_by_name(tmp_path):
     short = write_llama(tmp_path / "short", **{Q: llama_tensors()[Q][:64]})
     with pytest.raises(ValueError, match=r"q_proj.weight is \(64, 128\) in the checkpoint"):

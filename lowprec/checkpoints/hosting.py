@@ -51,9 +51,13 @@ def dense_config(folder: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
     config, unused = transformers.AutoConfig.from_pretrained(
         folder, return_unused_kwargs=True, **options
     )
+    return _made_dense(config), unused
+
+
+def _made_dense(config: Any) -> Any:
     for level in (config, config.get_text_config()):
         vars(level).pop(QUANTIZATION, None)
-    return config, unused
+    return config
 
 
 def loader_for(folder: Path, dtype: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -64,8 +68,7 @@ def loader_for(folder: Path, dtype: str, options: dict[str, Any]) -> tuple[Any, 
     if (config := options.pop("config", None)) is None:
         config, options = dense_config(folder, trust_remote_code=is_trusted, **options)
     else:
-        config = copy.deepcopy(config)
-        vars(config).pop(QUANTIZATION, None)
+        config = _made_dense(copy.deepcopy(config))
     options = {name: value for name, value in options.items() if name not in _AUTO_OPTIONS}
     options |= {"config": config, "dtype": dtype if asked == "auto" else asked}
     kind = _trusted_class(config, folder) if is_trusted else class_of(config)

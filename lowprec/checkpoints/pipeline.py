@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -103,7 +104,7 @@ class Pipeline:
         values, format = self._on_device(value), step.record.format
         # An amax that is given has shown all of a dense value to be finite.
         if amax is None or isinstance(value, QuantizedArray):
-            measured = _finite_amax(step, values)
+            measured = step.finite_amax(values)
             amax = measured if amax is None and step.tensor_wide_field else amax
         if hessian is None:
             q = api.quantize(values, format, axis=step.axis, amax=amax, search=step.search)
@@ -128,7 +129,7 @@ class Pipeline:
         amax = 0.0
         for ceiling, span in sorted(ceilings, reverse=True):
             if ceiling > amax or step.record.format.hadamard:  # Rotating may raise a value.
-                amax = max(amax, _finite_amax(step, self._on_device(bands.cut(value, *span))))
+                amax = max(amax, step.finite_amax(self._on_device(bands.cut(value, *span))))
         return amax
 
     def _shared_amax(self, step: Step) -> float | None:
@@ -144,13 +145,6 @@ class Pipeline:
                 scales.add(kept and getattr(kept, step.tensor_wide_field or "").item())
             self._amaxes[key] = None if len(scales) == 1 and None not in scales else max(amaxes)
         return self._amaxes[key]
-
-
-def _finite_amax(step: Step, values: Any) -> float:
-    """That of what is rounded, which in a rotated format is not the values themselves."""
-    return finite_amax(
-        step.weight.name, values.swapaxes(step.axis, -1), step.record.format.hadamard
-    )
 
 
 def _ceiling(value: Value) -> float:
@@ -177,12 +171,6 @@ def _already_quantized(step: Step, value: Value) -> QuantizedArray | None:
     return value.with_scale_layout("compact")
 
 
-def _one_ahead(futures: Iterable[Future[Value]]) -> Iterator[Future[Value]]:
+def _one_ahead(futures: Iterable[Future[Value]]) -> Iterator[Any]:
     """Each future, once the one after it has been submitted too."""
-    waiting = None
-    for future in futures:
-        if waiting:
-            yield waiting
-        waiting = future
-    if waiting:
-        yield waiting
+    return (future for future, _ in pairwise(chain(futures, [None])))

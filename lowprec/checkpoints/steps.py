@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowprec.checkpoints import experts
+from lowprec.checkpoints.devices import finite_amax
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.experts import Stack
 from lowprec.checkpoints.families import FusedExperts
@@ -57,6 +58,11 @@ class Step(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(stored_bytes(*field) for field in self.fields.values())
+
+    def finite_amax(self, values: Any) -> float:
+        """That of what is rounded, which in a rotated format is not the values themselves."""
+        run = self.record.format.hadamard
+        return finite_amax(self.weight.name, values.swapaxes(self.axis, -1), run)
 
 
 class Observed(NamedTuple):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lowprec import api
-from lowprec.checkpoints.devices import finite_amax
 from lowprec.checkpoints.steps import Step
 from lowprec.quantized import QuantizedArray
 from lowprec.shards import stack
@@ -39,9 +38,7 @@ class Packer:
         """Raises for a weight that is not finite."""
         for path in paths:
             if path not in self._amaxes and not self._places[path].weight.is_meta:
-                step = self.waiting[path]
-                values = self._values(path).swapaxes(step.axis, -1)
-                self._amaxes[path] = finite_amax(path, values, step.record.format.hadamard)
+                self._amaxes[path] = self.waiting[path].finite_amax(self._values(path))
 
     def _is_done(self, path: str) -> bool:
         """Whether it is in its format already, so that rounding again could only lose."""
