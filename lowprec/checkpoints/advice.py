@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from lowprec.checkpoints import experts
 from lowprec.checkpoints.conversion import Conversion, Misfit, plan
 from lowprec.checkpoints.dialects import DEFAULT_TARGET
-from lowprec.checkpoints.loaders.finding import Finding
+from lowprec.checkpoints.loaders import Finding
 from lowprec.checkpoints.loaders.vllm import GROUP_SIZES
 from lowprec.checkpoints.model import Model
 from lowprec.checkpoints.request import Request, Storage

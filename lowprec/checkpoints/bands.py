@@ -34,14 +34,10 @@ def _ranges(shape: Shape, axis: int, most_values: int, grain: int) -> list[tuple
     return [(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _is_blocked(q: QuantizedArray, axis: int) -> bool:
-    return (axis - q.axis) % len(q.shape) == 0
-
-
 def _grain(q: QuantizedArray, axis: int) -> int:
     """Cuts of the first or the blocked axis at its multiples leave blocks, bytes and runs whole."""
     blocks = Blocks.of(q.format)
-    if _is_blocked(q, axis):
+    if (axis - q.axis) % q.ndim == 0:
         return math.lcm(blocks.grain, 8)
     return blocks.rows if len(q.shape) == 2 else 1
 

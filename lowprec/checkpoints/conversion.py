@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lowprec.checkpoints import configs, experts, loaders, selection, steps
+from lowprec.checkpoints import configs, experts, selection, steps
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.checkpoints.dialects.target import FUSED_EXPERTS, Contents, Target
 from lowprec.checkpoints.families import family_of
-from lowprec.checkpoints.loaders.finding import Finding
+from lowprec.checkpoints.loaders import Finding, transformers, vllm
 from lowprec.checkpoints.locate import CONFIG
 from lowprec.checkpoints.model import Model
 from lowprec.checkpoints.request import Request, Storage
@@ -159,8 +159,11 @@ class _Planner:
         elif self.dialect and modules:
             config = configs.dense(model.config, model.dtype, contents.first.dtype)
             config[configs.QUANTIZATION] = self.dialect.settings(contents)
-            config[configs.QUANTIZATION] |= loaders.loading_options(contents)
-            findings = loaders.findings(contents, self.dtype) if self.needs_config else []
+            if transformers.should_dequantize(contents):
+                config[configs.QUANTIZATION]["dequantize"] = True
+            if self.needs_config:
+                found = [*transformers.findings(contents, self.dtype), *vllm.findings(contents)]
+                findings = list(dict.fromkeys(found))
             if not model.config:
                 warnings.append(
                     f"there is no {CONFIG} to extend; add the model's settings to the new one"

@@ -117,12 +117,8 @@ def sides_of(weights: Sequence[Weight], form: FusedExperts) -> dict[str, list[li
     }
 
 
-def fuse(weights: Sequence[Weight], form: FusedExperts, dtype: str) -> list[Weight]:
-    """The two dense tensors that hold them all."""
-    return [_fused(name, sides, form, dtype) for name, sides in sides_of(weights, form).items()]
-
-
-def _fused(name: str, sides: list[list[Weight]], form: FusedExperts, dtype: str) -> Weight:
+def fuse(name: str, sides: list[list[Weight]], form: FusedExperts, dtype: str) -> Weight:
+    """The dense tensor for one entry of `sides_of`."""
     members = [member for expert in zip(*sides, strict=True) for member in expert]
     if odd := next((each for each in members if each.shape != members[0].shape), None):
         raise ValueError(f"{odd.name} and {members[0].name} differ in shape, so cannot be fused")

@@ -129,8 +129,8 @@ def with_dense_experts_fused(steps: list[Step], form: FusedExperts) -> list[Step
             others.append(step)
     for members in layers.values():
         (field,), skipped = members[0].fields.values(), members[0].skipped
-        fused = experts.fuse([step.weight for step in members], form, field.dtype)
-        others += [dense(weight, field.dtype, skipped) for weight in fused]
+        for name, sides in experts.sides_of([step.weight for step in members], form).items():
+            others.append(dense(experts.fuse(name, sides, form, field.dtype), field.dtype, skipped))
     return others
 
 

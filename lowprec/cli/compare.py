@@ -13,7 +13,7 @@ from lowprec.checkpoints.comparison import (
     measure,
     weights_to_compare,
 )
-from lowprec.checkpoints.devices import Device, choose_device
+from lowprec.checkpoints.devices import choose_device
 from lowprec.checkpoints.model import open_model
 from lowprec.checkpoints.request import can_search, check_searchable
 from lowprec.checkpoints.weight import Value
@@ -88,10 +88,11 @@ def run(arguments: argparse.Namespace) -> Report:
     for format, result in results.items():
         searched = tallies.get(Method(format, search=True))
         result["searched"] = _summary(format, searched) if searched else None
+    is_fallback = arguments.device == "auto" and not device.is_gpu
     report = {
         "model": arguments.model or "generated weights",
         "device": device.label,
-        "why_no_gpu": _why_no_gpu(arguments.device, device),
+        "why_no_gpu": kernels.why_unavailable() if is_fallback else None,
         "tensors": len(readers),
         "values": sum(tally.values for tally in next(iter(tallies.values())).values()),
         "formats": list(results.values()),
@@ -100,10 +101,6 @@ def run(arguments: argparse.Namespace) -> Report:
     if arguments.plot:
         plot.draw(report, arguments.plot)
     return report
-
-
-def _why_no_gpu(asked: str, device: Device) -> str | None:
-    return kernels.why_unavailable() if asked == "auto" and not device.is_gpu else None
 
 
 def _summary(format: Format, by_tensor: dict[str, Tally]) -> Report:

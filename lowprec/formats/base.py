@@ -46,14 +46,10 @@ class Format:
         """A kernel's threads share a run as they share a block, 16 values to each."""
         run = read_run(self.hadamard)
         object.__setattr__(self, "hadamard", run)
-        if (
-            run
-            and isinstance(block, tuple)
-            and block[1] % run
-            and (run % block[1] or block[1] < 16)
-        ):
+        length = block[1] if isinstance(block, tuple) else 0
+        if run and length % run and (run % length or length < 16):
             raise ValueError(
-                f"hadamard is {run} and blocks are {block[1]} long; they must be a multiple of "
+                f"hadamard is {run} and blocks are {length} long; they must be a multiple of "
                 f"{run}, or a power of two from 16 up"
             )
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lowprec import dispatch
+from lowprec.core.layout import Shape
 from lowprec.core.operations import RearrangeScales
 from lowprec.dispatch.caching import constant
 from lowprec.formats import Format, as_format
@@ -37,3 +38,9 @@ def relaid(q: Placement, arrays: Sequence[Any], old: str, new: str) -> list[Any]
     if operation is not None:
         (scale,) = dispatch.run(q.framework, q.device, operation, q.shape, scale)
     return [data, scale, *rest]
+
+
+def rebuilt(q: Placement, new: Header, shape: Shape, arrays: Sequence[Any], old: str) -> Derived:
+    """A result that is no view of q, from fields whose scales are in the layout `old`."""
+    placement = Placement(new, shape, q.framework, q.device)
+    return Derived(new, relaid(placement, copied(q, arrays), old, new.scale_layout), False)

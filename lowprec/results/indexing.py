@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lowprec.core.arguments import is_integer, is_size
 from lowprec.core.layout import Shape, ceil_div, move_to_end, packed_bytes
-from lowprec.results.derived import Derived, copied, relaid
+from lowprec.results.derived import Derived, rebuilt, relaid
 from lowprec.results.fields import Blocks
 from lowprec.results.placement import Placement
 
@@ -58,11 +58,7 @@ def part(q: Placement, arrays: Sequence[Any], key: Any) -> Derived:
     cuts = [place for place, each in enumerate(stored) if not each.is_whole]
     is_relaid = cuts_matrices and blocks.has_gemm_layout and header.scale_layout != "compact"
     if is_relaid or (cuts and any(each.length > 1 for each in stored[: cuts[-1]])):
-        arrays = copied(q, arrays)
-        if is_relaid:
-            placement = Placement(new, shape, q.framework, q.device)
-            arrays = relaid(placement, arrays, "compact", header.scale_layout)
-        return Derived(new, arrays, False)
+        return rebuilt(q, new, shape, arrays, "compact" if is_relaid else new.scale_layout)
     shares_tensor_scale = blocks.tensor_wide_field and cuts and cuts[-1] >= q.stacked_dims
     shares_row_scale = not blocks.columns and not along.is_whole
     return Derived(new, arrays, not (shares_tensor_scale or shares_row_scale))

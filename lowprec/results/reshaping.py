@@ -6,7 +6,7 @@ from typing import Any
 
 from lowprec.core.arguments import is_integer, is_size
 from lowprec.core.layout import Shape, most_stacked_dims, move_to_end, packed_bytes
-from lowprec.results.derived import Derived, copied, relaid
+from lowprec.results.derived import Derived, copied, rebuilt, relaid
 from lowprec.results.fields import Blocks
 from lowprec.results.placement import Placement
 
@@ -137,12 +137,9 @@ def _reshaped(
             if is_moved:
                 array = _moved(framework.reshape, array, len(q.shape) + header.axis, wanted[-1])
         fields.append(framework.contiguous(framework.reshape(array, wanted)))
-    if not is_view:
-        fields = copied(q, fields)
-    if is_relaid:
-        placement = Placement(new, shape, framework, q.device)
-        fields = relaid(placement, fields, "compact", header.scale_layout)
-    return Derived(new, fields, is_view)
+    if is_view:
+        return Derived(new, fields, True)
+    return rebuilt(q, new, shape, fields, "compact" if is_relaid else new.scale_layout)
 
 
 def _moved(reshape: Callable[..., Any], array: Any, dims_before: int, width: int) -> Any:

@@ -1,16 +1,16 @@
 """Checkpoints that are valid, but that a well-known loader refuses or misreads."""
 
-from lowprec.checkpoints.dialects.target import Contents
-from lowprec.checkpoints.loaders import transformers, vllm
-from lowprec.checkpoints.loaders.finding import Finding
+from typing import NamedTuple
 
 
-def loading_options(contents: Contents) -> dict[str, bool]:
-    """What the `quantization_config` must tell a loader, beyond what was written."""
-    return {"dequantize": True} if transformers.should_dequantize(contents) else {}
+class Finding(NamedTuple):
+    """One thing that a loader does with a checkpoint that its user would not expect."""
 
+    text: str  # It starts with the loader's name.
+    is_fatal: bool = True  # Whether the loader then fails, or computes with other weights.
+    skip: str | None = None  # A pattern for the weights at fault, if leaving them dense may help.
+    activations: str | None = None  # The setting that would help.
 
-def findings(contents: Contents, dtype: str) -> list[Finding]:
-    """`dtype` is that of the model before it is converted."""
-    found = [*transformers.findings(contents, dtype), *vllm.findings(contents)]
-    return list({finding.text: finding for finding in found}.values())
+    @property
+    def loader(self) -> str:
+        return self.text.partition(" ")[0]

@@ -13,7 +13,7 @@ from lowprec.checkpoints import names
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.checkpoints.dialects.hf_fp8 import HfFp8
 from lowprec.checkpoints.dialects.target import Contents, Target
-from lowprec.checkpoints.loaders.finding import Finding
+from lowprec.checkpoints.loaders import Finding
 from lowprec.checkpoints.selection import HEAD, TOWER
 from lowprec.checkpoints.weight import Weight
 from lowprec.formats import FP8, MXFP8, NVFP4

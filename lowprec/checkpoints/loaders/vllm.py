@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lowprec.checkpoints import experts
 from lowprec.checkpoints.dialects.gpt_oss import GptOss
 from lowprec.checkpoints.dialects.target import Contents, Target
-from lowprec.checkpoints.loaders.finding import Finding
+from lowprec.checkpoints.loaders import Finding
 from lowprec.checkpoints.selection import ROUTER, SERVED_DENSE, joined_sets
 from lowprec.checkpoints.weight import Weight
 from lowprec.formats import FP8, MXFP8, Format, Int

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lowprec.checkpoints import experts, selection, steps
 from lowprec.checkpoints.dialects import CompressedTensors, Native
 from lowprec.checkpoints.dialects.target import Target
-from lowprec.checkpoints.families import Family, family_of
+from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.request import Request, can_search, pairs_of, parse_request
 from lowprec.checkpoints.selection import Default
 from lowprec.checkpoints.steps import Step
@@ -56,11 +56,6 @@ def model_dtype(weights: Iterable[Tensor]) -> str:
     return sizes.most_common(1)[0][0] if sizes else "float32"
 
 
-def family_of_model(model: nn.Module) -> Family:
-    to_dict = getattr(getattr(model, "config", None), "to_dict", dict)
-    return family_of(to_dict())
-
-
 def tied_weights(model: nn.Module) -> set[str]:
     """Those that two modules hold, or will once transformers has loaded them."""
     holders = defaultdict(list)
@@ -93,7 +88,8 @@ def choose(model: nn.Module, request: Request) -> Choice:
             return default.reason if default else TIED
         return None
 
-    family = family_of_model(model)._replace(conv1d=None)  # Here their class is known.
+    config: Any = getattr(getattr(model, "config", None), "to_dict", dict)()
+    family = family_of(config)._replace(conv1d=None)  # Here their class is known.
     chosen = selection.select(
         weights, family, request, modules=True, dtype=dtype, declines=declines
     )

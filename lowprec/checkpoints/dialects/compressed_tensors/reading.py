@@ -147,6 +147,7 @@ def _integer_weight(
         "standard" if symmetric else "zero_point",
         stored["scale"].dtype.replace("64", "32"),
     )
+    record = Record(format, (rows, columns), dtype)
 
     def assemble(
         data: np.ndarray, scale: np.ndarray, zero: np.ndarray | None = None, sizes: Any = None
@@ -158,8 +159,6 @@ def _integer_weight(
                 zero = words.zero_points_from_words(zero, rows, bits)
             offset = np.ascontiguousarray(0 - zero * scale.astype(np.float32))
         data = words.from_words(data, columns, bits) if is_packed else data
-        return Record(format, (rows, columns), dtype).assemble(
-            data=data, scale=scale, offset=offset
-        )
+        return record.assemble(data=data, scale=scale, offset=offset)
 
     return Weight(name, (rows, columns), dtype, format, stored, assemble)
