@@ -290,6 +290,15 @@ def test_options_reach_transformers(folders, tmp_path):
             lpt.from_pretrained(folders["llama"], **options)
 
 
+def test_a_given_config_may_have_its_quantization_under_text_config(tmp_path):
+    source = write_small_model(tmp_path / "in", "LlavaForConditionalGeneration")
+    checkpoints.convert(source, tmp_path / "out", "int8", device="cpu")
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
+    config.text_config.quantization_config = vars(config).pop("quantization_config")
+    given, own = (lpt.from_pretrained(tmp_path / "out", **o) for o in ({"config": config}, {}))
+    torch.testing.assert_close(given.state_dict(), own.state_dict(), rtol=0, atol=0)
+
+
 def test_a_checkpoint_that_does_not_fit_is_refused_by_name(tmp_path):
     short = write_llama(tmp_path / "short", **{Q: llama_tensors()[Q][:64]})
     with pytest.raises(ValueError, match=r"q_proj.weight is \(64, 128\) in the checkpoint"):
@@ -339,6 +348,18 @@ def test_scales_in_another_dtype_than_the_models_are_not_rounded_to_it(dense, tm
     model = lpt.quantize_model(dense(), "int4").bfloat16()
     with pytest.raises(ValueError, match=r"but the target needs int4.*bf16"):
         lpt.save_pretrained(model, tmp_path)
+
+
+def test_weights_that_rwkv_has_rescaled_are_not_saved(tmp_path):
+    folder = write_small_model(tmp_path / "in", "RwkvForCausalLM", rescale_every=1)
+    model = load(folder, "RwkvForCausalLM")[0]
+    model(TOKENS)
+    with pytest.raises(ValueError, match="rescale_every=0"):
+        lpt.save_pretrained(lpt.quantize_model(model, "int8"), tmp_path / "out")
+    model = lpt.from_pretrained(folder, "int8", rescale_every=0)
+    wanted = model(TOKENS).logits
+    lpt.save_pretrained(model, tmp_path / "out")
+    assert_same(lpt.from_pretrained(tmp_path / "out")(TOKENS).logits, wanted)
 
 
 def test_without_transformers_it_says_what_to_install(tmp_path):

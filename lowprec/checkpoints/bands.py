@@ -2,20 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from lowprec.checkpoints.weight import Value
-from lowprec.core.layout import FIELD_NAMES, Shape
+from lowprec.core.layout import Shape
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.quantized import QuantizedArray
 from lowprec.results.fields import Blocks
-
-
-def fields_of(q: QuantizedArray) -> dict[str, Any]:
-    return {name: array for name in FIELD_NAMES if (array := getattr(q, name)) is not None}
 
 
 def spans(value: Value, most_values: int, formats: Iterable[Format]) -> list[tuple[int, int]]:
@@ -39,14 +34,10 @@ def _ranges(shape: Shape, axis: int, most_values: int, grain: int) -> list[tuple
     return [(start, min(start + step, length)) for start in range(0, length, step)]
 
 
-def _is_blocked(q: QuantizedArray, axis: int) -> bool:
-    return (axis - q.axis) % len(q.shape) == 0
-
-
 def _grain(q: QuantizedArray, axis: int) -> int:
     """Cuts of the first or the blocked axis at its multiples leave blocks, bytes and runs whole."""
     blocks = Blocks.of(q.format)
-    if _is_blocked(q, axis):
+    if (axis - q.axis) % q.ndim == 0:
         return math.lcm(blocks.grain, 8)
     return blocks.rows if len(q.shape) == 2 else 1
 
@@ -70,7 +61,7 @@ def join(parts: Iterable[QuantizedArray], record: Record, batch_dims: int) -> Qu
     arrays = {name: np.empty(*field) for name, field in record.fields(batch_dims).items()}
     filled = dict.fromkeys(arrays, 0)
     for part in parts:
-        for name, array in fields_of(part).items():
+        for name, array in zip(arrays, part._arrays, strict=True):
             start = filled[name] if arrays[name].ndim else 0
             filled[name] = start + array.size
             arrays[name].reshape(-1)[start : filled[name]] = array.reshape(-1)

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowprec.checkpoints import experts, names
+from lowprec.checkpoints import experts
+from lowprec.checkpoints.devices import finite_amax
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.experts import Stack
 from lowprec.checkpoints.families import FusedExperts
@@ -57,6 +58,11 @@ class Step(NamedTuple):
     @property
     def nbytes(self) -> int:
         return sum(stored_bytes(*field) for field in self.fields.values())
+
+    def finite_amax(self, values: Any) -> float:
+        """That of what is rounded, which in a rotated format is not the values themselves."""
+        run = self.record.format.hadamard
+        return finite_amax(self.weight.name, values.swapaxes(self.axis, -1), run)
 
 
 class Observed(NamedTuple):
@@ -117,15 +123,14 @@ def with_dense_experts_fused(steps: list[Step], form: FusedExperts) -> list[Step
     """For a family whose loaders read dense experts in no other form."""
     layers, others = defaultdict(list), []
     for step in steps:
-        expert = names.one_expert(step.weight.module)
-        if expert and not step.target and expert[2] in experts.PROJECTIONS:
-            layers[expert[0]].append(step)
+        if not step.target and (layer := experts.fused_into(step.weight)):
+            layers[layer].append(step)
         else:
             others.append(step)
     for members in layers.values():
         (field,), skipped = members[0].fields.values(), members[0].skipped
-        fused = experts.fuse([step.weight for step in members], form, field.dtype)
-        others += [dense(weight, field.dtype, skipped) for weight in fused]
+        for name, sides in experts.sides_of([step.weight for step in members], form).items():
+            others.append(dense(experts.fuse(name, sides, form, field.dtype), field.dtype, skipped))
     return others
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
@@ -45,14 +46,10 @@ class Format:
         """A kernel's threads share a run as they share a block, 16 values to each."""
         run = read_run(self.hadamard)
         object.__setattr__(self, "hadamard", run)
-        if (
-            run
-            and isinstance(block, tuple)
-            and block[1] % run
-            and (run % block[1] or block[1] < 16)
-        ):
+        length = block[1] if isinstance(block, tuple) else 0
+        if run and length % run and (run % length or length < 16):
             raise ValueError(
-                f"hadamard is {run} and blocks are {block[1]} long; they must be a multiple of "
+                f"hadamard is {run} and blocks are {length} long; they must be a multiple of "
                 f"{run}, or a power of two from 16 up"
             )
 
@@ -165,6 +162,12 @@ def as_format(format: object) -> Format:
 
 def unrotated(format: Format) -> Format:
     return replace(format, hadamard=None)  # type: ignore[call-arg]
+
+
+def span_of(scheme: Scheme) -> int | None:
+    """How many neighbours along the axis a block or a rotation ties together; None for a row."""
+    columns = 1 if scheme.is_per_tensor else scheme.block_columns
+    return columns and math.lcm(columns, scheme.hadamard or 1)
 
 
 def is_group_size(value: Any) -> bool:

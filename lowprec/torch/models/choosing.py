@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from lowprec.checkpoints import experts, selection, steps
 from lowprec.checkpoints.dialects import CompressedTensors, Native
 from lowprec.checkpoints.dialects.target import Target
-from lowprec.checkpoints.families import Family, family_of
+from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.request import Request, can_search, pairs_of, parse_request
 from lowprec.checkpoints.selection import Default
 from lowprec.checkpoints.steps import Step
 from lowprec.checkpoints.weight import Weight
-from lowprec.core.arguments import check_flag
 from lowprec.formats import Format
 from lowprec.torch.models import kinds
 from lowprec.torch.models.weights import PackedWeight
@@ -43,9 +42,7 @@ class Choice(NamedTuple):
 
 
 def read_request(format: Any, skip: Any, overrides: Any, search: Any) -> Request:
-    pairs = pairs_of(overrides)
-    check_flag("search", search)
-    return parse_request(format, None, None, skip, pairs, search, None)
+    return parse_request(format, None, None, skip, pairs_of(overrides), search, None)
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -57,11 +54,6 @@ def model_dtype(weights: Iterable[Tensor]) -> str:
     for weight in weights:
         sizes[dtype_name(weight)] += weight.numel() * weight.is_floating_point()
     return sizes.most_common(1)[0][0] if sizes else "float32"
-
-
-def family_of_model(model: nn.Module) -> Family:
-    to_dict = getattr(getattr(model, "config", None), "to_dict", dict)
-    return family_of(to_dict())
 
 
 def tied_weights(model: nn.Module) -> set[str]:
@@ -96,7 +88,8 @@ def choose(model: nn.Module, request: Request) -> Choice:
             return default.reason if default else TIED
         return None
 
-    family = family_of_model(model)._replace(conv1d=None)  # Here their class is known.
+    config: Any = getattr(getattr(model, "config", None), "to_dict", dict)()
+    family = family_of(config)._replace(conv1d=None)  # Here their class is known.
     chosen = selection.select(
         weights, family, request, modules=True, dtype=dtype, declines=declines
     )

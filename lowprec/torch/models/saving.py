@@ -13,18 +13,18 @@ from torch import Tensor, nn
 
 from lowprec import interop
 from lowprec.checkpoints import experts
-from lowprec.checkpoints.api import SHARD_SIZE, byte_count, warn
+from lowprec.checkpoints.api import SHARD_SIZE, byte_count
 from lowprec.checkpoints.conversion import plan_unchanged
 from lowprec.checkpoints.devices import Cpu
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
 from lowprec.checkpoints.families import family_of
-from lowprec.checkpoints.locate import CONFIG, CONFIG_LIMIT, Location
+from lowprec.checkpoints.locate import Location, read_config
 from lowprec.checkpoints.model import Model
+from lowprec.checkpoints.notices import warn
 from lowprec.checkpoints.output import Output
 from lowprec.checkpoints.steps import Stage
 from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core.arguments import check_choice
-from lowprec.files.documents import read_object
 from lowprec.files.manifest import Record
 from lowprec.torch.arguments import check_model
 from lowprec.torch.models.choosing import described, dtype_name, model_dtype
@@ -67,7 +67,7 @@ def _unwrapped(model: Any) -> nn.Module:
     return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
 
 
-def _state_of(model: nn.Module) -> dict[str, Tensor]:
+def _state_of(model: Any) -> dict[str, Tensor]:
     """The dense model's state dict, with each tied weight once."""
     state = model.state_dict()
     for path, module in model.named_modules(remove_duplicate=False):
@@ -76,6 +76,11 @@ def _state_of(model: nn.Module) -> dict[str, Tensor]:
             raise ValueError(
                 f"{path} has an adapter, which a checkpoint cannot hold; save the adapter by "
                 "itself, and unload it"
+            )
+        if getattr(module, "layers_are_rescaled", False) and module.config.rescale_every > 0:
+            raise ValueError(
+                "RWKV has divided its weights in order to run, and would do so again once loaded; "
+                "load the dense model with rescale_every=0, and quantize that"
             )
         if isinstance(module, Packed):
             for name in module.state_names():
@@ -106,7 +111,7 @@ def _write_configs(model: Any, dtype: str, folder: Path) -> dict[str, Any]:
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
-    return read_object(folder / CONFIG, CONFIG_LIMIT)
+    return read_config(folder)
 
 
 def _as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
