@@ -9,6 +9,8 @@ from backends import CUPY, NUMPY, OTHERS
 from stand_in import StandIn
 
 from lowprec import kernels
+from lowprec.kernels.planning.gpu import capability_of
+from lowprec.kernels.runtime import availability
 
 # JAX reads these once, as it starts. By default it would take most of the GPU in every worker.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -106,6 +108,20 @@ def wide_indices(kernel_patch):
 
 
 @pytest.fixture
-def software_conversion(kernel_patch):
+def as_ptx(kernel_patch):
+    """Call it with "compute_80", say, to run the paths of that older GPU on this one."""
+
+    def choose(architecture):
+        if capability_of(architecture) > availability.compute_capability(0):
+            pytest.skip(f"this GPU is older than {architecture}")
+        if reason := availability.why_no_ptx():
+            pytest.skip(reason)
+        kernel_patch.setenv("LOWPREC_ARCH", architecture)
+
+    return choose
+
+
+@pytest.fixture
+def software_conversion(as_ptx):
     """Compile for the oldest supported GPU, which converts every element type in software."""
-    kernel_patch.setenv("LOWPREC_ARCH", "compute_75")
+    as_ptx("compute_75")

@@ -92,10 +92,10 @@ def try_setup(rng, backend, patch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_gpu(shard, kernel_patch):
+def test_gpu(shard, kernel_patch, as_ptx):
     older = {5: "compute_80", 6: "compute_89", 7: "compute_75", 11: "compute_90"}.get(shard % 12)
     if older:
-        kernel_patch.setenv("LOWPREC_ARCH", older)
+        as_ptx(older)
     for setup in range(SETUPS):
         try_setup(np.random.default_rng([shard, setup]), CUPY, kernel_patch)
 

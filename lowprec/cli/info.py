@@ -7,7 +7,7 @@ from importlib import metadata
 from lowprec import kernels
 from lowprec.checkpoints.devices import choose_device
 from lowprec.cli.terminal import Report, show_table
-from lowprec.kernels.runtime.availability import driver_version
+from lowprec.kernels.runtime.availability import dotted, driver_version, load_nvrtc
 from lowprec.version import __version__
 
 _PACKAGES = (
@@ -31,7 +31,8 @@ def run(arguments: argparse.Namespace) -> Report:
     device, driver = choose_device(arguments.device), driver_version()
     return {
         "versions": versions | {package: _version(package) for package in _PACKAGES},
-        "cuda_driver": f"{driver // 1000}.{driver % 1000 // 10}" if driver else None,
+        "nvrtc": _nvrtc_version(),
+        "cuda_driver": dotted(driver) if driver else None,
         "device": device.label,
         "why_no_gpu": None if device.is_gpu else kernels.why_unavailable() or "--device is cpu",
     }
@@ -45,8 +46,16 @@ def _version(package: str) -> str | None:
     return None
 
 
+def _nvrtc_version() -> str | None:
+    try:
+        return dotted(load_nvrtc().version)
+    except ImportError:
+        return None
+
+
 def show(report: Report) -> None:
     rows = [[name, version or "not installed"] for name, version in report["versions"].items()]
+    rows.append(["NVRTC", report["nvrtc"] or "none usable"])
     rows += [["CUDA driver", report["cuda_driver"] or "none"], ["device", report["device"]]]
     if report["why_no_gpu"]:
         rows.append(["GPU not used", report["why_no_gpu"]])

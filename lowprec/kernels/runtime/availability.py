@@ -1,11 +1,16 @@
 """Whether the GPU can be used, and what to do when it cannot."""
 
 import ctypes
+import functools
 import importlib
+import os
 import sys
 from typing import Any
 
+from lowprec.kernels.runtime import nvrtc
+
 OLDEST_ARCHITECTURE = 75
+_INSUFFICIENT_DRIVER = 35  # Of cudaError_t.
 
 
 def load_driver() -> Any:
@@ -22,23 +27,48 @@ def driver_version() -> int | None:
     return version.value if driver.cuDriverGetVersion(ctypes.byref(version)) == 0 else None
 
 
-def import_for_gpu(module: str, what: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        extra = "cuda13" if (driver_version() or 0) >= 13000 else "cuda12"
-        raise ImportError(
-            f"lowprec needs {what} to work on the GPU. In lowprec's source folder, run: "
-            f'pip install ".[{extra}]" (the extra cuda12 or cuda13, whichever the driver supports)'
-        ) from error
+def dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _how_to_install(first: str = "") -> str:
+    driver = driver_version()
+    if driver and driver < 12000:
+        return f"The NVIDIA driver is for CUDA {dotted(driver)}; update it to one for CUDA 12 or 13"
+    extra = "cuda13" if (driver or 0) >= 13000 else "cuda12"
+    command = f'{first}pip install ".[{extra}]"'
+    return f"In lowprec's source folder, run: {command}"
 
 
 def import_cupy() -> Any:
-    return import_for_gpu("cupy", "CuPy")
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        raise ImportError(f"lowprec needs CuPy to work on the GPU. {_how_to_install()}") from error
 
 
-def import_nvrtc() -> Any:
-    return import_for_gpu("cuda.bindings.nvrtc", "NVRTC (cuda-bindings)")
+@functools.cache
+def load_nvrtc() -> nvrtc.Nvrtc:
+    """A driver runs machine code from any NVRTC of its own major version, or of an earlier one."""
+    driver = driver_version()
+    if found := nvrtc.find([n for n in nvrtc.MAJORS if not driver or n <= driver // 1000]):
+        return found
+    problem = "lowprec needs NVRTC to work on the GPU"
+    if driver and (newer := nvrtc.find(nvrtc.MAJORS)):
+        problem = f"NVRTC {dotted(newer.version)} is too new for a CUDA {dotted(driver)} driver"
+    raise ImportError(f"{problem}. {_how_to_install()}")
+
+
+def why_no_ptx() -> str | None:
+    """Unlike machine code, PTX needs a driver of NVRTC's minor version too."""
+    driver, version = driver_version(), load_nvrtc().version
+    if not driver or version <= driver:
+        return None
+    package = "nvidia-cuda-nvrtc" + "-cu12" * (driver < 13000)
+    return (
+        f"a CUDA {dotted(driver)} driver refuses PTX from NVRTC {dotted(version)}. "
+        f'Update the driver, or run: pip install "{package}=={dotted(driver)}.*"'
+    )
 
 
 def compute_capability(device: int) -> int:
@@ -57,11 +87,16 @@ def device_name(device: int) -> str:
 
 def why_unavailable() -> str | None:
     """The reason that kernels cannot run here, or None if they can."""
-    if driver_version() is None:
+    if not (driver := driver_version()):
         return "no NVIDIA driver was found"
     try:
         compute_capability(import_cupy().cuda.runtime.getDevice())
-        import_nvrtc().nvrtcVersion()
+        load_nvrtc()
     except (ImportError, RuntimeError, OSError) as error:
-        return str(error)
+        if getattr(error, "status", None) != _INSUFFICIENT_DRIVER:
+            return str(error)
+        remedy = _how_to_install("pip uninstall -y cupy-cuda12x cupy-cuda13x && ")
+        return f"CuPy is built for a newer CUDA than the driver's {dotted(driver)}. {remedy}"
+    if os.environ.get("LOWPREC_ARCH", "").startswith("compute_") and (reason := why_no_ptx()):
+        return f"LOWPREC_ARCH asks for PTX, but {reason}"
     return None

@@ -8,26 +8,18 @@ import hashlib
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from lowprec.kernels.planning.gpu import Gpu
-from lowprec.kernels.runtime.availability import compute_capability, import_cupy, import_nvrtc
+from lowprec.kernels.runtime.availability import compute_capability, import_cupy, load_nvrtc
 
 _OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space")
-
-
-def _nvrtc(function: str, *arguments: Any) -> Any:
-    status, *results = getattr(import_nvrtc(), function)(*arguments)
-    if status:
-        raise RuntimeError(f"{function} failed: {status!r}")
-    return results[0] if len(results) == 1 else results
 
 
 def architecture_for(device: int) -> str:
     """What to compile for. LOWPREC_ARCH overrides it: "compute_75" runs the software paths."""
     if chosen := os.environ.get("LOWPREC_ARCH"):
         return chosen
-    capability, known = compute_capability(device), _nvrtc("nvrtcGetSupportedArchs")
+    capability, known = compute_capability(device), load_nvrtc().capabilities()
     if capability not in known:  # The driver compiles PTX for a GPU that is newer than NVRTC.
         return f"compute_{max(each for each in known if each < capability)}"
     return f"sm_{capability}{'a' if capability >= 90 else ''}"
@@ -42,21 +34,7 @@ def gpu_of(device: int) -> Gpu:
 
 def compile_source(source: str, architecture: str) -> bytes:
     """Machine code for "sm_*", or PTX for "compute_*". No GPU is needed."""
-    options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
-    program = _nvrtc("nvrtcCreateProgram", source.encode(), b"lowprec.cu", 0, [], [])
-
-    def fetch(kind: str) -> bytes:
-        result = bytearray(_nvrtc(f"nvrtcGet{kind}Size", program))
-        _nvrtc(f"nvrtcGet{kind}", program, result)
-        return bytes(result)
-
-    try:
-        if import_nvrtc().nvrtcCompileProgram(program, len(options), options)[0]:
-            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise RuntimeError(f"NVRTC could not compile a kernel for {architecture}:\n{log}")
-        return fetch("CUBIN" if architecture.startswith("sm_") else "PTX")
-    finally:
-        _nvrtc("nvrtcDestroyProgram", program)
+    return load_nvrtc().compile(source, architecture, _OPTIONS)
 
 
 def cache_folder() -> Path:
@@ -72,7 +50,7 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 
 def compiled_file(source: str, architecture: str) -> Path:
     """A file that holds the compiled source: in the cache, or else in a temporary folder."""
-    identity = repr((source, architecture, _OPTIONS, _nvrtc("nvrtcVersion")))
+    identity = repr((source, architecture, _OPTIONS, load_nvrtc().version))
     suffix = ".cubin" if architecture.startswith("sm_") else ".ptx"
     path = cache_folder() / (hashlib.sha256(identity.encode()).hexdigest()[:32] + suffix)
     if os.access(path, os.R_OK) and path.stat().st_size:
