@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import typing
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -18,11 +17,11 @@ from lowprec.core.fusion import Fusion
 from lowprec.core.tasks import Task
 from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning import programs, source
-from lowprec.kernels.planning.gpu import Gpu
-from lowprec.kernels.runtime import compiler
+from lowprec.kernels.planning.gpu import Gpu, capability_of
+from lowprec.kernels.runtime import availability, compiler, nvrtc
 
-if not os.environ.get("CI"):
-    pytest.importorskip("cuda.bindings.nvrtc")
+if not os.environ.get("CI") and not nvrtc.find(nvrtc.MAJORS):
+    pytest.skip("NVRTC is not installed", allow_module_level=True)
 
 SHAPE = (1024, 1024)
 
@@ -64,42 +63,52 @@ PRODUCTS = [
     multiply("fp8-128x128", "bfloat16", 64),
     multiply("mxfp6", "float64", 64, axis=-1, bias="bfloat16", offsets="int32"),
 ]
-GPUS = [Gpu("sm_75"), Gpu("sm_80", 108, 163 << 10), Gpu("sm_90a", 132, 227 << 10)]
+GPUS = [Gpu("sm_75"), Gpu("sm_80", 108, 163 << 10), Gpu("sm_89", 128, 99 << 10)]
+GPUS += [Gpu("sm_90a", 132, 227 << 10), Gpu("sm_100a", 148, 227 << 10)]
 GPUS += [Gpu("sm_120a", 170, 99 << 10)]
-TASKS = [
+# For every GPU: each kernel, and each element and dtype that some GPU has an instruction for.
+EVERYWHERE = [
     quantize("int8", "float16"),
-    quantize("int4-g24-asym-zp-bf16", "float32", (3, 5, 47)),
-    quantize("int4-row-asym-deepspeed", shape=(4, 1 << 30)),
-    quantize("int8-row-integer", "float64", axes=(-2,)),
     quantize("fp8", multiplier=None, history=None, noop="bool"),
     quantize("fp8-e5m2", amax="float64", draw=None, tensor_index=None),
     quantize("fp8-128x128-pow2", axes=(-1, -2), layout="gemm"),
+    quantize("fp8-e5m2-row", axes=(-2,)),
     quantize("mxfp6", layout="gemm"),
     quantize("mxfp6-e3m2", fake=True),
-    quantize("mxfp4", axes=(-2,), fake=True, seed=None, tensor_index=None),
+    quantize("mxfp4"),
     quantize("nvfp4", noop="int32", random_state=None, tensor_index=None),
-    quantize("fp8", stacked=1),
-    quantize("nvfp4", shape=(3, 64, 64), axes=(-1, -2), stacked=1, amax="bfloat16"),
-    quantize("int3-asym-had32", shape=(64, 8, 8), axes=(-3,), search=True, importance="bfloat16"),
-    quantize("nf4-row", shape=(3, 40001), search=True),
-    quantize("nvfp4-16x16-had16", axes=(-1, -2), search=True),
-    quantize("mxfp6-e5m0", axes=(-2,), fake=True, search=True),
-    quantize("int7-g8-zp", given_scale=None, given_offset=None),
+    quantize("fp8-row", shape=(3, 40000), search=True),
     quantize("fp8-1x128", fusion=Fusion("silu"), up=None),
-    quantize("fp8", "float32", (35, 131), (-1, -2), fusion=Fusion("gelu"), up=None),
-    quantize("mxfp8", "float16", fusion=Fusion("gelu_tanh"), up=None),
     quantize("nvfp4", fusion=Fusion("rms_norm", 1e-6), weight="float32", residual=None),
     quantize("int8", "float16", (2, 20001), fusion=Fusion("rms_norm"), weight="float64"),
-    dequantize("mxint8-had128"),
     Task(ops.Rotate(64, "float16", "float32", is_inverse=True), SHAPE),
     Task(ops.RoundWithFeedback(scheme("nvfp4")), (*SHAPE, 128)),
-    Task(ops.Dequantize(scheme("nvfp4"), -1, "gemm", "bfloat16", stacked_dims=1), SHAPE),
     dequantize("fp8-1x128", "float16"),
     dequantize("nvfp4", "float32", axis=-2),
+    Task(ops.Dequantize(scheme("nvfp4"), -1, "gemm", "bfloat16", stacked_dims=1), SHAPE),
     Task(ops.TransposeCodes(scheme("nvfp4-16x16"), (-1, -2)), SHAPE),
     Task(ops.RearrangeScales(scheme("mxfp4"), (-1, -1), ("compact", "gemm")), SHAPE),
     Task(ops.UpdateScale(False, 448.0, 0.0, False), (1024,)),
 ]
+# The other walks, rules and options take longer to compile, so they are dealt out among the GPUs.
+SOMEWHERE = [
+    quantize("int4-g24-asym-zp-bf16", "float32", (3, 5, 47)),
+    quantize("int4-row-asym-deepspeed", shape=(4, 1 << 30)),
+    quantize("int8-row-integer", "float64", axes=(-2,)),
+    quantize("fp8", stacked=1),
+    quantize("mxfp4", axes=(-2,), fake=True, seed=None, tensor_index=None),
+    quantize("nvfp4", shape=(3, 64, 64), axes=(-1, -2), stacked=1, amax="bfloat16"),
+    quantize("int3-asym-had32", shape=(64, 8, 8), axes=(-3,), search=True, importance="bfloat16"),
+    quantize("nf4-row", shape=(3, 40001), search=True),
+    quantize("fp8", "float32", (35, 131), (-1, -2), fusion=Fusion("gelu"), up=None),
+    quantize("mxfp6-e5m0", axes=(-2,), fake=True, search=True),
+    quantize("int7-g8-zp", given_scale=None, given_offset=None),
+    quantize("nvfp4-16x16-had16", axes=(-1, -2), search=True),
+    quantize("mxfp8", "float16", fusion=Fusion("gelu_tanh"), up=None),
+    dequantize("mxint8-had128"),
+]
+TASKS = SOMEWHERE + EVERYWHERE
+each_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.architecture)
 
 
 def kernels_of(task, gpu=GPUS[0]):
@@ -110,31 +119,38 @@ KERNELS = [kernel for task in TASKS for kernel in kernels_of(task)]
 SMALL_SOURCE = KERNELS[-1].source("sm_90")
 
 
+def compiled(text, architecture):
+    if capability_of(architecture) not in availability.load_nvrtc().capabilities():
+        assert not os.environ.get("CI"), f"CI needs an NVRTC that knows {architecture}"
+        pytest.skip(f"this NVRTC is older than {architecture}")
+    return compiler.compile_source(text, architecture)
+
+
 def test_the_sample_has_every_kernel_rule_and_element():
-    products = [kernel for task in PRODUCTS for kernel in kernels_of(task, GPUS[1])]
-    assert {kernel.name for kernel in KERNELS + products} == set(source._PIECES)
+    names = {kernel.name for task in EVERYWHERE + PRODUCTS for kernel in kernels_of(task, GPUS[1])}
+    assert names == set(source._PIECES)
     assert {kernel.rule for kernel in KERNELS} == {None, *RULES}
     elements = {plan.scheme.element for task in TASKS for plan in task.plans}
     assert elements >= {ELEMENTS[name] for name in ("e4m3", "e5m2", "e2m3", "e3m2", "e2m1")}
     assert {type(element) for element in elements} == set(typing.get_args(Element))
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_100a"])
-def test_every_kind_of_kernel_compiles(architecture):
-    sources = [kernel.source(architecture) for kernel in KERNELS]
-    sources.append(KERNELS[0].source(architecture, jobs=128))
-    with ThreadPoolExecutor(2) as pool:
-        for code in pool.map(lambda text: compiler.compile_source(text, architecture), sources):
-            assert code.startswith(b"\x7fELF")
+@each_gpu
+def test_every_kind_of_kernel_compiles(gpu):
+    tasks = EVERYWHERE + SOMEWHERE[GPUS.index(gpu) :: len(GPUS)]
+    kernels = [kernel for task in tasks for kernel in kernels_of(task, gpu)]
+    texts = {kernel.source(gpu.architecture) for kernel in kernels}
+    for text in (*texts, kernels[0].source(gpu.architecture, jobs=128)):
+        assert compiled(text, gpu.architecture).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.architecture)
+@each_gpu
 def test_products_compile_for_each_generation(gpu):
     for task in PRODUCTS:
         (launch,) = programs.program_for(task, gpu=gpu).launches
         assert launch.shared_bytes <= gpu.shared_bytes
         text = launch.step.kernel.source(gpu.architecture)
-        assert compiler.compile_source(text, gpu.architecture).startswith(b"\x7fELF")
+        assert compiled(text, gpu.architecture).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
@@ -148,7 +164,7 @@ def test_products_compile_for_each_generation(gpu):
 def test_hardware_conversion_is_used_where_it_exists(name, instruction, with_it, without_it):
     (kernel,) = kernels_of(quantize(name))
     for architecture in (with_it, without_it):
-        ptx = compiler.compile_source(kernel.source(architecture), architecture).decode()
+        ptx = compiled(kernel.source(architecture), architecture).decode()
         assert (instruction in ptx) == (architecture == with_it)
         assert re.search(r"ld\.global\S*\.v4", ptx), "loads are 16 bytes wide"
         assert ".ftz" not in ptx
