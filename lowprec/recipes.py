@@ -35,8 +35,10 @@ class Recipe:
             raise ValueError("stochastic is True, but gradient is None, so nothing is rounded")
         if self.hadamard is not None:
             self._check_rotation(formats)
+            object.__setattr__(self, "hadamard", int(self.hadamard))
         if self.history is not None:
             self._check_delay(formats)
+            object.__setattr__(self, "history", int(self.history))
 
     def __str__(self) -> str:
         for name, recipe in NAMED.items():

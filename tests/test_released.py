@@ -1,7 +1,8 @@
-"""Programs and pickles of earlier releases keep working. Those releases wrote tests/data."""
+"""Programs, files and pickles of earlier releases keep working. Those releases wrote tests/data."""
 
 import json
 import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from checks import assert_same_fields
 
 import lowprec as lp
+from lowprec import checkpoints
 
 DATA = Path(__file__).parent / "data"
 X = np.linspace(-3, 5, 4 * 40, dtype=np.float32).reshape(4, 40)
@@ -34,6 +36,31 @@ def test_names_signatures_and_flags_remain(path):
             assert new[: len(in_order)] == in_order, name
             added = [parameter for parameter in new if parameter not in old]
             assert all(default or "VAR" in kind for _, kind, default in added), name
+
+
+def test_saved_results_open():
+    saved = lp.load(DATA / "release-1-arrays.safetensors")
+    assert len(saved) == 17
+    for name, q in saved.items():
+        format, axis, dtype = name.split()
+        wanted = lp.quantize(X.astype(dtype), format, axis=int(axis))
+        assert repr(q) == repr(wanted)
+        assert_same_fields(q, wanted)
+
+
+def test_converted_checkpoints_hold_what_that_release_read_from_them(tmp_path):
+    """Each folder is named for a target and a format, and has that release's dequantized copy."""
+    with zipfile.ZipFile(DATA / "release-1-checkpoints.zip") as archive:
+        archive.extractall(tmp_path)
+    folders = sorted(tmp_path.iterdir())
+    assert len(folders) == 12
+    for folder in folders:
+        name, wanted = "model.layers.0.mlp.down_proj.weight", lp.load(folder / "dense.safetensors")
+        loaded = checkpoints.load(folder / "model")
+        assert loaded.keys() == wanted.keys()
+        assert np.array_equal(loaded[name].dequantize("float32"), wanted[name]), folder.name
+        checkpoints.convert(folder / "model", folder / "again.safetensors", "fp32", device="cpu")
+        assert np.array_equal(lp.load(folder / "again.safetensors")[name], wanted[name])
 
 
 def test_pickled_formats_and_results_open():
