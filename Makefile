@@ -3,12 +3,12 @@
 
 SYSTEM_PYTHON ?= python3
 COMPUTE_SANITIZER ?= compute-sanitizer
-PYTEST_FLAGS ?= -n auto --maxprocesses 16
+PYTEST_FLAGS ?= -n auto --maxprocesses 16 --dist worksteal
 
 # cuda12 or cuda13, whichever the NVIDIA driver supports; empty without a driver.
-CUDA_EXTRA := $(shell $(SYSTEM_PYTHON) -c "import runpy; \
-	version = runpy.run_path('lowprec/kernels/runtime/availability.py')['driver_version'](); \
-	print('' if not version else 'cuda12' if version < 13000 else 'cuda13')")
+CUDA_EXTRA := $(shell $(SYSTEM_PYTHON) -c "import ctypes; version = ctypes.c_int(); \
+	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
+	print('cuda13' if version.value >= 13000 else 'cuda12' if version.value else '')" 2>/dev/null)
 
 ifeq ($(origin PYTHON),command line)
 TEST_PYTHON := $(PYTHON)
@@ -22,7 +22,9 @@ endif
 demo: .venv-demo/installed
 	.venv-demo/bin/lowprec compare
 
+# Tests start many interpreters, and under PYTHONDONTWRITEBYTECODE each would compile lowprec anew.
 test: $(TEST_ENVIRONMENT)
+	$(TEST_PYTHON) -m compileall -q lowprec
 	$(TEST_PYTHON) -m pytest $(PYTEST_FLAGS)
 
 lint: $(TEST_ENVIRONMENT)
@@ -41,15 +43,13 @@ sanitize: $(TEST_ENVIRONMENT)
 	$(@D)/bin/python -m pip install --quiet --editable ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])"
 	touch $@
 
-# CUDA's packages come in a step of their own, because PyTorch may ask for another version of them.
 # With no driver, NVRTC alone still lets the tests compile every kind of kernel.
 .venv-test/installed: setup.cfg
 	$(SYSTEM_PYTHON) -m venv $(@D)
 ifeq ($(CUDA_EXTRA),)
-	$(@D)/bin/python -m pip install --quiet --editable ".[test]" torch==2.13.0
-	$(@D)/bin/python -m pip install --quiet "cuda-bindings>=12.8,<13" "nvidia-cuda-nvrtc-cu12>=12.8"
+	$(@D)/bin/python -m pip install --quiet --editable ".[test]" torch==2.13.0 \
+		"nvidia-cuda-nvrtc-cu12>=12.8; sys_platform == 'linux'"
 else
-	$(@D)/bin/python -m pip install --quiet --editable ".[test]"
-	$(@D)/bin/python -m pip install --quiet --editable ".[$(CUDA_EXTRA)]"
+	$(@D)/bin/python -m pip install --quiet --editable ".[test,$(CUDA_EXTRA)]"
 endif
 	touch $@

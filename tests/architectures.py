@@ -16,6 +16,7 @@ SMALL = {
         ["hidden_size", "d_model", "n_embd", "embed_dim", "embedding_size", "dim"], 128
     ),
     **dict.fromkeys(["out_hidden_size", "word_embed_proj_dim", "projection_dim"], 128),
+    **dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], 128),
     **dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "d_ff", "ffn_dim"], 256),
     **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim", "ffn_hidden_size", "hidden_dim"], 256),
     **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 128),
@@ -34,6 +35,7 @@ SMALL = {
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 1),
     **dict.fromkeys(["image_size", "max_source_positions"], 32),
     **dict.fromkeys(["chunk_size", "mamba_chunk_size", "patch_size"], 16),
+    "num_position_embeddings": 64,
     "vocab_size": 96,
 }
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}

@@ -1,8 +1,10 @@
 """Settings and fixtures for every test. Importing this imports no framework."""
 
 import functools
+import gc
 import os
 import sys
+from importlib import metadata
 
 import pytest
 from backends import CUPY, NUMPY, OTHERS
@@ -14,10 +16,14 @@ from lowprec.kernels.runtime import availability
 
 # JAX reads these once, as it starts. By default it would take most of the GPU in every worker.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-if "xla_force_host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-    os.environ["XLA_FLAGS"] = (
-        f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4".strip()
-    )
+_xla_flags = ["--xla_force_host_platform_device_count=4"]
+# These halve the time to compile. XLA aborts on a flag that it does not know, hence the version.
+_jaxlibs = [each.version for each in metadata.distributions(name="jaxlib")]
+if _jaxlibs and _jaxlibs[0].startswith("0.10.") and not availability.driver_version():
+    _xla_flags += ["--xla_backend_optimization_level=0", "--xla_cpu_use_fusion_emitters=false"]
+for _flag in _xla_flags:
+    if _flag.partition("=")[0] not in os.environ.get("XLA_FLAGS", ""):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_flag}".strip()
 
 try:
     import hypothesis
@@ -37,7 +43,11 @@ else:
 _why_no_gpu = functools.cache(kernels.why_unavailable)
 
 
-def pytest_configure():
+def pytest_configure(config):
+    gc.set_threshold(20_000)  # For the reason in sitecustomize.py.
+    # Workers inherit this. With a thread for every core in each, they would spin against each other.
+    if workers := config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
     # Without a pool each array is an allocation of its own, so a sanitizer sees every overrun.
     if os.environ.get("LOWPREC_NO_POOL") == "1":
         if reason := _why_no_gpu():
@@ -49,6 +59,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What is imported by now stays to the end, so no collection need walk it.
 
 
 def _parameters(backends):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import re
 import struct
 import sys
@@ -49,6 +50,18 @@ class Array:
 
     def set(self, values):
         self.host[...] = values
+
+
+@functools.cache
+def declared_in(source):
+    """A kernel's name, its constants, and those of them that are slots."""
+    constants = dict(re.findall(r"^constexpr auto (\w+) = (.*);", source, re.MULTILINE))
+    slots = {
+        name: int(slot)
+        for name, slot in constants.items()
+        if re.sub("straight_|turned_", "", name.lower()) in OPERANDS and slot != "-1"
+    }
+    return re.search(r"\b(\w+)\(const __grid_constant__", source)[1], constants, slots
 
 
 class StandIn(ModuleType):
@@ -112,7 +125,7 @@ class StandIn(ModuleType):
     def _launch(self, function, blocks, _y, _z, threads, _ty, _tz, shared, stream, pointers, _):
         source, device = self.sources[function]
         assert device == self._thread.device, "the thread has no context on the kernel's GPU"
-        constants = dict(re.findall(r"^constexpr auto (\w+) = (.*);", source, re.MULTILINE))
+        name, constants, slots = declared_in(source)
         assert threads == int(constants["THREADS"])
         room, size = int(constants["JOBS"]), int(constants["ARGUMENT_BYTES"])
         parameters = ctypes.string_at(
@@ -121,16 +134,10 @@ class StandIn(ModuleType):
         starts = [
             n for n in struct.unpack_from(f"{room}I", parameters, room * size) if n + 1 < 2**32
         ]
-        slots = {
-            name: int(slot)
-            for name, slot in constants.items()
-            if re.sub("straight_|turned_", "", name.lower()) in OPERANDS and slot != "-1"
-        }
         jobs = [
             {name: struct.unpack_from("Q", parameters, at + 8 * n)[0] for name, n in slots.items()}
             for at in range(0, len(starts) * size, size)
         ]
-        name = re.search(r"(\w+)\(const __grid_constant__", source)[1]
         self.events.append(
             Launched(name, constants, blocks, jobs, starts, stream, device, shared, {})
         )

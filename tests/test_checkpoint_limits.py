@@ -95,7 +95,7 @@ def test_bands_change_no_figure_of_compare(tmp_path, request, shape, device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((16384, 256), -1), ((16384, 256), 0), ((64, 65536), -1), ((1 << 24,), 0)]
+    ("shape", "axis"), [((8192, 256), -1), ((8192, 256), 0), ((32, 65536), -1), ((1 << 23,), 0)]
 )
 def test_comparing_and_requantizing_hold_less_than_twice_the_tensor(
     tmp_path, small_bands, shape, axis

@@ -35,7 +35,7 @@ def test_code_runs(page, tmp_path):
     if not code.strip():
         pytest.skip("the page has no Python")
     environment = os.environ | {
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
         "CUDA_VISIBLE_DEVICES": "",
         "JAX_PLATFORMS": "cpu",
     }

@@ -1,9 +1,11 @@
-"""Installed outside the checkout, with only its required dependencies, the command runs."""
+"""Installed outside the checkout the command runs, and each extra fits beside each framework."""
 
+import configparser
 import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,16 +24,22 @@ def run(*command, cwd):
     return done.stdout
 
 
-def can_reach_an_index(folder):
-    pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--retries=0", "--timeout=5"]
-    return subprocess.run([*pip, "ml_dtypes"], cwd=folder, capture_output=True).returncode == 0
+def uv(*arguments, cwd):
+    return run(sys.executable, "-m", "uv", *arguments, "--quiet", cwd=cwd)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def index():
+    if not os.environ.get("CI"):
+        pytest.importorskip("uv")
+        command = [sys.executable, "-m", "uv", "pip", "compile", "--no-cache", "-"]
+        if subprocess.run(command, input=b"tqdm", capture_output=True).returncode:
+            pytest.skip("no package index can be reached")
 
 
 @pytest.fixture
 def source(tmp_path):
     """A copy of the project, so that building leaves nothing in the checkout."""
-    if not os.environ.get("CI") and not can_reach_an_index(tmp_path):
-        pytest.skip("pip cannot reach a package index")
     folder = tmp_path / "source"
     shutil.copytree(ROOT / "lowprec", folder / "lowprec", ignore=shutil.ignore_patterns("*.pyc"))
     for name in ("README.md", "pyproject.toml", "setup.cfg"):
@@ -40,7 +48,7 @@ def source(tmp_path):
 
 
 def built_wheel(source):
-    run(sys.executable, "-m", "build", cwd=source)  # It builds the wheel from the sdist.
+    uv("build", "--python", sys.executable, cwd=source)  # It builds the wheel from the sdist.
     return next((source / "dist").glob("*.whl"))
 
 
@@ -54,9 +62,41 @@ def git_url(source):
 
 @pytest.mark.parametrize("requirement_for", [built_wheel, git_url])
 def test_compare_runs(source, tmp_path, requirement_for):
-    commands = tmp_path / "venv" / "bin"
-    run(sys.executable, "-m", "venv", commands.parent, cwd=tmp_path)
-    run(commands / "pip", "install", "--no-compile", requirement_for(source), cwd=tmp_path)
+    """With only the required dependencies: at their newest from Git, and otherwise their oldest."""
+    commands, requirement = tmp_path / "venv" / "bin", requirement_for(source)
+    run(sys.executable, "-m", "venv", "--without-pip", commands.parent, cwd=tmp_path)
+    has_old_wheels = sys.version_info < (3, 13) and requirement_for is built_wheel
+    floors = [each.replace(">=", "==") for each in declared("options", "install_requires")]
+    wanted = [requirement, *floors * has_old_wheels]
+    uv("pip", "install", "--python", commands / "python", *wanted, cwd=tmp_path)
     assert list(commands.parent.glob("lib/*/site-packages/lowprec/py.typed"))
-    report = run(commands / "lowprec", "compare", cwd=tmp_path)
-    assert all(name in report for name in ("int4", "fp8", "mxfp4", "nvfp4"))
+    formats = ["int4", "fp8", "mxfp4", "nvfp4"]
+    report = run(commands / "lowprec", "compare", "--formats", *formats, cwd=tmp_path)
+    assert all(name in report for name in formats)
+
+
+def declared(section, key):
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "setup.cfg")
+    return settings[section][key].split()
+
+
+def test_each_extra_resolves_beside_each_framework(tmp_path):
+    # What the builds on PyTorch's own index require of CUDA.
+    pinned = "cuda-toolkit[nvrtc,cudart]=={} cuda-bindings>=12.9.4,<13".format
+    beside = {
+        "cuda12": ["torch>=2.11", pinned("12.6.3"), pinned("12.8.1"), "jax[cuda12]>=0.10"],
+        "cuda13": ["torch==2.11.0", "torch>=2.11", "jax[cuda13]>=0.10"],
+    }
+
+    def resolve(place, case):
+        extra, others = case
+        ours = declared("options", "install_requires") + declared("options.extras_require", extra)
+        wanted = tmp_path / f"{place}.txt"
+        wanted.write_text("\n".join([*others.split(), *ours]))
+        machine = ["--python-version=3.12", "--python-platform=x86_64-manylinux_2_28"]
+        assert f"cupy-{extra}x==" in uv("pip", "compile", wanted, *machine, cwd=tmp_path)
+
+    cases = [(extra, others) for extra in beside for others in beside[extra]]
+    with ThreadPoolExecutor(len(cases)) as pool:  # They mostly wait for the index.
+        list(pool.map(resolve, range(len(cases)), cases))
