@@ -25,6 +25,11 @@ for _flag in _xla_flags:
     if _flag.partition("=")[0] not in os.environ.get("XLA_FLAGS", ""):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_flag}".strip()
 
+# On a CPU, Inductor's probing for vectors and its pool of processes take most of a cold compile.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+if not availability.driver_version():
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
 try:
     import hypothesis
 except ImportError:  # The kernel safety tests run with only pytest and CuPy.
@@ -45,7 +50,7 @@ _why_no_gpu = functools.cache(kernels.why_unavailable)
 
 def pytest_configure(config):
     gc.set_threshold(20_000)  # For the reason in sitecustomize.py.
-    # Workers inherit this. With a thread for every core in each, they would spin against each other.
+    # Workers inherit this. With a thread for every core in each, they would fight for them.
     if workers := config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
     # Without a pool each array is an allocation of its own, so a sanitizer sees every overrun.

@@ -1,4 +1,4 @@
-"""Which NVRTC is loaded, and what is said when it, CuPy and the driver do not fit. All are mocks."""
+"""Which NVRTC is loaded, and what is said when it, CuPy and the driver do not fit, on mocks."""
 
 import ctypes
 import sys

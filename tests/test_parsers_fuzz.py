@@ -10,21 +10,23 @@ import warnings
 
 import numpy as np
 import pytest
-from checkpoint_helpers import DOWN, PROJECTIONS, OUT, run, write_llama
+from checkpoint_helpers import DOWN, OUT, PROJECTIONS, run, write_llama
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import lowprec as lp
 from lowprec import checkpoints
 from lowprec.checkpoints import names
-from lowprec.checkpoints.request import name_of, parse_request
+from lowprec.checkpoints.request import DENSE_FORMATS, parse_request
 from lowprec.recipes import NAMED, Recipe, as_recipe
 
 many = settings(max_examples=400)
 HEADS = [f"int{bits}" for bits in range(1, 10)]
 HEADS += ["fp8", "mxfp8", "mxfp6", "mxfp4", "mxint8", "nvfp4", "nf4", "bf16"]
-WORDS = """sym asym zp standard deepspeed integer fp32 fp16 bf16 row tensor pow2 floor ceil even rceil
-e4m3 e5m2 e3m4 e2m3 e3m2 e2m1 e3m0 had16 had32 had128 g32 g64 g128 1x16 16x16 1x128 128x128""".split()  # noqa: SIM905
+WORDS = ["sym", "asym", "zp", "standard", "deepspeed", "integer", "fp32", "fp16", "bf16", "row"]
+WORDS += ["tensor", "pow2", "floor", "ceil", "even", "rceil", "had16", "had32", "had128"]
+WORDS += ["e4m3", "e5m2", "e3m4", "e2m3", "e3m2", "e2m1", "e3m0", "g32", "g64", "g128"]
+WORDS += ["1x16", "16x16", "1x128", "128x128"]
 # Words that a name leaves out, since they are some family's defaults.
 DEFAULTS = {"sym", "standard", "fp32", "tensor", "e4m3", "e2m3", "e2m1", "g128", "g64", "1x16"}
 DEFAULTS |= {"floor", "even", "rceil"}
@@ -103,7 +105,7 @@ def test_a_plain_pattern_matches_whole_parts(pattern, name):
 
 
 @many
-@given(PATTERNS | damaged(PATTERNS) | st.text() | ODD, NAMES)
+@given(PATTERNS | damaged(PATTERNS) | st.text() | st.sampled_from([None, 0, b"mlp"]), NAMES)
 @example("*a" * 40, "a" * 200)
 @example("re:" + "(" * 5000, "mlp")
 @example("re:(?a)(?u)", "mlp")
@@ -140,8 +142,8 @@ def test_the_command_follows_overrides_or_refuses_in_one_line(llama, texts):
     pairs = [text.rsplit("=", 1) for text in texts]
     for name in (DOWN, OUT):
         asked = ["int4", *(format for pattern, format in pairs if names.matches(pattern, name))][-1]
-        wanted = parse_request(asked, None, None, (), (), False, None).format
-        assert written["overridden"].get(name, "int4") == name_of(wanted)
+        wanted = asked.lower() if asked.lower() in DENSE_FORMATS else str(lp.Format.parse(asked))
+        assert written["overridden"].get(name, "int4") == wanted
 
 
 @given(

@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch._inductor.config
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
@@ -87,7 +86,6 @@ def own_rows(x):
 
 def compiled(function, backend="aot_eager"):
     torch.compiler.reset()
-    torch._inductor.config.cpp.vec_isa_ok = False  # Probing for vectors takes most of a cold run.
     return torch.compile(function, backend=backend, fullgraph=True)
 
 

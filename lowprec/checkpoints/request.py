@@ -68,21 +68,15 @@ def parse_request(
     search: bool,
     calibrate: Path | None,
 ) -> Request:
-    if not isinstance(skip, Iterable):
-        raise TypeError(f"skip is {skip!r}; it must be a pattern or a list of them")
     request = Request(
         _storage(format),
         target,
         activations,
-        (skip,) if isinstance(skip, str) else tuple(skip),
+        (skip,) if isinstance(skip, str) or not isinstance(skip, Iterable) else tuple(skip),
         tuple((pattern, _storage(format)) for pattern, format in overrides),
         search,
         calibrate,
     )
-    for pattern in (*request.skip, *[pattern for pattern, _ in request.overrides]):
-        if not isinstance(pattern, str):
-            raise TypeError(f"the pattern {pattern!r} must be a string")
-        names.matches(pattern, "")
     formats = [request.format, *dict(request.overrides).values()]
     needing_codes = {"--activations": activations == "dynamic", "--calibrate": calibrate}
     for option, is_given in needing_codes.items():
@@ -90,6 +84,10 @@ def parse_request(
             raise ValueError(f"--format {name_of(request.format)} is dense; drop {option}")
     if search and not calibrate:
         check_searchable(formats)
+    for pattern in (*request.skip, *dict(request.overrides)):
+        if not isinstance(pattern, str):
+            raise TypeError(f"the pattern {pattern!r} must be a string")
+        names.matches(pattern, "")
     return request
 
 
