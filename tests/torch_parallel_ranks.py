@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import sys
 import warnings
 from datetime import timedelta
@@ -240,6 +241,7 @@ def rounds_a_dtensor_as_a_whole(mesh):
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", ".*view tensor.*")  # FSDP2's.
+    gc.freeze()  # Each model's first step collects garbage, and need not walk PyTorch's modules.
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
     rounds_a_dtensor_as_a_whole(mesh)
