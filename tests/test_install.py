@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -81,22 +80,18 @@ def declared(section, key):
     return settings[section][key].split()
 
 
-def test_each_extra_resolves_beside_each_framework(tmp_path):
-    # What the builds on PyTorch's own index require of CUDA.
-    pinned = "cuda-toolkit[nvrtc,cudart]=={} cuda-bindings>=12.9.4,<13".format
-    beside = {
-        "cuda12": ["torch>=2.11", pinned("12.6.3"), pinned("12.8.1"), "jax[cuda12]>=0.10"],
-        "cuda13": ["torch==2.11.0", "torch>=2.11", "jax[cuda13]>=0.10"],
-    }
+# What the builds on PyTorch's own index require of CUDA.
+pinned = "cuda-toolkit[nvrtc,cudart]=={} cuda-bindings>=12.9.4,<13".format
+BESIDE = [("cuda12", "torch>=2.11")]
+if os.environ.get("LOWPREC_EVERY_INSTALL"):  # Each waits seconds for the index.
+    BESIDE += [("cuda12", pinned(version)) for version in ("12.6.3", "12.8.1", "12.9.1")]
+    BESIDE += [("cuda13", "torch==2.11.0"), ("cuda13", "torch>=2.11")]
+    BESIDE += [(extra, f"jax[{extra}]>=0.10") for extra in ("cuda12", "cuda13")]
 
-    def resolve(place, case):
-        extra, others = case
-        ours = declared("options", "install_requires") + declared("options.extras_require", extra)
-        wanted = tmp_path / f"{place}.txt"
-        wanted.write_text("\n".join([*others.split(), *ours]))
-        machine = ["--python-version=3.12", "--python-platform=x86_64-manylinux_2_28"]
-        assert f"cupy-{extra}x==" in uv("pip", "compile", wanted, *machine, cwd=tmp_path)
 
-    cases = [(extra, others) for extra in beside for others in beside[extra]]
-    with ThreadPoolExecutor(len(cases)) as pool:  # They mostly wait for the index.
-        list(pool.map(resolve, range(len(cases)), cases))
+@pytest.mark.parametrize(("extra", "others"), BESIDE)
+def test_an_extra_resolves_beside_a_framework(extra, others, tmp_path):
+    ours = declared("options", "install_requires") + declared("options.extras_require", extra)
+    (tmp_path / "wanted.txt").write_text("\n".join([*others.split(), *ours]))
+    machine = ["--python-version=3.12", "--python-platform=x86_64-manylinux_2_28"]
+    assert f"cupy-{extra}x==" in uv("pip", "compile", "wanted.txt", *machine, cwd=tmp_path)
