@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import sys
 import warnings
 from datetime import timedelta
@@ -10,7 +11,6 @@ from unittest import mock
 
 import pytest
 import torch
-import torch._inductor.config
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
@@ -87,7 +87,6 @@ def own_rows(x):
 
 def compiled(function, backend="aot_eager"):
     torch.compiler.reset()
-    torch._inductor.config.cpp.vec_isa_ok = False  # Probing for vectors takes most of a cold run.
     return torch.compile(function, backend=backend, fullgraph=True)
 
 
@@ -242,6 +241,7 @@ def rounds_a_dtensor_as_a_whole(mesh):
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", ".*view tensor.*")  # FSDP2's.
+    gc.freeze()  # Each model's first step collects garbage, and need not walk PyTorch's modules.
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
     rounds_a_dtensor_as_a_whole(mesh)

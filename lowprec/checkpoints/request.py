@@ -74,7 +74,7 @@ def parse_request(
         _storage(format),
         target,
         activations,
-        (skip,) if isinstance(skip, str) else tuple(skip),
+        (skip,) if isinstance(skip, str) or not isinstance(skip, Iterable) else tuple(skip),
         tuple((pattern, _storage(format)) for pattern, format in overrides),
         search,
         calibrate,
