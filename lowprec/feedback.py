@@ -23,7 +23,7 @@ from lowprec.quantized import QuantizedArray
 _RETRIED_DAMPINGS = (1e-6, 1e-4, 1e-2, 1e-1, 1.0)
 
 
-def gptq(w: Any, format: Any, hessian: Any, damping: float, amax: Any) -> QuantizedArray:
+def gptq(w: Any, format: Any, hessian: Any, damping: Any, amax: Any) -> QuantizedArray:
     if interop.is_compiling():
         return interop.untraced(gptq, w, format, hessian, damping, amax)
     format, (framework, w) = as_format(format), interop.adopt(w, "w")
@@ -34,8 +34,8 @@ def gptq(w: Any, format: Any, hessian: Any, damping: float, amax: Any) -> Quanti
     if not isinstance(damping, numbers.Real) or not 0 <= damping < 1e30:
         raise ValueError(f"damping is {damping!r}; it must be a finite number, 0 or more")
     expected = arrays.Expected((shape[1], shape[1]), dtypes.FLOATS)
-    hessian = arrays.read(hessian, "hessian", expected, framework, device, beside="w")
-    w, hessian = framework.detached(w), framework.detached(hessian)
+    hessian, _ = arrays.checked(hessian, "hessian", expected, framework, device, beside="w")
+    w, hessian = framework.detached(w), framework.detached(framework.contiguous(hessian))
     if framework.is_followed(w, hessian) and (framework.is_traced or not framework.mutable):
         raise TypeError("gptq cannot be traced, since it reads the Hessian; call it eagerly")
     if 0 in shape:
