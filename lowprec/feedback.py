@@ -31,7 +31,7 @@ def gptq(w: Any, format: Any, hessian: Any, damping: Any, amax: Any) -> Quantize
     dtypes.float_name(dtype, "the dtype of w")
     if len(shape) != 2:
         raise ValueError(f"w has shape {tuple(shape)}; it must be a matrix [N, K]")
-    if not isinstance(damping, numbers.Real) or not 0 <= damping < 1e30:
+    if not isinstance(damping, numbers.Real) or not 0 <= float(damping) < 1e30:
         raise ValueError(f"damping is {damping!r}; it must be a finite number, 0 or more")
     expected = arrays.Expected((shape[1], shape[1]), dtypes.FLOATS)
     hessian, _ = arrays.checked(hessian, "hessian", expected, framework, device, beside="w")

@@ -150,7 +150,11 @@ inline float rough_reciprocal(float value) {
     return value;
 }
 
-// Store, and make the sector the last thing that the L2 cache would evict.
+// These two make a sector the last thing that the L2 cache would evict.
+inline void fetch_and_hold(const void* address) {
+    if constexpr (ARCH >= 80) asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
+}
+
 template <typename T> inline void store_and_hold(T* target, u32 bits) {
     if constexpr (ARCH >= 80) {
         u64 hint;

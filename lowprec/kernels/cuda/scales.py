@@ -12,10 +12,13 @@ template <typename S> inline Unsigned scale_index(const Job& job, const Place& p
 }
 
 // In the compact layout a tile writes a few bytes of each row's scales, and later tiles fill the
-// rest of their 32-byte sector. That is slow if the sector has left the cache in between.
+// rest of their 32-byte sector. That is slow unless the sector is cached. For both directions it
+// pays to fetch it first, but a tile with one is done before the fetch is.
+constexpr bool SHARES_SECTORS = SIDES == 2 && !PADDED, IS_BOTH = Straight::AXIS && Turned::AXIS;
+
 template <typename T> inline void write_bits(const Job& job, int slot, Unsigned index, u32 bits) {
     T* target = job.operands.array<T>(slot) + index;
-    if (SIDES == 2 && !PADDED) store_and_hold(target, bits);
+    if (SHARES_SECTORS && !IS_BOTH) store_and_hold(target, bits);
     else *target = bits;
 }
 

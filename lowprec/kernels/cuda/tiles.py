@@ -183,6 +183,21 @@ inline Statistics measure_square(const Tile& tile, const Input (&chunks)[DEPTH])
     return statistics;
 }
 
+// The first of the tiles that share a sector of scales fetches it.
+template <typename S> inline void fetch_scales(const Tile& tile) {
+    if constexpr (SHARES_SECTORS && IS_BOTH && MEASURES_BLOCKS && !SQUARE) {
+        Place place = tile.place<S>(lane_across());  // A lane for each of the thread's rows.
+        place.column -= lane_across() * WIDTH;
+        if (lane_across() >= DEPTH || !place.count) return;
+        auto fetch = [&](int slot, int size) {
+            u8* first = tile.job.operands.array<u8>(slot) + scale_index<S>(tile.job, place) * size;
+            if ((u64)first % 32 < TILE / GROUP * size) fetch_and_hold(first);
+        };
+        fetch(S::SCALE, SCALE_BYTES);
+        if (HAS_OFFSET) fetch(S::OFFSET, 4);
+    }
+}
+
 // In the order of `sum_in_pairs`. TEAM need not be a power of two.
 inline float sum_along_row(float error) {
     if constexpr ((TEAM & (TEAM - 1)) == 0) {
@@ -266,6 +281,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     const Job& job = table.find(block);
     if (job.operands.is_noop()) return;
     Tile tile(job, block);
+    fetch_scales<Straight>(tile), fetch_scales<Turned>(tile);
     Input chunks[DEPTH];
     tile.load(chunks);
     Quantizer straight(job), turned = HADAMARD ? Quantizer(job, first_amax<Turned>(job)) : straight;

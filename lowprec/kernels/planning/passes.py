@@ -93,7 +93,7 @@ class Chooser:
         if "up" in self.dtypes:
             return f"{usual} gated"
         only_packs = stage == "quantize" and not (self.fusion or self.run or self.is_stochastic)
-        if not only_packs or "restored" in self.dtypes:
+        if not only_packs or "restored" in self.dtypes or self.traits.aligned_width < 16:
             return usual
         scheme = self.plans[0].scheme
         if scheme.has_global_scale:
