@@ -1,61 +1,143 @@
-"""Draw the main jobs of a run of speed.py, with the peers that it timed.
+"""Set the main jobs of a run of speed.py beside their strongest known peers.
 
 python benchmarks/chart.py speed.json chart.png
+
+It draws the README's chart, and prints its table.
 """
 
 import argparse
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-JOBS = [
-    *(f"quantize {name}" for name in ("int8-g128", "int4-g128", "fp8-1x128", "fp8-row")),
-    *(f"quantize {name}" for name in ("fp8-128x128", "mxfp8", "mxfp6", "mxfp4", "nvfp4 amax")),
-    *(f"dequantize {name}" for name in ("int4", "mxfp8", "nvfp4")),
-    *(f"both {name}" for name in ("fp8-1x128", "fp8-128x128", "mxfp8", "mxfp4")),
-    "quantize mxfp8 columnwise",
-    "many fp8 delayed both",
-    "fake mxfp4",
-    "quantize mxfp4 stochastic",
-    "quantize mxfp8 16384x8191",
+UNITS = {"ms": "{:.1f} ms", "us": "{:.1f} µs", "tokens/s": "{:.0f}/s", "share": "{:.2f} of a copy"}
+RATES = ("tokens/s", "share")  # More of these is better.
+TIE = 0.02
+
+
+class Match(NamedTuple):
+    label: str
+    job: str
+    unit: str
+    peer: str
+    theirs: str | float  # A job or a column of the same run, or the figure of a separate one.
+
+
+def _training(label: str, run: str, ours: str, peer: str) -> Match:
+    return Match(f"Train {label}", f"train {run} {ours}", "ms", peer, f"train {run} {peer}")
+
+
+def _generating(label: str, mode: str) -> Match:
+    ours, theirs = (f"generate llama-8b {mode} {each}" for each in ("int4", "bfloat16"))
+    return Match(f"Generate in int4, {label}", ours, "tokens/s", "bfloat16", theirs)
+
+
+def _product(label: str, job: str, peer: str, theirs: str | float) -> Match:
+    return Match(f"Multiply by {label}", job, "us", peer, theirs)
+
+
+def _kernel(label: str, job: str, peer: str, theirs: str | float) -> Match:
+    return Match(label, job, "share", peer, theirs)
+
+
+MATCHES = [
+    _training("a large Llama, per-tensor FP8", "large compiled", "fp8", "torchao"),
+    _training("a large Llama, FP8 1×128", "large compiled", "fp8-1x128", "torchao"),
+    _training("a small Llama, CUDA graphs", "small graphs", "fp8-1x128", "bfloat16"),
+    _training("a small Llama, no graphs", "small compiled", "fp8-1x128", "bfloat16"),
+    _generating("compiled loop", "compiled loop"),
+    _generating("compiled generate", "compiled generate"),
+    _generating("eager", "eager"),
+    _product("int4, 1 token", "int4-bf16 8192x8192 M=1", "Best of four†", 17.8),
+    _product("NVFP4, 16 tokens", "nvfp4 8192x8192 M=16", "Best of four†", 20.9),
+    _product("int4, 64 tokens", "int4-bf16 8192x8192 M=64", "Best of four†", 25.6),
+    _product("int4, 256 tokens", "int4-bf16 8192x8192 M=256", "cuBLAS bfloat16", "cuBLAS us"),
+    _kernel("Quantize int4", "quantize int4-g128", "DeepSpeed†", 1.01),
+    _kernel(
+        "Quantize FP8 1×128",
+        "quantize fp8-1x128",
+        "torch.compile",
+        "torch.compile: quantize fp8-1x128",
+    ),
+    _kernel("Quantize MXFP8", "quantize mxfp8", "torchao†", 1.0),
+    _kernel("Quantize MXFP4", "quantize mxfp4", "GemLite†", 0.64),
+    _kernel("Quantize NVFP4, amax given", "quantize nvfp4 amax", "GemLite†", 0.62),
+    _kernel("Dequantize MXFP8", "dequantize mxfp8", "torchao†", 0.99),
+    _kernel("Dequantize NVFP4", "dequantize nvfp4", "TileKernels†", 0.66),
+    _kernel("Both directions, FP8 1×128", "both fp8-1x128", "TransformerEngine†", 0.85),
+    _kernel("SwiGLU and FP8 1×128", "silu fp8-1x128", "SGLang†", 1.04),
+    _kernel("Residual, RMSNorm and MXFP8", "residual rms_norm mxfp8", "TileKernels†", 1.02),
+    _kernel("128 tensors, in a CUDA graph", "many fp8 delayed both", "TransformerEngine†", 0.55),
+    Match(
+        "128 tensors, eagerly",
+        "quantize_many delayed both with out=",
+        "us",
+        "TransformerEngine†",
+        323,
+    ),
 ]
-# For a job, the row of the peer that does the same work.
-PEERS = {
-    "quantize fp8-1x128": "torch.compile: quantize fp8-1x128",
-    "quantize fp8-row": "torch.compile: quantize fp8-row",
-    "quantize mxfp8": "torchao: quantize mxfp8",
-    "quantize mxfp4": "torchao: quantize mxfp4-floor",
-    "quantize nvfp4 amax": "torchao: quantize nvfp4",
-}
-MARKERS = {"torch.compile": ("s", "#009e73"), "torchao": ("D", "#d55e00")}
+
+
+class Outcome(NamedTuple):
+    match: Match
+    ours: float
+    theirs: float
+
+    @property
+    def speed_up(self) -> float:
+        return self.ours / self.theirs if self.match.unit in RATES else self.theirs / self.ours
+
+    @property
+    def colour(self) -> str:
+        if abs(self.speed_up - 1) < TIE:
+            return "0.6"
+        return "#0072b2" if self.speed_up > 1 else "#d55e00"
+
+    def table_row(self) -> str:
+        ours, theirs = map(UNITS[self.match.unit].format, (self.ours, self.theirs))
+        ratio = f"{self.speed_up:.2f}×"
+        ratio = f"**{ratio}**" if self.speed_up <= 1 - TIE else ratio
+        peer = f"{self.match.peer}, {theirs.removesuffix(' of a copy')}"
+        return f"| {self.match.label} | {ours} | {peer} | {ratio} |"
+
+
+def outcome_of(match: Match, rows: dict[str, dict]) -> Outcome:
+    row, theirs = rows[match.job], match.theirs
+    if isinstance(theirs, str):
+        theirs = row[theirs] if theirs in row else rows[theirs][match.unit]
+    return Outcome(match, row[match.unit], theirs)
+
+
+def draw(outcomes: list[Outcome], gpu: str, picture: Path) -> None:
+    figure = Figure(figsize=(8, 6), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    for each in outcomes:
+        label, ratio = each.match.label, each.speed_up
+        axes.barh(label, ratio - 1, 0.7, left=1, color=each.colour)
+        axes.text(max(ratio, 1) * 1.02, label, f"{ratio:.2f}× {each.match.peer}", va="center")
+    axes.axvline(1, color="0.3", linewidth=0.8)
+    axes.set(xscale="log", xlim=(0.35, 4), ylim=(len(outcomes) - 0.4, -0.6))
+    axes.minorticks_off()
+    axes.set_xticks([0.5, 1, 2], ["half as fast", "level", "twice as fast"])
+    figure.suptitle(f"lowprec against the strongest known peer, on an {gpu}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(picture)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path, help="the output of speed.py --json")
+    parser.add_argument("figures", type=Path, help="the output of speed.py --json, with all parts")
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
     report = json.loads(arguments.figures.read_text())
-    shares = {row["job"]: row["share"] for row in report["large"]}
-    jobs = [job for job in JOBS if job in shares]
-
-    figure = Figure(figsize=(8, 6), dpi=130, layout="constrained")
-    axes = figure.subplots()
-    axes.barh(jobs, [shares[job] for job in jobs], 0.7, color="#9ecae9", label="lowprec")
-    for job in jobs:
-        axes.text(1.04, job, f"{shares[job]:.2f}", va="center", fontsize=9)
-    for peer, (marker, colour) in MARKERS.items():
-        timed = [job for job in jobs if PEERS.get(job) in shares and PEERS[job].startswith(peer)]
-        their_shares = [shares[PEERS[job]] for job in timed]
-        axes.scatter(their_shares, timed, marker=marker, c=colour, label=peer, zorder=3)
-    axes.axvline(1, color="0.4", linewidth=0.8)
-    axes.set(xlim=(0, 1.1), ylim=(len(jobs) - 0.4, -0.6))
-    axes.set_xlabel("share of a device-to-device copy's speed (higher is better)")
-    axes.set_title(f"16384 × 8192 bfloat16 on {report['gpu']}", loc="left")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(arguments.picture)
+    parts = [part for part in report.values() if isinstance(part, list)]
+    rows = {row["job"]: row for part in parts for row in part}
+    outcomes = [outcome_of(match, rows) for match in MATCHES]
+    draw(outcomes, report["gpu"], arguments.picture)
+    print("| Job | lowprec | Strongest known peer | Speed against it |\n|---|--:|---|--:|")
+    print(*map(Outcome.table_row, outcomes), sep="\n")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def read_label(label: str, lengths: Sequence[int]) -> tuple[list[str], list[Head
     """The lengths may be symbolic."""
     words, headers = _read(label, len(lengths))
     pairs = zip(headers, lengths, strict=True)
-    return words, [Header(*header[:4], length, header.names) for header, length in pairs]
+    return words, [header.along(header.axis, length) for header, length in pairs]
 
 
 @functools.lru_cache(SIGNATURES)
