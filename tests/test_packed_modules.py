@@ -206,4 +206,5 @@ def test_a_weight_that_was_pickled_with_a_pack_still_multiplies():
     layer, x = lpt.QuantizedLinear(160, 96), randn(3, 160)
     wanted = layer(x), layer.weight.dequantize()
     layer._packs = pickle.loads(packs)
+    layer = pickle.loads(pickle.dumps(layer, protocol=1))
     assert_same([layer(x), layer.weight.dequantize()], wanted)

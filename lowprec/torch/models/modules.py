@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,11 +26,12 @@ from lowprec.torch.models.weights import READ_ONLY, PackedWeight, as_autocast
 _TRANSPOSED = "transposed;"  # Starts the text of a weight that is `[in, out]` itself.
 
 
-class _Pack:
-    """Pickles of earlier releases name this, in place of the text."""
+class _Pack(NamedTuple):
+    """Pickles of earlier releases hold this, in place of the text."""
 
-    def __new__(cls, text: str, is_transposed: bool, dtype: torch.dtype) -> Any:
-        return _TRANSPOSED * is_transposed + text
+    text: str
+    is_transposed: bool
+    dtype: torch.dtype
 
 
 @constant
@@ -65,6 +66,12 @@ class Packed(nn.Module):
     """Mixed into the class of a module that has packed weights."""
 
     _packs: dict[str, str]  # The text of each.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, pack in state.get("_packs", {}).items():
+            if isinstance(pack, _Pack):
+                self._packs[name] = _TRANSPOSED * pack.is_transposed + pack.text
 
     def _is_transposed(self, name: str) -> bool:
         return self._packs[name].startswith(_TRANSPOSED)
