@@ -178,6 +178,15 @@ def test_a_fused_norm_of_a_usual_row_is_one_launch(name, length):
     assert [kernel.name for kernel in kernels_of(task)] == ["quantize_rows"]
 
 
+@pytest.mark.parametrize("bits", [3, 5, 7])
+@pytest.mark.parametrize("group", ["g32", "g64", "g128", "g256", "row"])
+@pytest.mark.parametrize("shape", [(16384, 8192), (131072, 128)])
+def test_codes_of_odd_widths_lie_end_to_end_for_eight_lanes(bits, group, shape):
+    """Otherwise they leave two bytes at a time, in up to three times as long."""
+    (launch,) = programs.program_for(quantize(f"int{bits}-{group}", shape=shape)).launches
+    assert launch.step.walk.team >= 8 or launch.step.walk.chunks == 1
+
+
 def test_a_compile_error_carries_the_log():
     with pytest.raises(RuntimeError, match="no_such_name"):
         compiler.compile_source("int value = no_such_name;", "sm_90")

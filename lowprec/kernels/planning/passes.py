@@ -98,7 +98,8 @@ class Chooser:
         scheme = self.plans[0].scheme
         if scheme.has_global_scale:
             return "convert two levels"
-        return "convert narrow" if scheme.element.bits < 8 else usual
+        # Codes of odd widths are stored by eight lanes end to end, which smaller teams would part.
+        return "convert narrow" if scheme.element.bits in (2, 4, 6) else usual
 
     def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> RowWalk:
         values, threads = _WORKLOADS[self._workload(stage)]
