@@ -118,7 +118,7 @@ def draw(outcomes: list[Outcome], gpu: str, picture: Path) -> None:
         axes.barh(label, ratio - 1, 0.7, left=1, color=each.colour)
         axes.text(max(ratio, 1) * 1.02, label, f"{ratio:.2f}× {each.match.peer}", va="center")
     axes.axvline(1, color="0.3", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.35, 4), ylim=(len(outcomes) - 0.4, -0.6))
+    axes.set(xscale="log", xlim=(0.3, 5), ylim=(len(outcomes) - 0.4, -0.6))
     axes.minorticks_off()
     axes.set_xticks([0.5, 1, 2], ["half as fast", "level", "twice as fast"])
     figure.suptitle(f"lowprec against the strongest known peer, on an {gpu}")
