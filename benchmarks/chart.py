@@ -15,6 +15,8 @@ from matplotlib.figure import Figure
 UNITS = {"ms": "{:.1f} ms", "us": "{:.1f} µs", "tokens/s": "{:.0f}/s", "share": "{:.2f} of a copy"}
 RATES = ("tokens/s", "share")  # More of these is better.
 TIE = 0.02
+# Other parts time some of the same jobs again, under the same names.
+PARTS = ("training", "generating", "products", "large", "fused", "host")
 
 
 class Match(NamedTuple):
@@ -132,8 +134,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
     report = json.loads(arguments.figures.read_text())
-    parts = [part for part in report.values() if isinstance(part, list)]
-    rows = {row["job"]: row for part in parts for row in part}
+    rows = {row["job"]: row for part in PARTS for row in report[part]}
     outcomes = [outcome_of(match, rows) for match in MATCHES]
     draw(outcomes, report["gpu"], arguments.picture)
     print("| Job | lowprec | Strongest known peer | Speed against it |\n|---|--:|---|--:|")
