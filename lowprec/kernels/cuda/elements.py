@@ -36,7 +36,7 @@ template <int E, int M, int TOP> struct Minifloat {
         else if constexpr (converts_natively(E, M, TOP)) return convert_four<E, M>(values);
         else if constexpr (ARCH >= 89 && SIGN_BIT < 7 && (M == 2 || M == 3))
             return encode_through_fp8(values);
-        else if constexpr (IS_E2M1) return encode_by_lines(values);
+        else if constexpr (IS_E2M1) return magnitudes_by_lines(values) | signs_of(values);
         else return encode_any<false>(values, noise);
     }
 
@@ -50,7 +50,7 @@ template <int E, int M, int TOP> struct Minifloat {
     }
 
     // The code of a magnitude a is the least of 2a, a + 2, a / 2 + 4 and 7, each rounded.
-    static u32 encode_by_lines(const float* values) {
+    static u32 magnitudes_by_lines(const float* values) {
         constexpr int BASE = 255 - TOP;  // Clamping to a byte then stops at the top code.
         int codes[4];
         for (int i = 0; i < 4; i++) {
@@ -58,12 +58,12 @@ template <int E, int M, int TOP> struct Minifloat {
             codes[i] = min(min(round_product(half, 4, BASE), round_product(half, 2, BASE + 2)),
                            round_product(half, 1, BASE + 4));
         }
-        return clamp_to_bytes(codes) & EACH_BYTE * TOP | signs_of(values);
+        return clamp_to_bytes(codes) & EACH_BYTE * TOP;
     }
 
     // The same for two pairs of bfloat16s times a power of two, which needs no float32. The last
     // place of a sum with 32 is a quarter, so its low byte counts quarters. It needs sm_80.
-    static u32 encode_pairs_by_lines(const u32* pairs, float power_of_two) {
+    static u32 magnitudes_by_lines(const u32* pairs, float power_of_two) {
         constexpr u32 BOTH = 0x00010001, BASE = 0x4200 * BOTH;
         auto slope = [&](float steps) {
             return __byte_perm(bits_of(power_of_two * (steps / 4)), 0, 0x3232);
@@ -77,8 +77,7 @@ template <int E, int M, int TOP> struct Minifloat {
             codes[i] = smaller_pairs(smaller_pairs(line(2, 0), line(1, 2)),
                                      smaller_pairs(line(0.5f, 4), BASE + TOP * BOTH));
         }
-        u32 signs = signs_of_pairs(pairs[0], pairs[1]) & EACH_BYTE << SIGN_BIT;
-        return __byte_perm(codes[0], codes[1], 0x6420) | signs;
+        return __byte_perm(codes[0], codes[1], 0x6420);
     }
 
     static u32 moved_signs(u32 bytes) { return bytes >> (7 - SIGN_BIT) & EACH_BYTE << SIGN_BIT; }
@@ -86,6 +85,9 @@ template <int E, int M, int TOP> struct Minifloat {
         u32 words[4];
         for (int i = 0; i < 4; i++) words[i] = bits_of(values[i]);
         return moved_signs(gather_bytes(words, 3));
+    }
+    static u32 signs_of(const u32* pairs) {
+        return signs_of_pairs(pairs[0], pairs[1]) & EACH_BYTE << SIGN_BIT;
     }
 
     template <bool NOISY> static u32 encode_any(const float* values, const float* noise) {

@@ -10,8 +10,10 @@ static_assert(!DELAYED || !STACKED, "a delayed scale is one number");
 static_assert(!SEARCHES || !(PER_TENSOR || LONG_BLOCKS), "a search sees all of its block");
 static_assert(!LONG_BLOCKS || STATISTICS >= 0, "long blocks need an earlier pass");
 
-constexpr bool ENCODES_PAIRS = INPUT == BFLOAT16 && Floats::IS_E2M1 && SCALE_IS_E8M0 &&
-                               !STOCHASTIC && ARCH >= 80 && !HAS_FP4;
+// These scales are never negative, so FP4's signs can be read from the input, two at a time.
+constexpr bool SIGNS_IN_PAIRS = Input::PAIRED && Floats::IS_E2M1 && !STOCHASTIC && !HAS_FP4 &&
+                                (SCALE_IS_E8M0 || HAS_GLOBAL_SCALE);
+constexpr bool MAGNITUDES_IN_PAIRS = INPUT == BFLOAT16 && SCALE_IS_E8M0 && ARCH >= 80;
 
 // What all chunks of a tensor share.
 struct Quantizer {
@@ -108,10 +110,14 @@ struct Quantizer {
         Codes codes;
         #pragma unroll
         for (int i = 0; i < WIDTH; i += 4) {
+            const u32* pairs = chunk.words + i / 2;
             u32 four;
-            if constexpr (ENCODES_PAIRS)
-                four = Floats::encode_pairs_by_lines(chunk.words + i / 2, scale.multiplier);
-            else four = Element::encode<STOCHASTIC>(values + i, noise + i, scale.zero);
+            if constexpr (!SIGNS_IN_PAIRS)
+                four = Element::encode<STOCHASTIC>(values + i, noise + i, scale.zero);
+            else if constexpr (MAGNITUDES_IN_PAIRS)
+                four = Floats::magnitudes_by_lines(pairs, scale.multiplier);
+            else four = Floats::magnitudes_by_lines(values + i);
+            if constexpr (SIGNS_IN_PAIRS) four |= Floats::signs_of(pairs);
             codes.fours[i / 4] = scale.is_broken ? 0 : four;
         }
         return codes;
