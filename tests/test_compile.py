@@ -187,6 +187,18 @@ def test_codes_of_odd_widths_lie_end_to_end_for_eight_lanes(bits, group, shape):
     assert launch.step.walk.team >= 8 or launch.step.walk.chunks == 1
 
 
+def test_a_kernel_that_starts_early_waits_before_it_touches_memory():
+    gpu = GPUS[3]
+    tasks = [task for task in EVERYWHERE if task.shape == SHAPE] + PRODUCTS[:1]
+    steps = [each.step for task in tasks for each in programs.program_for(task, gpu=gpu).launches]
+    early = {step.kernel.name: step.kernel for step in steps if step.starts_early}
+    assert set(early) == {name for name in source._PIECES if name.endswith("_tiles")}
+    for name, kernel in early.items():
+        ptx = compiled(kernel.source("compute_90a"), "compute_90a").decode()
+        before, waits, _ = ptx.partition(".entry")[2].partition("griddepcontrol.wait")
+        assert waits and not re.search(r"\b(ld|st|atom|red)\.global", before), name
+
+
 def test_a_compile_error_carries_the_log():
     with pytest.raises(RuntimeError, match="no_such_name"):
         compiler.compile_source("int value = no_such_name;", "sm_90")

@@ -88,6 +88,26 @@ def test_a_graph_replays_on_changed_input(cupy, name):
         assert host(amax) == np.abs(values).max()
 
 
+@pytest.mark.parametrize("name", ["fp8", "fp8-1x128", "fp8-row"])
+def test_tiles_wait_for_a_product_that_lets_them_start_early(cupy, name):
+    x, recording = cupy.asarray(sample((64, 4096), "bfloat16")), Recording(cupy)
+    weights = lp.quantize(cupy.asarray(sample((8192, 4096), "bfloat16")), "int4")
+    y = lp.matmul(x, weights.T)
+    wanted = lp.quantize_both(host(y), name)
+
+    def step():
+        y.data.memset_async(0, y.nbytes, cupy.cuda.get_current_stream())
+        return lp.quantize_both(lp.matmul(x, weights.T, out=y), name)
+
+    pairs = [step() for _ in range(3)]
+    with recording.capturing():
+        pairs.append(step())
+    recording.replay()
+    for pair in pairs:
+        for half, wanted_half in zip(pair, wanted, strict=True):
+            assert_same_fields(half, wanted_half)
+
+
 class Training:
     """A step with delayed scaling, many tensors, noop and stochastic rounding."""
 

@@ -148,6 +148,18 @@ def test_threads_keep_their_parameters_apart(stand_in):
     assert launched == {(x.data.ptr, q.data.data.ptr) for x, q in zip(xs, results, strict=True)}
 
 
+@pytest.mark.parametrize(
+    ("architecture", "rows", "attributes"),
+    [("sm_90a", 1024, {6: 1}), ("sm_90a", 64, {}), ("compute_89", 1024, {})],
+)
+def test_large_tiles_start_early_where_they_can_wait(
+    stand_in, monkeypatch, architecture, rows, attributes
+):
+    monkeypatch.setenv("LOWPREC_ARCH", architecture)
+    lp.quantize_both(array(rows, 1024), "mxfp8")
+    assert [launched.attributes for launched in stand_in.events] == [attributes]
+
+
 def test_a_product_is_one_launch_that_may_start_early(stand_in):
     x, q = array(64, 4096), lp.empty((4096, 4096), "int4", like=array(1))
     bias = Array(np.empty(4096, np.float32))

@@ -150,6 +150,12 @@ inline float rough_reciprocal(float value) {
     return value;
 }
 
+// From sm_90 a kernel may start before the one in front of it ends. Until it has waited for that
+// one it may only fetch to the L2 cache, which later writes keep up to date.
+inline void await_earlier_kernel() {
+    if constexpr (ARCH >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
 // These two make a sector the last thing that the L2 cache would evict.
 inline void fetch_and_hold(const void* address) {
     if constexpr (ARCH >= 80) asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));

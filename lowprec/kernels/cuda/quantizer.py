@@ -1,7 +1,7 @@
 """Quantizing a chunk, whichever kernel found it and its block's statistics."""
 
 QUANTIZER = r"""
-constexpr bool DELAYED = HISTORY >= 0, FAKE = RESTORED >= 0;
+constexpr bool DELAYED = HISTORY >= 0, FAKE = RESTORED >= 0, STORES_SCALES = !FAKE && !PER_TENSOR;
 static_assert(!DELAYED || (PER_TENSOR && MULTIPLIER >= 0), "a delayed scale covers the tensor");
 static_assert(!(PER_TENSOR || HAS_GLOBAL_SCALE) || DELAYED || AMAX_BITS >= 0 || AMAX >= 0 ||
                   STATISTICS >= 0 || (PER_TENSOR && GIVEN_SCALE >= 0),
@@ -87,19 +87,16 @@ struct Quantizer {
         if (HAS_GLOBAL_SCALE) job.operands.array<float>(S::GLOBAL_SCALE)[tensor] = own.global.step;
     }
 
-    // The scale of the block at `place`, which is stored if that is the block's first chunk.
-    // `statistics` are ignored where the tensor has one scale or an earlier pass measured them.
-    // `choice` is the candidate that any search found.
+    // The scale of the block at `place`. `statistics` are ignored where the tensor has one scale or
+    // an earlier pass measured them. `choice` is the candidate that any search found.
     template <typename S>
-    Scale settle_scale(Statistics statistics, int choice, const Place& place, bool is_first) const {
+    Scale settle_scale(Statistics statistics, int choice, const Place& place) const {
         if (PER_TENSOR) return tensor_scale;
         if (LONG_BLOCKS && place.count) statistics = Statistics::read(block_keys<S>(job, place));
         if (GROUP == 0 && S::extent(job).length == 0) statistics = {};  // As if it held zeros.
-        Scale scale = GIVEN_SCALE >= 0 ? checked(given_scale<S>(place), statistics)
-                      : SEARCHES       ? candidate(choice, statistics, global)
-                                       : scale_for(statistics, global);
-        if (!FAKE && is_first) store_scale<S>(job, place, scale);
-        return scale;
+        return GIVEN_SCALE >= 0 ? checked(given_scale<S>(place), statistics)
+               : SEARCHES       ? candidate(choice, statistics, global)
+                                : scale_for(statistics, global);
     }
 
     template <typename S>

@@ -169,7 +169,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
             SpanSamples samples(job, search, share, s);
             choice = search.best<WARP_TEAM>(threadIdx.x % WARP_TEAM, samples);
         }
-        Scale scale = own.settle_scale<Straight>(statistics, choice, span.first(), is_first);
+        Scale scale = own.settle_scale<Straight>(statistics, choice, span.first());
+        if (STORES_SCALES && is_first) store_scale<Straight>(job, span.first(), scale);
         cast_span(quantizer, share, s, scale);
     }
     quantizer.store_tensor_wide<Straight>(block);
@@ -204,8 +205,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         });
         return error;
     });
-    bool is_first = threadIdx.x == 0;
-    Scale scale = quantizer.settle_scale<Straight>(statistics, choice, whole.first(), is_first);
+    Scale scale = quantizer.settle_scale<Straight>(statistics, choice, whole.first());
+    if (STORES_SCALES && threadIdx.x == 0) store_scale<Straight>(job, whole.first(), scale);
     for_each_span([&](const Share& share) { cast_span(quantizer, share, 0, scale); });
 }
 """

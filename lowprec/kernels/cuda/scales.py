@@ -12,13 +12,14 @@ template <typename S> inline Unsigned scale_index(const Job& job, const Place& p
 }
 
 // In the compact layout a tile writes a few bytes of each row's scales, and later tiles fill the
-// rest of their 32-byte sector. That is slow unless the sector is cached. For both directions it
-// pays to fetch it first, but a tile with one is done before the fetch is.
-constexpr bool SHARES_SECTORS = SIDES == 2 && !PADDED, IS_BOTH = Straight::AXIS && Turned::AXIS;
+// rest of their 32-byte sector. That is slow unless the sector is cached. It pays to fetch it
+// first, except that an aligned tile with one direction is done before the fetch is.
+constexpr bool SHARES_SECTORS = SIDES == 2 && !PADDED;
+constexpr bool FETCHES_SCALES = SHARES_SECTORS && (!ALIGNED || (Straight::AXIS && Turned::AXIS));
 
 template <typename T> inline void write_bits(const Job& job, int slot, Unsigned index, u32 bits) {
     T* target = job.operands.array<T>(slot) + index;
-    if (SHARES_SECTORS && !IS_BOTH) store_and_hold(target, bits);
+    if (SHARES_SECTORS && !FETCHES_SCALES) store_and_hold(target, bits);
     else *target = bits;
 }
 
@@ -28,7 +29,7 @@ inline void write_scale_bits(const Job& job, int slot, Unsigned index, u32 store
     else write_bits<u16>(job, slot, index, stored);
 }
 
-// Called for the first chunk of a block in each row. Walks cover padding rows too, and a row's
+// Called for one chunk of a block in each row. Walks cover padding rows too, and a row's
 // last block writes the padding after it, so the GEMM layout needs no pass of its own.
 template <typename S>
 inline void store_scale(const Job& job, const Place& place, const Scale& scale) {

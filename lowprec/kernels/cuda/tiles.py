@@ -152,6 +152,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     measure_tiles(const __grid_constant__ JobTable table) {
     u32 block = gridDim.x - 1 - blockIdx.x;  // Backwards, for the L2 cache, as in measure_rows.
     const Job& job = table.find(block);
+    await_earlier_kernel();
     if (job.operands.is_noop()) return;
     Tile tile(job, block);
     Input chunks[DEPTH];
@@ -185,7 +186,7 @@ inline Statistics measure_square(const Tile& tile, const Input (&chunks)[DEPTH])
 
 // The first of the tiles that share a sector of scales fetches it.
 template <typename S> inline void fetch_scales(const Tile& tile) {
-    if constexpr (SHARES_SECTORS && IS_BOTH && MEASURES_BLOCKS && !SQUARE) {
+    if constexpr (FETCHES_SCALES && S::AXIS && STORES_SCALES && !LONG_BLOCKS && !SQUARE) {
         Place place = tile.place<S>(lane_across());  // A lane for each of the thread's rows.
         place.column -= lane_across() * WIDTH;
         if (lane_across() >= DEPTH || !place.count) return;
@@ -238,6 +239,10 @@ inline int search_square(const Search& search, const Tile& tile, const Input (&c
 // A tile that is one block has the same statistics on both sides.
 constexpr bool MEASURES_ONCE = SQUARE && GROUP == TILE && !HADAMARD;
 
+// Lanes of a team that each keep one row's scale, to store them all at once. In the GEMM layout
+// that fills whole sectors. Only a lane with values knows a long block's scale or a stacked one's.
+constexpr int KEEPERS = LONG_BLOCKS || STACKED ? 1 : TEAM < DEPTH ? TEAM : DEPTH;
+
 template <typename S>
 inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
                           const Input (&loaded)[DEPTH], Statistics statistics) {
@@ -251,20 +256,25 @@ inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
         choice = search_square<S>(search, tile, chunks);
     }
     Output restored[DEPTH];
+    Scale kept;
+    int member = lane_across() % TEAM;
     #pragma unroll
     for (int i = 0; i < DEPTH; i++) {
         Place place = tile.place<S>(i);
         if (MEASURES_BLOCKS && !SQUARE) merge_along_row(statistics = measure(chunks[i], place));
-        bool is_first =
-            LONG_BLOCKS ? place.column == place.group() * GROUP : lane_across() % TEAM == 0;
         Quantizer own = quantizer.at<S>(place);
         if constexpr (!SQUARE && SEARCHES) {
             Search search(statistics, own.global);
             Sample sample = search.sample<S>(job, place, chunks[i]);
             auto error_of = [&](const Scale& scale) { return sum_along_row(sample.error(scale)); };
-            choice = search.best<TEAM>(lane_across() % TEAM, error_of);
+            choice = search.best<TEAM>(member, error_of);
         }
-        Scale scale = own.settle_scale<S>(statistics, choice, place, is_first);
+        Scale scale = own.settle_scale<S>(statistics, choice, place);
+        int keeper = i % KEEPERS;
+        if (keeper == 0 || member == keeper) kept = scale;
+        bool keeps = LONG_BLOCKS ? place.column == place.group() * GROUP : member <= keeper;
+        if (STORES_SCALES && keeps && (keeper == KEEPERS - 1 || i == DEPTH - 1))
+            store_scale<S>(job, tile.place<S>(i - keeper + (KEEPERS > 1 ? member : 0)), kept);
         Codes codes = {};
         // The branch keeps the compiler from interleaving all the chunks, which spills registers.
         if (!FAKE || place.count) codes = quantizer.encode<S>(chunks[i], scale, place);
@@ -279,6 +289,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     quantize_tiles(const __grid_constant__ JobTable table) {
     u32 block = blockIdx.x;
     const Job& job = table.find(block);
+    await_earlier_kernel();
     if (job.operands.is_noop()) return;
     Tile tile(job, block);
     fetch_scales<Straight>(tile), fetch_scales<Turned>(tile);
@@ -302,6 +313,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     dequantize_tiles(const __grid_constant__ JobTable table) {
     u32 block = blockIdx.x;
     const Job& job = table.find(block);
+    await_earlier_kernel();
     Tile tile(job, block);
     StoredChunk stored[DEPTH];
     #pragma unroll
@@ -320,6 +332,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     transpose_tiles(const __grid_constant__ JobTable table) {
     u32 block = blockIdx.x;
     const Job& job = table.find(block);
+    await_earlier_kernel();
     Tile tile(job, block);
     Chunk<BITS16> chunks[DEPTH];  // Each code is widened to 16 bits for the turn.
     #pragma unroll

@@ -19,6 +19,11 @@ class Gpu(NamedTuple):
         return capability_of(self.architecture)
 
     @property
+    def starts_early(self) -> bool:
+        """Whether a kernel can start before the one in front of it ends, and wait for that."""
+        return self.capability >= 90
+
+    @property
     def has_warpgroups(self) -> bool:
         """Hopper's own products, which later GPUs lack. Clusters are used only beside them."""
         return self.architecture.endswith("_90a")

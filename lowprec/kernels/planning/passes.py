@@ -25,6 +25,7 @@ _WORKLOADS = {
     "convert gated": (16, THREADS),
     "norm": (32, 512),  # A thread block is as large as its row needs, up to this.
 }
+_SHORTEST_STRETCH = 64  # Values that a team loads side by side. Fewer would scatter its accesses.
 # Of a multiprocessor. The last two are the least that any GPU admits.
 _REGISTERS, _MOST_RESIDENT_THREADS, _MOST_RESIDENT_BLOCKS = 1 << 16, 1024, 16
 _RESIDENT_FUSED_TILES = 2  # A second array takes registers.
@@ -38,7 +39,7 @@ class Pass(NamedTuple):
     operands: tuple[str, ...]
     walk: RowWalk | TileWalk | None = None  # With one, alike tensors can share a launch.
     threads: int = THREADS
-    starts_early: bool = False  # Before the kernel in front has ended, which it then waits for.
+    starts_early: bool = False  # From sm_90, before the kernel in front ends; it waits for that.
     cluster: int = 1  # Only one that starts early can have more blocks in each.
 
 
@@ -92,14 +93,19 @@ class Chooser:
         usual = "measure" if stage == "measure" else "convert"
         if "up" in self.dtypes:
             return f"{usual} gated"
-        only_packs = stage == "quantize" and not (self.fusion or self.run or self.is_stochastic)
+        only_packs = stage == "quantize" and not (self.fusion or self.is_stochastic)
         if not only_packs or "restored" in self.dtypes or self.traits.aligned_width < 16:
             return usual
         scheme = self.plans[0].scheme
-        if scheme.has_global_scale:
+        if scheme.has_global_scale and not self.run:
             return "convert two levels"
-        # Codes of odd widths are stored by eight lanes end to end, which smaller teams would part.
-        return "convert narrow" if scheme.element.bits in (2, 4, 6) else usual
+        return "convert narrow" if scheme.element.bits < 8 else usual
+
+    def _stretch(self, stage: str, width: int) -> int:
+        if self.searches:  # Arithmetic bounds it, however its accesses fall.
+            return 0
+        stores_by_eights = stage == "quantize" and width * self.plans[0].scheme.element.bits % 32
+        return 8 * width if stores_by_eights else _SHORTEST_STRETCH
 
     def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> RowWalk:
         values, threads = _WORKLOADS[self._workload(stage)]
@@ -107,7 +113,7 @@ class Chooser:
         chunks = max(ceil_div(group or self.traits.length, width), 1)
         shared = min(self.run, group or self.run)  # Of a rotated run, by one team.
         team, each = team_for(
-            chunks, wanted, width, whole_blocks, shared // width, not self.searches
+            chunks, wanted, width, whole_blocks, shared // width, self._stretch(stage, width)
         )
         spans = 1 if self.searches else max(wanted // each, 1)
         sizes = max(threads, team), team, each, spans, width, group
@@ -192,4 +198,6 @@ class Chooser:
             rule,
             traits.is_wide,
         )
-        return Pass(kernel, tuple(operands), walk, walk.threads)
+        # Tiles fall short of a copy, so a hidden launch shows. Small calls are bound by the host.
+        starts_early = traits.is_tiled and not traits.is_small
+        return Pass(kernel, tuple(operands), walk, walk.threads, starts_early)

@@ -78,9 +78,9 @@ def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu)
     }
     kernel = _define("multiply_tiles", operation, (*fitted.constants, *constants.items()))
     tiles, packed = grid(fitted.tiling.tokens, fitted.tiling.rows)
-    starts_early, shared = gpu.capability >= 90, fitted.shared_bytes
-    if starts_early:  # Blocks would otherwise crowd onto the multiprocessors that are free first.
+    shared = fitted.shared_bytes
+    if gpu.starts_early:  # Blocks would otherwise crowd onto the first multiprocessors to be free.
         each = ceil_div(tiles * split, gpu.multiprocessors)
         shared = max(shared, gpu.shared_bytes_to_admit(each))
-    step = Pass(kernel, operation.operands, None, fitted.tiling.threads, starts_early, split)
+    step = Pass(kernel, operation.operands, None, fitted.tiling.threads, True, split)
     return [Launch(step, tiles * split, packed, shared)]

@@ -8,7 +8,6 @@ THREADS = 256
 TILE = 128
 MOST_VALUES_PER_THREAD = 64
 LONGEST_ROW_BLOCK = THREADS * MOST_VALUES_PER_THREAD  # Longer ones need a statistics pass.
-_SHORTEST_STRETCH = 64  # Values side by side. With fewer, several chunks a thread would scatter.
 _MOST_LANES_TO_SHARE = 64  # Rows that take no more threads than this share a thread block.
 
 
@@ -81,15 +80,18 @@ class TileWalk(NamedTuple):
 
 
 def team_for(
-    chunks: int, wanted: int, width: int, whole_blocks: bool, least: int, minds_scatter: bool
+    chunks: int, wanted: int, width: int, whole_blocks: bool, least: int, stretch: int
 ) -> tuple[int, int]:
-    """`least` threads or more, and chunks for each near to `wanted`, with the fewest lanes idle."""
+    """`least` threads or more, and chunks for each near to `wanted`, with the fewest lanes idle.
+
+    If it can, a thread takes several chunks only where the team has `stretch` values side by side.
+    """
     if not whole_blocks and chunks > 32 * wanted:
         return 32, wanted
     choices = []
     for each in range(1, MOST_VALUES_PER_THREAD // width + 1):
         team = max(1 << (ceil_div(chunks, each) - 1).bit_length(), least)
         if team <= (THREADS if whole_blocks else 32):
-            is_scattered = minds_scatter and each > 1 and team * width < _SHORTEST_STRETCH
+            is_scattered = each > 1 and team * width < stretch
             choices.append((team * each, is_scattered, abs(each - wanted), team, each))
     return min(choices)[-2:]

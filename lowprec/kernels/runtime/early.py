@@ -1,4 +1,4 @@
-"""Launching a kernel in clusters, before the one in front of it ends. CuPy has no call for that.
+"""Launching a kernel before the one in front of it ends, or in clusters. CuPy can do neither.
 
 The numbers and layouts below are from cuda.h.
 """

@@ -110,7 +110,7 @@ def _steps_for(
             layout += f"{4 * (room + room % 2 - len(jobs))}s"
             picks = [place for _, n, places in jobs for place in (*places, sizes_at + n)]
             launch = _cuda().driver.launchKernel
-            if first.starts_early:
+            if first.starts_early and compiler.gpu_of(device).starts_early:
                 launch = early.launcher(first.cluster)
             function, pack = _load(first.kernel, room, device).ptr, struct.Struct(layout).pack_into
             pick = operator.itemgetter(*picks, tables_at + len(steps), sizes_at - 1)

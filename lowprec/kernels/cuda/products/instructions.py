@@ -88,14 +88,9 @@ template <int PENDING> inline void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// From sm_90 a kernel may start before the one in front of it ends. Until it has waited for that
-// one it may only fetch to the L2 cache, which later writes keep up to date.
+// The next kernel may then start at once, if it is one that starts early.
 inline void admit_next_kernel() {
     if constexpr (ARCH >= 90) asm volatile("griddepcontrol.launch_dependents;");
-}
-
-inline void await_earlier_kernel() {
-    if constexpr (ARCH >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 inline void fetch_to_cache(const void* source) {
