@@ -128,7 +128,9 @@ def _quantize_many(
     check_noop(options, frameworks[0], out)
 
     def read(index: int) -> Any:
-        own = options.changed({name: values[index] for name, values in own_options.items()})
+        own = options
+        if own_options:
+            own = options.changed({name: values[index] for name, values in own_options.items()})
         format, view = formats[index % len(formats)], View(*views[index])
         return read_operands(own, format, frameworks[index], view, axes, index, fresh)
 
