@@ -6,9 +6,11 @@ python benchmarks/speed.py [PART ...] [--match TEXT] [--json FILE]
 import argparse
 import importlib
 import json
+import multiprocessing
 import platform
 import re
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -52,19 +54,28 @@ def main() -> None:
     for part in arguments.parts or PARTS:
         if no_gpu and part != "cpu":
             continue
-        print(f"\n== {part}")
-        try:
-            module = importlib.import_module(f"parts.{part}")
-        except ModuleNotFoundError as error:
-            print(f"skipped: {error}")
-            continue
-        key = f"{part} again" if part in report else part
-        report[key] = []
-        for row in module.rows(re.compile(arguments.match).search, not arguments.no_peers):
-            report[key].append(row)
-            print(describe(row), flush=True)
+        print(f"\n== {part}", flush=True)
+        # In a process of its own, so that no part finds the GPU's memory held by an earlier one.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rows = process.submit(run, part, arguments.match, not arguments.no_peers).result()
+        if rows is not None:
+            report[f"{part} again" if part in report else part] = rows
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=1))
+
+
+def run(part: str, match: str, with_peers: bool) -> list[dict] | None:
+    """The part's rows, each printed as it comes; None if it needs a package that is missing."""
+    try:
+        module = importlib.import_module(f"parts.{part}")
+    except ModuleNotFoundError as error:
+        print(f"skipped: {error}", flush=True)
+        return None
+    rows = []
+    for row in module.rows(re.compile(match).search, with_peers):
+        rows.append(row)
+        print(describe(row), flush=True)
+    return rows
 
 
 def describe(row: dict) -> str:
