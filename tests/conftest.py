@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import os
 import sys
 from importlib import metadata
@@ -96,6 +97,8 @@ def forget_what_was_prepared():
     for name, module in list(sys.modules.items()):
         if name.startswith("lowprec.") and module:
             for value in list(vars(module).values()):
+                if inspect.isfunction(value) and "remembered" in value.__code__.co_freevars:
+                    value = inspect.getclosurevars(value).nonlocals["remembered"]
                 getattr(value, "cache_clear", lambda: None)()
 
 
@@ -105,6 +108,11 @@ def kernel_patch(monkeypatch):
     forget_what_was_prepared()
     yield monkeypatch
     forget_what_was_prepared()
+
+
+@pytest.fixture
+def fresh_compiler():
+    sys.modules["torch"].compiler.reset()
 
 
 @pytest.fixture

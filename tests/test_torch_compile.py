@@ -8,10 +8,7 @@ from torch_helpers import assert_same, on_each_device, randn, run_python
 import lowprec as lp
 import lowprec.torch as lpt
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def compiled(function, backend="aot_eager", fullgraph=True, **options):

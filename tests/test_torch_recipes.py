@@ -33,9 +33,7 @@ def on_devices(recipes):
     return pytest.mark.parametrize(("device", "recipe"), on_host + on_gpu, ids=str)
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def model_of(recipe, device="cpu"):

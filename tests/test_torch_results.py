@@ -7,10 +7,7 @@ from torch_helpers import assert_same, on_each_device, randn, run_python
 
 import lowprec as lp
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def as_arrays(x, weight, layout):

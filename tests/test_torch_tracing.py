@@ -19,10 +19,7 @@ from torch_helpers import assert_same, fields, on_each_device, randn, relative_e
 import lowprec as lp
 import lowprec.torch as lpt
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def everything(x):

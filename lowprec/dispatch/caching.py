@@ -26,7 +26,6 @@ def prepared(function: Callable[..., T]) -> Callable[..., T]:
     def call(*arguments: Any) -> T:
         return (function if arguments[0].is_traced else remembered)(*arguments)
 
-    call.cache_clear = remembered.cache_clear  # type: ignore[attr-defined]
     return call
 
 
