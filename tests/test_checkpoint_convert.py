@@ -295,6 +295,7 @@ def test_a_disk_that_is_too_small_is_refused_at_once(llama, out, monkeypatch):
 def test_an_interrupted_run_leaves_nothing_that_looks_complete(llama, out, how):
     stop = f"lambda *_, **__: signal.raise_signal({how:d})"
     setup = f"import lowprec, signal; lowprec.api.quantize = {stop}"
+    setup += "; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # nohup would have it ignored.
     done = run_after(setup, "convert", llama, out, "--format", "int8")
     assert done.returncode == (-how if how == signal.SIGKILL else 130) and not out.exists()
     leftovers = list(out.parent.glob(".*/*"))
