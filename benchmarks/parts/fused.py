@@ -98,5 +98,3 @@ JOBS = [
 
 def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
     yield from (job.measure(with_peers) for job in JOBS if wanted(str(job)))
-    _tensors.cache_clear()
-    torch.cuda.empty_cache()
