@@ -56,7 +56,7 @@ def plan(model: Model, request: Request) -> Conversion:
     return planner.plan(planner.select())
 
 
-def plan_unchanged(model: Model, target: str) -> Conversion:
+def plan_unchanged(model: Model, target: str, loader: str | None) -> Conversion:
     """Each weight is written with the codes that it has, or the target is refused."""
     formats = Counter(weight.format for weight in model.weights if weight.format)
     overrides = tuple(("", format) for format, _ in formats.most_common())
@@ -67,7 +67,8 @@ def plan_unchanged(model: Model, target: str) -> Conversion:
         kept = [steps.unchanged(step) for step in conversion.steps]
     except ValueError as error:
         raise ValueError(_for_python(str(error), target)) from None
-    return conversion._replace(steps=kept)
+    findings = [each.text for each in conversion.findings if loader in (None, each.loader)]
+    return conversion._replace(steps=kept, warnings=[*conversion.warnings, *findings])
 
 
 def _for_python(refusal: str, target: str) -> str:

@@ -37,12 +37,14 @@ def save_pretrained(
     folder: str | os.PathLike[str],
     *,
     target: str = DEFAULT_TARGET,
+    loader: str | None = None,
     max_shard_size: int | str = SHARD_SIZE,
 ) -> None:
     """Write a checkpoint with exactly the codes that the model holds, or raise and write nothing.
 
-    `target` is that of `lowprec convert`; "lowprec" holds any format. A checkpoint that is already
-    in the folder is replaced, and other files, such as a tokenizer's, stay.
+    `target` is that of `lowprec convert`; "lowprec" holds any format. With `loader`, the output
+    need only be right there. A checkpoint that is already in the folder is replaced, and other
+    files, such as a tokenizer's, stay.
     """
     check_model(model)
     check_choice("target", target, TARGETS)
@@ -53,11 +55,10 @@ def save_pretrained(
         config = _write_configs(model, dtype, Path(temporary))
         weights = _weights(_as_published(model, state) if config else state, config)
         source = Model(Location([], Path(temporary), {}), config, weights, dtype, [])
-        conversion = plan_unchanged(source, target)
+        conversion = plan_unchanged(source, target, loader)
         output = Output(conversion, Path(folder), force=True)
         output.write([Stage(conversion.steps, {})], Cpu(), shard_bytes, lambda count: None)
-    findings = [finding.text for finding in conversion.findings]
-    warn([*conversion.warnings, *findings, *output.warnings])
+    warn([*conversion.warnings, *output.warnings])
 
 
 def _unwrapped(model: Any) -> nn.Module:
