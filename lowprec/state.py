@@ -26,6 +26,12 @@ def check_seed(seed: Any, argument: str = "seed") -> int:
     return int(seed)
 
 
+def is_unset(scale: Any, history: Any) -> Any:
+    """Whether a stored delayed scale of NumPy or PyTorch is the 1 that stands for none yet."""
+    past = history[1:]
+    return (scale == 1) & ~((past > 0) & (past < math.inf)).any()
+
+
 class _State:
     """Arrays that stay in NumPy until `like=` or a first use gives them a framework and device."""
 
@@ -109,6 +115,12 @@ def unbind(fresh: list[Any]) -> None:
 _updating = constant(UpdateScale)
 
 
+@constant
+def float32_bits(magnitude: float) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float32(abs(magnitude)).view(np.uint32))
+
+
 class RandomState(_State):
     """A seed for stochastic rounding that gives fresh noise at each call and each graph replay."""
 
@@ -136,8 +148,10 @@ class DelayedScaling(_State):
 
     It is accepted wherever a format is. Call `update()` once a step. `algorithm` takes the "max" of
     the last `history` steps or the "most_recent", and `margin` leaves that many binades spare.
+    Until an update has set a scale, each cast measures its own input.
     """
 
+    _mirror: kernels.Mirror | None = None  # Of the scale, where that is on a GPU.
     _instead_in_jax = "carry lowprec.amax(x) from step to step and pass it as amax="
 
     def __init__(
@@ -174,10 +188,15 @@ class DelayedScaling(_State):
             scheme.epsilon,
             scheme.power_of_two,
         )
-        super().__init__([np.ones((), np.float32), np.zeros(history, np.float32)], like)
+        super().__init__([np.zeros((), np.float32), np.zeros(history, np.float32)], like)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mirror": None}
 
     def __setstate__(self, members: dict[str, Any]) -> None:
         super().__setstate__(members)
+        if "_mirror" not in members:  # From a release whose scales started at 1.
+            self._restore(*self._read())
         if old := vars(self).pop("_update", None):  # From the first release.
             self._settings = (old.most_recent, old.headroom, old.epsilon, old.power_of_two)
 
@@ -187,7 +206,10 @@ class DelayedScaling(_State):
 
     @property
     def scale(self) -> Any:
-        """What the next cast multiplies by. A result's own `scale` is its reciprocal."""
+        """What the next cast multiplies by, or 0 until an update has set it.
+
+        A result's own `scale` is the reciprocal.
+        """
         return self._arrays[0]
 
     @property
@@ -200,16 +222,36 @@ class DelayedScaling(_State):
 
         A step with no cast, or only of zeros, leaves the scale and the history as they are.
         """
-        shape = tuple(self.amax_history.shape)
-        dispatch.run(*self._place(), self._operation(), shape, *self._arrays)
+        (framework, device), shape = self._place(), tuple(self.amax_history.shape)
+        dispatch.run(framework, device, self._operation(), shape, *self._arrays)
+        if device == HOST or framework.is_traced or (self._mirror and self._mirror.seen):
+            return
+        if not kernels.is_capturing(stream := framework.stream(device)):
+            self._mirror = self._mirror or kernels.Mirror(framework.address(self.scale), device)
+            self._mirror.refresh(stream)
 
     def _operation(self) -> UpdateScale:
         return _updating(*self._settings)
 
+    def _operands(self, framework: Framework, device: int, fresh: list[Any]) -> dict[str, Any]:
+        """Those of a cast. The device decides whether to measure, which takes a launch.
+
+        That is spared once the host has seen a scale, but not in a graph, whose state may be reset.
+        """
+        scale, history = self._bind(framework, device, fresh)
+        is_seen = not framework.is_traced and self._mirror and self._mirror.seen
+        if is_seen and not kernels.is_capturing(framework.stream(device)):
+            return {"multiplier": scale, "history": history}
+        headroom = float32_bits(self._settings[1])
+        return {"multiplier": scale, "history": history, "headroom_bits": headroom}
+
     def state_dict(self) -> dict[str, Any]:
-        """The scale and history as Python floats. Reading them waits for the device."""
+        """The scale and history as Python floats. Reading them waits for the device.
+
+        A scale that is yet to be set is stored as 1, beside a history with no past.
+        """
         scale, history = self._read()
-        return {"scale": scale.tolist(), "amax_history": history.tolist()}
+        return {"scale": scale.tolist() or 1.0, "amax_history": history.tolist()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         entries = self._entries(state, "scale", "amax_history")
@@ -221,4 +263,8 @@ class DelayedScaling(_State):
                 f"state has a history of shape {history.shape}, but this one's length is "
                 f"{len(self.amax_history)}; make the DelayedScaling with the same history="
             )
-        self._write([scale, np.abs(history)])
+        self._restore(scale, np.abs(history))
+
+    def _restore(self, scale: np.ndarray, history: np.ndarray) -> None:
+        self._mirror = None
+        self._write([np.where(is_unset(scale, history), np.float32(0), scale), history])

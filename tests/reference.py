@@ -289,7 +289,11 @@ def as_matrices(x, format, axis):
     """The values that get rounded."""
     matrices = np.atleast_2d(np.moveaxis(np.asarray(x), axis, -1)).astype(f32)
     run = parse(format).hadamard
-    return rotate(matrices, run).astype(x.dtype).astype(f32) if run else matrices
+    if not run:
+        return matrices
+    rotated = rotate(matrices, run)
+    rounded = rotated.astype(x.dtype).astype(f32)
+    return np.where(np.isinf(rounded) & (x.dtype == np.float16), rotated, rounded)
 
 
 def quantize(x, format, axis=-1, scale_layout="compact", amax=None):

@@ -69,7 +69,7 @@ GPUS += [Gpu("sm_120a", 170, 99 << 10)]
 # For every GPU: each kernel, and each element and dtype that some GPU has an instruction for.
 EVERYWHERE = [
     quantize("int8", "float16"),
-    quantize("fp8", multiplier=None, history=None, noop="bool"),
+    quantize("fp8", multiplier=None, history=None, headroom_bits=None, noop="bool"),
     quantize("fp8-e5m2", amax="float64", draw=None, tensor_index=None),
     quantize("fp8-128x128-pow2", axes=(-1, -2), layout="gemm"),
     quantize("fp8-e5m2-row", axes=(-2,)),
@@ -106,6 +106,10 @@ SOMEWHERE = [
     quantize("nvfp4-16x16-had16", axes=(-1, -2), search=True),
     quantize("mxfp8", "float16", fusion=Fusion("gelu_tanh"), up=None),
     dequantize("mxint8-had128"),
+    quantize("fp8-e5m2", axes=(-1, -2), multiplier=None, headroom_bits=None),
+    quantize("fp8", multiplier=None, history=None),
+    quantize("nvfp4-had16", "float16", axes=(-1, -2)),
+    Task(ops.Rotate(32, "float16"), SHAPE),
 ]
 TASKS = SOMEWHERE + EVERYWHERE
 each_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.architecture)

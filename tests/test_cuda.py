@@ -164,6 +164,22 @@ def test_a_captured_training_step_matches_eager_steps(cupy):
         captured.assert_matches(on_cpu, f"replay {number}")
 
 
+def test_a_graph_measures_whenever_its_state_has_no_scale(cupy):
+    x, scaling, recording = cupy.asarray(sample()), lp.DelayedScaling(), Recording(cupy)
+    first, q = scaling.state_dict(), lp.quantize(x, scaling)
+    scaling.update()
+    cupy.cuda.Device().synchronize()
+    with recording.capturing():
+        lp.quantize(x, scaling, out=q)
+    delayed = host(q.scale)
+    x *= 1e-6
+    recording.replay()
+    assert host(q.scale) == delayed
+    scaling.load_state_dict(first)
+    recording.replay()
+    assert_same_fields(q, lp.quantize(x, "fp8"))
+
+
 def test_each_replay_has_fresh_noise(cupy):
     values = np.full((129, 129), 1.125, np.float32)
     values[:, ::32] = 6

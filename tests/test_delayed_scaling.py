@@ -1,5 +1,6 @@
 """`DelayedScaling`."""
 
+import copy
 import json
 
 import numpy as np
@@ -19,12 +20,20 @@ class Model:
 
     def __init__(self, format, history, margin=0, algorithm="max"):
         self.format, self.margin, self.algorithm = lp.Format.parse(format), margin, algorithm
-        self.s, self.h = f32(1), np.zeros(history, f32)
+        self.s, self.h = f32(0), np.zeros(history, f32)
+
+    def multiplier(self, a):
+        top = reference.largest(self.format.element) * f32(2.0**-self.margin)
+        s = np.clip(top / max(a, f32(self.format.epsilon)), f32(2.0**-126), reference.MAX)
+        return reference.clear_mantissa(s) if self.format.power_of_two else s
 
     @np.errstate(all="ignore")
     def cast(self, x):
-        self.h[0] = np.maximum(self.h[0], np.abs(x).max())
-        return {"data": reference.fp8_codes(x, self.format.element, self.s), "scale": 1 / self.s}
+        self.h[0] = np.maximum(self.h[0], a := np.abs(x).max())
+        if not self.s and not np.isfinite(a):
+            return {"data": np.zeros(x.shape, np.uint8), "scale": f32("nan")}
+        s = self.s or (self.multiplier(a) if a else f32(1))
+        return {"data": reference.fp8_codes(x, self.format.element, s), "scale": 1 / s}
 
     @np.errstate(all="ignore")
     def update(self):
@@ -32,9 +41,7 @@ class Model:
             return
         a = self.h[np.isfinite(self.h)].max(initial=0) if self.algorithm == "max" else self.h[0]
         if np.isfinite(a) and a > 0:
-            top = reference.largest(self.format.element) * f32(2.0**-self.margin)
-            s = np.clip(top / max(a, f32(self.format.epsilon)), f32(2.0**-126), reference.MAX)
-            self.s = reference.clear_mantissa(s) if self.format.power_of_two else s
+            self.s = self.multiplier(a)
         self.h = np.roll(self.h, -1)
         self.h[0] = 0
 
@@ -50,9 +57,10 @@ class Model:
     ],
     ids=str,
 )
-def test_steps_follow_the_rule(backend, arguments):
+@pytest.mark.parametrize("start", [[], [0, np.inf, 0, np.nan, 448]], ids=["at once", "late"])
+def test_steps_follow_the_rule(backend, arguments, start):
     scaling, model = lp.DelayedScaling(*arguments), Model(*arguments)
-    peaks = [1, 300, 0.02, np.inf, 0.5, np.nan, 0, 0, 0, 0, 1e-44, 1e-44, 3e38, 2]
+    peaks = [*start, 1, 300, 0.02, np.inf, 0.5, np.nan, 0, 0, 0, 0, 1e-44, 1e-44, 3e38, 2]
     for step, peak in enumerate(peaks):
         x = sample(seed=step)
         x = (x / np.abs(x).max() * f32(peak if np.isfinite(peak) else 1)).astype(f32)
@@ -65,6 +73,31 @@ def test_steps_follow_the_rule(backend, arguments):
         scaling.update()
         model.update()
         assert_same_values(scaling.scale, model.s, f"scale after step {step}")
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e4])
+@pytest.mark.parametrize("shape", [(35, 131), (1100, 512)])
+def test_a_cast_with_no_history_measures_its_own_input(backend, size, shape):
+    x, scaling = backend.array(sample(shape) * f32(size)), lp.DelayedScaling()
+    scaling.update()
+    for part in (x, x[:9] / 100, x.T):
+        assert_same_fields(lp.quantize(part, scaling), lp.quantize(part, "fp8"))
+    for ours, current in zip(*(lp.quantize_both(x, f) for f in (scaling, "fp8")), strict=True):
+        assert_same_fields(ours, current)
+    assert_same_values(scaling.amax_history[0], lp.amax(x))
+
+
+def test_a_state_that_is_reset_measures_again(backend):
+    scaling, x = lp.DelayedScaling(history=3), backend.array(sample())
+    # The second is what releases stored after a step that could set no scale.
+    for first in (scaling.state_dict(), {"scale": 1.0, "amax_history": [2, 0, np.inf]}):
+        for _ in range(3):
+            host(lp.quantize(x, scaling).scale)
+            scaling.update()
+        scaling.load_state_dict(first)
+        assert_same_fields(lp.quantize(x / 1e6, scaling), lp.quantize(x / 1e6, "fp8"))
+    scaling.load_state_dict({"scale": 1.0, "amax_history": [0, 0, 448]})
+    assert host(lp.quantize(x / 1e6, copy.deepcopy(scaling)).scale) == 1
 
 
 def test_a_step_with_no_cast_forgets_nothing(backend):
@@ -82,8 +115,9 @@ def test_an_earlier_result_outlives_updates(backend):
     q = lp.quantize(x, scaling)
     before = host(q.dequantize())
     scaling.update()
-    lp.quantize(x, scaling)
-    assert host(scaling.scale) != 1
+    lp.quantize(2 * x, scaling)
+    scaling.update()
+    assert host(scaling.scale) * host(q.scale) == pytest.approx(0.5)
     assert_same_values(q.dequantize(), before)
 
 
@@ -95,7 +129,9 @@ def test_it_is_accepted_by_every_verb(backend):
     assert_same_fields(row, wanted)
     assert_same_fields(column, wanted | {"data": wanted["data"].T})
     assert_same_values(lp.fake_quantize(backend.array(x), scalings[1]), row.dequantize())
-    assert_same_fields(lp.quantize_many(map(backend.array, (x, x / 2)), scalings[2])[0], wanted)
+    whole, half = lp.quantize_many(map(backend.array, (x, x / 2)), scalings[2])
+    assert_same_fields(whole, wanted)
+    assert_same_fields(half, Model("fp8", 1).cast(x / 2))
     for scaling in scalings:
         assert host(scaling.amax_history).tolist() == [np.abs(x).max()]
 

@@ -200,6 +200,7 @@ class Case:
         self.inputs = [Input.draw(rng, setup) for _ in range(count)]
         self.amax = pick(rng, [0, 1e-40, 0.37, 2.5, 448, 6e4, math.inf, math.nan, rng.random()])
         self.multiplier = float(2 ** rng.uniform(-20, 20))
+        self.past = pick(rng, [1, 0])  # With none, a delayed cast measures.
         self.seed, self.calls = (int(n) for n in rng.integers(0, 2**64, 2, np.uint64))
         self.skip = setup.noop is not None and rng.random() < 0.25
         if setup.scaling in DTYPES:
@@ -249,7 +250,8 @@ class Case:
             states = [lp.DelayedScaling(setup.format, history=2, like=x) for x in xs]
             formats = list(states)
             for state in states:
-                state.load_state_dict({"scale": self.multiplier, "amax_history": [0.5, 1]})
+                scale = self.multiplier if self.past else 1
+                state.load_state_dict({"scale": scale, "amax_history": [0.5, self.past]})
         elif setup.scaling != "current":
             amaxes = [self.amax_for(item) for item in self.inputs]
             amaxes = amaxes if setup.scaling == "number" else list(map(backend.array, amaxes))

@@ -81,10 +81,37 @@ def test_large_arrays_are_cut_between_runs():
 
 
 def test_a_nan_or_an_overflow_spoils_its_run_and_no_more():
-    x = sample((2, 256), "float16")
-    x[0, 70], x[1, 128:192] = np.nan, 60000 * np.sign(matrix(64)[:, 3])
+    x = sample((2, 256), "bfloat16")
+    x[0, 70], x[1, 128:192] = np.nan, 3e38 * np.sign(matrix(64)[:, 3])
     spoiled = np.isnan(lp.fake_quantize(x, "mxfp8-had64")).reshape(2, 4, 64)
     assert spoiled.all(-1).tolist() == spoiled.any(-1).tolist() == [[0, 1, 0, 0], [0, 0, 1, 0]]
+
+
+def large_halves(run, rows):
+    """±30,000, with some runs whose signs all add up, and a short run at each row's end."""
+    signs = np.random.default_rng(0).choice([-1, 1], (rows, 2 * run + 8))
+    signs[::3, :run] = np.sign(matrix(run)[:, 3])
+    return (30000 * signs).astype(np.float16)
+
+
+@pytest.mark.parametrize("name", ["int8-had128", "mxfp8-had32", "fp8-had16", "nvfp4-had16"])
+def test_float16_values_may_rotate_beyond_its_range(any_backend, name):
+    x = large_halves(run := lp.Format.parse(name).hadamard, 150)
+    wanted, tolerance = x.astype(np.float64), 0.15 if "fp4" in name else 0.04
+    on = any_backend.array
+    for half in (*lp.quantize_both(on(x), name), lp.quantize(on(x), name)):
+        assert_round_trip_follows_formulas(half, x)
+        assert np.linalg.norm(host(half.dequantize()) - wanted) < tolerance * np.linalg.norm(wanted)
+    assert_same_values(lp.fake_quantize(on(x), name), half.dequantize())
+    assert host(lp.amax(on(x), hadamard=run)) == pytest.approx(30000 * run**0.5)
+    small = on(sample((3, x.shape[1]), "float16") / np.float16(1000))
+    assert_product(small @ half.T, small, half.T, rounds=True)
+
+
+def test_gptq_of_large_float16_values(backend):
+    x = large_halves(32, 8)
+    q = lp.gptq(backend.array(x), "int8-g32-had32", backend.array(np.eye(72, dtype=np.float32)))
+    assert q.dtype == "float16" and np.abs(host(q.dequantize("float32")) - x).max() < 1000
 
 
 @pytest.mark.parametrize("name", ["mxfp4-had64", "fp8-had64", "int4-row-had64"])

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import gc
 import sys
 import warnings
 from datetime import timedelta
@@ -34,7 +33,7 @@ from torch_qat_ranks import trains_what_is_served
 
 import lowprec as lp
 import lowprec.torch as lpt
-from lowprec.torch import Recipe, steps
+from lowprec.torch import Recipe, steps, training
 
 ROTATED = Recipe("nvfp4", "nvfp4-16x16", "nvfp4", hadamard=16)  # Each rank has its own noise.
 RECIPES = ["fp8-blockwise", "fp8-current", "fp8-delayed", ROTATED]
@@ -160,6 +159,8 @@ def delayed_scales_take_one_message_a_step(mesh, rank):
     with mock.patch.object(steps, "largest_among", wraps=steps.largest_among) as reduce:
         assert_alike(train(model, None, own_rows, 2, zero), "fp8-delayed", own_rows)
     assert [len(call.args[0]) for call in reduce.call_args_list] == [6, 6]
+    with mock.patch.object(training, "largest_among", side_effect=AssertionError):
+        train(model, None, own_rows, 2, zero)  # Only the first step shares each cast's amax.
     for wrap in (with_ddp, with_fsdp, with_tp):
         first, resumed = wrap("fp8-delayed", mesh), wrap("fp8-delayed", mesh)
         train(first, part=own_rows)
@@ -213,7 +214,7 @@ def a_forward_pass_before_the_step_hides_no_optimizer(mesh):
     with torch.no_grad():
         model(randn(32, 64))
     optimizer.step()
-    assert model[0].input_multiplier != 1
+    assert model[0].input_multiplier > 0
 
 
 def rounds_a_dtensor_as_a_whole(mesh):
@@ -241,7 +242,6 @@ def rounds_a_dtensor_as_a_whole(mesh):
 
 if __name__ == "__main__":
     warnings.filterwarnings("error", ".*view tensor.*")  # FSDP2's.
-    gc.freeze()  # Each model's first step collects garbage, and need not walk PyTorch's modules.
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
     rounds_a_dtensor_as_a_whole(mesh)

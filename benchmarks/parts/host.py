@@ -95,7 +95,8 @@ def _calls(x: Any) -> Iterator[tuple[str, Callable[[], float], Any]]:
     yield "quantize_both", timed(lp.quantize_both, x, FORMAT), 3.0
     yield "nvfp4", timed(lp.quantize, x, "nvfp4"), 3.0
     yield "per-tensor fp8", timed(lp.quantize, x, "fp8"), 3.0
-    yield "delayed", timed(lp.quantize, x, lp.DelayedScaling(like=x)), 3.0
+    yield "delayed", timed(lp.quantize, x, _with_history(x)), 3.0
+    yield "delayed, first step", timed(lp.quantize, x, lp.DelayedScaling(like=x)), None
     yield "RandomState", timed(lp.quantize, x, FORMAT, **noise), 3.0
 
     a = lp.quantize(x, FORMAT, scale_layout="gemm")
@@ -107,13 +108,20 @@ def _calls(x: Any) -> Iterator[tuple[str, Callable[[], float], Any]]:
     yield "new row count, both", _new_rows(lp.quantize_both), None
 
     xs = [_randn(1024, 1024) for _ in range(128)]
-    qs, scalings = lp.quantize_many(xs, "mxfp8"), [lp.DelayedScaling(like=x) for _ in xs]
+    qs, scalings = lp.quantize_many(xs, "mxfp8"), list(map(_with_history, xs))
     assert torch.equal(qs[-1].data, lp.quantize(xs[-1], "mxfp8").data)
     pairs = lp.quantize_many(xs, scalings, both=True)
     many = functools.partial(timed, lp.quantize_many, xs, repeats=100)
     yield "quantize_many with out=", many("mxfp8", out=qs), 30.0
     yield "quantize_many", many("mxfp8"), 100.0
     yield "quantize_many delayed both with out=", many(scalings, both=True, out=pairs), None
+
+
+def _with_history(x: Any) -> lp.DelayedScaling:
+    scaling = lp.DelayedScaling(like=x)
+    lp.quantize(x, scaling)
+    scaling.update()
+    return scaling
 
 
 def _training_step(kind: Any, bias: bool) -> Callable[[], float]:

@@ -109,6 +109,8 @@ def _many(name: str) -> dict:
         expected = lp.fake_quantize(host[index], new_format(host))
         for half in results[index] if both else [results[index]]:
             gpu.expect_equal(name, half.dequantize().get(), expected)
+    for scaling in formats if "delayed" in name else ():
+        scaling.update()
 
     call = functools.partial(lp.quantize_many, xs, formats, both=both, out=results)
     eager = gpu.microseconds([call], head_start=False)

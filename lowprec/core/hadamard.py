@@ -11,6 +11,14 @@ RUNS = (16, 32, 64, 128)
 SIGNS_WITHIN_16, SIGNS_OF_SIXTEENS = 0xD7E8, 0x48
 
 
+def rotated_dtype(dtype: str) -> str:
+    """What holds rotated values, which can be √n times as large as any of their input's.
+
+    Those of float16 are still rounded to it, unless they lie beyond its range.
+    """
+    return "float32" if dtype == "float16" else dtype
+
+
 def read_run(hadamard: Any) -> int | None:
     if hadamard is not None and not (is_integer(hadamard) and hadamard in RUNS):
         raise ValueError(f"hadamard is {hadamard!r}; it must be None, 16, 32, 64 or 128")

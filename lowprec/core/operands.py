@@ -56,7 +56,8 @@ OPERANDS = {
     "noop": Operand("scalar"),
     "amax": Operand("scalar"),
     "amax_bits": Operand("number"),  # Those of a float32.
-    "multiplier": Operand("state", Field((), "float32")),
+    "multiplier": Operand("state", Field((), "float32")),  # 0 until an update has set it.
+    "headroom_bits": Operand("number"),  # With them, a cast whose multiplier is 0 finds its own.
     "history": Operand("state", Field((1,), "float32")),  # A cast touches only the first entry.
     # A seed, then the count of calls. A call's first task takes a draw from it for all its tasks.
     "random_state": Operand("state", Field((2,), "int64")),
@@ -64,6 +65,9 @@ OPERANDS = {
     "seed": Operand("number"),
     "tensor_index": Operand("number"),  # Present whenever rounding is stochastic.
 }
+
+TYPED = frozenset(name for name, each in OPERANDS.items() if each.kind in ("scalar", "typed"))
+NUMBERS = frozenset(name for name, each in OPERANDS.items() if each.kind == "number")
 
 # The operands that a call chose to give: each one's name and, if that is compiled in, its dtype.
 Given = tuple[tuple[str, str | None], ...]

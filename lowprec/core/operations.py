@@ -14,8 +14,9 @@ from typing import Any
 
 from lowprec.core.elements import FloatElement, IntElement, TableElement
 from lowprec.core.fusion import Fusion
+from lowprec.core.hadamard import rotated_dtype
 from lowprec.core.layout import Field, Plan, Shape, make_plan
-from lowprec.core.operands import OPERANDS, Given, field_operand
+from lowprec.core.operands import NUMBERS, OPERANDS, Given, field_operand
 from lowprec.core.scheme import Scheme
 
 
@@ -28,7 +29,7 @@ class Operation:
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:
-        given = (name for name, _ in self.given if OPERANDS[name].kind != "number")
+        given = (name for name, _ in self.given if name not in NUMBERS)
         return (*self._required, *given)
 
     @property
@@ -37,7 +38,7 @@ class Operation:
 
     @cached_property
     def numbers(self) -> tuple[str, ...]:
-        return tuple(name for name, _ in self.given if OPERANDS[name].kind == "number")
+        return tuple(name for name, _ in self.given if name in NUMBERS)
 
     @cached_property
     def operands(self) -> tuple[str, ...]:
@@ -107,18 +108,28 @@ class Quantize(Operation):
     @cached_property
     def measures_tensor(self) -> bool:
         """For its amax, or else for a NaN that no code and no block's scale could show."""
-        scheme, sources = self.scheme, {"amax", "amax_bits", "multiplier"}
+        scheme, sources = self.scheme, {"amax", "amax_bits"}
+        if "headroom_bits" not in self.operands:
+            sources.add("multiplier")
         if scheme.is_per_tensor:
             return not scheme.element.has_nan or {*sources, "given_scale"}.isdisjoint(self.operands)
         return scheme.has_global_scale and sources.isdisjoint(self.operands)
+
+    @cached_property
+    def is_of_delayed_layer(self) -> bool:
+        """A training layer keeps its history itself, so its delayed cast gives the amax as an
+        output. That cast also turns infinity into NaN, since saturating would hide divergence.
+        """
+        return "multiplier" in self.inputs and "history" not in self.inputs
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:
         if self.restored:
             return ("restored",)
         names, directions = self.scheme.field_names, range(len(self.axes))
-        fields = (field_operand(name, direction) for direction in directions for name in names)
-        return (*fields, *["summed"] * ("residual" in self.inputs))
+        fields = [field_operand(name, direction) for direction in directions for name in names]
+        fields += ["summed"] * ("residual" in self.inputs)
+        return (*fields, *["statistics"] * self.is_of_delayed_layer)
 
     def plans(self, shape: Shape) -> tuple[Plan, ...]:
         return tuple([make_plan(self.scheme, shape, axis, self.scale_layout) for axis in self.axes])
@@ -134,6 +145,8 @@ class Quantize(Operation):
                 named |= {field_operand(name, 1): field for name, field in own.items()}
         if self.fusion:
             named |= self.fusion.fields(named)
+        if self.is_of_delayed_layer:
+            named["statistics"] = Field((1,), "float32")
         if self.stacked_dims and "amax" in named:
             named["amax"] = Field(shape[: self.stacked_dims], named["amax"].dtype)
         if "importance" in named:
@@ -232,17 +245,21 @@ class Amax(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Rotate(Operation):
-    """The rotation of a format with `hadamard`, or its inverse, along the last axis of `x`."""
+    """The rotation of a format with `hadamard`, or its inverse, along the last axis of `x`.
+
+    With no `restored` dtype, it gives the very values that such a format quantizes.
+    """
 
     hadamard: int
     dtype: str
-    restored: str
+    restored: str | None = None
     is_inverse: bool = False
 
     inputs, outputs = ("x",), ("restored",)
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
-        return {"x": Field(shape, self.dtype), "restored": Field(shape, self.restored)}
+        restored = self.restored or rotated_dtype(self.dtype)
+        return {"x": Field(shape, self.dtype), "restored": Field(shape, restored)}
 
 
 @dataclass(frozen=True, eq=False)

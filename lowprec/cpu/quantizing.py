@@ -41,7 +41,7 @@ def quantize(task: Task, operands: dict[str, Any]) -> None:
         if direction == 0 or plan.scheme.hadamard:  # Each direction has its own rotated values.
             tensor_wide = _tensor_wide(operation, plan, operands)
         fields = {name: operands.get(field_operand(name, direction)) for name in plan.fields}
-        _Quantizer(plan, operands, fields, operation.search, *tensor_wide).run()
+        _Quantizer(operation, plan, operands, fields, *tensor_wide).run()
 
 
 def _tensor_wide(operation: Quantize, plan: Plan, operands: dict[str, Any]) -> tuple[Any, Any]:
@@ -49,8 +49,8 @@ def _tensor_wide(operation: Quantize, plan: Plan, operands: dict[str, Any]) -> t
     stacked tensor.
     """
     scheme, dims, x = plan.scheme, operation.stacked_dims, operands["x"]
-    if "history" in operands:
-        return None, _delayed_scale(operands)
+    if "multiplier" in operands:
+        return None, _delayed_scale(operation, operands)
     measured: rules.Statistics = ()
     if operation.measures_tensor:
         measured = (statistics.tensor_amax(np.moveaxis(x, plan.axis, -1), dims, scheme.hadamard),)
@@ -68,11 +68,19 @@ def _tensor_wide(operation: Quantize, plan: Plan, operands: dict[str, Any]) -> t
     return None, rules.scale_for(scheme, (amax,), measured[0] if measured else None)
 
 
-def _delayed_scale(operands: dict[str, Any]) -> Scale:
-    latest = operands["history"][:1].view(np.uint32)
-    np.maximum(latest, statistics.tensor_amax(operands["x"]).view(np.uint32), out=latest)
-    multiplier = operands["multiplier"].reshape(1)
-    return Scale(multiplier, 1 / multiplier)
+def _delayed_scale(operation: Quantize, operands: dict[str, Any]) -> Scale:
+    amax, multiplier = statistics.tensor_amax(operands["x"]), operands["multiplier"].reshape(1)
+    if operation.is_of_delayed_layer:
+        operands["statistics"][:] = amax
+    else:
+        latest = operands["history"][:1].view(np.uint32)
+        np.maximum(latest, amax.view(np.uint32), out=latest)
+    if multiplier != 0 or "headroom_bits" not in operands:
+        return Scale(multiplier, 1 / multiplier)
+    if "amax" in operands:  # Of all the ranks that share the tensor.
+        amax = operands["amax"].astype(np.float32).reshape(1)
+    headroom = np.uint32(operands["headroom_bits"]).view(np.float32)
+    return rules.first_delayed_scale(operation.scheme, amax, headroom)
 
 
 def _noise(operands: dict[str, Any], axis: int) -> Noise | None:
@@ -88,10 +96,10 @@ class _Quantizer:
 
     def __init__(
         self,
+        operation: Quantize,
         plan: Plan,
         operands: dict[str, Any],
         fields: dict[str, Any],
-        searches: bool,
         tensor_amax: np.ndarray | None,
         tensor_scale: Scale | None,
     ) -> None:
@@ -103,7 +111,8 @@ class _Quantizer:
         self.blocking = Blocking.of(plan.scheme, self.x.shape[-1])
         self.noise = _noise(operands, plan.axis)
         self.tensor_amax, self.tensor_scale = tensor_amax, tensor_scale
-        self.searches, self.importance = searches, operands.get("importance")
+        self.searches, self.importance = operation.search, operands.get("importance")
+        self.shows_infinity = operation.is_of_delayed_layer
         self.given: tuple[Any, Any] = operands.get("given_scale"), operands.get("given_offset")
         self.given_grid: ScaleGrid | None = None
         if "given_scale" in operands:
@@ -221,6 +230,8 @@ class _Quantizer:
             self.restored[piece] = restored_values(codes, self.scheme, step, offset, piece, dtype)
 
     def _encode(self, piece: Piece, blocks: np.ndarray, scale: Scale) -> np.ndarray:
+        if self.shows_infinity:
+            blocks[np.isinf(blocks)] = np.nan
         if scale.center is not None:
             blocks -= spread(scale.center)
         blocks *= spread(scale.multiplier)

@@ -33,12 +33,17 @@ def rotate(values: np.ndarray, run: int, is_inverse: bool = False) -> None:
 
 
 def load_rotated(x: np.ndarray, piece: Piece, run: int) -> np.ndarray:
-    """A contiguous float32 copy. With a `run`, it is rotated and then rounded to the dtype of x."""
+    """A contiguous float32 copy. With a `run`, it is rotated and then rounded to the dtype of x,
+    where that can hold it.
+    """
     values = load(x, piece)
     if not run:
         return values
     rotate(values, run)
-    return values if x.itemsize > 2 else load(values.astype(x.dtype), ())
+    if x.itemsize > 2:
+        return values
+    rounded = load(values.astype(x.dtype), ())
+    return np.where(np.isinf(rounded), values, rounded) if x.dtype == np.float16 else rounded
 
 
 def rotate_array(task: Task, operands: dict[str, Any]) -> None:
@@ -47,8 +52,11 @@ def rotate_array(task: Task, operands: dict[str, Any]) -> None:
     x, restored = as_matrices(operands["x"]), as_matrices(operands["restored"])
 
     def rotate_piece(piece: Piece) -> None:
-        values = load(x, piece)
-        rotate(values, operation.hadamard, operation.is_inverse)
+        if operation.restored:
+            values = load(x, piece)
+            rotate(values, operation.hadamard, operation.is_inverse)
+        else:
+            values = load_rotated(x, piece, operation.hadamard)
         restored[piece] = values
 
     for_each(rotate_piece, cut_array(x, (1, operation.hadamard)))

@@ -95,6 +95,20 @@ def _fp8(scheme: Scheme, statistics: Statistics, tensor_amax: Any) -> Scale:
     return Scale(multiplier, 1 / multiplier)
 
 
+def delayed_multiplier(amax: Any, headroom: Any, epsilon: float, power_of_two: bool) -> np.ndarray:
+    """For a positive amax. `headroom` is the largest element, less any margin."""
+    multiplier = np.float32(headroom) / np.maximum(amax, np.float32(epsilon))
+    multiplier = np.clip(multiplier, SMALLEST_NORMAL, MAX)
+    return clear_mantissa(multiplier) if power_of_two else multiplier
+
+
+def first_delayed_scale(scheme: Scheme, amax: np.ndarray, headroom: Any) -> Scale:
+    """That of a cast with no history: what an update would make of its own amax."""
+    multiplier = delayed_multiplier(amax, headroom, scheme.epsilon, scheme.power_of_two)
+    multiplier = np.where(amax == 0, _ONE, multiplier)
+    return _checked(scheme, Scale(multiplier, 1 / multiplier), amax)
+
+
 def _mx(scheme: Scheme, statistics: Statistics, tensor_amax: Any) -> Scale:
     binade = (statistics[0].view(np.int32) + scheme.exponent_carry) >> 23
     exponent = np.minimum(np.maximum(binade - emax_of(scheme.element), 0), 254)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lowprec.core.operations import UpdateScale
 from lowprec.core.tasks import Task
-from lowprec.cpu.rules import MAX, SMALLEST_NORMAL, clear_mantissa
+from lowprec.cpu.rules import delayed_multiplier
 
 _DRAWING = threading.Lock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit it from a thread that it lacks.
@@ -25,11 +25,8 @@ def update_scale(task: Task, operands: dict[str, Any]) -> None:
     considered = history[:1] if operation.most_recent else history
     amax = considered.max(where=np.isfinite(considered), initial=0)
     if amax > 0:
-        multiplier = np.float32(operation.headroom) / max(amax, np.float32(operation.epsilon))
-        multiplier = np.clip(multiplier, SMALLEST_NORMAL, MAX)
-        operands["multiplier"][()] = (
-            clear_mantissa(multiplier) if operation.power_of_two else multiplier
-        )
+        rule = operation.headroom, operation.epsilon, operation.power_of_two
+        operands["multiplier"][()] = delayed_multiplier(amax, *rule)
     history[:] = np.roll(history, -1)
     history[0] = 0
 

@@ -18,6 +18,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 from jaxlib.xla_client import HloSharding, OpSharding
 
+from lowprec.core.hadamard import rotated_dtype
 from lowprec.core.layout import Shape
 from lowprec.core.operations import Amax, Operation, Quantize, Rotate
 from lowprec.core.tasks import Task
@@ -98,13 +99,14 @@ class _Spread(NamedTuple):
     def _with_amax(self, step: Step, operation: Quantize, inputs: Sequence[Any]) -> Sequence[Any]:
         """XLA finds each tensor's amax across the devices, and the shards are given it."""
         x, run, outputs = inputs[0], operation.scheme.hadamard, list[Any]()
-        given = (*operation.given, ("amax", operation.dtype))
+        dtype = rotated_dtype(operation.dtype) if run else operation.dtype
+        given = (*operation.given, ("amax", dtype))
         # Each direction has its own rotated values.
         for axes in [(axis,) for axis in operation.axes] if run else [operation.axes]:
             values = x
             if run:
                 values = jnp.moveaxis(x, axes[0], -1)
-                rotation = Step(Rotate(run, operation.dtype, operation.dtype), values.shape)
+                rotation = Step(Rotate(run, operation.dtype), values.shape)
                 (values,) = _typed(rotation, [values], self.run(rotation, [values]))
             own = step._replace(operation=dataclasses.replace(operation, axes=axes, given=given))
             cuts = step._replace(operation=dataclasses.replace(operation, axes=axes)).cuts

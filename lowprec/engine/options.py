@@ -12,12 +12,11 @@ from lowprec import interop
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_choice, check_flag, is_integer
 from lowprec.core.layout import HOST, SCALE_LAYOUTS, Shape, View
-from lowprec.core.operands import OPERANDS, Given
-from lowprec.dispatch.caching import constant
+from lowprec.core.operands import NUMBERS, TYPED, Given
 from lowprec.engine import arrays as array_options
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, device_label
-from lowprec.state import DelayedScaling, RandomState, check_seed
+from lowprec.state import DelayedScaling, RandomState, check_seed, float32_bits
 
 _INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 _SCALAR_DTYPES = (*dtypes.FLOATS, "bool", *_INTEGERS)
@@ -127,7 +126,7 @@ def read_operands(
     if isinstance(format, DelayedScaling):
         if options.batch_dims:
             raise ValueError("batch_dims is given with a DelayedScaling, which has only one scale")
-        named["multiplier"], named["history"] = format._bind(framework, device, fresh)
+        named |= format._operands(framework, device, fresh)
     if options.noop is not None:
         noop = _read_scalar(options.noop, "noop", framework, device)
         if isinstance(noop, float):
@@ -141,10 +140,8 @@ def read_operands(
     arrays: list[Any] = []
     integers: list[int] = []
     for name, value in named.items():
-        kind = OPERANDS[name].kind
-        is_typed = kind in ("scalar", "typed")
-        given.append((name, str(value.dtype).removeprefix("torch.") if is_typed else None))
-        (integers if kind == "number" else arrays).append(value)
+        given.append((name, str(value.dtype).removeprefix("torch.") if name in TYPED else None))
+        (integers if name in NUMBERS else arrays).append(value)
     return Operands(tuple(given), arrays, integers, is_skipped)
 
 
@@ -164,15 +161,9 @@ def _read_amax(
     if not isinstance(amax, float):
         return {"amax": amax}
     if framework.mutable:
-        return {"amax_bits": _float32_bits(amax)}
+        return {"amax_bits": float32_bits(amax)}
     # JAX compiles numbers in, so it is given data, and a new value compiles nothing.
-    return {"amax": np.full(stack, _float32_bits(amax), np.uint32).view(np.float32)}
-
-
-@constant
-def _float32_bits(amax: float) -> int:
-    with np.errstate(over="ignore"):
-        return int(np.float32(abs(amax)).view(np.uint32))
+    return {"amax": np.full(stack, float32_bits(amax), np.uint32).view(np.float32)}
 
 
 def as_float(number: Any) -> float:

@@ -68,7 +68,7 @@ def amax(x: Any, hadamard: int | None = None) -> Any:
 
 @constant
 def _rotating(run: int, dtype: str, restored: str | None, is_inverse: bool) -> Rotate:
-    return Rotate(run, dtypes.float_name(dtype, "the dtype of x"), restored or dtype, is_inverse)
+    return Rotate(run, dtypes.float_name(dtype, "the dtype of x"), restored, is_inverse)
 
 
 @prepared
@@ -80,5 +80,5 @@ def _prepare_rotate(framework: Framework, x: View, run: int, *settings: Any) -> 
 def rotate(
     framework: Framework, x: Any, run: int, dtype: str | None = None, is_inverse: bool = False
 ) -> Any:
-    """Along the last axis, as a format with `hadamard=run` does, and rounded to `dtype` or x's."""
+    """Along the last axis. With no `dtype`, the values that a format with `hadamard=run` sees."""
     return _prepare_rotate(framework, framework.describe(x), run, dtype, is_inverse).run([x])[0]

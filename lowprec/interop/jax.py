@@ -162,8 +162,10 @@ class Jax(Framework):
 
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
         def allocate() -> list[Any]:
-            with jax.default_device(_jax_device(device)):
-                return [jnp.zeros(*field) for field in fields]
+            # Work on an array that is not committed to its device moves to the default one.
+            place = _jax_device(device)
+            place = None if place == jax.local_devices()[0] else place
+            return [jnp.zeros(*field, device=place) for field in fields]
 
         return allocate
 

@@ -5,9 +5,11 @@ from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.runtime.availability import device_name, import_cupy, why_unavailable
 from lowprec.kernels.runtime.compiler import gpu_of
 from lowprec.kernels.runtime.launcher import Launcher, is_capturing
+from lowprec.kernels.runtime.mirror import Mirror
 
 __all__ = [
     "Launcher",
+    "Mirror",
     "device_name",
     "gpu_of",
     "import_cupy",

@@ -118,17 +118,25 @@ class Linear(nn.Linear, Stateful):
         if weight.is_meta:
             return functional.linear(input, weight, bias)
         dtype = _product_dtype(input, weight)
+        if input.is_nested:
+            raise TypeError(
+                "input is a nested tensor. If nn.TransformerEncoder made it, call swap_linear on "
+                "the whole encoder, or set its use_nested_tensor to False"
+            )
         if input.ndim == 0 or input.shape[-1] != weight.shape[1]:
             raise ValueError(
                 f"input has shape {tuple(input.shape)}; its last size must be {weight.shape[1]}"
             )
         settings: tuple[str, ...] = self._formats
-        state = {}
+        state, kept = {}, self._kept
         if self._recipe is not None:
-            if "delayed" in self._options and self.training and not torch.compiler.is_compiling():
-                steps.follow_weight(self)
-            settings, state = self._settings(), self._state_tensors()
-        cast = () if self._kept is None else self._kept.fresh(self)
+            is_delayed = self._takes_steps()
+            if is_delayed and not (self.training or torch.is_grad_enabled()):
+                is_delayed, kept = False, None  # No step follows an evaluation to correct a scale.
+            is_first = is_delayed and not torch.compiler.is_compiling() and steps.begin_call(self)
+            settings = self._settings(is_delayed) + ("first",) * is_first
+            state = self._state_tensors()
+        cast = () if kept is None else kept.fresh(self)
         if self._is_straight_through():
             weight = _with_gradient_of(weight, cast[0]) if cast else self._round_weight()
             return functional.linear(self._round_input(input), weight, bias)
@@ -175,7 +183,7 @@ class Linear(nn.Linear, Stateful):
             return []
         if self._is_straight_through():
             return [self._round_weight().detach()]
-        settings = (*self._formats, *self._options)
+        settings = self._settings(self._takes_steps())
         if hasattr(weight, "placements"):
             weight, settings = weight.to_local(), settings + parallel.weight_settings(weight)
         return training.cast_weight(weight, settings, self._state_tensors())
@@ -185,13 +193,21 @@ class Linear(nn.Linear, Stateful):
         peers = self._peers
         return peers.groups if peers.groups and peers.in_lockstep and self.training else ()
 
-    def _settings(self) -> tuple[str, ...]:
-        words = [*self._formats, *self._options]
-        if "delayed" in self._options and (self.training or torch.is_grad_enabled()):
-            words.append("recording")
+    def _takes_steps(self) -> bool:
+        """Nothing would update the delayed scales of a frozen layer, so it measures instead."""
+        return "delayed" in self._options and self.weight.requires_grad
+
+    def _settings(self, is_delayed: bool) -> tuple[str, ...]:
+        words, groups = [*self._formats, *self._options], self._lockstep_groups()
+        if is_delayed:
+            if (groups or hasattr(self.weight, "placements")) and not self._has_stepped:
+                words.append("starting")
+        elif "delayed" in words:
+            words.remove("delayed")
+            groups = ()  # Such a layer may run on some ranks alone.
         if "stochastic" in self._options:
             words += self._peers.noise
-        for group in self._lockstep_groups():
+        for group in groups:
             words += ["x=" + group, "dy=" + group]
         return tuple(words)
 

@@ -10,7 +10,8 @@ first, and then any of these:
 | `rank=3/8/GROUP`    | A place in a group, which has a part in choosing the noise.     |
 | `alike=GROUP`       | Its ranks do the same work, so they take the same noise.        |
 | `delayed`           | The state has a `multiplier` and a `history` for each matrix.   |
-| `recording`         | Each cast raises its history's first entry.                     |
+| `starting`          | Delayed scales may be unset, so ranks still share each amax.    |
+| `first`             | No call has come before this one in its step.                   |
 | `x=NAME`            | The ranks of that process group share the amax of x.            |
 """
 
@@ -45,7 +46,7 @@ class Plan(NamedTuple):
     backward: str
     sources: dict[str, list[Source]]  # Of each matrix that comes with more than itself.
     recorded: tuple[list[str], list[str]]  # The history for each amax, forward and backward.
-    is_recording: bool
+    checks_weight: bool  # Whether it looks for a change of the weight within a step.
     saves_x: bool = False  # As it is, like the next.
     saves_w: bool = False
     needs_dx: bool = False
@@ -78,7 +79,7 @@ def _sources(
         formats["columns"] = dataclasses.replace(formats["rows"], hadamard=int(length))  # type: ignore[call-arg]
     state = ["multiplier"] * ("delayed" in settings)
     may_measure = formats["rows"]._scheme.needs_tensor_amax and not state
-    groups = _values(settings, matrix) * may_measure
+    groups = _values(settings, matrix) * (may_measure or "starting" in settings)
     state += ["draw"] * (matrix == "dy" and "stochastic" in settings)
     # Each direction of a rotated format has its own amax.
     is_split = formats["rows"] != formats["columns"] or (groups and formats["rows"].hadamard)
@@ -160,7 +161,7 @@ def plan_layer(
         text(_words(dy) + x_saved + w_saved + rank, ["dx"] * needs_dx + ["dw"] * needs_dw),
         _unusual({"x": x, "w": w, "dy": dy}),
         (_histories(*x, *w * (not is_weight_cast)), _histories(*dy, *w * saves_w)),
-        "recording" in settings,
+        "first" not in settings,
         saves_x,
         saves_w,
         needs_dx,

@@ -25,9 +25,11 @@ from lowprec.interop.torch import DTYPES, FRAMEWORK, is_current, signature_check
 from lowprec.products.pytorch.cublas import ALIGNMENT
 from lowprec.products.pytorch.scaled import product_of
 from lowprec.quantized import Header, Placement, QuantizedArray, placement_of
+from lowprec.state import float32_bits
 from lowprec.torch.outlines import AXES, FACTORS, outline_of, stored_shapes
 
-_OPERANDS = ("amax", "multiplier", "history", "draw")
+_OPERANDS = ("amax", "multiplier", "draw")
+_AMAX = Field((1,), "float32")
 _RECENT_STAGES = 12  # More than the shapes of layer in most models.
 
 
@@ -64,10 +66,8 @@ class _Stage:
             )
         shapes = stored_shapes(outline, [view.shape for view in views])
         placements, spans, fields = {}, dict(outline.inputs), list[Field]()
-        self._recorded = len(outline.delayed)
-        for source in outline.delayed:
-            spans[f"{source}.history"] = slice(len(views), len(views) + 1)
-            views += (View("float32", (1,), (1,), self._device),)
+        last_factors = [outline.casts[source][-1] for source in outline.delayed]
+        amaxes = list[int]()
         for name, shape in shapes.items():
             if name not in outline.formats:
                 spans[name] = spans[name.partition(".")[0]]
@@ -80,15 +80,21 @@ class _Stage:
                 start = len(views) + len(fields)
                 fields += placements[name].plan.fields.values()
                 spans[name] = slice(start, len(views) + len(fields))
+                if name in last_factors:
+                    amaxes.append(len(views) + len(fields))
+                    fields.append(_AMAX)
 
         requests, self._read, self._numbers = [], list[int](), list[int]()
         for source, factors in outline.casts.items():
             places = {n: spans[key].start for n in _OPERANDS if (key := f"{source}.{n}") in spans}
             given = [_given(name, views[place]) for name, place in places.items()]
+            x, format = spans[source].start, outline.formats[factors[0]]
+            if "multiplier" in places:
+                given.append(("headroom_bits", None))
+                self._numbers.append(float32_bits(format._scheme.element.largest))
             if "draw" in places:
                 given.append(("tensor_index", None))
                 self._numbers.append(outline.rank)
-            x, format = spans[source].start, outline.formats[factors[0]]
             axes = tuple([AXES[factor.partition(".")[2]] for factor in factors])
             cast = plan_cast(FRAMEWORK, views[x], format, axes, "gemm", tuple(given))
             requests.append(cast.request)
@@ -107,7 +113,7 @@ class _Stage:
                 product = functools.partial(_multiply_dense, pair, dtype)
             self._products.append((product, spans[a], spans[b]))
             results.append(Field((shapes[a][0], shapes[b][0]), dtype))
-        self._kept = [n for name in outline.kept for n in _places(spans[name])]
+        self._kept = [n for name in outline.kept for n in _places(spans[name])] + amaxes
 
         self._gemms: Any = [getattr(each, "direct", None) for each, _, _ in self._products]
         self._launcher = self._cast and self._cast.launcher
@@ -115,11 +121,6 @@ class _Stage:
             self._lay_out(views, fields, results)
         else:
             self._gemms = None
-        self.run = self._run_recording if self._recorded else self._by_address
-
-    def _run_recording(self, tensors: list[Tensor]) -> list[Tensor]:
-        amaxes = [tensors[0].new_zeros(1, dtype=torch.float32) for _ in range(self._recorded)]
-        return self._by_address(tensors + amaxes) + amaxes
 
     def _by_tensor(self, tensors: list[Tensor]) -> list[Tensor]:
         row = list(tensors)
@@ -150,8 +151,8 @@ class _Stage:
             for n, (_, a, b) in enumerate(self._products)
         ]
 
-    def _by_address(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Where the products need nothing padded or dequantized."""
+    def run(self, tensors: list[Tensor]) -> list[Tensor]:
+        """By address, where the products need nothing padded or dequantized."""
         if self._gemms is None:
             return self._by_tensor(tensors)
         row = FRAMEWORK.addresses(tensors, self._needed)
@@ -206,7 +207,7 @@ def _fake(text: str, tensors: list[Tensor]) -> list[Tensor]:
     for name in outline.kept:
         scheme = outline.formats[name]._scheme
         fields += make_plan(scheme, stored[name], -1, "gemm").fields.values()
-    fields += [((1,), "float32")] * len(outline.delayed)
+    fields += [_AMAX] * len(outline.delayed)
     return [tensors[0].new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in fields]
 
 

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.recipes import Recipe
+from lowprec.state import is_unset
 from lowprec.torch import parallel, steps
 from lowprec.torch.parallel import Peers
 from lowprec.torch.rounding import Rounding
+from lowprec.torch.training import unset_scales
 
 ROLES = {"x": "input", "w": "weight", "dy": "gradient"}
 
@@ -18,7 +20,7 @@ def _first_state(recipe: Recipe) -> dict[str, tuple[str, Tensor]]:
     state, like = {}, dict[str, Any](dtype=torch.float32, device="cpu")
     for matrix, role in ROLES.items():
         if recipe.history and getattr(recipe, role) is not None:
-            state[f"{matrix}.multiplier"] = f"{role}_multiplier", torch.ones((), **like)
+            state[f"{matrix}.multiplier"] = f"{role}_multiplier", torch.zeros((), **like)
             state[f"{matrix}.history"] = f"{role}_amaxes", torch.zeros(recipe.history, **like)
     if recipe.stochastic:
         seed = int(torch.randint(2**63 - 1, (), device="cpu"))
@@ -37,6 +39,7 @@ class Stateful(nn.Module):
     _kept: steps.KeptWeight | None = None
     _weight_version: int | None = None  # As this step has seen it, with delayed scales.
     _calls_in_step = 0
+    _has_stepped = False  # Whether its delayed scales were ever updated. All ranks agree on it.
     _other_weight = 0  # The id of the one that FSDP2 has set aside, which the optimizer may hold.
 
     def _clear(self) -> None:
@@ -44,6 +47,7 @@ class Stateful(nn.Module):
             delattr(self, name)
         self._state = {}
         self._roundings = {}
+        self._has_stepped = False
         self._begin_step()
 
     def _start(self, recipe: Recipe) -> None:
@@ -111,15 +115,25 @@ class Stateful(nn.Module):
         super()._save_to_state_dict(*arguments)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """A checkpoint with none of the state, as a dense model's is, leaves it as it is."""
+        """A checkpoint may have none of the state, as a dense model's does."""
         own = {prefix + name: getattr(self, name) for name in self._state.values()}
         if own and own.keys().isdisjoint(state_dict):
             state_dict = {**state_dict, **own}
+            if prefix + "weight" in state_dict:  # The scales were those of another model.
+                unset_scales(self._state_tensors())
         was_meta = self.weight.is_meta
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._begin_step()
+        self._unset_first_scales()
         if was_meta:
             self._move_state(self.weight.device)
+
+    def _unset_first_scales(self) -> None:
+        """Earlier releases stored a scale that no step had set as 1."""
+        state = self._state_tensors()
+        for matrix in ROLES:
+            if (multiplier := state.get(f"{matrix}.multiplier")) is not None:
+                multiplier.masked_fill_(is_unset(multiplier, state[f"{matrix}.history"]), 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no part in the process groups or the `reuse_weights` of its original."""
@@ -131,3 +145,5 @@ class Stateful(nn.Module):
         super().__setstate__(members)
         if any(key.endswith("history") for key in self._state):
             steps.watch(self)
+            if "_has_stepped" not in members:
+                self._unset_first_scales()

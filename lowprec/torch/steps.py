@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import gc
 import inspect
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,10 +19,10 @@ from lowprec.interop.torch import FRAMEWORK
 from lowprec.state import DelayedScaling
 from lowprec.torch.parallel import is_layer, layers_of, mesh_groups
 from lowprec.torch.plans import MATRICES
+from lowprec.torch.training import unset_scales
 
 _MOST_CALLS_IN_STEP = 512  # More micro-batches than this suggest that no step was noticed.
 _watched: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # In order.
-_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def watch(layer: nn.Module) -> None:
@@ -39,10 +37,6 @@ def _hook_optimizers() -> None:
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
-    if optimizer not in _optimizers:
-        _optimizers.add(optimizer)
-        if any(each._peers.groups and not _trained(each) for each in filter(is_layer, _watched)):
-            gc.collect()  # A dead model's frozen layers must be gone on all ranks, not on some.
     layers = list(filter(is_layer, _watched))
     for layer in layers:
         layer._forget_weight()
@@ -50,34 +44,28 @@ def _after_step(optimizer: Any, *_: Any) -> None:
     if not layers or _is_inner(optimizer):
         return
     own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-    layers = [each for each in layers if not (ids := _trained(each)) or not own.isdisjoint(ids)]
+    layers = [each for each in layers if own & {*map(id, each.parameters()), each._other_weight}]
     if torch._C._current_graph_task_id() == -1:
         _update(layers)
     else:  # An optimizer within the backward pass, which may yet recompute these layers.
         torch.autograd.Variable._execution_engine.queue_callback(lambda: _update(layers))
 
 
-def _trained(layer: Any) -> list[int]:
-    """A layer with no such parameter has no optimizer of its own, and follows any."""
-    ids = [id(parameter) for parameter in layer.parameters() if parameter.requires_grad]
-    return ids and [*ids, layer._other_weight]
+def begin_call(layer: Any) -> bool:
+    """Count an eager call of a delayed layer, and say whether it is surely its step's first.
 
-
-def follow_weight(layer: Any) -> None:
-    """A weight that has changed in place shows that a step was taken with no optimizer."""
+    A weight that has changed in place shows that a step was taken with no optimizer.
+    """
     weight = layer.weight
     if weight.is_cuda and torch.cuda.is_current_stream_capturing():
-        return  # Every replay would update the scales again.
+        return False  # Every replay would update the scales again.
     if layer._peers.in_lockstep and torch._C._current_graph_task_id() == -1:
         end_unseen_step(layer)
         vars(layer)["_weight_version"] = None if weight.is_inference() else weight._version
     vars(layer)["_calls_in_step"] = layer._calls_in_step + 1
     if layer._calls_in_step == _MOST_CALLS_IN_STEP:
-        warnings.warn(
-            f"a layer has run {_MOST_CALLS_IN_STEP} times with the same delayed scales; if steps "
-            "were taken meanwhile, call lowprec.torch.update_scales(model) after each",
-            stacklevel=1,
-        )
+        unset_scales(layer._state_tensors())
+    return layer._calls_in_step == 1
 
 
 def end_unseen_step(layer: Any) -> None:
@@ -118,6 +106,7 @@ def _update(layers: Iterable[Any]) -> None:
                 scaling = format, state[f"{matrix}.multiplier"], history
                 alike.setdefault((groups, history.device), []).append(scaling)
                 layer._begin_step()
+                vars(layer)["_has_stepped"] = True
     for (groups, _), scalings in alike.items():
         if groups:
             latest = [history[:1] for _, _, history in scalings]

@@ -12,12 +12,11 @@ from lowprec.checkpoints.notices import warn
 from lowprec.formats import Format
 from lowprec.recipes import Recipe
 from lowprec.torch.arguments import check_model
+from lowprec.torch.fused_paths import unfuse
 from lowprec.torch.linear import DEFAULT_FORMAT, Linear, choose_casts
 from lowprec.torch.models import choosing, kinds, trained
 from lowprec.torch.models.choosing import Place
 from lowprec.torch.models.modules import Packed
-
-_HOOKED = "accelerate's hook calls its old forward; give a recipe in place of a format"
 
 
 def swap_linear(
@@ -41,9 +40,11 @@ def swap_linear(
     casts = choose_casts(format, weight_format, gradient_format, recipe)
     patterns = [skip] if isinstance(skip, str) else list(skip)
     if isinstance(casts, Recipe) and casts.weight and casts == Recipe(None, casts.weight, None):
-        warn(_swap_as_served(model, casts, patterns))
+        warnings = _swap_as_served(model, casts, patterns)
     else:
-        warn(_swap_layers(model, casts, patterns))
+        warnings = _swap_layers(model, casts, patterns)
+    unfuse(model)
+    warn(warnings)
     return model
 
 
@@ -55,9 +56,7 @@ def _swap_layers(model: nn.Module, casts: Any, patterns: list[str]) -> list[str]
         if module in skipped:
             continue
         if type(module) in (nn.Linear, Linear):
-            if isinstance(casts, Recipe):
-                kinds.recast(module, Linear)
-            module.__class__ = Linear
+            kinds.recast(module, Linear)
             module._use(casts)
         else:
             trained.stop(module)
@@ -99,8 +98,7 @@ def _no_match(model: nn.Module, pattern: str) -> ValueError:
 def _why_left(path: str, place: Place) -> str | None:
     module = place.module
     if type(module) is Linear:
-        old = vars(module).get("_old_forward")
-        return _HOOKED if getattr(old, "__func__", None) is nn.Linear.forward else None
+        return None
     if isinstance(module, Packed):
         return "packed already"
     if isinstance(module, nn.Embedding):

@@ -90,10 +90,22 @@ def _record(outputs: list[Tensor], histories: list[str], plan: Plan, state: Stat
     """The outputs without the amaxes at their end. A repeated cast records nothing new."""
     count = len(outputs) - len(histories)
     for key, amax in zip(histories, outputs[count:], strict=True):
-        # A graph's backward pass casts the weight again, and may not change what it saved.
-        if plan.is_recording and not (key == "w.history" and histories is plan.recorded[1]):
-            state[key][:1].clamp_(min=amax)
+        latest = state[key][:1]
+        if key == "w.history":
+            # A graph's backward pass casts the weight again, and may not change what it saved.
+            if histories is plan.recorded[1]:
+                continue
+            if plan.checks_weight:  # One that has changed shows a step that updated no scale.
+                unset_scales(state, ((latest != amax) & (latest != 0))[0])
+        latest.clamp_(min=amax)
     return outputs[:count]
+
+
+def unset_scales(state: State, condition: Tensor | None = None) -> None:
+    """Have a layer's delayed casts measure their inputs until the next update."""
+    for key, tensor in state.items():
+        if key.endswith("multiplier"):
+            tensor.zero_() if condition is None else tensor.masked_fill_(condition, 0)
 
 
 @contextlib.contextmanager
@@ -158,11 +170,6 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         saved = *gates.cast(saved[:factors], plan.gated, -2), *saved[factors:]
     outputs = stages.run(plan.backward, [*_inputs(dy, "dy", plan, state), *saved])
     if state:
-        if dy.dtype == torch.float16 and "dy.history" in (histories := plan.recorded[1]):
-            # A delayed cast saturates, and would hide an overflow from the loss scaler.
-            zero_or_nan = outputs[histories.index("dy.history") - len(histories)] * 0
-            for gradient in outputs[: -len(histories)]:
-                gradient[:1, :1].add_(zero_or_nan)
         outputs = _record(outputs, plan.recorded[1], plan, state)
         if "dy.draw" in state:  # Only here, so that a recomputed forward pass cannot move it on.
             state["dy.draw"][1:].add_(1)

@@ -127,6 +127,8 @@ template <Dtype TYPE> struct Chunk {
 };
 using Input = Chunk<INPUT>;
 using Output = Chunk<OUTPUT>;
+// What is quantized: the input, or its rotation, which float16 might not hold.
+using Values = Chunk<HADAMARD && INPUT == FLOAT16 ? FLOAT32 : INPUT>;
 
 inline i64 step_of(const Number* strides) { return ALIGNED ? 1 : strides[0].value; }
 

@@ -31,6 +31,8 @@ struct Operands {
     }
 
     bool is_noop() const { return NOOP >= 0 && scalar(NOOP, NOOP_DTYPE) != 0; }
+
+    bool has_delayed_scale() const { return MULTIPLIER >= 0 && *array<float>(MULTIPLIER) != 0; }
 };
 
 // Index is 64 bits wide where a job needs it, and otherwise 32, which halves the arithmetic.

@@ -1,8 +1,12 @@
 """Quantizing a chunk, whichever kernel found it and its block's statistics."""
 
 QUANTIZER = r"""
-constexpr bool DELAYED = HISTORY >= 0, FAKE = RESTORED >= 0, STORES_SCALES = !FAKE && !PER_TENSOR;
-static_assert(!DELAYED || (PER_TENSOR && MULTIPLIER >= 0), "a delayed scale covers the tensor");
+constexpr bool FAKE = RESTORED >= 0, STORES_SCALES = !FAKE && !PER_TENSOR;
+// A delayed cast records its amax in the history, or for a training layer in an output.
+constexpr bool DELAYED = MULTIPLIER >= 0, OF_DELAYED_LAYER = DELAYED && HISTORY < 0;
+constexpr int RECORD = OF_DELAYED_LAYER ? STATISTICS : HISTORY;
+static_assert(!DELAYED || (PER_TENSOR && RECORD >= 0), "a delayed scale covers the tensor");
+static_assert(HEADROOM_BITS < 0 || AMAX >= 0 || STATISTICS >= 0, "a first scale needs an amax");
 static_assert(!(PER_TENSOR || HAS_GLOBAL_SCALE) || DELAYED || AMAX_BITS >= 0 || AMAX >= 0 ||
                   STATISTICS >= 0 || (PER_TENSOR && GIVEN_SCALE >= 0),
               "a tensor-wide scale needs an amax");
@@ -11,7 +15,7 @@ static_assert(!SEARCHES || !(PER_TENSOR || LONG_BLOCKS), "a search sees all of i
 static_assert(!LONG_BLOCKS || STATISTICS >= 0, "long blocks need an earlier pass");
 
 // These scales are never negative, so FP4's signs can be read from the input, two at a time.
-constexpr bool SIGNS_IN_PAIRS = Input::PAIRED && Floats::IS_E2M1 && !STOCHASTIC && !HAS_FP4 &&
+constexpr bool SIGNS_IN_PAIRS = Values::PAIRED && Floats::IS_E2M1 && !STOCHASTIC && !HAS_FP4 &&
                                 (SCALE_IS_E8M0 || HAS_GLOBAL_SCALE);
 constexpr bool MAGNITUDES_IN_PAIRS = INPUT == BFLOAT16 && SCALE_IS_E8M0 && ARCH >= 80;
 
@@ -27,8 +31,15 @@ struct Quantizer {
     explicit Quantizer(const Job& job, Index first_amax = 0)
         : job(job), noise_source(NoiseSource::of(job.operands)), first_amax(first_amax) {
         if (KIND == TABLE) Levels::prepare();
-        if (DELAYED) tensor_scale = from_multiplier(*job.operands.array<float>(MULTIPLIER));
+        if (DELAYED) tensor_scale = delayed_scale();
         else if (!STACKED) take_amax_of(0);
+    }
+
+    Scale delayed_scale() const {
+        if (HEADROOM_BITS < 0 || job.operands.has_delayed_scale())
+            return from_multiplier(*job.operands.array<float>(MULTIPLIER));
+        float amax = tensor_amax(0), headroom = float_of(job.operands.number(HEADROOM_BITS));
+        return checked(from_multiplier(amax == 0 ? 1 : delayed_multiplier(amax, headroom)), {amax});
     }
 
     // The quantizer for a chunk. It differs from this one only where tensors are stacked.
@@ -100,10 +111,12 @@ struct Quantizer {
     }
 
     template <typename S>
-    Codes encode(const Input& chunk, const Scale& scale, const Place& place) const {
+    Codes encode(const Values& chunk, const Scale& scale, const Place& place) const {
         float values[WIDTH], noise[WIDTH];
         if (STOCHASTIC) noise_source.fill<S>(noise, job, place);
         for (int i = 0; i < WIDTH; i++) values[i] = (chunk[i] - scale.center) * scale.multiplier;
+        if (OF_DELAYED_LAYER)  // Infinity becomes NaN, and nothing else changes.
+            for (int i = 0; i < WIDTH; i++) values[i] = fmaf(chunk[i], 0, values[i]);
         Codes codes;
         #pragma unroll
         for (int i = 0; i < WIDTH; i += 4) {

@@ -44,13 +44,24 @@ inline Chunk<TYPE> rotated(float (&values)[WIDTH], bool is_wanted) {
 }
 
 // What the format quantizes in place of a chunk of x. Every lane of the warp must call it.
-template <typename S> inline Input rotated(const Job& job, const Place& place, const Input& chunk) {
-    if constexpr (HADAMARD > 0) {
+template <typename S, Dtype TYPE>
+inline Values rotated(const Job& job, const Place& place, const Chunk<TYPE>& chunk) {
+    if constexpr (HADAMARD == 0) {
+        return chunk;
+    } else {
         float values[WIDTH];
         for (int i = 0; i < WIDTH; i++) values[i] = chunk[i];
         rotate_run<false>(values);
-        if (is_rotated<S>(job, place)) return Input::of<false>(values);
+        bool is_wanted = is_rotated<S>(job, place);
+        Chunk<TYPE> rounded = chunk;
+        if (is_wanted) rounded = Input::of<false>(values);
+        if constexpr (TYPE != FLOAT16) {
+            return rounded;
+        } else {  // A value that would overflow is left unrounded.
+            for (int i = 0; i < WIDTH; i++)
+                if (!is_wanted || is_finite(rounded[i])) values[i] = rounded[i];
+            return Values::of<false>(values);
+        }
     }
-    return chunk;
 }
 """

@@ -48,10 +48,11 @@ struct Span {
 // A thread's share of x. All loads are issued before any is used.
 struct Share {
     Span spans[SPANS];
-    Input chunks[SPANS][CHUNKS];
+    Input loaded[SPANS][CHUNKS];
+    Values chunks[SPANS][CHUNKS];
 
     auto fused(const Job& job) {
-        auto chunk = [this](int i) -> Input& { return chunks[i / CHUNKS][i % CHUNKS]; };
+        auto chunk = [this](int i) -> Input& { return loaded[i / CHUNKS][i % CHUNKS]; };
         auto place = [this](int i) { return spans[i / CHUNKS].place(i % CHUNKS); };
         return fuser<SPANS * CHUNKS>(job, chunk, place);
     }
@@ -62,13 +63,13 @@ struct Share {
         for (int s = 0; s < SPANS; s++) {
             spans[s] = Span(job, block, s), spans[s].start += skip;
             #pragma unroll
-            for (int c = 0; c < CHUNKS; c++) chunks[s][c] = load_input(job, spans[s].place(c));
+            for (int c = 0; c < CHUNKS; c++) loaded[s][c] = load_input(job, spans[s].place(c));
         }
         fused(job).run();
         #pragma unroll
         for (int i = 0; i < SPANS * CHUNKS; i++) {
-            Input& chunk = chunks[i / CHUNKS][i % CHUNKS];
-            chunk = rotated<Straight>(job, spans[i / CHUNKS].place(i % CHUNKS), chunk);
+            int s = i / CHUNKS, c = i % CHUNKS;
+            chunks[s][c] = rotated<Straight>(job, spans[s].place(c), loaded[s][c]);
         }
     }
 
@@ -89,15 +90,22 @@ struct Share {
 """
 
 MEASURE = r"""
+static_assert(ROUNDS == 1 || !(LONG_BLOCKS || STACKED || ROW_TEAM), "rounds share one amax");
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     measure_rows(const __grid_constant__ JobTable table) {
     // Backwards, so that the pass after this one finds the start of x still in the L2 cache.
     u32 block = gridDim.x - 1 - blockIdx.x;
     const Job& job = table.find(block);
-    if (job.operands.is_noop()) return;
-    Share share(job, block);
-    if (!LONG_BLOCKS && !STACKED)
-        return publish_tensor_amax(share.of_all(), job.operands.array<u32>(STATISTICS));
+    if (job.operands.is_noop() || job.operands.has_delayed_scale()) return;
+    Share share(job, block * ROUNDS);
+    if (!LONG_BLOCKS && !STACKED) {
+        Statistics statistics = share.of_all();
+        #pragma unroll 1
+        for (int round = 1; round < ROUNDS; round++)
+            statistics.merge(Share(job, block * ROUNDS + round).of_all());
+        return publish_tensor_amax(statistics, job.operands.array<u32>(STATISTICS));
+    }
     #pragma unroll
     for (int s = 0; s < SPANS; s++) {
         Statistics statistics = share.of_span(s);
@@ -174,7 +182,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
         cast_span(quantizer, share, s, scale);
     }
     quantizer.store_tensor_wide<Straight>(block);
-    if (DELAYED) publish_tensor_amax(share.of_all(), job.operands.array<u32>(HISTORY));
+    if (DELAYED) publish_tensor_amax(share.of_all(), job.operands.array<u32>(RECORD));
 }
 """
 
@@ -239,6 +247,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int i = 0; i < SPANS * CHUNKS; i++) {
         Place place = Span(job, block, i / CHUNKS).place(i % CHUNKS);
         Input chunk = load_input(job, place);
+        if (AS_QUANTIZED) {
+            store_values(job, place, rotated<Straight>(job, place, chunk));
+            continue;
+        }
         float values[WIDTH];
         for (int j = 0; j < WIDTH; j++) values[j] = chunk[j];
         bool is_wanted = is_rotated<Straight>(job, place);

@@ -60,7 +60,7 @@ struct Search {
 
     // Every lane of the warp must call it.
     template <typename S>
-    Sample sample(const Job& job, const Place& place, const Input& chunk) const {
+    Sample sample(const Job& job, const Place& place, const Values& chunk) const {
         Sample sample;
         sample.count = place.count;
         #pragma unroll

@@ -1,5 +1,13 @@
 """Moving on the state of delayed scaling and of stochastic rounding."""
 
+RULE = r"""
+// For a positive amax. `headroom` is the largest element, less any margin.
+inline float delayed_multiplier(float amax, float headroom) {
+    float multiplier = fminf(fmaxf(headroom / fmaxf(amax, EPSILON), SMALLEST_NORMAL), FLOAT32_MAX);
+    return float_of(bits_of(multiplier) & (POWER_OF_TWO ? 0xFF800000 : ~0u));
+}
+"""
+
 UPDATE_SCALE = r"""
 struct Arguments {
     Operands operands;
@@ -24,10 +32,7 @@ extern "C" __global__ void update_scale(const __grid_constant__ Arguments argume
     __syncthreads();
     if (threadIdx.x != 0) return;
     for (float other : each) amax = fmaxf(amax, other);
-    if (amax == 0) return;
-    float multiplier = fminf(fmaxf(HEADROOM / fmaxf(amax, EPSILON), SMALLEST_NORMAL), FLOAT32_MAX);
-    *arguments.operands.array<u32>(MULTIPLIER) =
-        bits_of(multiplier) & (POWER_OF_TWO ? 0xFF800000 : ~0u);
+    if (amax > 0) *arguments.operands.array<float>(MULTIPLIER) = delayed_multiplier(amax, HEADROOM);
 }
 """
 

@@ -43,22 +43,22 @@ struct Statistics {
     }
 };
 
-template <Extreme WHICH> inline float extreme_of(const Input& chunk) {
+template <Extreme WHICH, Dtype TYPE> inline float extreme_of(const Chunk<TYPE>& chunk) {
     auto ranked = [](float value) {
         return WHICH == LARGER ? value : WHICH == SMALLER ? -value : fabsf(value);
     };
-    if constexpr (Input::PAIRED && ARCH >= 86) {
+    if constexpr (Chunk<TYPE>::PAIRED && ARCH >= 86) {
         u32 pair = chunk.words[0];
-        for (int i = 1; i < Input::WORDS; i++)
-            pair = extreme_of_pairs<INPUT, WHICH>(pair, chunk.words[i]);
-        return max_or_nan(ranked(widen<INPUT>(pair, 0)), ranked(widen<INPUT>(pair, 1)));
+        for (int i = 1; i < Chunk<TYPE>::WORDS; i++)
+            pair = extreme_of_pairs<TYPE, WHICH>(pair, chunk.words[i]);
+        return max_or_nan(ranked(widen<TYPE>(pair, 0)), ranked(widen<TYPE>(pair, 1)));
     }
     float top = ranked(chunk[0]);
     for (int i = 1; i < WIDTH; i++) top = max_or_nan(top, ranked(chunk[i]));
     return top;
 }
 
-inline Statistics measure(const Input& chunk, const Place& place) {
+template <Dtype TYPE> inline Statistics measure(const Chunk<TYPE>& chunk, const Place& place) {
     Statistics statistics = Statistics::of_nothing();
     if (!HAS_OFFSET) {
         statistics.top[0] = extreme_of<LARGER_MAGNITUDE>(chunk);  // A missing chunk is zeros.

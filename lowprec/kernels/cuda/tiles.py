@@ -58,7 +58,7 @@ struct Tile {
         fuser<DEPTH>(job, [&](int i) -> Input& { return chunks[i]; }, source).run();
     }
 
-    template <typename S> void rotate(Input (&chunks)[DEPTH], const Input (&loaded)[DEPTH]) const {
+    template <typename S> void rotate(Values (&chunks)[DEPTH], const Input (&loaded)[DEPTH]) const {
         #pragma unroll
         for (int i = 0; i < DEPTH; i++) chunks[i] = rotated<S>(job, place<S>(i), loaded[i]);
     }
@@ -121,8 +121,8 @@ inline void merge_along_row(Statistics& statistics) {
         statistics.merge_lane(first + (member + distance) % TEAM);
 }
 
-template <typename S>
-inline Statistics measure_all(const Tile& tile, const Input (&chunks)[DEPTH]) {
+template <typename S, Dtype TYPE>
+inline Statistics measure_all(const Tile& tile, const Chunk<TYPE> (&chunks)[DEPTH]) {
     Statistics statistics = Statistics::of_nothing();
     #pragma unroll
     for (int i = 0; i < DEPTH; i++) statistics.merge(measure(chunks[i], tile.place<S>(i)));
@@ -133,7 +133,7 @@ inline Statistics measure_all(const Tile& tile, const Input (&chunks)[DEPTH]) {
 MEASURE = r"""
 template <typename S> inline void publish_side(const Tile& tile, const Input (&loaded)[DEPTH]) {
     const Job& job = tile.job;
-    Input chunks[DEPTH];
+    Values chunks[DEPTH];
     tile.rotate<S>(chunks, loaded);
     u32* amaxes = job.operands.array<u32>(STATISTICS) + first_amax<S>(job);
     if (!LONG_BLOCKS && !STACKED) return publish_tensor_amax(measure_all<S>(tile, chunks), amaxes);
@@ -153,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     u32 block = gridDim.x - 1 - blockIdx.x;  // Backwards, for the L2 cache, as in measure_rows.
     const Job& job = table.find(block);
     await_earlier_kernel();
-    if (job.operands.is_noop()) return;
+    if (job.operands.is_noop() || job.operands.has_delayed_scale()) return;
     Tile tile(job, block);
     Input chunks[DEPTH];
     tile.load(chunks);
@@ -169,8 +169,8 @@ static_assert(!MEASURES_BLOCKS || GROUP == TEAM * WIDTH, "a team must hold a who
 static_assert(!SQUARE || (WIDTH == 16 && TILE % TEAM == 0), "squares are merged warp by warp");
 
 // The statistics of the square block that this thread's chunks lie in. A warp holds 16 rows.
-template <typename S>
-inline Statistics measure_square(const Tile& tile, const Input (&chunks)[DEPTH]) {
+template <typename S, Dtype TYPE>
+inline Statistics measure_square(const Tile& tile, const Chunk<TYPE> (&chunks)[DEPTH]) {
     Statistics statistics = measure_all<S>(tile, chunks);
     merge_along_row(statistics);
     for (int distance = LANES; distance < 32; distance *= 2) statistics.merge_partner(distance);
@@ -215,7 +215,7 @@ inline float sum_along_row(float error) {
 
 // A square's errors are summed along each of its rows, and then down them.
 template <typename S>
-inline int search_square(const Search& search, const Tile& tile, const Input (&chunks)[DEPTH]) {
+inline int search_square(const Search& search, const Tile& tile, const Values (&chunks)[DEPTH]) {
     __shared__ float warps[LANES][THREADS / 32];
     Sample samples[DEPTH];
     #pragma unroll
@@ -247,7 +247,7 @@ template <typename S>
 inline void quantize_side(const Quantizer& quantizer, const Tile& tile,
                           const Input (&loaded)[DEPTH], Statistics statistics) {
     const Job& job = tile.job;
-    Input chunks[DEPTH];
+    Values chunks[DEPTH];
     tile.rotate<S>(chunks, loaded);
     int choice = 0;
     if constexpr (SQUARE && !MEASURES_ONCE) statistics = measure_square<S>(tile, chunks);
@@ -299,7 +299,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     straight.store_tensor_wide<Straight>(block);
     turned.store_tensor_wide<Turned>(block);
     if (DELAYED)
-        publish_tensor_amax(measure_all<Straight>(tile, chunks), job.operands.array<u32>(HISTORY));
+        publish_tensor_amax(measure_all<Straight>(tile, chunks), job.operands.array<u32>(RECORD));
     Statistics whole = {};
     if constexpr (MEASURES_ONCE) whole = measure_square<Straight>(tile, chunks);
     if constexpr (Straight::AXIS != 0) quantize_side<Straight>(straight, tile, chunks, whole);

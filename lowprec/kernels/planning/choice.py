@@ -23,6 +23,8 @@ from lowprec.kernels.planning.walks import (
 )
 
 _remembered = functools.lru_cache(maxsize=4096)
+# Once a delayed scale is set, the pass that measures for it ends at once, so its grid is its cost.
+_DELAYED_ROUNDS = 16
 
 
 @_remembered
@@ -73,7 +75,8 @@ def _rule_constants(scheme: Scheme) -> dict[str, Any]:
 
 def _measuring_operands(operation: ops.Operation) -> list[str]:
     values = [name for name in operation.strided if name in operation.inputs]
-    return [*values, "statistics", *["noop"] * ("noop" in operation.inputs)]
+    conditions = [name for name in ("noop", "multiplier") if name in operation.inputs]
+    return [*values, "statistics", *conditions]
 
 
 @_remembered
@@ -82,6 +85,8 @@ def tensor_amax(operation: ops.Amax | ops.Quantize, traits: Traits) -> Pass:
     noop = tuple(given for given in operation.given if given[0] == "noop")
     chooser = Chooser(ops.Amax(operation.dtype, noop), traits)
     walk = chooser.walk_rows("measure", 8, 0)
+    if "multiplier" in operation.inputs:
+        walk = walk._replace(rounds=_DELAYED_ROUNDS)
     return chooser.define("measure", walk, 8, _measuring_operands(operation), {})
 
 
@@ -178,7 +183,8 @@ def quantize(operation: ops.Quantize, traits: Traits) -> tuple[Pass, ...]:
     }
     operands = [name for name in operation.operands if name != "random_state"]
     operands += ["draw"] * ("tensor_index" in operands and not {"seed", "draw"} & {*operands})
-    operands += ["statistics"] * (is_long or operation.measures_tensor)
+    if (is_long or operation.measures_tensor) and "statistics" not in operands:
+        operands.append("statistics")
     stage = "search" if loops else "quantize"
     cast = chooser.define(stage, walk("quantize"), width, operands, constants, scheme.rule)
     if not is_long:
@@ -199,7 +205,8 @@ def dequantize(operation: ops.Dequantize, traits: Traits) -> Pass:
 @_remembered
 def rotate(operation: ops.Rotate, traits: Traits) -> Pass:
     chooser = Chooser(operation, traits)
-    walk, constants = chooser.walk_rows("rotate", 16, 0), {"INVERSE": operation.is_inverse}
+    walk = chooser.walk_rows("rotate", 16, 0)
+    constants = {"INVERSE": operation.is_inverse, "AS_QUANTIZED": not operation.restored}
     return chooser.define("rotate", walk, 16, operation.operands, constants)
 
 

@@ -126,7 +126,7 @@ def _cast(operation: ops.Quantize, task: Task, aligned: bool, framing: Framing) 
     elif operation.measures_tensor:
         launches = [*_amax(operation, task, aligned).launches, *launches]
         statistics = max(framing.tensors, 1)
-    return Program(launches, 4 * statistics)
+    return Program(launches, 0 if "statistics" in operation.outputs else 4 * statistics)
 
 
 def _dequantize(operation: ops.Dequantize, task: Task, aligned: bool) -> Program:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowprec.core.layout import FIELD_NAMES
-from lowprec.core.operands import OPERANDS, Given
+from lowprec.core.operands import OPERANDS, TYPED, Given
 from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning.gpu import capability_of
 
@@ -17,7 +17,7 @@ _MEASURING = (*_LOADING, "statistics.STATISTICS", "fusion.FUSION")
 _PACKING = (*_MEASURING, "elements.ELEMENTS", "packing.PACKING")
 _DECODING = (*_PACKING, "rules.SCALE", "scales.SCALES")
 _CHOOSING = (*_DECODING, "rules.RULE_TOOLS", "rules.RULES", "rules.CHECKED", "search.SEARCH")
-_ENCODING = (*_CHOOSING, "noise.NOISE", "quantizer.QUANTIZER")
+_ENCODING = (*_CHOOSING, "noise.NOISE", "state.RULE", "quantizer.QUANTIZER")
 _MULTIPLYING = ("elements.ELEMENTS", "products.tile.TILE")
 _ON_TENSOR_CORES = (
     *("products.instructions.INSTRUCTIONS", "products.pairs.PAIRS"),
@@ -38,7 +38,7 @@ _PIECES = {
     "multiply_plainly": (*_MULTIPLYING, "products.plain.MULTIPLY"),
     "round_with_feedback": ("elements.ELEMENTS", "rules.SCALE", "feedback.ROUND"),
     "rearrange_scales": ("rearrange.REARRANGE_SCALES",),
-    "update_scale": ("state.UPDATE_SCALE",),
+    "update_scale": ("state.RULE", "state.UPDATE_SCALE"),
     "draw": ("state.DRAW",),
 }
 
@@ -47,7 +47,6 @@ _SLOTS = (
     *(name for name in OPERANDS if name.removeprefix("second_") not in FIELD_NAMES),
     *(f"{side}_{name}" for side in ("straight", "turned") for name in FIELD_NAMES),
 )
-_TYPED = [name for name, operand in OPERANDS.items() if operand.kind in ("scalar", "typed")]
 
 
 def dtype_constant(name: str | None) -> str:
@@ -102,7 +101,7 @@ class Kernel(NamedTuple):
             "OPERAND_COUNT": len(slots),
             "ARGUMENT_BYTES": argument_bytes,
             **{slot.upper(): slots.index(slot) if slot in slots else -1 for slot in _SLOTS},
-            **{f"{slot.upper()}_DTYPE": dtype_constant(dtypes.get(slot)) for slot in _TYPED},
+            **{f"{slot.upper()}_DTYPE": dtype_constant(dtypes.get(slot)) for slot in sorted(TYPED)},
         }
         signed, unsigned = ("i64", "u64") if wide_indices else ("int", "u32")
         types = f"using Index = {signed};\nusing Unsigned = {unsigned};\n"

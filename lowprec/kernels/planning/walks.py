@@ -31,20 +31,22 @@ class RowWalk(NamedTuple):
     teams_per_run: int = 1  # A rotated run may take in several blocks.
     loops: bool = False  # Whether one team takes all of a block, however long.
     row_team: int = 0  # If not 0, this many neighbouring threads hold a whole row.
+    rounds: int = 1  # A thread block does the work of this many, one after another.
 
     @property
     def constants(self) -> dict[str, int]:
         sizes = {"TEAM": self.team, "CHUNKS": self.chunks, "SPANS": self.spans}
+        sizes["ROUNDS"] = self.rounds
         return sizes | {"SPAN_PER_GROUP": self.group > 0, "ROW_TEAM": self.row_team}
 
     def grid(self, matrices: int, extent: Extent) -> Grid:
-        threads, team, chunks, spans, width, group, covers_padding, teams_per_run, loops, _ = self
+        threads, team, chunks, spans, width, group, covers_padding, teams_per_run = self[:8]
         rows, length, _, padded_rows, _ = extent
-        segments = 1 if loops else ceil_div(group or length, team * chunks * width) or 1
+        segments = 1 if self.loops else ceil_div(group or length, team * chunks * width) or 1
         across = (ceil_div(length, group) or 1 if group else 1) * segments
         across += -across % (self.row_team * spans // team or teams_per_run)
         down = max(rows, padded_rows * covers_padding, 1)
-        blocks = ceil_div(matrices * down * across, spans * threads // team)
+        blocks = ceil_div(matrices * down * across, self.rounds * spans * threads // team)
         return blocks or 1, across, down, segments
 
     def holding_rows(self, length: int, wanted: int, most_threads: int) -> "RowWalk | None":
