@@ -100,3 +100,23 @@ def test_a_pickled_layer_runs():
     new.load_state_dict(old.state_dict())
     assert repr(old) == repr(new)
     assert torch.equal(old(torch.from_numpy(X)), new(torch.from_numpy(X)))
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+def test_delayed_scales_carry_on_and_those_never_set_are_measured(steps):
+    """Each object had cast X once, and was then updated or not."""
+    torch = pytest.importorskip("torch")
+    from lowprec.torch import Linear
+
+    stored = torch.load(DATA / "release-2-delayed.pt", weights_only=False)
+    scaling, scaling_state, layer, layer_state = stored[steps]
+    loaded = lp.DelayedScaling(history=3), Linear(40, 2, recipe=layer.recipe)
+    loaded[0].load_state_dict(scaling_state)
+    loaded[1].load_state_dict(layer_state)
+    x = X * np.float32(1e-4)
+    wanted = lp.quantize(x, "fp8", amax=lp.amax(X if steps else x))
+    weight = lp.fake_quantize(layer.weight, "fp8")
+    for each, linear in ((scaling, layer), loaded):
+        assert_same_fields(lp.quantize(x, each), wanted)
+        y = linear(torch.from_numpy(x)) - linear.bias
+        torch.testing.assert_close(y, wanted.to("torch").dequantize() @ weight.T, atol=5e-8, rtol=0)

@@ -1,7 +1,6 @@
 """When a layer's delayed scales are set, used and given up."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -135,18 +134,6 @@ def test_an_infinity_is_never_hidden(device, dtype, has_scales, spoiled):
     results = [y, *torch.autograd.grad(y, (x, layer.weight), dy)]
     unaffected = ["gradient", "input", "weight"]
     assert [bool(each.isfinite().all()) for each in results] == [n == spoiled for n in unaffected]
-
-
-def test_scales_that_a_release_stored_before_any_step_are_not_used():
-    old, x = model_of("fp8-delayed"), 1e-6 * randn(32, 64)
-    for layer in old:
-        for role in ("input", "weight", "gradient"):
-            getattr(layer, f"{role}_multiplier").fill_(1)
-        del layer._has_stepped
-    loaded = stepped()[0]
-    loaded.load_state_dict(old.state_dict())
-    for model in (loaded, pickle.loads(pickle.dumps(old))):
-        assert_same(outcome(model, x), outcome(model_of("fp8-current"), x))
 
 
 def test_the_scales_of_other_weights_are_not_used():

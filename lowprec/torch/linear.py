@@ -133,8 +133,8 @@ class Linear(nn.Linear, Stateful):
             is_delayed = self._takes_steps()
             if is_delayed and not (self.training or torch.is_grad_enabled()):
                 is_delayed, kept = False, None  # No step follows an evaluation to correct a scale.
-            is_first = is_delayed and not torch.compiler.is_compiling() and steps.begin_call(self)
-            settings = self._settings(is_delayed) + ("first",) * is_first
+            is_usual = is_delayed and not torch.compiler.is_compiling() and steps.begin_call(self)
+            settings = self._settings(is_delayed) + ("usual",) * is_usual
             state = self._state_tensors()
         cast = () if kept is None else kept.fresh(self)
         if self._is_straight_through():

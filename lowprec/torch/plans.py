@@ -11,7 +11,7 @@ first, and then any of these:
 | `alike=GROUP`       | Its ranks do the same work, so they take the same noise.        |
 | `delayed`           | The state has a `multiplier` and a `history` for each matrix.   |
 | `starting`          | Delayed scales may be unset, so ranks still share each amax.    |
-| `first`             | No call has come before this one in its step.                   |
+| `usual`             | The step is not overdue, so the weight is taken to be the same. |
 | `x=NAME`            | The ranks of that process group share the amax of x.            |
 """
 
@@ -161,7 +161,7 @@ def plan_layer(
         text(_words(dy) + x_saved + w_saved + rank, ["dx"] * needs_dx + ["dw"] * needs_dw),
         _unusual({"x": x, "w": w, "dy": dy}),
         (_histories(*x, *w * (not is_weight_cast)), _histories(*dy, *w * saves_w)),
-        "first" not in settings,
+        "usual" not in settings,
         saves_x,
         saves_w,
         needs_dx,

@@ -39,6 +39,7 @@ class Stateful(nn.Module):
     _kept: steps.KeptWeight | None = None
     _weight_version: int | None = None  # As this step has seen it, with delayed scales.
     _calls_in_step = 0
+    _calls_in_last_step = 1
     _has_stepped = False  # Whether its delayed scales were ever updated. All ranks agree on it.
     _other_weight = 0  # The id of the one that FSDP2 has set aside, which the optimizer may hold.
 
@@ -64,6 +65,11 @@ class Stateful(nn.Module):
     def _begin_step(self) -> None:
         self.__dict__.update(_weight_version=None, _calls_in_step=0)
         self._forget_weight()
+
+    def _end_step(self) -> None:
+        calls = self._calls_in_step or self._calls_in_last_step
+        self.__dict__.update(_has_stepped=True, _calls_in_last_step=calls)
+        self._begin_step()
 
     def _forget_weight(self) -> None:
         if self._kept is not None:

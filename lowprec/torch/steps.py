@@ -52,7 +52,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
 
 
 def begin_call(layer: Any) -> bool:
-    """Count an eager call of a delayed layer, and say whether it is surely its step's first.
+    """Count an eager call of a delayed layer, and say whether its step is no longer than the last.
 
     A weight that has changed in place shows that a step was taken with no optimizer.
     """
@@ -65,7 +65,7 @@ def begin_call(layer: Any) -> bool:
     vars(layer)["_calls_in_step"] = layer._calls_in_step + 1
     if layer._calls_in_step == _MOST_CALLS_IN_STEP:
         unset_scales(layer._state_tensors())
-    return layer._calls_in_step == 1
+    return layer._calls_in_step <= layer._calls_in_last_step
 
 
 def end_unseen_step(layer: Any) -> None:
@@ -105,8 +105,7 @@ def _update(layers: Iterable[Any]) -> None:
                 groups = tuple(dict.fromkeys(layer._peers.groups + mesh_groups(layer.weight)))
                 scaling = format, state[f"{matrix}.multiplier"], history
                 alike.setdefault((groups, history.device), []).append(scaling)
-                layer._begin_step()
-                vars(layer)["_has_stepped"] = True
+                layer._end_step()
     for (groups, _), scalings in alike.items():
         if groups:
             latest = [history[:1] for _, _, history in scalings]
