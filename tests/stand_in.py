@@ -17,6 +17,7 @@ from lowprec.core.operands import OPERANDS
 from lowprec.kernels.runtime import compiler, early, launcher
 
 H100 = {"multiProcessorCount": 132, "sharedMemPerBlockOptin": 227 << 10}
+H100 |= {"name": b"H100", "major": 9, "minor": 0}
 
 
 class Memset(NamedTuple):
@@ -51,6 +52,12 @@ class Array:
     def set(self, values):
         self.host[...] = values
 
+    def swapaxes(self, first, second):
+        return Array(self.host.swapaxes(first, second), self.data.device_id)
+
+    def get(self, out):
+        out[...] = self.host
+
 
 @functools.cache
 def declared_in(source):
@@ -70,9 +77,12 @@ class StandIn(ModuleType):
     def __init__(self):
         super().__init__("cupy")
         self.events, self.sources, self.stream, self._thread = [], [], 5, threading.local()
+        self.contexts = set()  # The GPUs on which CUDA would have made one.
         runtime = SimpleNamespace(
             getDevice=lambda: getattr(self._thread, "device", 0),
-            setDevice=lambda device: setattr(self._thread, "device", device),
+            getDeviceCount=lambda: 2,
+            setDevice=self._select,
+            deviceSynchronize=self._use,
             memsetAsync=lambda at, _, nbytes, stream: self.events.append(
                 Memset(at, nbytes, stream)
             ),
@@ -83,6 +93,7 @@ class StandIn(ModuleType):
             runtime=runtime,
             driver=SimpleNamespace(launchKernel=self._launch),
             Device=self._selecting,
+            alloc_pinned_memory=lambda nbytes: self._use() or bytearray(nbytes),
             get_current_stream=lambda device: SimpleNamespace(ptr=self.stream + device),
         )
 
@@ -102,12 +113,20 @@ class StandIn(ModuleType):
         return self
 
     def empty(self, shape, dtype):
+        self._use()
         return Array(np.empty(shape, dtype), self.cuda.runtime.getDevice())
 
     def RawModule(self, path):
         self.sources.append((path, self.cuda.runtime.getDevice()))
         function = SimpleNamespace(kernel=SimpleNamespace(ptr=len(self.sources) - 1))
         return SimpleNamespace(get_function=lambda name: function)
+
+    def _use(self):
+        self.contexts.add(self.cuda.runtime.getDevice())
+
+    def _select(self, device):
+        self._thread.device = device
+        self._use()  # As from CUDA 12.
 
     @contextlib.contextmanager
     def _selecting(self, device):

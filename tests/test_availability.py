@@ -30,10 +30,9 @@ def cupy_of(major, driver):
             raise error
         return 0
 
-    runtime = SimpleNamespace(getDevice=get_device, getDeviceCount=lambda: 1)
-    runtime.getDeviceProperties = lambda device: {"name": b"Mock"}
-    device = SimpleNamespace(compute_capability="90")
-    return SimpleNamespace(cuda=SimpleNamespace(runtime=runtime, Device=lambda ordinal: device))
+    runtime = SimpleNamespace(getDevice=get_device, getDeviceCount=lambda: get_device() + 1)
+    runtime.getDeviceProperties = lambda device: {"name": b"Mock", "major": 9, "minor": 0}
+    return SimpleNamespace(cuda=SimpleNamespace(runtime=runtime))
 
 
 @pytest.fixture

@@ -17,11 +17,13 @@ from checkpoint_helpers import (
     report,
     write_llama,
 )
+from hub_cache import cache
 
 import lowprec as lp
 from lowprec import checkpoints
 
 FIRST, SECOND = (f"model-0000{at}-of-00002.safetensors" for at in (1, 2))
+CHECKPOINT = {"config.json", "model.safetensors", INDEX}
 OTHER = llama_tensors() | {Q: matrix(128, 128, seed=77)}
 
 
@@ -134,7 +136,7 @@ def test_force_removes_only_the_old_checkpoint(llama, tmp_path):
     assert contents(out).keys() == {*mine, *new}
     assert all((out / name).read_text() == name for name in mine)
     assert (out / "tokenizer.json").read_text() == "the model's"
-    assert "files replace these in OUT: tokenizer.json" in warnings and "README.md" in warnings
+    assert warnings.endswith("stay in place of the model's: README.md")
 
 
 def test_a_copy_that_cannot_land_is_refused_before_anything_goes(llama, tmp_path):
@@ -156,14 +158,54 @@ def test_suffixes_may_be_in_capitals(tmp_path):
         np.testing.assert_array_equal(values, lp.fake_quantize(x, "mxfp4"))
 
 
-def test_force_names_what_it_deletes_outside_a_whole_checkpoint(llama, out):
-    add(out, "config.json", "model-00001-of-00009.safetensors", "quantizer_config.json")
-    warnings = warned(llama, out, "--force")
-    assert "config.json, model-00001-of-00009.safetensors" in warnings
-    assert (out / "quantizer_config.json").exists()
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(".env", ".netrc", ".eval_results/mmlu.json", "tools/.env", "prod.env", "id_rsa"),
+        *("training_args.bin", "trainer_state.json", "scheduler.pt", "rng_state_0.pth"),
+        *("runs/May/events.out.tfevents.1", "wandb/config.yaml", "train.jsonl", "slurm-7.out"),
+        *("checkpoint-500/adapter_config.json", "2024_run/optimizer.pt"),
+    ],
+)
+def test_what_is_private_is_left_out_and_named(llama, out, name):
+    add(llama, name)
+    notes = report("convert", llama, out, "--format", "bf16")["notes"]
+    assert contents(out).keys() == CHECKPOINT
+    assert [name.startswith(note.partition("left out: ")[2]) for note in notes] == [True]
 
 
-def test_hidden_folders_are_named(llama, out):
-    add(llama, ".eval_results/mmlu.json", ".git/HEAD")
-    notes = report("convert", llama, out, "--format", "int8")["notes"]
-    assert "hidden folders are left out: .eval_results" in notes
+def test_links_to_what_is_not_the_models_are_left_out_and_named(llama, out, tmp_path):
+    add(tmp_path, "home/diary.txt", "home/notes.txt", "base/tokenizer.json")
+    add(llama, ".env", "README.md", "wandb/settings")
+    left = {"data": "../home", "notes.txt": "../home/notes.txt", "vocab.txt": "../home/diary.txt"}
+    left |= {"up": "..", "environment": ".env", "settings": "wandb/settings"}
+    followed = {"card.md": "README.md", "tokenizer.json": "../base/tokenizer.json"}
+    for name, target in (left | followed).items():
+        (llama / name).symlink_to(target)
+    assert warned(llama, out).endswith(f"are left out: {', '.join(sorted(left))}")
+    assert contents(out).keys() == {*CHECKPOINT, "README.md", *followed}
+
+
+@pytest.mark.parametrize("kind", ["snapshot", "links to a snapshot", "links to a copy"])
+def test_a_model_that_is_made_of_links_keeps_its_files(llama, out, tmp_path, kind):
+    add(llama, "tokenizer.json", "helpers.py", "1_Pooling/config.json")
+    report("convert", llama, tmp_path / "wanted", "--format", "bf16")
+    model = llama if kind == "links to a copy" else cache(llama, tmp_path / "hub", "owner/llama")
+    if kind != "snapshot":
+        (tmp_path / "links").mkdir()
+        for path in model.iterdir():
+            (tmp_path / "links" / path.name).symlink_to(path)
+        model = tmp_path / "links"
+    add(tmp_path, "other/notes.txt")
+    other = cache(tmp_path / "other", tmp_path / "hub", "owner/private")
+    (model / "notes.txt").symlink_to(other / "notes.txt")
+    assert warned(model, out).endswith("are left out: notes.txt")
+    assert contents(out) == contents(tmp_path / "wanted")
+
+
+def test_a_folder_with_no_config_gives_only_what_is_known_for_a_models(llama, out):
+    (llama / "config.json").unlink()
+    add(llama, "tokenizer.json", "taxes.pdf", "Pictures/me.png")
+    notes = report("convert", llama, out, "--format", "bf16")["notes"]
+    assert contents(out).keys() == {"model.safetensors", INDEX, "tokenizer.json"}
+    assert notes[-1].endswith("left out: Pictures, taxes.pdf")

@@ -1,4 +1,4 @@
-"""Large, empty and unusual tensors, and streams that are closed."""
+"""Large, empty and unusual tensors, huge headers, slow patterns, and streams that are closed."""
 
 import json
 import os
@@ -6,11 +6,22 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from checkpoint_helpers import matrix, on_each_device, refusal, report, run_after, write_llama
+from checkpoint_helpers import (
+    matrix,
+    on_each_device,
+    read_model,
+    refusal,
+    report,
+    run_after,
+    write_llama,
+    write_model,
+)
 from checks import assert_same_fields
 
 import lowprec as lp
+from lowprec.checkpoints import expressions
 from lowprec.checkpoints.devices import Cpu, Gpu
+from lowprec.files import documents
 
 
 def write_by_hand(path, tensors, metadata=None):
@@ -165,3 +176,89 @@ def test_closed_streams_change_nothing_else(tmp_path, closed):
     assert done.returncode == 0 and len(report("inspect", out)["tensors"]) == 11
     assert 1 in closed or json.loads(done.stdout)["warnings"]
     assert 2 in closed or done.stderr.count("\n") == 1
+
+
+def tiny_entries(entry, nbytes):
+    block = ",".join(f'"@{at:03x}":{entry}' for at in range(4096))
+    count = nbytes // (len(block) + 3 * 4096)
+    return "{" + ",".join(block.replace("@", f"{at:04x}") for at in range(count)) + "}"
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "nbytes"),
+    [
+        ("model.safetensors", '{"dtype":"U8","shape":[0],"data_offsets":[0,0]}', 99_000_000),
+        ("model.safetensors.index.json", "[[],[],[],[],[],[],[],[],[]]", 99_000_000),
+        ("config.json", "[[],[],[],[],[],[],[],[],[]]", 15_000_000),
+    ],
+    ids=["header", "index", "config"],
+)
+def test_json_of_too_many_entries_is_refused_before_it_is_parsed(tmp_path, name, entry, nbytes):
+    text = tiny_entries(entry, nbytes).encode()
+    length = len(text).to_bytes(8, "little") if name == "model.safetensors" else b""
+    (tmp_path / name).write_bytes(length + text)
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))"
+    done = run_after(limit, "inspect", tmp_path, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert f"{name}: its JSON has" in done.stderr and "the limit is 6,000,000" in done.stderr
+
+
+def test_the_limit_is_above_real_models(tmp_path):
+    """One of a trillion parameters has 70,000 matrices, and 280,000 tensors in NVFP4."""
+    path, q = tmp_path / "x.safetensors", lp.quantize(matrix(2, 32), "nvfp4")
+    lp.save(path, {f"model.layers.{at}.mlp.experts.383.down_proj.weight": q for at in range(100)})
+    with path.open("rb") as file:
+        documents.check_items(file.read(int.from_bytes(file.read(8), "little")) * 1000)
+
+
+def test_save_writes_no_more_entries_than_load_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "ITEM_LIMIT", 300)
+    path, q = tmp_path / "x.safetensors", lp.quantize(matrix(2, 32), "nvfp4")
+    with pytest.raises(ValueError, match="too many arrays for one file"):
+        for count in range(1, 10):
+            lp.save(path, dict.fromkeys(map(str, range(count)), q))
+    assert len(lp.load(path)) == count - 1 > 1
+
+
+def with_targets(tmp_path, targets, modules=1):
+    tensors = {"weight": np.ones((2, 8), "int8"), "weight_scale": np.float32([0.5])}
+    names = [f"model.layers.{at}.self_attn.q_proj" for at in range(modules)]
+    group = {"targets": [*targets, "Linear"], "weights": {"num_bits": 8}}
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    config = {"quantization_config": settings | {"config_groups": {"only": group}}}
+    tensors = {f"{name}.{leaf}": array for name in names for leaf, array in tensors.items()}
+    return write_model(tmp_path / "in", tensors, config)
+
+
+@pytest.fixture
+def short_reserve(monkeypatch):
+    monkeypatch.setattr(expressions, "_RESERVE", 0.2)
+
+
+def test_a_pattern_that_backtracks_in_python_gets_its_answer(tmp_path):
+    model = with_targets(tmp_path, ["re:(.*.*)*X"])
+    assert report("inspect", model)["tensors"][0]["format"] == "int8-row"
+    options = ["--format", "bf16", "--skip", "re:(.*.*)*X"]
+    assert (
+        "matches no tensor" in report("convert", model, tmp_path / "out", *options)["warnings"][0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("patterns", "message"),
+    [
+        ([r"re:(.|.|.)*\d$"], "takes too long"),
+        ([r"re:(.|.){0,16}\d\d\d\d"], "takes too long"),  # It is quick on any one name.
+        ([rf"re:(.|.){{0,5}}\d\d{at}" for at in range(1000)], "takes too long"),
+        (["re:(a{3000}){3000}"], "with repeats written out"),
+        (["re:" + "(" * 30 + "a" + ")+" * 30], "with repeats written out"),
+        (["re:(?R)"], "not a regular expression"),
+    ],
+)
+def test_slow_patterns_are_refused(tmp_path, short_reserve, patterns, message):
+    model = with_targets(tmp_path, patterns, modules=500)
+    assert message in refusal("inspect", model)
+    if len(patterns) == 1:
+        dense = write_model(tmp_path / "dense", dict.fromkeys(read_model(model), matrix(2, 8)), {})
+        assert message in refusal(
+            "convert", dense, tmp_path / "out", "--format=int8", "--skip", *patterns
+        )

@@ -21,6 +21,8 @@ from checkpoint_helpers import (
     write_model,
 )
 
+from lowprec.checkpoints.verification import patterns
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
@@ -163,3 +165,15 @@ def test_a_lost_tokenizer_fails(llama, tmp_path):
     model = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
     transformers.PreTrainedTokenizerFast(tokenizer_object=model).save_pretrained(llama)
     assert "its tokenizer is missing" in failed(llama, other)[1]
+
+
+@pytest.mark.parametrize("key", ["targets", "ignore", "modules_to_not_convert"])
+def test_a_pattern_that_transformers_would_hang_on_is_refused(llama, tmp_path, monkeypatch, key):
+    monkeypatch.setattr(patterns, "_SECONDS", 0.5)
+    report("convert", llama, tmp_path / "out", "--format", "int8")
+    config = read_config(tmp_path / "out")
+    settings = config["quantization_config"]
+    holder = next(iter(settings["config_groups"].values())) if key == "targets" else settings
+    holder[key] = ["(.*.*)*X" if key.startswith("modules") else "re:(.*.*)*X"]
+    (tmp_path / "out" / "config.json").write_text(json.dumps(config))
+    assert "take too long" in refusal("verify", llama, tmp_path / "out")

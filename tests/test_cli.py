@@ -3,7 +3,6 @@
 import contextlib
 import io
 import sys
-import types
 
 import numpy as np
 import pytest
@@ -101,7 +100,7 @@ def test_inspect_lists_a_quantized_weight_once(tmp_path):
 
 
 def test_info_says_why_the_gpu_is_not_used(monkeypatch):
-    monkeypatch.setattr(kernels, "why_unavailable", lambda: "the reason")
+    monkeypatch.setattr(kernels, "why_unavailable", lambda device: "the reason")
     assert report("info", device="auto")["versions"]["numpy"] == np.__version__
     assert "GPU not used     the reason" in run("info").out
     assert "cuda cannot be used: the reason" in refusal("compare", device="cuda")
@@ -112,21 +111,6 @@ def test_info_names_the_gpu():
     found = report("info", device="auto")
     assert kernels.device_name(0) in found["device"] and found["why_no_gpu"] is None
     assert "there is no cuda:99" in refusal("info", device="cuda:99")
-
-
-def test_a_model_id_is_fetched_through_the_hub(tmp_path, monkeypatch):
-    def snapshot_download(model_id, **patterns):
-        if model_id != "owner/llama":
-            raise LookupError("no such\nmodel")
-        return str(write_llama(tmp_path / "cache"))
-
-    hub = types.SimpleNamespace(snapshot_download=snapshot_download)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    assert len(report("inspect", "owner/llama")["tensors"]) == 11
-    assert "no such model" in refusal("inspect", "owner/other")
-    assert "No such file" in refusal("inspect", "owner/llama.safetensors")
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "pip install huggingface_hub" in refusal("inspect", "owner/llama")
 
 
 def test_bad_input_gets_one_line(tmp_path):

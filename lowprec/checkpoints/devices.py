@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,11 +14,23 @@ from lowprec.core import dtypes
 from lowprec.core.layout import Shape
 from lowprec.quantized import QuantizedArray
 
+Result = TypeVar("Result")
+
 
 class Cpu:
     is_gpu = False
     name = label = "cpu"
     band_values = 1 << 22  # How many values to take at a time, where they need float32 copies.
+
+    def submit(
+        self, thread: Executor, function: Callable[..., Result], *arguments: Any
+    ) -> Future[Result]:
+        """Start a function that uses this device, in a thread that uses no other."""
+        return thread.submit(function, *arguments)
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Run a function that uses this device, from any thread."""
+        return function(*arguments)
 
     def empty(self, shape: Shape, dtype: str) -> np.ndarray:
         """Host memory that suits transfers to and from this device."""
@@ -34,22 +47,37 @@ class Cpu:
 
 
 class Gpu:
+    """It is used only in threads of its own, where it is current for good.
+
+    Selecting it for a while would end by selecting the caller's GPU again, and that makes a
+    context there.
+    """
+
     is_gpu = True
     band_values = 1 << 26
 
     def __init__(self, ordinal: int) -> None:
         self._cupy = kernels.import_cupy()
-        count = self._cupy.cuda.runtime.getDeviceCount()
-        if ordinal >= count:
-            raise ValueError(f"there is no cuda:{ordinal}; the last GPU is cuda:{count - 1}")
         self._ordinal = ordinal
         self.name = f"cuda:{ordinal}"
         self.label = f"{self.name} ({kernels.device_name(ordinal)})"
+        self._worker = ThreadPoolExecutor(1)
+
+    def submit(
+        self, thread: Executor, function: Callable[..., Result], *arguments: Any
+    ) -> Future[Result]:
+        def selected() -> Result:
+            self._cupy.cuda.runtime.setDevice(self._ordinal)
+            return function(*arguments)
+
+        return thread.submit(selected)
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return self.submit(self._worker, function, *arguments).result()
 
     def empty(self, shape: Shape, dtype: str) -> np.ndarray:
         size = math.prod(shape) * dtypes.itemsize(dtype)
-        with self._cupy.cuda.Device(self._ordinal):
-            pinned = self._cupy.cuda.alloc_pinned_memory(max(size, 1))
+        pinned = self._cupy.cuda.alloc_pinned_memory(max(size, 1))
         return np.frombuffer(pinned, np.uint8)[:size].view(dtype).reshape(shape)
 
     def upload(self, value: Value) -> Any:
@@ -62,12 +90,11 @@ class Gpu:
 
     def download(self, array: Any) -> np.ndarray:
         host = self.empty(array.shape, array.dtype.name)
-        with array.device:
-            array.get(out=host)
+        array.get(out=host)
         return host
 
     def synchronize(self) -> None:
-        self._cupy.cuda.Device(self._ordinal).synchronize()
+        self._cupy.cuda.runtime.deviceSynchronize()
 
 
 Device = Cpu | Gpu
@@ -86,7 +113,7 @@ def choose_device(name: str) -> Device:
     ordinal = gpu_ordinal(name)
     if name == "cpu":
         return Cpu()
-    if (reason := kernels.why_unavailable()) is None:
+    if (reason := kernels.why_unavailable(ordinal)) is None:
         return Gpu(ordinal)
     if name == "auto":
         return Cpu()

@@ -1,9 +1,12 @@
 """From what a user typed to the files that hold a model's weights."""
 
+import os
 import re
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+from lowprec.checkpoints import hub
+from lowprec.files import swapping
 from lowprec.files.container import HEADER_LIMIT
 from lowprec.files.documents import blaming, entry, read_object
 
@@ -19,6 +22,7 @@ OTHER_WEIGHTS = (
     *("*.ckpt", "*.gguf", "*.h5", "*.mlmodel", "*.msgpack", "*.nemo", "*.onnx", "*.onnx?data"),
     *("*.ot", "*.pth", "*.tflite", "*model*.bin", "*model*.pt", "*weight*.bin", "optimizer*.pt"),
 )
+_SECOND_COPIES = [*OTHER_WEIGHTS, "consolidated*", "[!0-9]*/*.safetensors", "metal/*", "onnx/*"]
 
 
 class Location(NamedTuple):
@@ -27,6 +31,7 @@ class Location(NamedTuple):
     shard_of: dict[str, Path]  # The shard of each tensor; empty without an index file.
     warnings: tuple[str, ...] = ()
     incomplete: str | None = None  # Why these are only some of a model's weights.
+    uncached: tuple[Path, ...] = ()  # Files of a model id that are not to be had offline.
 
     def check_complete(self) -> None:
         if self.incomplete:
@@ -44,10 +49,9 @@ def has_suffix(path: Path | str, *suffixes: str) -> bool:
 
 def locate(model: str) -> Location:
     """`model` is a file, a folder or a Hugging Face model id."""
-    path = fetch(model)
+    path, uncached = _fetch(model, {})
     if path.is_dir():
-        return _in_folder(path)
-    path.stat()
+        return _in_folder(path)._replace(uncached=uncached)
     # A config beside a file of any other name need not be about that file.
     is_model = path.name.startswith("model") and has_suffix(path, ".safetensors")
     folder = path.parent if is_model and (path.parent / CONFIG).exists() else None
@@ -59,32 +63,15 @@ def locate(model: str) -> Location:
 
 
 def fetch(model: str, **hub_options: Any) -> Path:
-    is_remote = not Path(model).exists() and _is_model_id(model)
-    return _download(model, hub_options) if is_remote else Path(model)
+    return _fetch(model, hub_options)[0]
 
 
-def _is_model_id(text: str) -> bool:
-    is_path = has_suffix(text, ".safetensors", ".npy") or Path(text).parent.exists()
-    return not is_path and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) is not None
-
-
-def _download(model_id: str, options: dict[str, Any]) -> Path:
-    try:
-        import huggingface_hub
-    except ImportError:
-        raise ImportError(
-            f"{model_id} is not a file or folder. To fetch it from Hugging Face, run: "
-            "pip install huggingface_hub"
-        ) from None
-    second_copies = [*OTHER_WEIGHTS, "consolidated*", "[!0-9]*/*.safetensors", "metal/*", "onnx/*"]
-    try:
-        options = {"ignore_patterns": second_copies, **options}
-        return Path(huggingface_hub.snapshot_download(model_id, **options))
-    except Exception as error:  # Its errors share no base class, and change with its HTTP client.
-        reason = " ".join(str(error).split())
-        raise OSError(
-            f"{model_id} is not a file or folder, and Hugging Face did not supply it: {reason}"
-        ) from error
+def _fetch(model: str, hub_options: dict[str, Any]) -> tuple[Path, tuple[Path, ...]]:
+    """As in transformers, a file or folder of that name comes before a model id."""
+    if not os.path.lexists(model) and hub.is_model_id(model):
+        return hub.download(model, {"ignore_patterns": _SECOND_COPIES, **hub_options})
+    Path(model).stat()
+    return Path(model), ()
 
 
 def _in_folder(folder: Path) -> Location:
@@ -114,7 +101,7 @@ def _in_folder(folder: Path) -> Location:
 
 
 def _without_index(folder: Path) -> Location:
-    files = (path for path in folder.iterdir() if not path.name.startswith("."))
+    files = (path for path in swapping.entries(folder) if not path.name.startswith("."))
     shards = sorted(path for path in files if has_suffix(path, ".safetensors"))
     if not shards:
         raise ValueError(f"{folder} holds no .safetensors file; pickled weights are not read")

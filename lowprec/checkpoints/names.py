@@ -1,9 +1,11 @@
 """Reading the dotted names of tensors and modules, and the patterns that users give for them."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Iterable
 
+from lowprec.checkpoints.expressions import Expressions
 from lowprec.checkpoints.families import JOINED, TOWER
 
 # These two are written into configs too, where they match from the start of a name.
@@ -22,10 +24,12 @@ def matches(pattern: str, name: str) -> bool:
     """A glob matches whole dotted parts anywhere in a name; "re:" starts a regular expression."""
     if not pattern.startswith("re:"):
         return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
-    try:
-        return any(re.match(pattern[3:], text) for text in (name, name.removesuffix(".weight")))
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
+    return any(map(_compiled(pattern).first_match, {name, name.removesuffix(".weight")}))
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(pattern: str) -> Expressions:
+    return Expressions([pattern])
 
 
 def ends_in(module: str, expression: str | None) -> re.Match[str] | None:

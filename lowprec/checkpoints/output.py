@@ -1,41 +1,38 @@
 """Writing a converted model, which appears only when it is whole."""
 
 import errno
-import filecmp
 import json
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from lowprec.checkpoints import companions, sharding
-from lowprec.checkpoints.companions import DESCRIPTIONS, is_named, listing
+from lowprec.checkpoints import companions, replacement, sharding
 from lowprec.checkpoints.conversion import Conversion
 from lowprec.checkpoints.devices import Device
-from lowprec.checkpoints.locate import (
-    CONFIG,
-    INDEX,
-    NUMBERED_SHARD,
-    SINGLE_SHARD,
-    has_suffix,
-    indexed_shards,
-    locate,
-)
+from lowprec.checkpoints.filenames import listing
+from lowprec.checkpoints.locate import CONFIG, INDEX, SINGLE_SHARD, has_suffix
 from lowprec.checkpoints.pipeline import Pipeline
+from lowprec.checkpoints.replacement import Replacement
 from lowprec.checkpoints.steps import Stage, Step
-from lowprec.files import atomic
+from lowprec.files import atomic, swapping
 
 
 class Output:
-    """The constructor makes every check, and changes nothing."""
+    """The constructor makes every check, and changes nothing.
 
-    def __init__(self, conversion: Conversion, out: Path, force: bool) -> None:
+    With `keeps_tokenizer`, the model brings no tokenizer, and the one in the folder is its own.
+    """
+
+    def __init__(
+        self, conversion: Conversion, out: Path, force: bool, *, keeps_tokenizer: bool = False
+    ) -> None:
         # ".." could lead to an existing folder by way of one that is yet to be made.
         self._out = out = out.resolve() if ".." in out.parts or out.is_symlink() else out
-        self._conversion = conversion
+        self._conversion, self._force, self._keeps_tokenizer = conversion, force, keeps_tokenizer
         self._is_file = has_suffix(out, ".safetensors") and not out.is_dir()
         if out.exists():
-            self._check_existing(force)
+            self._check_is_no_input()
         if self._is_file and conversion.dialect and conversion.dialect.needs_config:
             raise ValueError(
                 f"this target needs a {CONFIG}: give a folder, or use --target lowprec"
@@ -43,13 +40,12 @@ class Output:
         self._copies, self.notes, self.warnings = companions.find(conversion.model.location, out)
         if self._is_file:
             self._copies = {}
-        self._check_copies()
-        self._check_space()
-        if out.is_dir() and (strays := _strays(out)):
+        if declined := self._plan().declined:
             self.warnings.append(
-                f"these in OUT are deleted as a checkpoint's, though no loader would read them "
-                f"there: {listing(strays)}"
+                f"these in OUT may be your own, so they stay in place of the model's: "
+                f"{listing(declined)}"
             )
+        self._check_space()
         folders = dict.fromkeys([out, out.parent])
         if left := [path for each in folders for path in each.glob(f".*{atomic.PARTIAL_SUFFIX}")]:
             self.warnings.append(
@@ -57,7 +53,7 @@ class Output:
                 "ended, that can be deleted"
             )
 
-    def _check_existing(self, force: bool) -> None:
+    def _check_is_no_input(self) -> None:
         out, location = self._out, self._conversion.model.location
         # Links are followed both ways: the input may be a folder of links into the output.
         shards = [*location.shards, *(shard.resolve() for shard in location.shards)]
@@ -65,31 +61,41 @@ class Output:
             raise ValueError(f"{out} is or holds the input, which is never overwritten")
         if location.folder and out.samefile(location.folder):
             raise ValueError(f"{out} is the input, which is never overwritten")
-        if not out.is_dir() and not self._is_file:
-            raise ValueError(f"{out} is a file; OUT must be a folder, or end in .safetensors")
-        is_empty = out.is_dir() and all(p.suffix == atomic.PARTIAL_SUFFIX for p in out.iterdir())
-        if not is_empty and not force:
-            raise ValueError(f"{out} exists; pass --force to replace it")
 
-    def _check_copies(self) -> None:
-        """What a copy would land on."""
-        inputs = {path.resolve() for path in self._copies.values()}
-        replaced: list[Path] = []
-        kept: list[Path] = []
-        for place, source in self._copies.items():
-            path = self._out / place
-            if path.is_dir() or any((self._out / above).is_file() for above in place.parents):
-                raise ValueError(f"{path} cannot be written: a file or folder is in its way")
-            if path.is_file() and not filecmp.cmp(source, path, shallow=False):
-                if path.parent.resolve() / path.name in inputs:
-                    raise ValueError(f"{path} is part of the input, which is never overwritten")
-                # No loader reads these, and they are the likeliest to be the user's own writing.
-                is_prose = is_named(path, ("*.md", "readme*", ".git*"))
-                (kept if is_prose else replaced).append(place)
-        self._copies = {place: path for place, path in self._copies.items() if place not in kept}
-        for verb, places in (("replace", replaced), ("differ, but do not replace", kept)):
-            if places:
-                self.warnings.append(f"the model's files {verb} these in OUT: {listing(places)}")
+    def _plan(self) -> Replacement:
+        """What has to go from OUT as it is at this moment."""
+        out, model = self._out, self._conversion.model
+        if out.is_dir():
+            is_taken = any(p.suffix != atomic.PARTIAL_SUFFIX for p in swapping.entries(out))
+        elif (is_taken := out.exists()) and not self._is_file:
+            raise ValueError(f"{out} is a file; OUT must be a folder, or end in .safetensors")
+        if is_taken and not self._force:
+            raise ValueError(f"{out} exists; pass --force to replace it")
+        if self._is_file:
+            self._check_stands_alone()
+        if not out.is_dir():
+            return Replacement(set(), [], [])
+        planned = replacement.plan(out, self._copies, model.config, self._keeps_tokenizer)
+        paths = [*model.location.shards, *self._copies.values()]
+        paths += [model.location.folder / CONFIG] if model.location.folder else []
+        inputs = {path.resolve() for path in paths}
+        for place in planned.old:
+            path = out.resolve() / place
+            is_rewritten = place in self._copies and self._copies[place].resolve() == path
+            if path in inputs and not is_rewritten:
+                raise ValueError(f"{out / place} is part of the input, which is never overwritten")
+        return planned
+
+    def _check_stands_alone(self) -> None:
+        """A single file would be read with the config, or in place of the shards, of another."""
+        folder, name = self._out.parent, Path(self._out.name)
+        there = replacement.checkpoint_in(folder)
+        is_described = Path(INDEX) in there or (there and (folder / CONFIG).exists())
+        if is_described and name in (*there, Path(SINGLE_SHARD)):
+            raise ValueError(
+                f"{self._out} would be read as part of the checkpoint in its folder; give that "
+                "folder to replace it all, or give another name"
+            )
 
     def _check_space(self) -> None:
         out = self._out
@@ -108,77 +114,56 @@ class Output:
     ) -> None:
         """The stages hold every step. `advance` is told of each number of bytes that is done."""
         conversion, out, pipeline = self._conversion, self._out, Pipeline(device)
+        shards = sharding.split(conversion.steps, shard_bytes)
 
-        def write_shards(shards: dict[Path, list[Step]]) -> None:
-            with sharding.writing(shards, conversion.dialect) as write:
+        def write_shards(files: dict[Path, list[Step]]) -> None:
+            with sharding.writing(files, conversion.dialect) as write:
                 for stage in stages:
                     pipeline.run(stage, write, advance)
+
+        def fill(folder: Path) -> Replacement:
+            write_shards({folder / name: steps for name, steps in shards.items()})
+            planned = self._plan()  # Again, since that may have taken hours.
+            self._write_beside_shards(folder, shards, planned)
+            return planned
 
         out.parent.mkdir(parents=True, exist_ok=True)
         if self._is_file:
             with atomic.replacing(out) as staged:
                 write_shards({staged: conversion.steps})
-            return
+                self._plan()
+        elif out.is_dir():
+            with swapping.swapping(out) as swap:
+                swap.check(self._plan().old)
+                swap.commit(fill(swap.new).old)
+        else:
+            with atomic.staging(out.parent, out) as staged:
+                staged.mkdir()
+                fill(staged)
+                for path in filter(Path.is_file, staged.rglob("*")):
+                    atomic.flush_to_disk(path)
+                staged.rename(out)
 
-        # An existing folder may be a mount point, so its files are staged inside it.
-        with atomic.staging(out if out.is_dir() else out.parent, out) as staged:
-            staged.mkdir()
-            shards = sharding.split(conversion.steps, shard_bytes)
-            write_shards({staged / name: steps for name, steps in shards.items()})
-            for place, path in self._copies.items():
-                (staged / place).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, staged / place)
-            index = {key: name for name in shards for step in shards[name] for key in step.fields}
-            _write_json(
-                staged / INDEX, {"metadata": {"total_size": conversion.nbytes}, "weight_map": index}
-            )
-            if conversion.config:
-                _write_json(staged / CONFIG, conversion.config)
-            _publish(staged, out)
+    def _write_beside_shards(
+        self, folder: Path, shards: dict[str, list[Step]], planned: Replacement
+    ) -> None:
+        conversion = self._conversion
+        places = [place for place in self._copies if place not in planned.declined]
+        for place in places:
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._copies[place], folder / place)
+        if conversion.config:
+            _write_json(folder / CONFIG, conversion.config)
+            places.append(Path(CONFIG))
+        record = replacement.record_of(self._out, planned.inherited)
+        weight_map = {key: name for name in shards for step in shards[name] for key in step.fields}
+        index = {
+            "metadata": {"total_size": conversion.nbytes},
+            replacement.RECORD: record | replacement.record_of(folder, places),
+            "weight_map": weight_map,
+        }
+        _write_json(folder / INDEX, index)
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:
     path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-
-
-def _publish(staged: Path, out: Path) -> None:
-    """In an existing folder, the old checkpoint goes and all else stays."""
-    new = [path.relative_to(staged) for path in staged.rglob("*") if path.is_file()]
-    for place in new:
-        atomic.flush_to_disk(staged / place)
-    if not out.is_dir():
-        staged.rename(out)
-        return
-    # The config goes first and comes last, so that no loader opens a mixture.
-    for path in _old_checkpoint(out):
-        path.unlink()
-    for place in sorted(new, key=lambda place: (place == Path(CONFIG), place == Path(INDEX))):
-        (out / place).parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(staged / place, out / place)
-
-
-def _strays(out: Path) -> list[Path]:
-    """Files that must go, or loaders would mistake them, but that are no whole checkpoint's."""
-    try:
-        shards = locate(str(out)).shards
-    except (OSError, ValueError):
-        shards = []
-    return [
-        path.relative_to(out)
-        for path in _old_checkpoint(out)
-        if not shards or (has_suffix(path, ".safetensors") and path not in shards)
-    ]
-
-
-def _old_checkpoint(out: Path) -> list[Path]:
-    """Its config, then its index and shards."""
-    named = {INDEX, SINGLE_SHARD} | {
-        n for n in indexed_shards(out) if has_suffix(n, ".safetensors")
-    }
-
-    def is_own(name: str) -> bool:
-        numbered = NUMBERED_SHARD.fullmatch(name)
-        return name in named or bool(numbered and numbered[1] == "model")
-
-    files = [path for path in out.iterdir() if not path.is_dir()]
-    return [p for p in files if is_named(p, DESCRIPTIONS)] + [p for p in files if is_own(p.name)]

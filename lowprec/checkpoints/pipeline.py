@@ -34,15 +34,16 @@ class Pipeline:
             for name, array in zip(step.fields, arrays, strict=True):
                 write(name, array)
 
-        steps = stage.steps
+        steps, device = stage.steps, self._device
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-            reads = _one_ahead(reader.submit(self._read, step) for step in steps)
+            reads = _one_ahead(device.submit(reader, self._read, step) for step in steps)
             stored: Future[None] | None = None
             for step, read in zip(steps, reads, strict=True):
+                observed = stage.observed.get(step.weight.name)
                 result = (
-                    self._quantize(step, read.result(), stage.observed.get(step.weight.name))
+                    device.call(self._quantize, step, read.result(), observed)
                     if step.target
-                    else self._make_dense(step, read.result())
+                    else device.call(self._make_dense, step, read.result())
                 )
                 if stored:
                     stored.result()  # Or a slow disk would let results pile up in memory.
@@ -53,6 +54,9 @@ class Pipeline:
 
     def keeps_codes(self, step: Step) -> bool:
         """Whether a weight that is to be quantized will be written without being rounded."""
+        return self._device.call(self._keeps_codes, step)
+
+    def _keeps_codes(self, step: Step) -> bool:
         if step.weight.format != step.storage or not _already_quantized(step, self._read(step)):
             return False
         return not step.joined or self._shared_amax(step) is None

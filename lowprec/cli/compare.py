@@ -81,7 +81,7 @@ def run(arguments: argparse.Namespace) -> Report:
     with progress("comparing", sum(map(len, readers.values())), "tensor") as advance:
         for name, reads in readers.items():
             for read in reads:
-                for method, tally in measure(name, read(), tallies, device):
+                for method, tally in device.call(list, measure(name, read(), tallies, device)):
                     tallies[method][name] = tallies[method].get(name, Tally()) + tally
                 advance(1)
     results = {format: _summary(format, tallies[Method(format)]) for format in formats}
@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> Report:
     report = {
         "model": arguments.model or "generated weights",
         "device": device.label,
-        "why_no_gpu": kernels.why_unavailable() if is_fallback else None,
+        "why_no_gpu": kernels.why_unavailable(0) if is_fallback else None,
         "tensors": len(readers),
         "values": sum(tally.values for tally in next(iter(tallies.values())).values()),
         "formats": list(results.values()),

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> Report:
         "nvrtc": _nvrtc_version(),
         "cuda_driver": dotted(driver) if driver else None,
         "device": device.label,
-        "why_no_gpu": None if device.is_gpu else kernels.why_unavailable() or "--device is cpu",
+        "why_no_gpu": None if device.is_gpu else kernels.why_unavailable(0) or "--device is cpu",
     }
 
 

@@ -11,22 +11,33 @@ from pathlib import Path
 PARTIAL_SUFFIX = ".lowprec-partial"
 
 
+def hidden_name(folder: Path, suffix: str) -> Path:
+    return folder / f".{secrets.token_hex(6)}{suffix}"
+
+
 @contextmanager
 def staging(folder: Path, destination: Path) -> Iterator[Path]:
     """An unused name in `folder`. Whatever is still there afterwards is removed."""
-    staged = folder / f".{secrets.token_hex(6)}{PARTIAL_SUFFIX}"
+    staged = hidden_name(folder, PARTIAL_SUFFIX)
     try:
-        yield staged
-    except OSError as error:
-        # A failed write has no name, or one that the caller never chose.
-        if error.errno and (error.filename is None or staged.name in str(error.filename)):
-            raise OSError(error.errno, error.strerror, str(destination)) from None
-        raise
+        with reported_as(destination, staged):
+            yield staged
     finally:
         if staged.is_dir():
             shutil.rmtree(staged, ignore_errors=True)
         elif staged.exists():
             staged.unlink()
+
+
+@contextmanager
+def reported_as(destination: Path, staged: Path) -> Iterator[None]:
+    """Name `destination` in a failed write, which has no name or one that the user never chose."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (error.filename is None or staged.name in str(error.filename)):
+            raise OSError(error.errno, error.strerror, str(destination)) from None
+        raise
 
 
 @contextmanager

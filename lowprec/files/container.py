@@ -16,7 +16,7 @@ import numpy as np
 from lowprec.core import dtypes
 from lowprec.core.layout import Field, Shape, packed_bytes
 from lowprec.cpu import elements
-from lowprec.files.documents import blaming, entry, parse_object, regular_size
+from lowprec.files.documents import blaming, check_items, entry, parse_object, regular_size
 
 HEADER_LIMIT = 100_000_000  # Bytes: the safetensors library opens nothing larger.
 METADATA = "__metadata__"
@@ -94,7 +94,7 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         size = regular_size(path)
         with path.open("rb") as file:
             length = _header_length(file.read(_LENGTH_BYTES), size)
-            text = file.read(length)
+            check_items(text := file.read(length))
         with blaming("it is truncated or damaged"):
             header = parse_object(text.decode())
             metadata = entry(header, METADATA, dict, {})
@@ -167,6 +167,8 @@ def writing(
         raise ValueError(
             f"the header would have {len(text):,} bytes; the limit is {HEADER_LIMIT:,}"
         )
+    with blaming("there are too many arrays for one file"):
+        check_items(text)
     unwritten = set(fields)
 
     with path.open("xb") as file:

@@ -12,6 +12,8 @@ from lowprec.checkpoints.devices import gpu_ordinal
 from lowprec.checkpoints.locate import CONFIG, locate, read_config
 from lowprec.checkpoints.notices import needing
 from lowprec.checkpoints.text import BUILT_IN, read_text
+from lowprec.checkpoints.verification.patterns import check_patterns
+from lowprec.files.documents import blaming
 
 PACKAGES = "torch transformers compressed-tensors accelerate"
 LARGEST_KL = 1.0
@@ -107,6 +109,9 @@ def _folder(model: str, is_packed: bool) -> Path:
     settings = configs.quantization(read_config(folder))
     if settings.get("quant_method") == "lowprec" and not is_packed:
         raise ValueError(f"transformers does not read the lowprec target of {model}; add --packed")
+    if not is_packed:
+        with blaming(folder / CONFIG):
+            check_patterns(settings, location.shards)
     return folder
 
 

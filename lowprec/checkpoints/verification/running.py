@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +45,9 @@ def choose_device(name: str, ordinal: int) -> str:
 
 class Loaded:
     def __init__(self, folder: Path, device: str, load: Callable[..., Any] | None) -> None:
-        with quietly("does not load"):
+        # Some of what loaders allocate goes to the current GPU, whichever they are given.
+        self._selecting = partial(torch.cuda.device, -1 if device == "cpu" else device)
+        with quietly("does not load"), self._selecting():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             torch.manual_seed(0)  # For any weights that both models lack.
             self.model, self._report = (load or class_of(config).from_pretrained)(
@@ -53,7 +56,7 @@ class Loaded:
 
     def observe(self, batches: Sequence[Batch]) -> Observation:
         missing, model = sorted(self._report["missing_keys"]), self.model
-        with quietly("does not run"), torch.no_grad():
+        with quietly("does not run"), self._selecting(), torch.no_grad():
             results = [self._run(batch) for batch in batches]
             # Only now, since compressed-tensors unpacks its weights in the first call.
             weights = {name: w for name, w in model.named_parameters() if w.is_floating_point()}

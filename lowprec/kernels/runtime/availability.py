@@ -72,7 +72,8 @@ def why_no_ptx() -> str | None:
 
 
 def compute_capability(device: int) -> int:
-    capability = int(import_cupy().cuda.Device(device).compute_capability)
+    properties = import_cupy().cuda.runtime.getDeviceProperties(device)  # This makes no context.
+    capability = 10 * properties["major"] + properties["minor"]
     if capability < OLDEST_ARCHITECTURE:
         raise RuntimeError(
             f"{device_name(device)} is sm_{capability}; lowprec needs sm_{OLDEST_ARCHITECTURE} or "
@@ -85,12 +86,15 @@ def device_name(device: int) -> str:
     return import_cupy().cuda.runtime.getDeviceProperties(device)["name"].decode()
 
 
-def why_unavailable() -> str | None:
-    """The reason that kernels cannot run here, or None if they can."""
+def why_unavailable(device: int | None = None) -> str | None:
+    """The reason that kernels cannot run on that GPU, or on the current one; None if they can."""
     if not (driver := driver_version()):
         return "no NVIDIA driver was found"
     try:
-        compute_capability(import_cupy().cuda.runtime.getDevice())
+        runtime = import_cupy().cuda.runtime
+        if device is not None and device >= (count := runtime.getDeviceCount()):
+            return f"there is no cuda:{device}; the last GPU is cuda:{count - 1}"
+        compute_capability(runtime.getDevice() if device is None else device)
         load_nvrtc()
     except (ImportError, RuntimeError, OSError) as error:
         if getattr(error, "status", None) != _INSUFFICIENT_DRIVER:

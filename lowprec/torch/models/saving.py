@@ -12,19 +12,19 @@ import numpy as np
 from torch import Tensor, nn
 
 from lowprec import interop
-from lowprec.checkpoints import experts
+from lowprec.checkpoints import configs, experts, replacement
 from lowprec.checkpoints.api import SHARD_SIZE, byte_count
 from lowprec.checkpoints.conversion import plan_unchanged
 from lowprec.checkpoints.devices import Cpu
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
 from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.locate import Location, read_config
-from lowprec.checkpoints.model import Model
+from lowprec.checkpoints.model import Model, open_model
 from lowprec.checkpoints.notices import warn
 from lowprec.checkpoints.output import Output
 from lowprec.checkpoints.steps import Stage
 from lowprec.checkpoints.weight import Weight, assembled
-from lowprec.core.arguments import check_choice
+from lowprec.core.arguments import check_choice, check_flag
 from lowprec.files.manifest import Record
 from lowprec.torch.arguments import check_model
 from lowprec.torch.models.choosing import described, dtype_name, model_dtype
@@ -39,15 +39,22 @@ def save_pretrained(
     target: str = DEFAULT_TARGET,
     loader: str | None = None,
     max_shard_size: int | str = SHARD_SIZE,
+    force: bool = False,
 ) -> None:
     """Write a checkpoint with exactly the codes that the model holds, or raise and write nothing.
 
     `target` is that of `lowprec convert`; "lowprec" holds any format. With `loader`, the output
-    need only be right there. A checkpoint that is already in the folder is replaced, and other
-    files, such as a tokenizer's, stay.
+    need only be right there. A quantized checkpoint that is already in the folder is replaced in
+    one step, and a dense one only with `force`. A tokenizer that was saved there stays.
     """
     check_model(model)
     check_choice("target", target, TARGETS)
+    check_flag("force", force)
+    if not force and _holds_dense_weights(Path(folder)):
+        raise ValueError(
+            f"{os.fspath(folder)} holds a dense checkpoint; save to another folder, or pass "
+            "force=True to replace it"
+        )
     model = _unwrapped(model)
     shard_bytes, state = byte_count(str(max_shard_size)), _state_of(model)
     dtype = model_dtype(state.values())
@@ -56,9 +63,18 @@ def save_pretrained(
         weights = _weights(_as_published(model, state) if config else state, config)
         source = Model(Location([], Path(temporary), {}), config, weights, dtype, [])
         conversion = plan_unchanged(source, target, loader)
-        output = Output(conversion, Path(folder), force=True)
+        output = Output(conversion, Path(folder), force=True, keeps_tokenizer=True)
         output.write([Stage(conversion.steps, {})], Cpu(), shard_bytes, lambda count: None)
     warn([*conversion.warnings, *output.warnings])
+
+
+def _holds_dense_weights(path: Path) -> bool:
+    if not (path.is_file() or replacement.checkpoint_in(path)):
+        return False
+    try:
+        return not any(weight.format for weight in open_model(os.fspath(path)).weights)
+    except (OSError, ValueError):  # It is damaged, or quantized in a way that is not read.
+        return path.is_file() or not configs.quantization(read_config(path))
 
 
 def _unwrapped(model: Any) -> nn.Module:

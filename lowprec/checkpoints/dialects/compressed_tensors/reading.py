@@ -1,7 +1,6 @@
 """Reading compressed-tensors checkpoints."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from lowprec.checkpoints.dialects import parts
 from lowprec.checkpoints.dialects.compressed_tensors import words
 from lowprec.checkpoints.dialects.parts import take, take_matrix
+from lowprec.checkpoints.expressions import Expressions
 from lowprec.checkpoints.weight import Weight
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, ceil_div
@@ -30,14 +30,13 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
         raise ValueError("it is stored sparse (sparsity_config), which lowprec does not read")
     if entry(settings, "transform_config", dict, {}):
         raise ValueError("its weights are rotated (transform_config), which lowprec does not undo")
-    groups = entry(settings, "config_groups", dict, {}).values()
-    groups = [group for group in groups if entry(group, "weights", dict, None)]
+    groups = _Groups(entry(settings, "config_groups", dict, {}).values())
     for name, stored in list(tensors.items()):
         module, _, leaf = name.rpartition(".")
         is_codes = leaf == "weight" and stored.dtype in ("int8", *parts.FP8_ELEMENTS)
         if is_codes or leaf == "weight_packed":
             with blaming(module):
-                group = _group_of(module, groups)
+                group = groups.of(module)
                 format = entry(group, "format", str, None) or entry(settings, "format", str)
                 if format not in (*_FORMATS, "mixed-precision"):
                     raise ValueError(f"format is {format!r}; lowprec reads {', '.join(_FORMATS)}")
@@ -51,26 +50,28 @@ def _drop_zero_zero_point(tensors: dict[str, Stored], name: str) -> None:
         del tensors[name]
 
 
-def _group_of(module: str, groups: list[dict[str, Any]]) -> dict[str, Any]:
-    """In the order of compressed-tensors itself.
+class _Groups:
+    """The config groups that quantize weights. Of two with one target, the later has it."""
 
-    A module's own name counts first, then regular expressions in alphabetical order, then the name
-    of a class. Of two groups with one target, the later has it.
-    """
-    by_target = {str(target): group for group in groups for target in entry(group, "targets", list)}
-    if module in by_target:
-        return by_target[module]
-    for target in sorted(by_target):
-        try:
-            if target.startswith("re:") and re.match(target[3:], module):
-                return by_target[target]
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"the target {target!r} is not valid: {error}") from None
-    # A checkpoint does not say which class a module has.
-    classes = [target for target in by_target if target[:1].isupper()]
-    if not classes:
-        raise ValueError("it is quantized, but none of config_groups targets it")
-    return by_target["Linear" if "Linear" in classes else classes[0]]
+    def __init__(self, groups: Iterable[Any]) -> None:
+        self._by_target = {
+            str(target): group
+            for group in groups
+            if entry(group, "weights", dict, None)
+            for target in entry(group, "targets", list)
+        }
+        self._expressions = Expressions(sorted(t for t in self._by_target if t.startswith("re:")))
+        # A checkpoint does not say which class a module has.
+        classes = [target for target in self._by_target if target[:1].isupper()]
+        self._class = "Linear" if "Linear" in classes else next(iter(classes), None)
+
+    def of(self, module: str) -> dict[str, Any]:
+        """As in compressed-tensors: its own name, then expressions alphabetically, then a class."""
+        if module in self._by_target:
+            return self._by_target[module]
+        if not (target := self._expressions.first_match(module) or self._class):
+            raise ValueError("it is quantized, but none of config_groups targets it")
+        return self._by_target[target]
 
 
 def _weight(

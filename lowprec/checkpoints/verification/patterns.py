@@ -1,0 +1,43 @@
+"""Trying the patterns of a quantization config before transformers does, which has no timeout."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from lowprec.files.container import read_header
+from lowprec.files.documents import entry
+
+_SECONDS, _PER_NAME = 10.0, 0.001
+# `re` can be stopped only with its process, and is slow on some patterns that `regex` is not.
+_TRIAL = """
+import json, re, sys
+patterns, names = json.load(sys.stdin)
+for pattern in patterns:
+    try:
+        list(map(re.compile(pattern).match, names))
+    except Exception:
+        pass  # For the loader to report.
+"""
+
+
+def check_patterns(settings: dict[str, Any], shards: list[Path]) -> None:
+    groups = entry(settings, "config_groups", dict, {}).values()
+    lists = [entry(group, "targets", list, []) for group in groups if isinstance(group, dict)]
+    given = [str(text) for texts in (*lists, entry(settings, "ignore", list, [])) for text in texts]
+    patterns = [text.removeprefix("re:") for text in given if text.startswith("re:")]
+    patterns += map(str, entry(settings, "modules_to_not_convert", list, []))
+    if not patterns:
+        return
+    names = list({name.rpartition(".")[0] for shard in shards for name in read_header(shard)[0]})
+    try:
+        subprocess.run(
+            [sys.executable, "-I", "-S", "-W", "ignore", "-c", _TRIAL],
+            input=json.dumps([patterns, names]).encode(),
+            timeout=_SECONDS + _PER_NAME * len(names),
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(
+            "the patterns of its quantization_config take too long to match; simplify them"
+        ) from None
