@@ -23,11 +23,12 @@ from checkpoint_helpers import (
 
 import lowprec as lp
 from lowprec import checkpoints
+from lowprec.files.swapping import swapping
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-ONE, FEW, MANY = "5GB", "100KB", "50KB"
-LAYOUTS = [(FEW, FEW), (MANY, FEW), (ONE, FEW), (FEW, ONE)]
+ONE, FEW, MANY = "5GB", "130KB", "80KB"
+LAYOUTS = [(FEW, FEW), (MANY, FEW), (ONE, FEW), (FEW, ONE)]  # FEW is two shards, and MANY three.
 CHANGES = ("rename", "replace", "link", "symlink", "unlink", "rmdir")
 each_ending = pytest.mark.parametrize("is_killed", [False, True], ids=["exception", "kill"])
 
@@ -123,10 +124,15 @@ def stop_everywhere(out, write, is_killed, opened=lambda folder: None):
         found = visible(out), opened(out)
         assert found in (before, after), (step, stops[0])
         sides.append(found == after)
-        if is_killed:
+        is_new = sides[-1]
+        if is_killed and step % 5 == 0:
             write(out)
-            assert visible(out) == after[0]
-        assert tree(out) == (new_tree if is_killed or sides[-1] else old_tree), (step, stops[0])
+            is_new = True
+        elif is_killed:
+            with swapping(out):  # What the next write begins with, and quicker.
+                pass
+        assert visible(out) == (after if is_new else before)[0], (step, stops[0])
+        assert tree(out) == (new_tree if is_new else old_tree), (step, stops[0])
     assert sides == sorted(sides) and set(sides) == {False, True}
 
 

@@ -238,9 +238,8 @@ def test_a_pattern_that_backtracks_in_python_gets_its_answer(tmp_path):
     model = with_targets(tmp_path, ["re:(.*.*)*X"])
     assert report("inspect", model)["tensors"][0]["format"] == "int8-row"
     options = ["--format", "bf16", "--skip", "re:(.*.*)*X"]
-    assert (
-        "matches no tensor" in report("convert", model, tmp_path / "out", *options)["warnings"][0]
-    )
+    written = report("convert", model, tmp_path / "out", *options)
+    assert "matches no tensor" in written["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -259,6 +258,5 @@ def test_slow_patterns_are_refused(tmp_path, short_reserve, patterns, message):
     assert message in refusal("inspect", model)
     if len(patterns) == 1:
         dense = write_model(tmp_path / "dense", dict.fromkeys(read_model(model), matrix(2, 8)), {})
-        assert message in refusal(
-            "convert", dense, tmp_path / "out", "--format=int8", "--skip", *patterns
-        )
+        options = ["--format", "int8", "--skip", *patterns]
+        assert message in refusal("convert", dense, tmp_path / "out", *options)

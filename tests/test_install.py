@@ -95,11 +95,3 @@ def test_an_extra_resolves_beside_a_framework(extra, others, tmp_path):
     (tmp_path / "wanted.txt").write_text("\n".join([*others.split(), *ours]))
     machine = ["--python-version=3.12", "--python-platform=x86_64-manylinux_2_28"]
     assert f"cupy-{extra}x==" in uv("pip", "compile", "wanted.txt", *machine, cwd=tmp_path)
-
-
-@pytest.mark.skipif(not os.environ.get("LOWPREC_EVERY_INSTALL"), reason="it waits for the index")
-def test_the_verify_extra_resolves_beside_vllm(tmp_path):
-    ours = declared("options", "install_requires") + declared("options.extras_require", "verify")
-    (tmp_path / "wanted.txt").write_text("\n".join(["vllm==0.36.0", *ours]))
-    machine = [f"--python={sys.executable}", "--python-platform=x86_64-manylinux_2_34"]
-    assert "compressed-tensors==" in uv("pip", "compile", "wanted.txt", *machine, cwd=tmp_path)

@@ -78,10 +78,13 @@ def run(arguments: argparse.Namespace) -> Report:
         if any(parts[0].format for parts in weights.values()):
             warnings.append("the model is quantized, so errors are against its dequantized values")
 
+    def measured(name: str, value: Value) -> list[tuple[Method, Tally]]:
+        return list(measure(name, value, tallies, device))
+
     with progress("comparing", sum(map(len, readers.values())), "tensor") as advance:
         for name, reads in readers.items():
             for read in reads:
-                for method, tally in device.call(list, measure(name, read(), tallies, device)):
+                for method, tally in device.call(measured, name, read()):
                     tallies[method][name] = tallies[method].get(name, Tally()) + tally
                 advance(1)
     results = {format: _summary(format, tallies[Method(format)]) for format in formats}
