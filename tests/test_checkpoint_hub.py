@@ -73,7 +73,9 @@ def test_offline_a_cache_opens_with_what_it_has(snapshot, tmp_path):
     assert "is missing" in refusal("inspect", "owner/llama")
 
 
-def test_offline_from_pretrained_opens_it_too(snapshot):
+def test_offline_from_pretrained_opens_it_too(snapshot, tmp_path):
     pytest.importorskip("transformers")
     lpt = pytest.importorskip("lowprec.torch")
-    assert lpt.from_pretrained("owner/llama", "int8").config.vocab_size == 96
+    report("convert", "owner/llama", tmp_path / "out", "--format", "int8")
+    lpt.save_pretrained(lpt.from_pretrained("owner/llama", "int8-bf16"), tmp_path / "out")
+    assert (tmp_path / "out" / "tokenizer.json").exists()  # It is known for this model's.

@@ -230,13 +230,13 @@ def test_saving_keeps_the_tokenizer_but_no_stale_generation_config(lpt, b, out, 
     assert contents(out).keys() == {"tokenizer.json", "config.json", "model.safetensors", INDEX}
 
 
-def test_saving_keeps_the_copies_of_the_same_model_but_not_of_another(lpt, b, out):
-    force(add(b, {"chat_template.jinja": "B's"}), out)
-    model = lpt.from_pretrained(out)
-    lpt.save_pretrained(model, out)
-    assert contents(out).keys() > {"tokenizer.json", "chat_template.jinja"}
+def test_saving_keeps_the_copies_of_the_same_model_but_not_of_another(lpt, b, out, tmp_path):
+    copies = {"tokenizer.json": "B's", "chat_template.jinja": "B's", "README.md": "B's"}
+    force(add(b, copies), out)
+    for origin in (out, b):
+        lpt.save_pretrained(lpt.from_pretrained(origin, "int8-bf16"), out)
+        assert contents(out).items() > encoded(copies).items()
     later = (out / INDEX).stat().st_mtime + 1
     os.utime(out / "tokenizer.json", (later, later))  # The user saves the same bytes again.
-    model.config.vocab_size += 1
-    lpt.save_pretrained(model, out)
-    assert (out / "tokenizer.json").exists() and not (out / "chat_template.jinja").exists()
+    lpt.save_pretrained(lpt.from_pretrained(write_llama(tmp_path / "c"), "int8-bf16"), out)
+    assert contents(out).keys() & copies.keys() == {"tokenizer.json"}

@@ -63,7 +63,8 @@ def locate(model: str) -> Location:
 
 
 def fetch(model: str, **hub_options: Any) -> Path:
-    return _fetch(model, hub_options)[0]
+    """An absolute path, so that nothing below it is taken for a model id."""
+    return _fetch(model, hub_options)[0].absolute()
 
 
 def _fetch(model: str, hub_options: dict[str, Any]) -> tuple[Path, tuple[Path, ...]]:

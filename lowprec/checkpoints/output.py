@@ -21,15 +21,23 @@ from lowprec.files import atomic, swapping
 class Output:
     """The constructor makes every check, and changes nothing.
 
-    With `keeps_tokenizer`, the model brings no tokenizer, and the one in the folder is its own.
+    With `keeps_tokenizer`, one that the user saved in the folder stays. So does one that was copied
+    there, if `origin`, the folder that the model was loaded from, has the same.
     """
 
     def __init__(
-        self, conversion: Conversion, out: Path, force: bool, *, keeps_tokenizer: bool = False
+        self,
+        conversion: Conversion,
+        out: Path,
+        force: bool,
+        *,
+        keeps_tokenizer: bool = False,
+        origin: Path | None = None,
     ) -> None:
         # ".." could lead to an existing folder by way of one that is yet to be made.
         self._out = out = out.resolve() if ".." in out.parts or out.is_symlink() else out
-        self._conversion, self._force, self._keeps_tokenizer = conversion, force, keeps_tokenizer
+        self._conversion, self._force = conversion, force
+        self._keeps_tokenizer, self._origin = keeps_tokenizer, origin
         self._is_file = has_suffix(out, ".safetensors") and not out.is_dir()
         if out.exists():
             self._check_is_no_input()
@@ -75,7 +83,7 @@ class Output:
             self._check_stands_alone()
         if not out.is_dir():
             return Replacement(set(), [], [])
-        planned = replacement.plan(out, self._copies, model.config, self._keeps_tokenizer)
+        planned = replacement.plan(out, self._copies, self._keeps_tokenizer, self._origin)
         paths = [*model.location.shards, *self._copies.values()]
         paths += [model.location.folder / CONFIG] if model.location.folder else []
         inputs = {path.resolve() for path in paths}

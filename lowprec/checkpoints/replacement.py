@@ -52,9 +52,9 @@ def record_of(folder: Path, places: Iterable[Path]) -> dict[str, str]:
 
 
 def plan(
-    out: Path, copies: Mapping[Path, Path], config: dict[str, Any], keeps_tokenizer: bool
+    out: Path, copies: Mapping[Path, Path], keeps_tokenizer: bool, origin: Path | None
 ) -> Replacement:
-    """What goes for a checkpoint with these copies and this config, or why it cannot be written."""
+    """What goes for a checkpoint with these copies, or why it cannot be written."""
     old, inherited = checkpoint_in(out), set[Path]()
     in_the_way = set(filter(_is_read_as_checkpoint, _files(out)))
     if old:
@@ -65,8 +65,8 @@ def plan(
         if keeps_tokenizer:
             old |= (copied & copies.keys()) | (loaded & {Path(GENERATION_CONFIG)})
             # The index is written last, so a newer file is one that the user saved again.
-            inherited = {p for p in recorded or () if not _is_newer(out / p, out / INDEX)}
-            if _are_other_models(_document(out / CONFIG), config):
+            inherited = {p for p in recorded or () if not _is_newer(out / p, out / INDEX)} - old
+            if not (origin and all(_is_same(origin / p, out / p) for p in inherited & loaded)):
                 old |= inherited
         else:
             old |= copied
@@ -78,7 +78,7 @@ def plan(
         path = out / place
         if place in old or not swapping.is_present(path):
             continue
-        if path.is_file() and filecmp.cmp(source, path, shallow=False):
+        if _is_same(source, path):
             old.add(place)
         elif is_named(place, PROSE):
             declined.append(place)
@@ -116,15 +116,6 @@ def _is_read_as_checkpoint(place: Path) -> bool:
 def _is_models(config: Path) -> bool:
     """Other programs have a config.json too."""
     return bool(_MODEL_KEYS & _document(config).keys())
-
-
-def _are_other_models(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    def traits(config: dict[str, Any]) -> tuple[Any, Any]:
-        text = config.get("text_config")
-        level = text if isinstance(text, dict) else config
-        return config.get("model_type"), level.get("vocab_size")
-
-    return any(a and b and a != b for a, b in zip(traits(first), traits(second), strict=True))
 
 
 def _loaded_files(out: Path) -> set[Path]:
@@ -190,6 +181,10 @@ def _files(out: Path, inner: str = "") -> list[Path]:
     """The places of the files and links in `out`, or in a real folder inside it."""
     paths = [] if inner and (out / inner).is_symlink() else _entries(out / inner)
     return [path.relative_to(out) for path in paths if path.is_symlink() or not path.is_dir()]
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    return path.is_file() and other.is_file() and filecmp.cmp(path, other, shallow=False)
 
 
 def _is_newer(path: Path, other: Path) -> bool:

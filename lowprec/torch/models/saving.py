@@ -18,7 +18,7 @@ from lowprec.checkpoints.conversion import plan_unchanged
 from lowprec.checkpoints.devices import Cpu
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
 from lowprec.checkpoints.families import family_of
-from lowprec.checkpoints.locate import Location, read_config
+from lowprec.checkpoints.locate import Location, fetch, read_config
 from lowprec.checkpoints.model import Model, open_model
 from lowprec.checkpoints.notices import warn
 from lowprec.checkpoints.output import Output
@@ -63,7 +63,8 @@ def save_pretrained(
         weights = _weights(_as_published(model, state) if config else state, config)
         source = Model(Location([], Path(temporary), {}), config, weights, dtype, [])
         conversion = plan_unchanged(source, target, loader)
-        output = Output(conversion, Path(folder), force=True, keeps_tokenizer=True)
+        origin = _origin(model)
+        output = Output(conversion, Path(folder), force=True, keeps_tokenizer=True, origin=origin)
         output.write([Stage(conversion.steps, {})], Cpu(), shard_bytes, lambda count: None)
     warn([*conversion.warnings, *output.warnings])
 
@@ -75,6 +76,15 @@ def _holds_dense_weights(path: Path) -> bool:
         return not any(weight.format for weight in open_model(os.fspath(path)).weights)
     except (OSError, ValueError):  # It is damaged, or quantized in a way that is not read.
         return path.is_file() or not configs.quantization(read_config(path))
+
+
+def _origin(model: Any) -> Path | None:
+    """The folder that it was loaded from, if that is still to be found on this machine."""
+    name = getattr(model, "name_or_path", None)
+    try:
+        return fetch(str(name), local_files_only=True) if name else None
+    except (OSError, ImportError):
+        return None
 
 
 def _unwrapped(model: Any) -> nn.Module:
