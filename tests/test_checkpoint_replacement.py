@@ -117,6 +117,12 @@ def test_a_users_file_that_would_be_read_as_the_new_models_is_refused(a, b, out,
     assert f": {name}; move them away" in refused(b, add(out, {name: "mine"}))
 
 
+def test_a_users_file_that_equals_the_models_is_still_the_users(a, b, out):
+    force(a, add(out, UNLOADED))
+    force(b, out)
+    assert contents(out).items() > encoded(UNLOADED).items()
+
+
 def test_an_adapter_is_the_users_even_with_no_record(a, b, out):
     force(a, out)
     drop_record(out)

@@ -82,7 +82,7 @@ class Output:
         if self._is_file:
             self._check_stands_alone()
         if not out.is_dir():
-            return Replacement(set(), [], [])
+            return Replacement(set(), [], [], [])
         planned = replacement.plan(out, self._copies, self._keeps_tokenizer, self._origin)
         paths = [*model.location.shards, *self._copies.values()]
         paths += [model.location.folder / CONFIG] if model.location.folder else []
@@ -156,7 +156,7 @@ class Output:
         self, folder: Path, shards: dict[str, list[Step]], planned: Replacement
     ) -> None:
         conversion = self._conversion
-        places = [place for place in self._copies if place not in planned.declined]
+        places = [*self._copies.keys() - {*planned.present, *planned.declined}]
         for place in places:
             (folder / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._copies[place], folder / place)

@@ -43,6 +43,7 @@ class Replacement(NamedTuple):
     """Each path is relative to the folder."""
 
     old: set[Path]  # The files that go.
+    present: list[Path]  # The user's own files that equal the model's, and so need no copy.
     declined: list[Path]  # The user's own prose, which the model's does not replace.
     inherited: list[Path]  # Copies that stay, and so stay on record.
 
@@ -72,25 +73,25 @@ def plan(
             old |= copied
             in_the_way |= loaded
 
-    declined = []
+    present, declined = [], []
     for place, source in copies.items():
         _check_room(out, place)
         path = out / place
         if place in old or not swapping.is_present(path):
             continue
         if _is_same(source, path):
-            old.add(place)
+            present.append(place)
         elif is_named(place, PROSE):
             declined.append(place)
         else:
             in_the_way.add(place)
-    if foreign := sorted(in_the_way - old):
+    if foreign := sorted(in_the_way.difference(old, present)):
         raise ValueError(
             f"these in {out} were edited, or are no part of a checkpoint there, and would be "
             f"overwritten or read as the new model's: {listing(foreign)}; move them away, or write "
             "to another folder"
         )
-    return Replacement(old, declined, sorted(inherited - old))
+    return Replacement(old, present, declined, sorted(inherited - old))
 
 
 def checkpoint_in(folder: Path) -> set[Path]:
