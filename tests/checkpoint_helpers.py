@@ -88,18 +88,20 @@ def refusal(*arguments, device="cpu"):
 
 
 def fatal_warnings(written, loader):
-    """Those that say that a loader will fail, or compute with other weights."""
-    harmless = "rounds FP8 scales|now asks for|always quantizes|only in the first forward"
-    harmless += "|leave that unset|rounds no activations"
+    """Those that say that a loader will stop with an error."""
+    harmless = "now asks for|only in the first forward|rounds no activations"
     texts = [text for text in written["warnings"] if text.startswith(loader)]
     return [text for text in texts if not re.search(harmless, text)]
 
 
-def advice_in(warning):
-    """The options that it says to add."""
-    return shlex.split(
-        re.fullmatch(r".*; (?:the same)?(.*?)( without --override)? works", warning)[1]
-    )
+def ways_in(message):
+    """Each set of options that a refusal or a warning says to add."""
+    found = re.findall(r"; (?:the same)?([^;]*?)(?: without --override)? works", message)
+    return [shlex.split(options) for options in found]
+
+
+def advice_in(message):
+    return ways_in(message)[0]
 
 
 def matrix(*shape, seed=0, size=0.05, dtype="bfloat16"):

@@ -35,6 +35,8 @@ def test_convert_is_the_command(tmp_path):
     ("options", "message"),
     [
         ({"target": "gguf"}, "target is 'gguf'"),
+        ({"loader": "sglang"}, "loader is 'sglang'"),
+        ({"loader": "vllm", "target": "lowprec"}, "vLLM does not read the lowprec target"),
         ({"activations": "static"}, "activations is 'static'"),
         ({"overrides": ["a=int8"]}, "must be a dict"),
         ({"overrides": {"a": "mxpf4"}}, "unknown format"),

@@ -1,34 +1,58 @@
-"""For each architecture and format, transformers computes with the dequantized weights, or
-`convert` warned that it would not. The manual's table is made of the outcomes: to write it, run
+"""For each architecture and format, transformers computes with the dequantized weights, or stops
+as `convert` warned, or `convert` refuses. The manual's table is made of the outcomes: to write it,
 
     LOWPREC_WRITE_TABLE=1 pytest tests/test_checkpoint_architectures.py
 """
 
 import functools
+import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoint_helpers import advice_in, fatal_warnings, read_config, read_model, report
+from checkpoint_helpers import fatal_warnings, read_config, read_model, report, run, ways_in
 
 pytest.importorskip("transformers", minversion="5.27")  # The findings are about this version.
 pytest.importorskip("compressed_tensors")
 
-from architectures import ARCHITECTURES, TOKENS, distance, load, logits, write_small_model
+from architectures import (
+    ARCHITECTURES,
+    ROPE,
+    TOKENS,
+    distance,
+    load,
+    logits,
+    logits_of,
+    write_small_model,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 PAGE = Path(__file__).parents[1] / "docs" / "architectures.md"
 FORMATS = ("fp8-row", "int4", "mxfp4", "nvfp4")
+MODELS = ARCHITECTURES | {
+    "Qwen3-VL-MoE": (
+        *("", "Qwen3VLMoeForConditionalGeneration", ""),
+        {"text_config": {"rope_parameters": ROPE}},
+    ),
+    "Gemma 4": (
+        *("", "Gemma4ForCausalLM", ""),
+        {"enable_moe_block": True, "vocab_size_per_layer_input": 96},
+    ),
+    "GTE": ("", "GteModel", "", {}),
+    "Wide DeepSeek-V3": ("", "DeepseekV3ForCausalLM", "", {"v_head_dim": 64, "kv_lora_rank": 512}),
+    "Kimi Linear": ("", "KimiLinearForCausalLM", "", {}),
+}
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     @functools.cache
     def build(name):
-        _, class_name, _, settings = ARCHITECTURES[name]
+        _, class_name, _, settings = MODELS[name]
         folder = write_small_model(tmp_path_factory.mktemp("model"), class_name, **settings)
         return folder, logits(folder, class_name)
 
@@ -55,39 +79,60 @@ def assert_dequantized_is_near(source, dense, class_name):
 
 
 def outcome(name, original, folder, *options):
-    """Whether the logits are right, and the warnings that they would not be."""
-    (source, unrounded), class_name = original(name), ARCHITECTURES[name][1]
-    written = report("convert", source, folder / "out", "--force", *options)
+    """What becomes of a conversion, and the message if it is not right."""
+    (source, unrounded), class_name = original(name), MODELS[name][1]
+    shutil.rmtree(folder, ignore_errors=True)
+    out, dense = folder / "out", folder / "dense"
+    status, printed, error = run("convert", source, out, "--json", "--device", "cpu", *options)
+    if status:
+        assert not folder.exists()
+        return "refused", error
+    written = json.loads(printed)
     assert not [text for text in written["warnings"] if "matches no tensor" in text]
-    report("convert", folder / "out", folder / "dense", "--format", "bf16", "--force")
-    assert_dequantized_is_near(source, folder / "dense", class_name)
-    wanted = logits(folder / "dense", class_name)
-    warnings = fatal_warnings(written, "transformers")
+    report("convert", out, dense, "--format", "bf16")
+    assert_dequantized_is_near(source, dense, class_name)
+    wanted, warnings = logits(dense, class_name), fatal_warnings(written, "transformers")
     try:
-        got = logits(folder / "out", class_name)
+        model, strays = load(out, class_name)
+        got = logits_of(model)
     except Exception:
         if not warnings:
             raise
-        return False, warnings
-    if written["format"] == "nvfp4" or any("rounds FP8" in text for text in written["warnings"]):
-        # The loader rounds in other places, so some weights differ by one bfloat16 step.
-        return distance(got, wanted) < distance(unrounded, wanted) / 2, warnings
-    return np.array_equal(got, wanted), warnings
+        return "stops", warnings[0]
+    formats = [written["format"], *written["overridden"].values()]
+    if written["target"] != "hf-fp8" and any(re.match("nvfp4|fp8(?!.*pow2)", f) for f in formats):
+        # The loader rounds scales its own way, so some weights differ by one bfloat16 step.
+        is_right = distance(got, wanted) < distance(unrounded, wanted) / 2
+    else:
+        is_right = np.array_equal(got, wanted)
+    assert not warnings
+    return "right" if is_right and not strays else "misread", ""
+
+
+def follow_advice(name, original, folder, options, message):
+    """Options for all loaders give a right model. Those for another show why it was refused."""
+    assert ways_in(message)
+    for way in ways_in(message):
+        is_for_another = "--for" in way and "transformers" not in way
+        kept = options
+        if "without --override" in message and "--for" not in way:
+            kept = re.sub(r" --override \S+", "", options)
+        word, _ = outcome(name, original, folder, *kept.split(), *way)
+        assert word == ("misread" if is_for_another else "right"), (options, way)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_logits_are_right_or_were_warned_of(name, original, tmp_path):
+def test_no_output_loads_and_computes_something_else(name, original, tmp_path):
     kind, _, skip, _ = ARCHITECTURES[name]
-    cells, followed = [], set()
+    cells, folder = [], tmp_path / "work"
     for format in FORMATS:
         words = []
-        for options in (["--format", format], ["--format", format, "--skip", skip]):
-            is_right, warnings = outcome(name, original, tmp_path, *options)
-            assert is_right != bool(warnings), (options, warnings)
-            words.append("right" if is_right else "warned")
-            if warnings and (advice := tuple(advice_in(warnings[0]))) not in followed:
-                followed.add(advice)
-                assert outcome(name, original, tmp_path, *options, *advice) == (True, [])
+        for options in (f"--format {format}", f"--format {format} --skip {skip}"):
+            word, message = outcome(name, original, folder, *options.split())
+            assert word != "misread", options
+            if message and word not in words:
+                follow_advice(name, original, folder, options, message)
+            words.append(word)
         cells.append(" / ".join(dict.fromkeys(words)))
     row = "| " + " | ".join([name, kind, f"`{skip}`", *cells]) + " |"
     text = PAGE.read_text(encoding="utf-8")
@@ -98,7 +143,8 @@ def test_logits_are_right_or_were_warned_of(name, original, tmp_path):
 
 
 def test_the_manual_lists_no_other_architecture():
-    rows = re.findall(r"^\| (.*?) \|.*(?:right|warned) \|$", PAGE.read_text("utf-8"), re.MULTILINE)
+    text = PAGE.read_text("utf-8")
+    rows = re.findall(r"^\| (.*?) \|.* (?:right|refused|stops) \|$", text, re.MULTILINE)
     assert rows == list(ARCHITECTURES)
 
 
@@ -128,41 +174,58 @@ def test_the_targets_are_just_the_modules_that_were_quantized(name, original, tm
         assert changed and {place for place, _ in matched} == changed
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
+HF_FP8 = "--format fp8-128x128 --target hf-fp8"
+OTHER_OPTIONS = {
+    "right": [
         ("Llama", "--format int4 --override down_proj=int8 --override layers.1.self_attn=mxfp4"),
         ("Llama", "--format int4 --override lm_head=fp8-row-pow2"),
         ("Llama", "--format bf16 --override mlp=mxfp4"),
         ("Qwen2.5-VL", "--format mxfp4 --override layers.0=int8 --override visual=fp8-row-pow2"),
         ("Gemma 3", "--format int4 --override vision_tower=int4"),
-        ("Gemma 3", "--format int4 --override vision_tower=int8"),
         ("Qwen3.5-MoE", "--format int8 --override experts=mxfp4"),
         ("Qwen3.5-MoE", "--format fp8-pow2"),
-        ("Qwen3-MoE", "--format int4 --override layers.0.mlp=mxfp4"),
+        ("Qwen3.5-MoE", "--format fp8-32x32 --target hf-fp8 --skip layers.0"),
+        ("DeepSeek-V3", "--format int4 --override shared_experts=int8"),
+        ("DeepSeek-V3", "--format fp8-row --skip down_proj"),
+        ("Llama 4", "--format int4 --override experts=mxfp4"),
+        ("Nomic BERT", "--format int4-g32"),
+        ("Nomic BERT", HF_FP8),
+        ("Qwen3-MoE", "--format int4 --override gate=int4 --for transformers"),
+    ],
+    "stops": [
+        ("Gemma 3", "--format int4 --override vision_tower=int8"),
         ("Qwen3-MoE", "--format int8 --skip experts"),
         ("Qwen3-MoE", "--format int4-asym"),
-        ("DeepSeek-V3", "--format int4 --override shared_experts=int8"),
-        ("Llama 4", "--format int4 --override experts=mxfp4"),
-        ("Nomic BERT", "--format fp8-64x64 --target hf-fp8"),
+        ("Qwen3-MoE", "--format mxfp8"),
         ("Mamba", "--format int4 --override x_proj=int8"),
-        ("Qwen3.5-MoE", "--format fp8-32x32 --target hf-fp8 --skip layers.0"),
-        ("Llama 4", "--format fp8-64x64 --target hf-fp8"),
-        ("DeepSeek-V3", "--format fp8-128x128 --target hf-fp8"),
+        ("Kimi Linear", "--format int8-row"),
+        ("Wide DeepSeek-V3", HF_FP8),
     ],
+    "refused": [
+        ("Llama 4", HF_FP8),
+        ("DeepSeek-V3", HF_FP8),
+        ("Qwen3-VL-MoE", "--format int4"),
+        ("Gemma 4", "--format fp8-row"),
+        ("GTE", "--format int4"),
+        ("GPT-NeoX", "--format int4 --override embed_out=int8"),
+        ("Qwen3-MoE", "--format int4 --override gate=int8"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "name", "options"),
+    [(word, *case) for word, cases in OTHER_OPTIONS.items() for case in cases],
 )
-def test_other_options_are_right_or_get_advice_that_is(name, options, original, tmp_path):
+def test_other_options_are_right_or_get_advice_that_is(wanted, name, options, original, tmp_path):
     import torch
 
     if "hf-fp8" in options and torch.cuda.is_available():
         pytest.skip("beside a GPU, transformers runs hf-fp8 through kernels that it downloads")
-    is_right, warnings = outcome(name, original, tmp_path, *options.split())
-    assert is_right != bool(warnings), warnings
-    if warnings:
-        if "without --override" in warnings[0]:
-            options = re.sub(r" --override \S+", "", options)
-        advised = [*options.split(), *advice_in(warnings[0])]
-        assert outcome(name, original, tmp_path, *advised) == (True, [])
+    word, message = outcome(name, original, tmp_path / "work", *options.split())
+    assert word == wanted, message
+    if message:
+        follow_advice(name, original, tmp_path / "work", options, message)
 
 
 def test_a_family_that_loads_only_dense_is_told_so(tmp_path):

@@ -55,7 +55,8 @@ def out(tmp_path):
 @on_each_device
 def test_each_expert_is_written_apart_with_its_own_scale(tmp_path, out, family, format, device):
     source = write_mixture(tmp_path / "in", family)
-    format = report("convert", source, out, "--format", format, device=device)["format"]
+    options = ["--format", format, "--for", "vllm"]
+    format = report("convert", source, out, *options, device=device)["format"]
     values = checkpoints.load(out)
     assert len(values) == 10 and expert_group(out)
     for at in range(3):
@@ -77,7 +78,7 @@ def test_each_expert_is_written_apart_with_its_own_scale(tmp_path, out, family, 
 @pytest.mark.parametrize("family", ["llama4", "granitemoe"])
 def test_dequantizing_fuses_the_experts_that_load_no_other_way(tmp_path, out, family):
     source = write_mixture(tmp_path / "in", family)
-    report("convert", source, out, "--format", "mxfp4")
+    report("convert", source, out, "--format", "mxfp4", "--for", "vllm")
     (names, is_transposed), before, after = FAMILIES[family], read_model(source), dequantized(out)
     assert after.keys() == before.keys()
     for name in names:
@@ -102,7 +103,7 @@ def test_the_lowprec_target_keeps_them_fused_with_a_scale_each(tmp_path, out, fa
 def test_fused_codes_are_kept_when_they_are_split(tmp_path, out, family, format):
     source, fused = write_mixture(tmp_path / "in", family), tmp_path / "fused"
     report("convert", source, fused, "--format", format, "--target", "lowprec")
-    report("convert", fused, out, "--format", format)
+    report("convert", fused, out, "--format", format, "--for", "vllm")
     up, whole = checkpoints.load(out)[f"{EXPERTS}.2.up_proj.weight"], checkpoints.load(fused)
     np.testing.assert_array_equal(up.data, whole[USUAL[0]].data[2, 128:])
     np.testing.assert_array_equal(up.scale, np.split(whole[USUAL[0]].scale[2], 2)[1])

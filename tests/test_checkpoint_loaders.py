@@ -76,7 +76,9 @@ def test_logits_equal_those_of_the_dequantized_weights(tmp_path, format, target,
     written = report("convert", source, out, *options)
     by_hand = rounded_by_hand(llama_tensors(dtype), written["format"])
     got, wanted = logits(out), logits(write_llama(tmp_path / "dense", dtype, **by_hand))
-    if format == "nvfp4" or any("rounds FP8 scales" in text for text in written["warnings"]):
+    assert [text for text in written["warnings"] if text.startswith("transformers")] == []
+    is_fp8_rounded = format in ("fp8", "fp8-row", "fp8-128x128") and target != "hf-fp8"
+    if format == "nvfp4" or (is_fp8_rounded and dtype != "float32"):
         # The loader rounds in other places, so some weights differ by one bfloat16 step.
         assert distance(got, wanted) < 2**-6 < distance(logits(source), wanted) / 2
     else:

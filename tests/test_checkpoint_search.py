@@ -62,9 +62,8 @@ def test_joined_layers_still_share_their_global_scale(llama, out):
         )
 
 
-def test_negative_scales_are_read_requantized_and_warned_of(llama, out, tmp_path):
-    (warning,) = report("convert", llama, out, "--format", "int4", "--search")["warnings"]
-    assert "VLLM_MARLIN_INPUT_DTYPE=int8" in warning
+def test_negative_scales_are_read_and_requantized(llama, out, tmp_path):
+    assert report("convert", llama, out, "--format", "int4", "--search")["warnings"] == []
     assert (read_model(out)[f"{DOWN}_scale"] < 0).any()
     again = tmp_path / "again"
     report("convert", out, again, "--format", "nvfp4", "--target", "lowprec")

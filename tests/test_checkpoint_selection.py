@@ -20,6 +20,7 @@ from checkpoint_helpers import (
     report,
     run,
     served_as,
+    ways_in,
     write_llama,
     write_model,
 )
@@ -108,7 +109,7 @@ def test_a_model_that_is_all_tower_is_quantized(tmp_path, out):
 )
 def test_overrides_reach_what_they_name(multimodal, out, overrides, changed):
     options = [word for override in overrides for word in ("--override", override)]
-    written = report("convert", multimodal, out, "--format", "mxfp4", *options)
+    written = report("convert", multimodal, out, "--format", "mxfp4", "--for", "lowprec", *options)
     wanted = {m: format for m, format in (dict.fromkeys(TEXT, "mxfp4") | changed).items() if format}
     assert formats_in(out) == wanted
     assert {f"{module}.weight" for module in changed} <= written["overridden"].keys()
@@ -127,7 +128,6 @@ def test_overrides_reach_what_they_name(multimodal, out, overrides, changed):
     [
         ("absent=fp8", "--override absent matches no tensor"),
         ("embed_tokens=fp8", "matches nothing that can be quantized"),
-        ("gate=mxfp4", f"vLLM holds {ROUTER}.weight dense"),
     ],
 )
 def test_an_override_that_will_not_do_what_it_says_is_warned_of(multimodal, out, override, warning):
@@ -135,10 +135,19 @@ def test_an_override_that_will_not_do_what_it_says_is_warned_of(multimodal, out,
     assert any(warning in text for text in written["warnings"])
 
 
-def test_a_tied_head_that_is_asked_for_is_warned_of(tmp_path, out):
+def test_a_router_is_quantized_only_for_a_loader_that_reads_it(multimodal, out):
+    command = ["convert", multimodal, out, "--format", "mxfp4", "--override", "gate=mxfp4"]
+    error = refusal(*command)
+    assert f"vLLM holds {ROUTER}.weight dense" in error
+    assert ways_in(error) == [[], ["--for", "transformers"]] and "without --override" in error
+    assert f"{ROUTER}.weight" in report(*command, "--for", "transformers")["converted"]
+
+
+def test_a_tied_head_stays_dense_though_it_is_asked_for(tmp_path, out):
     source = write_llama(tmp_path / "in", **{"lm_head.weight": matrix(96, 128)})
     written = report("convert", source, out, "--format", "int8", "--override", "lm_head=int8")
-    assert "transformers ties lm_head.weight" in written["warnings"][0]
+    assert written["skipped"]["lm_head.weight"] == "tied to the embedding"
+    assert "matches nothing that can be quantized" in written["warnings"][0]
 
 
 def test_an_override_covers_a_fused_set_and_a_skip_beats_it(tmp_path, out):
@@ -180,20 +189,20 @@ def test_each_piece_of_advice_on_a_misfit_works(tmp_path, out, options, misfit):
     assert pieces and "g16" not in error
     for advice in pieces:
         written = report("convert", source, out, *options, *shlex.split(advice))
-        assert not [text for text in written["warnings"] if "rounds FP8" not in text]
+        assert written["warnings"] == []
 
 
-@pytest.mark.parametrize("rows", [576, 192, 200])
-def test_hf_fp8_holds_partial_blocks_with_a_warning(tmp_path, out, rows):
+@pytest.mark.parametrize(("rows", "verb"), [(576, "refuses"), (192, "misreads"), (200, "misreads")])
+def test_hf_fp8_holds_partial_blocks_unless_they_would_be_misread(tmp_path, out, rows, verb):
     source = write_modules(tmp_path / "in", TEXT, {TEXT[0]: (rows, 256)})
-    options = ["--format", "fp8-128x128", "--target", "hf-fp8", "--force"]
-    (warning,) = report("convert", source, out, *options)["warnings"]
-    assert warning.startswith("transformers on the CPU") and TEXT[0] in warning
+    command = ["convert", source, out, "--format", "fp8-128x128", "--target", "hf-fp8", "--force"]
+    text = report(*command)["warnings"][0] if verb == "refuses" else refusal(*command)
+    assert f"without FP8, {verb} the partial blocks of {TEXT[0]}" in text
+    assert report(*command, *advice_in(text))["warnings"] == []
+    assert report(*command, "--for", "vllm")["warnings"] == []
     name = f"{TEXT[0]}.weight"
     wanted = lp.fake_quantize(read_model(source)[name], "fp8-128x128")
     np.testing.assert_array_equal(checkpoints.load(out)[name].dequantize(), wanted)
-    written = report("convert", source, out, *options, *advice_in(warning))
-    assert not [text for text in written["warnings"] if "rounds FP8" not in text]
 
 
 def test_hf_fp8_lists_what_has_no_tensor(multimodal, out):
@@ -225,10 +234,35 @@ def test_a_skip_covers_its_set_where_only_an_override_quantizes(tmp_path):
     assert DOWN in converted["converted"] and {Q, K, V}.isdisjoint(converted["converted"])
 
 
-def test_names_that_the_fp8_loader_mistakes_are_warned_of(tmp_path):
-    module = "model.layers.0.mix.inject_weight"
-    tensors = {f"{module}.weight": matrix(128, 128), DOWN: matrix(128, 128)}
-    source = write_model(tmp_path / "in", tensors | {"model.gate.scale": matrix(8)}, {"a": 1})
+def test_names_that_the_fp8_loader_mistakes_stay_dense_or_are_refused(tmp_path, out):
+    name = "model.layers.0.mix.inject_weight.weight"
+    tensors = {name: matrix(4, 128), DOWN: matrix(128, 128)}
     options = ["--target", "hf-fp8", "--format", "fp8-128x128", "--dry-run"]
-    warnings = " ".join(report("convert", source, tmp_path / "out", *options)["warnings"])
-    assert f"loses the scales of {module}" in warnings and "model.gate.scale for a" in warnings
+    written = report("convert", write_model(tmp_path / "a", tensors, {"a": 1}), out, *options)
+    assert written["skipped"] == {name: "transformers would lose its scales"}
+    source = write_model(tmp_path / "b", tensors | {"model.gate.scale": matrix(8)}, {"a": 1})
+    error = refusal("convert", source, out, *options)
+    assert "model.gate.scale for a block scale" in error
+    assert report("convert", source, out, *options, *advice_in(error))["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tower", "text"),
+    [
+        ("granite_speech", "encoder.layers.0.ff1.up_proj", TEXT[0]),
+        ("granite_speech", "model.projector.qformer.encoder.layer.0.output.dense", TEXT[0]),
+        ("canary", "model.encoder.layers.0.self_attn.o_proj", "model.decoder.layers.0.mlp.fc1"),
+        ("vision-encoder-decoder", "encoder.encoder.layer.0.fc", "decoder.bert.encoder.layer.0.fc"),
+        ("minicpmv4_6", "model.merger.mlp.0.linear_1", TEXT[0]),
+        ("minicpmv", "vpm.encoder.layers.0.mlp.fc2", "llm.model.layers.0.mlp.fc2"),
+        ("blip-2", "qformer.encoder.layer.0.output.fc2", TEXT[0]),
+        ("cosmos3_omni", "blocks.0.mlp.fc2", "layers.0.mlp.fc2"),
+    ],
+)
+def test_a_tower_that_is_not_named_like_one_stays_dense(tmp_path, out, model_type, tower, text):
+    source = write_modules(tmp_path / "in", [tower, text], model_type=model_type)
+    written = report("convert", source, out, "--format", "int4")
+    assert written["skipped"] == {f"{tower}.weight": "vision or audio tower"}
+    assert served_as(out, text) and not served_as(out, tower)
+    asked = ["--override", f"re:{tower.partition('.0.')[0]}=int4", "--force"]
+    assert report("convert", source, out, "--format", "int4", *asked)["skipped"] == {}

@@ -71,13 +71,13 @@ def test_a_converted_model_loads_packed_and_saves_the_same(name, device, origina
     place = list(MODELS).index(name)
     for format, skips in (("nvfp4", []), (FORMATS[1 + place % 3], [skip])):
         written = checkpoints.convert(
-            source, tmp_path / "out", format, skip=skips, force=True, device="cpu"
+            source, tmp_path / "out", format, loader="lowprec", skip=skips, force=True, device="cpu"
         )
         model, found = lpt.from_pretrained(
             tmp_path / "out", device_map=device, output_loading_info=True
         )
         assert not any(found.values())
-        lpt.save_pretrained(model, tmp_path / "again", target=written["target"])
+        lpt.save_pretrained(model, tmp_path / "again", target=written["target"], loader="lowprec")
         assert_same_files(tmp_path / "out", tmp_path / "again")
         assert_runs_as_dequantized(model, tmp_path / "out", class_name, device)
 
@@ -92,9 +92,9 @@ def test_a_model_is_quantized_as_convert_does_it(name, device, original, tmp_pat
     assert model.left_dense == on_the_way.left_dense
     torch.testing.assert_close(model.state_dict(), on_the_way.state_dict(), rtol=0, atol=0)
     target = "lowprec" if name in ("gpt-oss", "GPT-2") else "compressed-tensors"
-    lpt.save_pretrained(model, tmp_path / "saved", target=target)
+    lpt.save_pretrained(model, tmp_path / "saved", target=target, loader="lowprec")
     if target != "lowprec":
-        checkpoints.convert(source, tmp_path / "out", format, device="cpu")
+        checkpoints.convert(source, tmp_path / "out", format, loader="lowprec", device="cpu")
         assert_same_files(tmp_path / "out", tmp_path / "saved")
     assert_runs_as_dequantized(model, tmp_path / "saved", class_name, device)
 
@@ -116,9 +116,10 @@ def test_a_model_is_quantized_as_convert_does_it(name, device, original, tmp_pat
     ],
 )
 def test_every_target_loads_packed(name, format, target, original, tmp_path):
-    checkpoints.convert(original(name), tmp_path / "out", format, target=target, device="cpu")
+    options = {"target": target, "loader": "lowprec"}
+    checkpoints.convert(original(name), tmp_path / "out", format, device="cpu", **options)
     model = lpt.from_pretrained(tmp_path / "out")
-    lpt.save_pretrained(model, tmp_path / "again", target=target)
+    lpt.save_pretrained(model, tmp_path / "again", **options)
     assert_same_files(tmp_path / "out", tmp_path / "again")
     assert_runs_as_dequantized(model, tmp_path / "out", MODELS[name][1], "cpu")
 
@@ -128,7 +129,7 @@ def test_a_square_block_never_spans_gate_and_up(tmp_path):
     model = lpt.from_pretrained(source, "fp8-128x128")
     gate, up = model.model.layers[0].block_sparse_moe.experts.gate_up_proj.quantized
     assert isinstance(gate, lp.QuantizedArray) and gate.shape == up.shape == (2, 192, 128)
-    lpt.save_pretrained(model, tmp_path / "saved")
-    checkpoints.convert(source, tmp_path / "out", "fp8-128x128", device="cpu")
+    lpt.save_pretrained(model, tmp_path / "saved", loader="vllm")
+    checkpoints.convert(source, tmp_path / "out", "fp8-128x128", loader="vllm", device="cpu")
     assert_same_files(tmp_path / "out", tmp_path / "saved")
     assert_runs_as_dequantized(model, tmp_path / "out", "GraniteMoeForCausalLM", "cpu")

@@ -46,6 +46,7 @@ def convert(
     format: Format | str,
     *,
     target: str | None = None,
+    loader: str | None = None,
     activations: str | None = None,
     skip: Iterable[str] = (),
     overrides: Mapping[str, Format | str] | None = None,
@@ -58,8 +59,8 @@ def convert(
 ) -> dict[str, Any]:
     """`lowprec convert` as a function. It returns the report that `--json` prints.
 
-    The arguments are the command's options; `overrides` maps each pattern to its format. Each of
-    the report's warnings is also raised as a `UserWarning`.
+    The arguments are the command's options: `loader` is `--for`, and `overrides` maps each pattern
+    to its format. Each of the report's warnings is also raised as a `UserWarning`.
     """
     if target is not None:
         check_choice("target", target, TARGETS)
@@ -73,7 +74,7 @@ def convert(
     check_flag("force", force)
     text_file = None if calibrate is None else Path(calibrate)
     pairs = pairs_of(overrides)
-    request = parse_request(format, target, activations, skip, pairs, search, text_file)
+    request = parse_request(format, target, activations, skip, pairs, search, text_file, loader)
     shard_bytes = byte_count(str(max_shard_size))
     report = run(
         os.fspath(model), Path(out), request, shard_bytes, device, dry_run=dry_run, force=force

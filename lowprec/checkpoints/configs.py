@@ -1,12 +1,13 @@
 """The parts of a model's config.json that say how its weights are stored."""
 
+import copy
 from typing import Any
 
 from lowprec.core import dtypes
 from lowprec.files.documents import entry
 
 QUANTIZATION = "quantization_config"
-_STORAGE_KEYS = (QUANTIZATION, "transformers_weights")
+_WEIGHTS_FILE = "transformers_weights"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
@@ -14,6 +15,15 @@ def _levels(config: dict[str, Any]) -> list[dict[str, Any]]:
     """A multimodal model may keep these settings with those of its language model."""
     text = config.get("text_config")
     return [config, text] if isinstance(text, dict) else [config]
+
+
+def _parts(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """A model's config and those of its parts, each of which transformers can load by itself."""
+    parts = [config]
+    for part in parts:
+        inner = {key: value for key, value in part.items() if isinstance(value, dict)}
+        parts += [v for key, v in inner.items() if key == "text_config" or v.get("model_type")]
+    return parts
 
 
 def stated_dtype(config: dict[str, Any]) -> str | None:
@@ -31,13 +41,34 @@ def ties_head(config: dict[str, Any]) -> bool:
 
 def dense(config: dict[str, Any], old_dtype: str, dtype: str) -> dict[str, Any]:
     """A copy for the same model with no quantized weight, computing in `dtype`."""
-    copies = [
-        {k: v for k, v in level.items() if k not in _STORAGE_KEYS} for level in _levels(config)
-    ]
-    top, *text = copies
+    config = copy.deepcopy(config)
+    for part in _parts(config):
+        part.pop(_WEIGHTS_FILE, None)
+    for level in _levels(config):
+        level.pop(QUANTIZATION, None)
     if config and dtype != old_dtype:
-        for level in copies:
+        for level in _levels(config):
             level |= {key: dtype for key in _DTYPE_KEYS if key in level}
-        if not top.keys() & _DTYPE_KEYS:
-            top["dtype"] = dtype
-    return top | {"text_config": text[0]} if text else top
+        if not config.keys() & _DTYPE_KEYS:
+            config["dtype"] = dtype
+    return config
+
+
+def closed_to_transformers(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy that names no file of weights, on which transformers raises and lowprec does not.
+
+    transformers passes over a `quant_method` that it does not know, and fills in random weights.
+    A quantizer that is registered for the method gets the config first, and can take this out.
+    """
+    config = copy.deepcopy(config)
+    for part in _parts(config):
+        part[_WEIGHTS_FILE] = ""
+    return config
+
+
+def open_to_transformers(config: Any) -> None:
+    """Undo that in one of transformers' config objects."""
+    vars(config).pop(_WEIGHTS_FILE, None)
+    for name in config.sub_configs:
+        if hasattr(inner := getattr(config, name, None), "sub_configs"):
+            open_to_transformers(inner)

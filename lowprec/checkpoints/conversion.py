@@ -1,23 +1,26 @@
 """Planning a conversion from headers alone, so that whatever is refused is refused at once."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lowprec.checkpoints import configs, experts, selection, steps
+from lowprec.checkpoints import configs, experts, families, loaders, names, selection, steps
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
-from lowprec.checkpoints.dialects.target import FUSED_EXPERTS, Contents, Target
+from lowprec.checkpoints.dialects.target import FUSED_EXPERTS, Contents, Target, Unheld
 from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.loaders import Finding, transformers, vllm
 from lowprec.checkpoints.locate import CONFIG
 from lowprec.checkpoints.model import Model
-from lowprec.checkpoints.request import Request, Storage
+from lowprec.checkpoints.request import Request, Storage, check_loader
 from lowprec.checkpoints.selection import Default, Selection
 from lowprec.checkpoints.steps import Step
 from lowprec.checkpoints.weight import Weight
 from lowprec.formats import MXFP4, Format
+
+TIED, LOST = "tied to the embedding", "transformers would lose its scales"
+# More of the quantized values than this are not left dense unasked.
+_SMALL_SHARE = 1 / 3
 
 
 class Conversion(NamedTuple):
@@ -28,7 +31,7 @@ class Conversion(NamedTuple):
     config: dict[str, Any]
     notes: list[str]
     warnings: list[str]
-    findings: list[Finding]
+    findings: list[Finding]  # Of every loader, whichever the output is for.
 
     @property
     def dialect(self) -> type[Target] | None:
@@ -39,14 +42,15 @@ class Conversion(NamedTuple):
         return sum(step.nbytes for step in self.steps)
 
 
-class Misfit(ValueError):
+class Misfit(Unheld):
     """The shapes of some weights do not suit their format."""
 
     def __init__(self, target_name: str | None, misfits: list[Step]) -> None:
         first = misfits[0]
         super().__init__(
             f"{target_name} cannot hold {first.weight.name}, of shape {list(first.weight.shape)}, "
-            f"in {first.record.format}: its blocks must be whole"
+            f"in {first.record.format}: its blocks must be whole",
+            "--target lowprec holds any shape",
         )
         self.steps = misfits
 
@@ -57,29 +61,31 @@ def plan(model: Model, request: Request) -> Conversion:
 
 
 def plan_unchanged(model: Model, target: str, loader: str | None) -> Conversion:
-    """Each weight is written with the codes that it has, or the target is refused."""
+    """Each weight keeps its codes, or it is refused with advice for `save_pretrained`."""
+    check_loader(loader, target)
     formats = Counter(weight.format for weight in model.weights if weight.format)
     overrides = tuple(("", format) for format, _ in formats.most_common())
-    request = Request(overrides[0][1] if overrides else model.dtype, target, overrides=overrides)
+    format = overrides[0][1] if overrides else model.dtype
+    request = Request(format, target, overrides=overrides, loader=loader)
+    own = 'target="lowprec"' + (" with no loader" if loader not in (None, "lowprec") else "")
     try:
-        planner = _Planner(model, request)
+        planner = _Planner(model, request, keeps_codes=True)
         conversion = planner.plan(planner.as_they_are())
         kept = [steps.unchanged(step) for step in conversion.steps]
     except ValueError as error:
-        raise ValueError(_for_python(str(error), target)) from None
-    findings = [each.text for each in conversion.findings if loader in (None, each.loader)]
-    return conversion._replace(steps=kept, warnings=[*conversion.warnings, *findings])
-
-
-def _for_python(refusal: str, target: str) -> str:
-    """Its advice is for a command that may choose other formats."""
-    cause = re.split(r"[;.] (?:use|drop) ", refusal)[0]
-    return cause if target == "lowprec" else f'{cause}; use target="lowprec"'
+        cause = error.cause if isinstance(error, Unheld) else str(error)
+        raise ValueError(cause if target == "lowprec" else f"{cause}; use {own}") from None
+    findings = conversion.findings
+    if grounds := loaders.grounds_for_refusal(findings, loader):
+        able = (each for each in TARGETS[target].loaders if not loaders.failures(findings, each))
+        raise ValueError(f'{grounds[0].text}; use loader="{next(able)}", or {own}')
+    texts = [each.text for each in findings if loader in (None, each.loader)]
+    return conversion._replace(steps=kept, warnings=[*conversion.warnings, *texts])
 
 
 class _Planner:
-    def __init__(self, model: Model, request: Request) -> None:
-        self.model, self.request = model, request
+    def __init__(self, model: Model, request: Request, keeps_codes: bool = False) -> None:
+        self.model, self.request, self.keeps_codes = model, request, keeps_codes
         self.family = family_of(model.config)
         self.stacks = experts.stacks(model.weights, self.family.experts)
         asked = [request.format, *(format for _, format in request.overrides)]
@@ -111,14 +117,30 @@ class _Planner:
     def select(self) -> Selection:
         for format in self.formats:  # Even one that no weight gets must be one that it holds.
             self._target(format, for_experts=False)
+        lost = self._few_that_lose_their_scales()
         return selection.select(
             self.model.weights,
             self.family,
             self.request,
             modules=self.has_modules,
             dtype=self.model.dtype,
-            declines=self._declines,
+            declines=lambda w, default: LOST if w.name in lost else self._declines(w, default),
         )
+
+    def _few_that_lose_their_scales(self) -> set[str]:
+        """Weights that transformers reads only dense, unless they are much of the model."""
+        is_for_it = self.needs_config and self.request.loader in (None, "transformers")
+        if not (self.dialect and is_for_it):
+            return set()
+        ends = transformers.loses_scales_of(self.family, self.dialect)
+        lost = [weight for weight in self.model.weights if names.ends_in(weight.module, ends)]
+        if not lost:
+            return set()
+        usual = selection.defaults(self.model.weights, self.family, modules=True)
+        sizes = {w.name: w.size for w in self.model.weights if w.name not in usual}
+        found = {weight.name for weight in lost if weight.name in sizes}
+        is_few = sum(sizes[name] for name in found) <= _SMALL_SHARE * sum(sizes.values())
+        return found if is_few else set()
 
     def as_they_are(self) -> Selection:
         weights, chosen = self.model.weights, Selection({}, {}, {}, [], [])
@@ -152,9 +174,10 @@ class _Planner:
         contents = self._contents(planned, chosen)
         if self.dialect and not contents.quantized:
             if self.needs_config and not model.config:
-                raise ValueError(
+                raise Unheld(
                     f"{self.target_name} holds Linear layers, and no matrix here is named like one "
-                    "(MODULE.weight); use --target lowprec"
+                    "(MODULE.weight)",
+                    "use --target lowprec",
                 )
             warnings.append("no weight can be quantized, so the output is a dense copy")
         elif self.dialect and modules:
@@ -162,9 +185,12 @@ class _Planner:
             config[configs.QUANTIZATION] = self.dialect.settings(contents)
             if transformers.should_dequantize(contents):
                 config[configs.QUANTIZATION]["dequantize"] = True
-            if self.needs_config:
-                found = [*transformers.findings(contents, self.dtype), *vllm.findings(contents)]
+            if "transformers" not in self.dialect.loaders:
+                config = configs.closed_to_transformers(config)
+            else:
+                found = [*transformers.findings(contents), *vllm.findings(contents)]
                 findings = list(dict.fromkeys(found))
+            warnings += self._changed_dtype(contents)
             if not model.config:
                 warnings.append(
                     f"there is no {CONFIG} to extend; add the model's settings to the new one"
@@ -215,6 +241,10 @@ class _Planner:
             return None
         if self.needs_config and default and default.reason == selection.EMBEDDING:
             return default.reason
+        # Its codes would be dropped for the embedding's values, or stop the loader.
+        is_head = self.needs_config and default and names.ends_in(weight.module, families.TIED_HEAD)
+        if is_head and configs.ties_head(self.model.config):
+            return TIED
         return self.dialect.declines(weight, weight.name in self.stacks, self.family)
 
     def _steps(self, chosen: Selection) -> list[Step]:
@@ -244,9 +274,15 @@ class _Planner:
             by_target[step.target].append(step.weight)
         targets = sorted(filter(None, by_target), key=lambda t: (t.for_experts, -len(by_target[t])))
         quantized = {target: by_target[target] for target in targets}
-        ties_head = configs.ties_head(self.model.config)
-        dense = by_target[None]
-        return Contents(self.family, quantized, dense, chosen.asked, ties_head, self.searches)
+        return Contents(self.family, quantized, by_target[None], chosen.asked, self.keeps_codes)
+
+    def _changed_dtype(self, contents: Contents) -> Iterator[str]:
+        if contents.first.dtype != self.dtype:
+            formats = " and ".join(dict.fromkeys(str(each.format) for each in contents.quantized))
+            yield (
+                f"transformers cannot run {formats} in a {self.dtype} model, so the config now "
+                f"asks for {contents.first.dtype}"
+            )
 
     def _unimproved(self, planned: list[Step]) -> Iterator[str]:
         """Where searching or calibrating was asked for, and can do nothing."""

@@ -14,8 +14,8 @@ from lowprec.checkpoints.weight import Value, Weight
 from lowprec.core.layout import ceil_div
 
 _FUSED = re.compile(r"((?:.*\.)?)experts\..+|((?:.*\.)?(?:\w+_)?moe\.)\w+\.weight")
-_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_SIDES = (_PROJECTIONS[:2], _PROJECTIONS[2:])  # What each fused tensor holds.
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_SIDES = (PROJECTIONS[:2], PROJECTIONS[2:])  # What each fused tensor holds.
 
 
 class Stack(NamedTuple):
@@ -82,7 +82,7 @@ def module_of(weight: Weight) -> str | None:
 def fused_into(weight: Weight) -> str | None:
     """The `...experts` whose fused tensors would hold this matrix of one expert."""
     expert = names.one_expert(weight.module)
-    return expert[0] if expert and expert[2] in _PROJECTIONS else None
+    return expert[0] if expert and expert[2] in PROJECTIONS else None
 
 
 def stacks(weights: Iterable[Weight], form: FusedExperts | None) -> dict[str, Stack]:
@@ -106,8 +106,8 @@ def sides_of(weights: Sequence[Weight], form: FusedExperts) -> dict[str, list[li
     module = module_of(weights[0]) or ""
     by_name = {weight.name: weight for weight in weights}
     by_projection = defaultdict(list)
-    for index in range(ceil_div(len(weights), len(_PROJECTIONS))):
-        for projection in _PROJECTIONS:
+    for index in range(ceil_div(len(weights), len(PROJECTIONS))):
+        for projection in PROJECTIONS:
             if (name := f"{module}.{index}.{projection}.weight") not in by_name:
                 raise ValueError(f"{name} is missing, so its layer's experts cannot be fused")
             by_projection[projection].append(by_name[name])

@@ -1,7 +1,7 @@
 """What is known of models: the names that they give their parts, and each family's exceptions.
 
 A checkpoint does not name its modules' classes, so names decide. The lists follow the sources of
-transformers 5.27 and vLLM 0.35.
+transformers 5.27 and vLLM 0.36.
 """
 
 import re
@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 # Each of these is the end of a module's name, from one of its dots.
 HEAD = r"lm_head(\.\w+)?|embed_out|unembed|output|head|score|classifier|predictions\.decoder"
+# Those of the heads that a config's `tie_word_embeddings` ties to the embedding.
+TIED_HEAD = r"lm_head(\.decoder)?|embed_out|unembed|predictions\.decoder"
 ROUTER = r"gate(\.wg|\.linear)?|router(\.\w+)?|shared_expert_gate"
 # vLLM has no quantized form of these: the input of a draft layer, and sparse attention's indexer.
 SERVED_DENSE = r"eh_proj|indexer\.(wk|weights_proj)"
@@ -18,7 +20,10 @@ EMBEDDING = (
     r"(\w*embed\w*|(\w+_)?embs?|wte|wpe|vte|shared|codebook|relative_attention_bias)(\.[0-9]+)?"
 )
 # A part of a name, before any layer's number. Loaders rename towers, but only among these.
-TOWER = r"\w*(vision|visual|audio|image|video|sound)\w*|speech_encoder|vit|sam_model|vqmodel"
+TOWER = (
+    r"\w*(vision|visual|audio|image|video|sound|merger|qformer|resampler|projectors|tokenizer)\w*"
+    r"|(speech|protein)_encoder|vit|sam_model|vqmodel|vpm|apm|codec_model|(token|code)2wav"
+)
 
 # What servers join into one matrix: its name, and its members in the order of joining.
 JOINED = (
@@ -38,6 +43,15 @@ JOINED = (
     ("gate_up_proj", ("c_fc_0", "c_fc_1")),
     ("wi", ("wi_0", "wi_1")),
 )
+# What some of vLLM's models call a module, or the matrix that they join it into, instead.
+SERVED_AS = {
+    **dict.fromkeys(["q_proj", "query", "q"], ("qkv",)),
+    "k_proj": ("kv_proj",),
+    "qkv": ("qkv_proj",),
+    "w1": ("w13",),
+    "fc1": ("mlp.fc1", "fc13"),
+    "fc2": ("mlp.fc2",),
+}
 
 
 class FusedExperts(NamedTuple):
@@ -54,6 +68,7 @@ class FusedExperts(NamedTuple):
 class Family(NamedTuple):
     name: str
     experts: FusedExperts | None
+    towers: str | None  # The first parts of the names of towers that are not named like one.
     conv1d: str | None  # Modules that hold [in, out] matrices.
     regrouped: str | None  # Modules that transformers rearranges as it loads them, if dense.
     unpacked: str | None  # The same, but it first takes them for quantized, even if dense.
@@ -86,6 +101,18 @@ _EXPERTS = {
         FusedExperts("ignores", names=("input_linear.weight", "output_linear.weight")),
     ),
     "gpt_oss": FusedExperts(None, is_transposed=True),
+}
+_TOWERS = {
+    **_each(
+        """canary cohere_asr cohere_asr_v2 moonshine_streaming pix2struct pp_formulanet
+        speech-encoder-decoder vision-encoder-decoder""",
+        r"encoder",
+    ),
+    **_each("granite_speech granite_speech_plus", r"encoder|projector"),
+    "cosmos3_omni": r"blocks",
+    "deepseek_ocr2": r"qwen2_model",
+    "fun_asr_nano": r"multi_modal_projector",
+    "nemo_speechlm": r"perception|ctc_timestamp|word_timestamp_encoder",
 }
 _CONV1D = _each(
     "clvp decision_transformer gpt-sw3 gpt2 imagegpt openai-gpt", r"c_attn|q_attn|c_proj|c_fc"
@@ -152,6 +179,7 @@ def family_of(config: dict[str, Any]) -> Family:
     return Family(
         name=str(config.get("model_type", "this model")),
         experts=fact(_EXPERTS),
+        towers=fact(_TOWERS),
         conv1d=fact(_CONV1D),
         regrouped=fact(_REGROUPED),
         unpacked=fact(_UNPACKED),

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lowprec.checkpoints import names
-from lowprec.core.arguments import check_flag
+from lowprec.checkpoints.dialects import TARGETS
+from lowprec.checkpoints.loaders import LOADERS
+from lowprec.core.arguments import check_choice, check_flag
 from lowprec.formats import Format, as_format
 
 DENSE_FORMATS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -22,6 +24,7 @@ class Request(NamedTuple):
     overrides: tuple[tuple[str, Storage], ...] = ()  # The last that matches a weight counts.
     search: bool = False
     calibrate: Path | None = None  # A file of text.
+    loader: str | None = None  # The only one that the output need be right in.
 
     def options_since(self, earlier: "Request") -> str:
         """What to add to the command line of `earlier`, or take from it, to ask for this."""
@@ -29,6 +32,8 @@ class Request(NamedTuple):
         for option in ("format", "target", "activations"):
             if getattr(self, option) != getattr(earlier, option):
                 words += [f"--{option}", storage_name(getattr(self, option))]
+        if self.loader != earlier.loader:
+            words += ["--for", str(self.loader)]
         for pattern in self.skip[len(earlier.skip) :]:
             words += ["--skip", pattern]
         for pattern, format in self.overrides[len(earlier.overrides) :]:
@@ -54,6 +59,16 @@ def check_searchable(formats: Sequence[Storage]) -> None:
         )
 
 
+def check_loader(loader: str | None, target: str | None) -> None:
+    if loader is None:
+        return
+    check_choice("loader", loader, LOADERS)
+    if target and loader not in (listed := TARGETS[target].loaders):
+        raise ValueError(
+            f"{LOADERS[loader]} does not read the {target} target, which is for {', '.join(listed)}"
+        )
+
+
 def pairs_of(overrides: Mapping[str, Format | str] | None) -> Iterable[tuple[str, Format | str]]:
     if not isinstance(overrides, Mapping | None):
         raise TypeError(f"overrides is {overrides!r}; it must be a dict of patterns and formats")
@@ -68,8 +83,10 @@ def parse_request(
     overrides: Iterable[tuple[str, Format | str]],
     search: bool,
     calibrate: Path | None,
+    loader: str | None = None,
 ) -> Request:
     check_flag("search", search)
+    check_loader(loader, target)
     request = Request(
         _storage(format),
         target,
@@ -78,6 +95,7 @@ def parse_request(
         tuple((pattern, _storage(format)) for pattern, format in overrides),
         search,
         calibrate,
+        loader,
     )
     formats = [request.format, *dict(request.overrides).values()]
     needing_codes = {"--activations": activations == "dynamic", "--calibrate": calibrate}

@@ -1,5 +1,6 @@
 """Which weights are quantized, and to what."""
 
+import glob
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,8 @@ from lowprec.checkpoints.weight import Weight
 # The reasons that an override may set aside.
 EMBEDDING, ROUTER, HEAD, TOWER = "embedding", "router", "output head", "vision or audio tower"
 SERVED_DENSE = "vLLM holds it dense"
+# What transformers, PEFT and PyTorch put before a name.
+_WRAPPERS = r"((model|base_model|module|_orig_mod)\.)*"
 
 
 class Default(NamedTuple):
@@ -35,7 +38,7 @@ def defaults(weights: Sequence[Weight], family: Family, *, modules: bool) -> dic
     """Without `modules`, tensors that are not named as a module's are taken to be matrices."""
     found = {w.name: why for w in weights if (why := _by_own_name(w, family, modules))}
     rest = [weight for weight in weights if weight.name not in found]
-    towers = {weight.name: match for weight in rest if (match := names.in_tower(weight.module))}
+    towers = {weight.name: match for weight in rest if (match := _in_tower(weight.module, family))}
     # A model with layers in nothing but a tower is a vision or audio model.
     layered = {weight.name for weight in rest if _is_plain_layer(weight)}
     if (layered or {weight.name for weight in rest}) - towers.keys():
@@ -46,6 +49,11 @@ def defaults(weights: Sequence[Weight], family: Family, *, modules: bool) -> dic
             if not names.in_layer(weight.module):
                 found.setdefault(weight.name, Default("outside the layers", "_.weight"))
     return found
+
+
+def _in_tower(module: str, family: Family) -> re.Match[str] | None:
+    own = re.match(rf"{_WRAPPERS}({family.towers})\.", module) if family.towers else None
+    return own or names.in_tower(module)
 
 
 def _is_plain_layer(weight: Weight) -> bool:
@@ -158,6 +166,13 @@ class _Finder:
         if not found:
             self.unmatched.append(f"{option} matches no tensor")
         return found
+
+
+def pattern_for(weight: Weight) -> str:
+    """A pattern for a weight and its like in the other layers."""
+    if experts.module_of(weight):
+        return "experts"
+    return re.sub(r"(?<![^.])[0-9]+(?=\.)", "*", glob.escape(weight.module))
 
 
 def _asked_for(pattern: str, found: set[str], usual: dict[str, Default], is_sole: bool) -> set[str]:

@@ -1,4 +1,4 @@
-"""Write a model in another format, and warn where a known loader would not open it."""
+"""Write a model in another format, or refuse if a loader would misread the result."""
 
 import argparse
 from collections import Counter, defaultdict
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lowprec.checkpoints import api
 from lowprec.checkpoints.dialects import TARGETS
+from lowprec.checkpoints.loaders import LOADERS
 from lowprec.checkpoints.request import parse_request
 from lowprec.cli.terminal import MODEL_HELP, Report, progress, say, show_table, size_text
 
@@ -32,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compressed-tensors (the default) and hf-fp8 are for transformers and vLLM; "
         "gpt-oss is that model's own MXFP4, and its default; "
         "lowprec takes any format, for lowprec.load",
+    )
+    add(
+        "--for",
+        dest="loader",
+        choices=LOADERS,
+        help="the only loader that the output need be right in (default: none of the target's may "
+        "misread it)",
     )
     add(
         "--activations",
@@ -98,6 +106,7 @@ def run(arguments: argparse.Namespace) -> Report:
         arguments.override,
         arguments.search,
         arguments.calibrate,
+        arguments.loader,
     )
     return api.run(
         arguments.model,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lowprec.checkpoints.dialects.parts import EXPONENTS, take
-from lowprec.checkpoints.dialects.target import Contents, Target
+from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
 from lowprec.checkpoints.families import Family
 from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core.layout import Field
@@ -43,9 +43,9 @@ class GptOss(Target):
 
     def _adapt(self, format: Format, activations: str | None) -> None:
         if not (isinstance(format, MXFP4) and format.element == "e2m1"):
-            raise ValueError(
-                f"the gpt-oss target holds only mxfp4, not {format}; use mxfp4 in its place, or "
-                "--target lowprec"
+            raise Unheld(
+                f"the gpt-oss target holds only mxfp4, not {format}",
+                "use mxfp4 in its place, or --target lowprec",
             )
         if self.is_dynamic:
             raise ValueError("the gpt-oss target holds weights only; drop --activations")
@@ -57,9 +57,9 @@ class GptOss(Target):
     @classmethod
     def declines(cls, weight: Weight, is_stack: bool, family: Family) -> str | None:
         if family.own_target != "gpt-oss":
-            raise ValueError(
-                f"the gpt-oss target is for gpt_oss models, not {family.name}; use "
-                "--target compressed-tensors"
+            raise Unheld(
+                f"the gpt-oss target is for gpt_oss models, not {family.name}",
+                "use --target compressed-tensors",
             )
         return None if is_stack else "not an expert"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS, fp8_weight, read_block
-from lowprec.checkpoints.dialects.target import Contents, Target
+from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field
 from lowprec.core.scheme import Block
@@ -29,9 +29,9 @@ class HfFp8(Target):
 
     def _adapt(self, format: Format, activations: str | None) -> None:
         if not (isinstance(format, FP8) and format.element == "e4m3" and format._scheme.is_square):
-            raise ValueError(
-                f"hf-fp8 holds square blocks of e4m3, not {format}; use fp8-128x128 in its place, "
-                "or --target lowprec"
+            raise Unheld(
+                f"hf-fp8 holds square blocks of e4m3, not {format}",
+                "use fp8-128x128 in its place, or --target lowprec",
             )
         if activations == "none":
             raise ValueError(
@@ -47,15 +47,15 @@ class HfFp8(Target):
     def settings(cls, contents: Contents) -> dict[str, Any]:
         block, *others = {target.format._scheme.block for target in contents.quantized}
         if others:
-            raise ValueError(
-                "hf-fp8 has one block size for a whole model; drop --override, or use "
-                "--target compressed-tensors"
+            raise Unheld(
+                "hf-fp8 has one block size for a whole model",
+                "drop --override, or use --target compressed-tensors",
             )
-        dense = contents.dense_modules()
         return {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
             "weight_block_size": list(block),
-            "modules_to_not_convert": [*dense, *contents.dense_expressions()],
-            "ignored_layers": dense,  # For vLLM, which takes only names and renames them itself.
+            "modules_to_not_convert": [*contents.dense_modules(), *contents.dense_expressions()],
+            # For vLLM, which takes only whole names, and changes their starts itself.
+            "ignored_layers": contents.served_dense_modules(),
         }

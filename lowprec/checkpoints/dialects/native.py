@@ -16,6 +16,7 @@ class Native(Target):
     needs_config = False
     splits_experts = False
     holds_rotations = True
+    loaders = ("lowprec",)
 
     def _adapt(self, format: Format, activations: str | None) -> None:
         if self.is_dynamic:

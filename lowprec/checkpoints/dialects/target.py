@@ -8,7 +8,8 @@ import numpy as np
 
 from lowprec.checkpoints import experts, names
 from lowprec.checkpoints.dialects import patterns
-from lowprec.checkpoints.families import Family
+from lowprec.checkpoints.families import SERVED_AS, Family
+from lowprec.checkpoints.loaders import LOADERS
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field, Shape
 from lowprec.files.manifest import Record
@@ -18,6 +19,17 @@ from lowprec.quantized import QuantizedArray
 FUSED_EXPERTS = "fused experts"
 
 
+class Unheld(ValueError):
+    """A target cannot hold what was asked for. The advice is for `convert`."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(cause, advice)
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.advice}"
+
+
 class Contents(NamedTuple):
     """What a checkpoint holds, for its config to describe."""
 
@@ -25,8 +37,7 @@ class Contents(NamedTuple):
     quantized: dict["Target", list[Weight]]  # The commonest kind outside the experts is first.
     dense: list[Weight]
     asked: dict[str, str]  # Quantized weights that are dense by default, each with the reason.
-    ties_head: bool
-    is_searched: bool
+    keeps_codes: bool  # Whether each weight is written as it is.
 
     @property
     def first(self) -> "Target":
@@ -47,16 +58,33 @@ class Contents(NamedTuple):
         head = [] if any(names.ends_in(each, "lm_head") for each in quantized) else ["lm_head"]
         return list(dict.fromkeys([*modules, *head]))
 
+    def served_dense_modules(self) -> list[str]:
+        """The same, and the names that vLLM gives them, joined or not."""
+
+        def served(modules: list[str]) -> list[str]:
+            parts = (each.rpartition(".") for each in modules if not names.one_expert(each))
+            others = (
+                parent + dot + other
+                for parent, dot, leaf in parts
+                for other in SERVED_AS.get(leaf, ())
+            )
+            return [*names.with_joined(modules), *others]
+
+        dense, taken = self.dense_modules(), set(served(self.quantized_modules))
+        return list(dict.fromkeys([*dense, *(name for name in served(dense) if name not in taken)]))
+
     def dense_expressions(self) -> list[str]:
-        """The same under any loader's names, and the modules that have no tensor."""
-        quantized = self.quantized_modules
-        outside = patterns.outside_the_layers(quantized)
-        modules = [
-            # vLLM asks about a layer's experts by the names of the first, fused or not.
-            f"{module}.0.down_proj" if names.ends_in(module, "experts") else module
-            for module in self.dense_modules()
-        ]
-        return patterns.covering(modules, quantized, given=[outside])
+        """The dense modules under any loader's names, and the modules that have no tensor."""
+        quantized, modules = self.quantized_modules, []
+        taken = set(names.with_joined(quantized))
+        for module in self.dense_modules():
+            if names.ends_in(module, "experts"):
+                # vLLM asks about each projection of the first, fused or not, and they must agree.
+                modules += [f"{module}.0.{projection}" for projection in experts.PROJECTIONS]
+            else:
+                # Some of its models ask about a joined module, and not about the members.
+                modules += [name for name in names.with_joined([module]) if name not in taken]
+        return patterns.covering(modules, quantized, given=[patterns.outside_the_layers(quantized)])
 
 
 class Target(ABC):
@@ -68,14 +96,15 @@ class Target(ABC):
     needs_config = True  # Whether its weights are unreadable without config.json.
     splits_experts = True  # Whether it holds a matrix for each expert, rather than 3-D tensors.
     holds_rotations = False
+    loaders: tuple[str, ...] = tuple(LOADERS)  # Those that it is written for.
 
     def __init__(
         self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
     ) -> None:
         if format.hadamard and not self.holds_rotations:
-            raise ValueError(
-                f"{format} is rotated, and the loaders of this target would not undo that; drop "
-                f"-had{format.hadamard}, or use --target lowprec"
+            raise Unheld(
+                f"{format} is rotated, and the loaders of this target would not undo that",
+                f"drop -had{format.hadamard}, or use --target lowprec",
             )
         self.format, self.dtype, self.for_experts = format, dtype, for_experts
         self.is_dynamic = activations == "dynamic"

@@ -6,17 +6,25 @@ and unpacks each weight as it comes, whatever its name, but all by one of the co
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from lowprec.checkpoints import names
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.checkpoints.dialects.hf_fp8 import HfFp8
 from lowprec.checkpoints.dialects.target import Contents, Target
-from lowprec.checkpoints.loaders import Finding
-from lowprec.checkpoints.selection import HEAD, TOWER
+from lowprec.checkpoints.families import Family
+from lowprec.checkpoints.loaders import Effect, Finding
+from lowprec.checkpoints.selection import TOWER, pattern_for
 from lowprec.checkpoints.weight import Weight
+from lowprec.core.layout import ceil_div
 from lowprec.formats import FP8, MXFP8, NVFP4
+
+_HEAD = "lm_head.weight"
+
+_misreads = partial(Finding, "transformers", Effect.MISREADS)
+_stops = partial(Finding, "transformers", Effect.STOPS)
+_remark = partial(Finding, "transformers", Effect.REMARK)
 
 
 def should_dequantize(contents: Contents) -> bool:
@@ -29,40 +37,35 @@ def should_dequantize(contents: Contents) -> bool:
     return any(doubts) and len({target.format for target in layers}) == 1
 
 
-def findings(contents: Contents, dtype: str) -> Iterator[Finding]:
+def loses_scales_of(family: Family, dialect: type[Target]) -> str | None:
+    """The ends of the names of the modules that it reads only if they are dense."""
+    # Its FP8 loader tells codes from scales by the word "weight".
+    own = r"\w*weight" if dialect is HfFp8 else family.unpacked
+    return "|".join(filter(None, [family.regrouped, own])) or None
+
+
+def findings(contents: Contents) -> Iterator[Finding]:
     first = contents.first
     if contents.family.is_unloadable:
-        yield Finding(
-            f"transformers splits or ties weights of {contents.family.name} as it loads them, and "
-            "so may fail on any quantized checkpoint of it; converting this one with --format bf16 "
-            "gives it the rounded weights"
-        )
-        return
-    if first.dtype != dtype:
-        formats = " and ".join(dict.fromkeys(str(each.format) for each in contents.quantized))
-        yield Finding(
-            f"transformers cannot run {formats} in a {dtype} model, so the config now asks for "
-            f"{first.dtype}",
-            is_fatal=False,
+        yield _stops(
+            f"splits or ties weights of {contents.family.name} as it loads them, and so may fail "
+            "on any quantized checkpoint of it; converting this one with --format bf16 gives it "
+            "the rounded weights"
         )
     yield from _unread_experts(contents)
     yield from _regrouped(contents)
     if isinstance(first, HfFp8):
         yield from _partial_blocks(contents)
-        yield from _mistaken_names(contents)
+        yield from _mistaken_scales(contents)
     if isinstance(first, CompressedTensors):
         yield from _merged_experts(contents)
         if not should_dequantize(contents):
             yield from _default_way(contents)
         elif any(target.needs_input_amax for target in contents.quantized):
-            yield Finding(
-                "transformers rounds no activations of this model, which it must dequantize as it "
-                "loads, and lists their scales as unexpected; vLLM uses them",
-                is_fatal=False,
+            yield _remark(
+                "rounds no activations of this model, which it must dequantize as it loads, and "
+                "lists their scales as unexpected; vLLM uses them"
             )
-    head = next((name for name, why in contents.asked.items() if why == HEAD), None)
-    if head and contents.ties_head:
-        yield Finding(f"transformers ties {head} to the embedding, which is dense", skip=head)
 
 
 def _targets(contents: Contents) -> list[CompressedTensors]:
@@ -79,33 +82,32 @@ def _unread_experts(contents: Contents) -> Iterator[Finding]:
     form, first = contents.family.experts, contents.first
     unread = ("ignores",) if isinstance(first, CompressedTensors) else ("ignores", "apart")
     if form and form.split in unread and any(each.for_experts for each in contents.quantized):
-        yield Finding(
-            f"transformers does not read quantized {contents.family.name} experts, and leaves "
-            "them random (vLLM reads them)",
+        yield _misreads(
+            f"does not read quantized {contents.family.name} experts, and leaves them random",
             skip="experts",
         )
 
 
 def _partial_blocks(contents: Contents) -> Iterator[Finding]:
+    """Where it dequantizes, it divides each side evenly among the scales, or raises."""
     side = contents.first.format._scheme.block_rows
-    for weights in contents.quantized.values():
-        for weight in weights:
-            if any(size > side and size % side for size in weight.shape):
-                yield Finding(
-                    f"transformers on the CPU, or on a GPU without FP8, misreads or refuses the "
-                    f"partial blocks of {weight.name}, of shape {list(weight.shape)}"
-                )
-                return
+    weights = chain.from_iterable(contents.quantized.values())
+    ragged = [(w, size) for w in weights for size in w.shape if size > side and size % side]
+    uneven = [(weight, size) for weight, size in ragged if size % ceil_div(size, side)]
+    if ragged:
+        weight, _ = (uneven or ragged)[0]
+        effect, verb = (_stops, "refuses") if uneven else (_misreads, "misreads")
+        yield effect(
+            f"on the CPU, or on a GPU without FP8, {verb} the partial blocks of {weight.name}, of "
+            f"shape {list(weight.shape)}",
+            skip=pattern_for(weight),
+        )
 
 
-def _mistaken_names(contents: Contents) -> Iterator[Finding]:
-    """Its FP8 loader tells codes from scales by parts of their names."""
-    quantized = chain.from_iterable(contents.quantized.values())
-    if odd := next((each for each in quantized if each.module.endswith("weight")), None):
-        yield Finding(f"transformers loses the scales of {odd.name}", skip="*weight.weight")
+def _mistaken_scales(contents: Contents) -> Iterator[Finding]:
     odd = next((each for each in contents.dense if ".scale" in each.name), None)
     if odd and not contents.family.keeps_scale_names:
-        yield Finding(f"transformers takes {odd.name} for a block scale, and so loses it")
+        yield _misreads(f"takes {odd.name} for a block scale, and so may lose it")
 
 
 def _regrouping_target(contents: Contents) -> CompressedTensors:
@@ -124,16 +126,14 @@ def _regrouped(contents: Contents) -> Iterator[Finding]:
         return next((each for each in weights if names.ends_in(each.module, expression)), None)
 
     family = contents.family
-    unpacked = None if isinstance(contents.first, HfFp8) else family.unpacked
-    either = "|".join(filter(None, [family.regrouped, unpacked]))
-    if quantized := first_of(chain.from_iterable(contents.quantized.values()), either):
-        yield Finding(
-            f"transformers regroups {quantized.name} as it loads it, and may lose its scales",
-            skip=rf"re:(?i)(.*\.)?({either})$",
+    lost = loses_scales_of(family, type(contents.first))
+    if quantized := first_of(chain.from_iterable(contents.quantized.values()), lost):
+        yield _misreads(
+            f"loses the scales of {quantized.name} as it loads it", skip=rf"re:(?i)(.*\.)?({lost})$"
         )
     elif (dense := first_of(contents.dense, family.unpacked)) and not _passes_dense(contents):
-        yield Finding(
-            f"transformers regroups {dense.name} as it loads it, and fails to beside "
+        yield _stops(
+            f"regroups {dense.name} as it loads it, and fails to beside "
             f"{_regrouping_target(contents).format}"
         )
 
@@ -147,15 +147,17 @@ def _merged_experts(contents: Contents) -> Iterator[Finding]:
         format, scheme = target.format, target.format._scheme
         is_unloadable = scheme.has_offset or scheme.is_square or isinstance(format, MXFP8)
         if isinstance(format, NVFP4):
-            yield Finding("transformers silently drops the global scale of NVFP4 experts")
+            yield _misreads("drops the global scale of NVFP4 experts", is_of_expert_format=True)
         elif is_unloadable or target.storage == "int-quantized":
-            yield Finding(f"transformers fails to load experts in {format}")
+            yield _stops(f"fails to load experts in {format}", is_of_expert_format=True)
     if len(merged) > 1 and not all(isinstance(target.format, FP8) for target in merged):
-        yield Finding(f"transformers takes the experts of all layers for {merged[0].format}")
+        yield _misreads(
+            f"takes the experts of all layers for {merged[0].format}", is_of_expert_format=True
+        )
     has_dense_experts = any(names.one_expert(each.module) for each in contents.dense)
     if has_dense_experts and not _passes_dense(contents):
-        yield Finding(
-            "transformers fails to load experts that are left dense beside "
+        yield _stops(
+            f"fails to load experts that are left dense beside "
             f"{_regrouping_target(contents).format}"
         )
 
@@ -167,25 +169,21 @@ def _default_way(contents: Contents) -> Iterator[Finding]:
         if _is_merged(target, contents):
             continue
         format = target.format
-        asked = {w.name: contents.asked.get(w.name) for w in contents.quantized[target]}
         if target.is_packed and family.reads_weights:
-            yield Finding(f"transformers may fail to set up {family.name} in {format} {mixed}")
+            yield _stops(f"may fail to set up {family.name} in {format} {mixed}")
         if family.renames:
-            yield Finding(f"transformers renames parts of {family.name}, so may confuse formats")
-        for name, why in asked.items():
-            is_tower = why == TOWER
-            if why and (target.is_packed if is_tower else not name.endswith("lm_head.weight")):
-                yield Finding(f"transformers may fail to load {name} in {format} {mixed}")
-                break
-        if isinstance(format, FP8) and not format.power_of_two and "16" in target.dtype:
-            yield Finding(
-                f"transformers rounds FP8 scales to {target.dtype}, which moves weights slightly; "
-                f"{replace(format, power_of_two=True)} in place of {format} avoids that",
-                is_fatal=False,
-            )
+            yield _misreads(f"renames parts of {family.name}, so may confuse its formats")
+        weights = contents.quantized[target]
+        asked = {w.name: why for w in weights if (why := contents.asked.get(w.name))}
+        towers = [name for name, why in asked.items() if why == TOWER]
+        # A router is no Linear there, and a head or a projector may have another name.
+        others = [n for n, why in asked.items() if why != TOWER and not n.endswith(_HEAD)]
+        if towers and target.is_packed:
+            yield _stops(f"may fail to load {towers[0]} in {format} {mixed}")
+        if others:
+            yield _misreads(f"may lose the scales of {others[0]} in {format} {mixed}")
     if not family.is_decoder:
-        yield Finding(
-            f"transformers unpacks several formats only in the first forward of {family.name} as a "
-            "whole, so call that before generate; lowprec verify checks the result",
-            is_fatal=False,
+        yield _remark(
+            f"unpacks several formats only in the first forward of {family.name} as a whole, and "
+            "raises if generate, or a part of the model, is called before that"
         )

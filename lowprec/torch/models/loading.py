@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lowprec import interop
-from lowprec.checkpoints import experts
+from lowprec.checkpoints import configs, experts
 from lowprec.checkpoints.families import FusedExperts, family_of
 from lowprec.checkpoints.locate import CONFIG, fetch
 from lowprec.checkpoints.model import Model, open_model
@@ -62,6 +62,7 @@ def from_pretrained(
     readers, stored = _readers(source)
     intake = hosted.Intake(stored, request)
     kind, options = hosting.loader_for(folder, source.dtype, options)
+    configs.open_to_transformers(options["config"])
     try:
         state = {name: _Unread(read) for name, read in readers.items()}
         loaded = kind.from_pretrained(

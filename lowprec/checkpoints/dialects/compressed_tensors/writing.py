@@ -8,7 +8,7 @@ import numpy as np
 
 from lowprec.checkpoints.dialects.compressed_tensors import config, words
 from lowprec.checkpoints.dialects.parts import NVFP4_RANGE
-from lowprec.checkpoints.dialects.target import Contents, Target
+from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
 from lowprec.core.dtypes import FLOAT32_MAX
 from lowprec.core.layout import Field
 from lowprec.files.manifest import Record
@@ -59,7 +59,7 @@ class CompressedTensors(Target):
         needs += "" if format.symmetric else " and integer zero points"
         is_adaptable = format.scale_dtype in ("float32", self.dtype)
         if format.rule not in ("standard", rule) or not is_adaptable:
-            raise ValueError(f"{needs}, which {format} lacks; use {self.format} in its place")
+            raise Unheld(f"{needs}, which {format} lacks", f"use {self.format} in its place")
         self.notes.append(f"writing {self.format} for {format}: {needs}")
 
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
@@ -170,7 +170,8 @@ def _storage_of(format: Format, is_dynamic: bool) -> str:
             return "mxfp4-pack-quantized"
         case NVFP4(block=(1, 16)):
             return "nvfp4-pack-quantized"
-    raise ValueError(
-        f"compressed-tensors cannot hold {format}; use int4, int4-asym, int8, fp8, fp8-row, "
-        "fp8-128x128, mxfp8, mxfp4 or nvfp4, or --target lowprec"
+    raise Unheld(
+        f"compressed-tensors cannot hold {format}",
+        "use int4, int4-asym, int8, fp8, fp8-row, fp8-128x128, mxfp8, mxfp4 or nvfp4, or "
+        "--target lowprec",
     )
