@@ -44,6 +44,7 @@ MODELS = ARCHITECTURES | {
     ),
     "GTE": ("", "GteModel", "", {}),
     "Wide DeepSeek-V3": ("", "DeepseekV3ForCausalLM", "", {"v_head_dim": 64, "kv_lora_rank": 512}),
+    "DeepSeek-V4": ("", "DeepseekV4ForCausalLM", "", {}),
     "Kimi Linear": ("", "KimiLinearForCausalLM", "", {}),
 }
 
@@ -226,6 +227,29 @@ def test_other_options_are_right_or_get_advice_that_is(wanted, name, options, or
     assert word == wanted, message
     if message:
         follow_advice(name, original, tmp_path / "work", options, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_packed"),
+    [
+        ("Llama", True),
+        ("DeepSeek-V4", True),
+        ("Falcon", False),
+        ("T5", False),
+        ("Nomic BERT", False),
+    ],
+)
+def test_hf_fp8_keeps_every_scale_on_a_gpu_with_fp8(name, is_packed, tmp_path, monkeypatch):
+    """The loader is only kept from seeing that there is none, so the model cannot be run."""
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    _, class_name, _, settings = MODELS[name]
+    source, out = write_small_model(tmp_path / "in", class_name, **settings), tmp_path / "out"
+    report("convert", source, out, "--format", "fp8-32x32", "--target", "hf-fp8")
+    model, strays = load(out, class_name)
+    assert not strays
+    assert any(weight.dtype.itemsize == 1 for weight in model.parameters()) == is_packed
 
 
 def test_a_family_that_loads_only_dense_is_told_so(tmp_path):

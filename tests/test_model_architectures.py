@@ -129,7 +129,7 @@ def test_a_square_block_never_spans_gate_and_up(tmp_path):
     model = lpt.from_pretrained(source, "fp8-128x128")
     gate, up = model.model.layers[0].block_sparse_moe.experts.gate_up_proj.quantized
     assert isinstance(gate, lp.QuantizedArray) and gate.shape == up.shape == (2, 192, 128)
-    lpt.save_pretrained(model, tmp_path / "saved", loader="vllm")
-    checkpoints.convert(source, tmp_path / "out", "fp8-128x128", loader="vllm", device="cpu")
+    lpt.save_pretrained(model, tmp_path / "saved", loader="lowprec")
+    checkpoints.convert(source, tmp_path / "out", "fp8-128x128", loader="lowprec", device="cpu")
     assert_same_files(tmp_path / "out", tmp_path / "saved")
     assert_runs_as_dequantized(model, tmp_path / "out", "GraniteMoeForCausalLM", "cpu")

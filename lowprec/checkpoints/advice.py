@@ -32,7 +32,7 @@ def plan_with_advice(model: Model, request: Request) -> Conversion:
 class _Adviser:
     def __init__(self, model: Model, request: Request) -> None:
         self._model, self._request = model, request
-        self._outcomes: dict[Request, set[str] | None] = {}
+        self._outcomes: dict[Request, set[str] | None] = {request: None}  # It is no advice.
 
     def _outcome(self, request: Request) -> set[str] | None:
         """The loaders that it is for and that stop on it, or None if the request is refused."""

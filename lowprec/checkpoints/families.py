@@ -72,6 +72,7 @@ class Family(NamedTuple):
     conv1d: str | None  # Modules that hold [in, out] matrices.
     regrouped: str | None  # Modules that transformers rearranges as it loads them, if dense.
     unpacked: str | None  # The same, but it first takes them for quantized, even if dense.
+    kept_wide: str | None  # Modules that its FP8 loader holds in float32, without their scales.
     is_unloadable: bool  # It splits or ties some weight in a way that fails once any is quantized.
     keeps_scale_names: bool  # Its FP8 loader does not take every `.scale` for a block scale.
     own_target: str | None  # The dialect that the family is published in.
@@ -121,6 +122,7 @@ _REGROUPED = {
     **_each("gte nemotron_h_omni radio", r"qkv|qkv_proj|up_gate_proj"),
     **_each("jina_embeddings_v3 kimi_k25 nomic_bert", r"wqkv"),
     **_each("param2moe sarvam_moe", r"query_key_value"),
+    **_each("inkling2_loop inkling2_loop_text", r"controllers\.\w+\.\w+_weight"),
     "lara_mini": r"linear_attn\.in_proj",
     "mistral_large4": r"attention\.w[qk]",
 }
@@ -131,6 +133,7 @@ _UNPACKED = {
     "ovis2_5": r"vte",
     "step3p7": r"moe\.(gate|up)_proj",
 }
+_KEPT_WIDE = {"deepseek_v4": r"compressor\.(indexer\.)?(wkv|wgate|kv_proj|gate_proj)"}
 _UNLOADABLE = _each(
     """deimv2 dinov2 dinov2_with_registers ernie4_5_vl_moe gradium_phonon_tts hrm_text
     inkling_mm_model molmo2 molmo2_text molmo3 molmo3_text nemo_speechlm pp_doclayout_v2
@@ -183,6 +186,7 @@ def family_of(config: dict[str, Any]) -> Family:
         conv1d=fact(_CONV1D),
         regrouped=fact(_REGROUPED),
         unpacked=fact(_UNPACKED),
+        kept_wide=fact(_KEPT_WIDE),
         is_unloadable=bool(fact(_UNLOADABLE, parts + towers)),
         keeps_scale_names=str(config.get("model_type")).startswith(_KEEPS_SCALE_NAMES),
         own_target=fact(_OWN_TARGETS),

@@ -3,6 +3,9 @@
 It loads compressed-tensors in one of two ways. By default it finds the config's targets among its
 own modules, and unpacks them in the first `forward`. Told to `dequantize`, it builds a dense model
 and unpacks each weight as it comes, whatever its name, but all by one of the config's groups.
+
+It loads hf-fp8 that second way too, but for a GPU with FP8, where by default it replaces each plain
+Linear that the config does not list.
 """
 
 from collections.abc import Iterable, Iterator
@@ -30,6 +33,12 @@ _remark = partial(Finding, "transformers", Effect.REMARK)
 def should_dequantize(contents: Contents) -> bool:
     """Whether the default way is in doubt for this model, and the other way is open."""
     family = contents.family
+    if isinstance(contents.first, HfFp8):
+        # The config cannot list the modules that a dense weight is split into.
+        regrouped = (w.module for w in contents.dense if names.ends_in(w.module, family.regrouped))
+        doubts = [family.reads_weights, family.is_unloadable]
+        doubts += [not name.endswith(_HEAD) for name in contents.asked]
+        return any(doubts) or not all(map(names.in_tower, regrouped))
     layers = [target for target in _targets(contents) if not _is_merged(target, contents)]
     doubts = [family.reads_weights, family.renames, not family.is_decoder, bool(contents.asked)]
     # Experts that stay apart would have their activations rounded, which is meant for vLLM.
@@ -40,8 +49,8 @@ def should_dequantize(contents: Contents) -> bool:
 def loses_scales_of(family: Family, dialect: type[Target]) -> str | None:
     """The ends of the names of the modules that it reads only if they are dense."""
     # Its FP8 loader tells codes from scales by the word "weight".
-    own = r"\w*weight" if dialect is HfFp8 else family.unpacked
-    return "|".join(filter(None, [family.regrouped, own])) or None
+    own = [r"\w*weight", family.kept_wide] if dialect is HfFp8 else [family.unpacked]
+    return "|".join(filter(None, [family.regrouped, *own])) or None
 
 
 def findings(contents: Contents) -> Iterator[Finding]:
