@@ -123,6 +123,7 @@ _REGROUPED = {
     **_each("jina_embeddings_v3 kimi_k25 nomic_bert", r"wqkv"),
     **_each("param2moe sarvam_moe", r"query_key_value"),
     **_each("inkling2_loop inkling2_loop_text", r"controllers\.\w+\.\w+_weight"),
+    **_each("rf_detr tipsv2_text_model", r"in_proj_weight"),
     "lara_mini": r"linear_attn\.in_proj",
     "mistral_large4": r"attention\.w[qk]",
 }
