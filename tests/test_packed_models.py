@@ -17,9 +17,17 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 
 from architectures import TOKENS, load, write_small_model, write_tokenizer  # noqa: E402
 from torch import nn  # noqa: E402
-from torch_helpers import ROOT, assert_same, on_each_device, relative_error, run_python  # noqa: E402
+from torch_helpers import (  # noqa: E402
+    ROOT,
+    assert_same,
+    on_each_device,
+    randn,
+    relative_error,
+    run_python,
+)
 
 import lowprec.torch as lpt  # noqa: E402
+from lowprec.torch.models import kinds  # noqa: E402
 
 CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -194,6 +202,43 @@ def test_experts_compile_whole_and_pass_gradients(name, device, dense):
     assert all(max(map(relative_error, each, results[0])) < 1e-5 for each in results[1:])
 
 
+@on_each_device
+@pytest.mark.parametrize("name", ["moe", "oss", "normed", "partly"])
+def test_an_expert_that_does_not_exist_adds_nothing(name, device, dense):
+    torch.compiler.reset()
+    model = lpt.quantize_model(dense("oss" if name == "oss" else "moe").to(device), "mxfp4")
+    experts = model.model.layers[0].mlp.experts
+    if name == "oss":
+        for bias in (experts.gate_up_proj_bias, experts.down_proj_bias):
+            bias.data.fill_(1)
+    elif name == "normed":
+        experts.has_post_expert_norm = True
+        experts._apply_post_expert_norm = lambda y, ids: y / y.norm(dim=1, keepdim=True) + 1
+    elif name == "partly":
+        weight, experts = experts.down_proj, dense("moe").to(device).model.layers[0].mlp.experts
+        kinds.pack(experts, "down_proj", weight)
+    x = randn(4, 128, device=device) / 8
+    index = torch.tensor([[1, -1], [-1, -1], [6, 0], [-(2**63), 99]], device=device)
+    is_real = (index >= 0) & (index < 6)
+    wanted = experts(x, index * is_real, is_real.float())
+    weights = torch.where(is_real, 1, torch.tensor([torch.nan, torch.inf], device=device))
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    for run in [experts] if name == "partly" else [experts, compiled]:
+        y = run(x, index, weights)
+        assert relative_error(y, wanted) < 1e-5 and not y[1::2].any()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "moe", "oss", "llama4"])
+def test_dense_weights_are_never_dropped_by_loading(name, dense):
+    model = lpt.quantize_model(dense(name), "mxfp4")
+    with pytest.raises(RuntimeError) as caught:
+        model.load_state_dict(dense(name).state_dict(), strict=False)
+    for path, module in model.named_modules():
+        for leaf in getattr(module, "packed_weights", dict)():
+            assert f"{path}.{leaf} is packed" in str(caught.value)
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "moe"])
 def test_generating_in_cuda_graphs_gives_the_eager_tokens(name, folders):
@@ -222,6 +267,7 @@ def test_a_lora_adapter_trains_on_top(dense, tmp_path):
         optimizer.step()
         losses.append(loss.item())
     assert losses[-1] < losses[0] / 2
+    assert not peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(model))[1]
     assert_same(base.buffers(), codes)
     with pytest.raises(ValueError, match="has an adapter"):
         lpt.save_pretrained(model, tmp_path / "out")

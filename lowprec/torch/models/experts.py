@@ -8,17 +8,26 @@ from torch import Tensor
 from lowprec.torch.models.modules import Packed, multiply
 
 
+def _routing(count: int, *given: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each slot, an expert that exists, its weight, and whether it named none."""
+    # Models name the choice of experts and their weights variously, so dtypes tell.
+    index, weights = sorted(given, key=Tensor.is_floating_point)
+    nearest = index.clamp(0, count - 1)
+    is_idle = nearest != index
+    return nearest, torch.where(is_idle, 0, weights), is_idle
+
+
 class RoutedExperts(Packed):
     """For the classes that follow transformers' `use_experts_implementation`.
 
-    An index past the last expert marks a row that another rank serves, and its products are zero.
+    An index below 0 or past the last expert, as for a row that another rank serves, adds nothing.
     """
 
     def forward(self: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-        # Models name the choice of experts and their weights variously, so dtypes tell.
-        index, weights = sorted([*routing, *named.values()], key=Tensor.is_floating_point)
+        index, weights, is_idle = _routing(self.num_experts, *routing, *named.values())
         tokens, chosen = index.shape
-        owners, order = index.reshape(-1).sort()
+        # Idle slots sort past the last expert's rows, where products are zero.
+        owners, order = torch.where(is_idle, self.num_experts, index).reshape(-1).sort()
         every = torch.arange(self.num_experts, device=owners.device)
         offsets = torch.searchsorted(owners, every, right=True)
 
@@ -33,8 +42,17 @@ class RoutedExperts(Packed):
             y = project("down_proj", self.act_fn(project("up_proj", x)))
         if getattr(self, "has_post_expert_norm", False):
             y = self._apply_post_expert_norm(y, owners.clamp(max=self.num_experts - 1))
+            y = torch.where(owners[:, None] < self.num_experts, y, 0)
         y = torch.empty_like(y).index_copy_(0, order, y).view(tokens, chosen, y.shape[-1])
         return (y * weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+class PartlyPackedExperts(Packed):
+    """Routed experts with a dense weight too, which run transformers' own `forward`."""
+
+    def forward(self: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+        index, weights, _ = _routing(self.num_experts, *routing, *named.values())
+        return self.dense_class.forward(self, hidden_states, index, weights)
 
 
 class EvenExperts(Packed):

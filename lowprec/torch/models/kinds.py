@@ -8,7 +8,7 @@ from torch import nn
 
 from lowprec.torch.linear import Linear
 from lowprec.torch.models import parts
-from lowprec.torch.models.experts import EvenExperts, RoutedExperts
+from lowprec.torch.models.experts import EvenExperts, PartlyPackedExperts, RoutedExperts
 from lowprec.torch.models.modules import Packed, QuantizedLinear, hold, packed_class
 from lowprec.torch.models.weights import PackedWeight
 
@@ -81,8 +81,9 @@ def pack(module: Any, name: str, weight: PackedWeight) -> None:
         recast(module, QuantizedLinear)
     else:
         names = tuple(sorted(module._packs))
-        is_whole = all(each in names for each in expert_weights(module))
-        mixin: type = (experts_class(module) if is_whole else None) or Packed
+        mixin: type = experts_class(module) or Packed
+        if not all(each in names for each in expert_weights(module)):
+            mixin = PartlyPackedExperts if mixin is RoutedExperts else Packed
         recast(module, packed_class(mixin, _class_of(module), names))
 
 

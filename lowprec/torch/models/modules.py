@@ -138,13 +138,39 @@ class Packed(nn.Module):
             )
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        """PyTorch raises these errors even with `strict=False`, which would drop the weight."""
         *_, errors = arguments
+        given = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        misfits = [
+            f"{prefix}{name} {why}" for name in self._packs if (why := self._misfit(name, given))
+        ]
+        errors += misfits
         for name in self._packs:
-            text, own = state.pop(f"{prefix}{name}_format", None), self._format_names(name)
-            if text is not None and (saved := bytes(text.tolist()).decode()) != own:
-                errors.append(f"{prefix}{name} is {own}, but was saved as {saved}")
-                return
-        super()._load_from_state_dict(state, prefix, *arguments)
+            state.pop(f"{prefix}{name}_format", None)
+        if not misfits:
+            super()._load_from_state_dict(state, prefix, *arguments)
+
+    def _misfit(self, name: str, given: dict[str, Any]) -> str | None:
+        """Why a state dict cannot replace a packed weight, unless it has all of it or nothing."""
+        if name in given:
+            return "is packed, so it takes no dense values; load them before quantize_model"
+        text, own = given.get(f"{name}_format"), self._format_names(name)
+        if text is not None and (saved := bytes(map(int, text.tolist())).decode()) != own:
+            return f"is {own}, but was saved as {saved}"
+        fields = _buffers_of(self._packs[name])
+        others = {*self._parameters, *self._buffers, *self.state_names()} - {*fields}
+        found = [key for key in given if key.startswith(f"{name}_") and "." not in key]
+        if (found := [key for key in found if key not in others]) and {*found} != {*fields}:
+            return f"is held as {', '.join(fields)}, but the state dict has {', '.join(found)}"
+        for field in found:
+            held, new = self._buffers[field], given[field]
+            assert held is not None
+            if isinstance(new, Tensor) and (new.dtype, new.shape) != (held.dtype, held.shape):
+                return (
+                    f"needs {field} as {held.dtype} {tuple(held.shape)}, but the state dict has "
+                    f"{new.dtype} {tuple(new.shape)}"
+                )
+        return None
 
     def extra_repr(self) -> str:
         formats = [f"{name}={self._format_names(name)}" for name in self._packs]
