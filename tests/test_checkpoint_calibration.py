@@ -297,17 +297,34 @@ def test_a_weight_that_the_model_does_not_run_is_searched(llama, text, tmp_path,
 
 @pytest.mark.parametrize(
     ("class_name", "changes"),
-    [("AlbertModel", {}), ("Zamba2ForCausalLM", {"layers_block_type": ["hybrid"] * 3})],
+    [
+        ("AlbertModel", {"max_position_embeddings": 600}),
+        ("Zamba2ForCausalLM", {"layers_block_type": ["hybrid"] * 3}),
+    ],
 )
-def test_a_weight_that_runs_twice_is_warned_of_and_gets_no_activations(
-    text, tmp_path, out, class_name, changes
-):
+def test_every_call_of_a_shared_weight_counts(text, tmp_path, out, hessians, class_name, changes):
     source = small_model(tmp_path / "in", class_name, num_hidden_layers=3, **changes)
     options = ["--format", "nvfp4", "--calibrate", text, "--skip", "re:.*(adapter|pooler).*"]
-    error = refusal("convert", source, out, *options, "--activations", "dynamic")
-    assert "runs more than once" in error and not out.exists()
-    written = report("convert", source, out, *options)
-    assert sum("runs more than once" in each for each in written["warnings"]) == 1
+    report("convert", source, out, *options, "--target", "lowprec")
+    suffixes = ("ffn_output", "feed_forward.down_proj")
+    calls = arguments_of_modules(source, class_name, lambda name: name.endswith(suffixes))
+    x = torch.cat([x for (x,) in calls.values()])
+    assert len(x) == 3 * sum(window.numel() for window in WINDOWS)
+    assert_hessian_is_of(hessians, next(iter(calls)).weight, x)
+    written = report("convert", source, tmp_path / "w4a4", *options, "--activations", "dynamic")
+    assert written["calibration_tokens"] == len(x) // 3
+    names = tuple(f"{suffix}.input_global_scale" for suffix in suffixes)
+    (scale,) = [
+        each for name, each in read_model(tmp_path / "w4a4").items() if name.endswith(names)
+    ]
+    assert scale.item() == pytest.approx(6 * 448 / x.abs().max().item(), 1e-2)
+
+
+def test_the_callers_autocast_changes_nothing(llama, text, tmp_path, out):
+    checkpoints.convert(llama, out, "mxfp4", calibrate=text, device="cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        checkpoints.convert(llama, tmp_path / "cast", "mxfp4", calibrate=text, device="cpu")
+    assert contents(tmp_path / "cast") == contents(out)
 
 
 def test_positions_that_are_never_saved_are_computed(text, tmp_path, out, hessians):

@@ -108,6 +108,16 @@ def test_refusals(arguments, message):
         lp.gptq(**{"w": W, "format": "int4", "hessian": HESSIAN} | arguments)
 
 
+@pytest.mark.parametrize("format", ["int4-g32", "mxfp4-had32"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_autocast_changes_nothing(format, dtype):
+    torch = pytest.importorskip("torch")
+    w, hessian = torch.tensor(W[:, :288]), torch.tensor(HESSIAN[:288, :288])
+    with torch.autocast("cpu", getattr(torch, dtype)):
+        q = lp.gptq(w, format, hessian)
+    assert torch.equal(q.dequantize(), lp.gptq(w, format, hessian).dequantize())
+
+
 def test_tracing_is_refused():
     jax = pytest.importorskip("jax")
     with pytest.raises(TypeError, match="cannot be traced"):

@@ -94,6 +94,32 @@ def test_a_state_dict_of_a_format_that_looks_alike_is_refused():
     assert_same(other.state_dict().values(), before.values())
 
 
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_state_dict_that_cannot_replace_a_whole_weight_is_refused(strict, assign):
+    model, other = (lpt.quantize_model(network(seed=seed), "nvfp4") for seed in (0, 1))
+    before, whole = copy.deepcopy(model.state_dict()), other.state_dict()
+    unnamed = {name: x for name, x in whole.items() if "format" not in name}
+    for state, message in [
+        (network(seed=1).state_dict(), r"(?s)0.weight is packed.*2.weight is.*3.weight is"),
+        ({name: x for name, x in whole.items() if "scale" not in name}, "has weight_data$"),
+        ({"2.weight_scale": whole["2.weight_scale"]}, "has weight_scale$"),
+        ({name: x.half() for name, x in whole.items()}, "needs weight_data as torch.uint8"),
+        (unnamed | {f"{n}.weight_offset": torch.ones(1) for n in "023"}, "weight_offset$"),
+    ]:
+        with pytest.raises(RuntimeError, match=f"(?m){message}"):
+            model.load_state_dict(state, strict=strict, assign=assign)
+        assert_same(model.state_dict().values(), before.values())
+
+
+def test_a_state_dict_may_leave_packed_weights_out():
+    model, other = (lpt.quantize_model(network(seed=seed), "nvfp4") for seed in (0, 1))
+    state = {"0.bias": other[0].bias} | other[3].state_dict(prefix="3.")
+    wanted = copy.deepcopy(model.state_dict()) | state
+    assert not model.load_state_dict(state, strict=False).unexpected_keys
+    assert_same(model.state_dict().values(), wanted.values())
+
+
 @on_each_device
 @pytest.mark.parametrize("format", FORMATS)
 def test_moving_and_casting_leave_codes_and_scales_alone(format, device):
@@ -190,12 +216,24 @@ def test_a_cuda_graph_follows_new_inputs_and_loaded_codes():
     assert_same(y, other(x))
 
 
-def test_pytorchs_own_attention_reads_a_packed_projection():
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("skip", [(), "out_proj", "re:.*linear", "layers.0", "re:.*(0|out_proj)"])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_pytorchs_own_encoder_computes_with_the_packed_values(skip, has_gradients):
+    """Without gradients it has a fused path, and makes nested tensors of a padded batch."""
     torch.manual_seed(0)
-    layer, x = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).eval(), randn(2, 5, 64)
-    with torch.no_grad(), pytest.warns(UserWarning, match="in_proj_weight"):
-        wanted = layer(x)
-        assert 0 < relative_error(lpt.quantize_model(layer, "int8")(x), wanted) < 0.01
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+    dense, x = nn.TransformerEncoder(layer, 2).eval(), randn(2, 5, 64) / 8
+    packed = lpt.quantize_model(copy.deepcopy(dense), "int4-g32", skip=skip)
+    values = {
+        f"{n}.weight": m.weight + 0 for n, m in packed.named_modules() if hasattr(m, "_packs")
+    }
+    assert values and not dense.load_state_dict(values, strict=False).unexpected_keys
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.set_grad_enabled(has_gradients):
+        for mask in (None, padding):
+            got, wanted = (m(x, src_key_padding_mask=mask)[~padding] for m in (packed, dense))
+            assert relative_error(got, wanted) < 1e-5
 
 
 def test_a_weight_that_was_pickled_with_a_pack_still_multiplies():

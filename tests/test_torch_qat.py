@@ -88,6 +88,13 @@ def as_served(name, format, dtype=torch.float32):
     return model
 
 
+def assert_refused(model, format, message):
+    expected = step(copy.deepcopy(model))
+    with pytest.raises(ValueError, match=message):
+        lpt.quantize_model(model, format)
+    assert_same(step(copy.deepcopy(model)), expected)
+
+
 class Operands(TorchFunctionMode):
     """Every tensor that PyTorch's functions are given."""
 
@@ -142,8 +149,9 @@ def test_float32_weights_under_autocast_are_served_in_bfloat16(format, tmp_path)
     with torch.autocast("cpu", torch.bfloat16), Operands() as operands:
         model(TOKENS)
     operands.seen = [each.bfloat16() for each in operands.seen]
-    with pytest.warns(UserWarning, match="trained in torch.float32, but cast to torch.bfloat16"):
-        lpt.quantize_model(copy.deepcopy(model).bfloat16(), format)
+    cast = copy.deepcopy(model).bfloat16()
+    assert_refused(cast, format, "trained in torch.float32, but cast to torch.bfloat16")
+    lpt.quantize_model(swapped(cast, format), format)
     lpt.save_pretrained(lpt.quantize_model(model, format).bfloat16(), tmp_path)
     loaded = packed_weights(lpt.from_pretrained(tmp_path))
     assert len(loaded) == 7 and all(map(operands.has, loaded.values()))
@@ -186,13 +194,12 @@ def test_a_graph_that_recomputes_sees_the_packed_values(name):
     assert max(map(relative_error, *gradients)) < 1e-5
 
 
-def test_weights_that_were_rounded_in_a_narrower_dtype_are_warned_of():
+def test_weights_that_were_rounded_in_a_narrower_dtype_are_refused():
     model = swapped(dense())
     copies = {name: weight.bfloat16() for name, weight in model.named_parameters()}
     torch.func.functional_call(model, copies, TOKENS)
     lpt.quantize_model(copy.deepcopy(model).bfloat16(), "nvfp4")
-    with pytest.warns(UserWarning, match="7 like .*trained on torch.bfloat16 copies"):
-        lpt.quantize_model(model, "nvfp4")
+    assert_refused(model, "nvfp4", "7 like .*trained on torch.bfloat16 copies")
 
 
 def test_a_reused_weight_follows_those_that_share_its_scale():
@@ -234,36 +241,80 @@ def test_packing_that_is_refused_keeps_the_recipe():
     [
         ({}, {"format": "mxfp4"}, "7 like .*trained as nvfp4, but packed as mxfp4"),
         ({}, {"skip": "down_proj"}, "1 like .*rounded in training, but left dense"),
-        ({"skip": "o_proj"}, {}, "1 like .*not rounded in training"),
+        ({"skip": "o_proj"}, {"overrides": {"o_proj": "nvfp4"}}, "1 like .*not rounded in train"),
         ({}, {"search": True}, "search and calibration choose other codes"),
     ],
 )
-def test_packing_otherwise_than_was_trained_is_warned_of(trained, served, message):
+def test_asking_for_other_weights_than_were_trained_is_warned_of(trained, served, message):
     with pytest.warns(UserWarning, match=message):
         lpt.quantize_model(swapped(dense(), **trained), **{"format": "nvfp4", **served})
 
 
-def test_layers_that_were_given_the_recipe_one_by_one_are_warned_of():
+def test_layers_that_were_given_the_recipe_one_by_one_are_refused():
     model = dense()
     for module in model.model.layers.modules():
         if type(module) is nn.Linear:
             swapped(module)
-    with pytest.warns(UserWarning, match="5 like .*share other scales"):
+    assert_refused(model, "nvfp4", "5 like .*share other scales")
+    layer = lpt.Linear(64, 64, recipe=lpt.Recipe(None, "int4-g64-asym", None))
+    with pytest.raises(ValueError, match="trained as int4-g64-asym, but packed as"):
+        lpt.quantize_model(nn.Sequential(layer), "int4-g64-asym")
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Reading(nn.Module):
+    """It multiplies by the weight of one of three joined layers without calling that."""
+
+    def __init__(self):
+        super().__init__()
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(32, 32) for _ in range(3))
+        self.k_proj.weight.data *= 3.3
+
+    def forward(self, x):
+        return self.q_proj(x) + x @ self.k_proj.weight.T + self.v_proj(x)
+
+
+@pytest.mark.parametrize(
+    ("build", "x", "skip", "left"),
+    [
+        (lambda: nn.Sequential(nn.Linear(32, 32), Doubled(32, 32)), randn(3, 32), (), "1.weight"),
+        (lambda: nn.Sequential(Reading()), randn(3, 32), (), "0.k_proj.weight"),
+        (lambda: dense("mamba"), TOKENS, (), "backbone.layers.0.mixer.dt_proj.weight"),
+        (dense, TOKENS, "o_proj", "model.layers.0.self_attn.o_proj.weight"),
+    ],
+)
+def test_weights_that_training_did_not_round_are_served_dense(build, x, skip, left):
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    model = swapped(build(), skip=skip)
+    trained = model(x)[0]
+    with pytest.warns(UserWarning, match=f"left dense, as in training.*1 like {left}"):
         lpt.quantize_model(model, "nvfp4")
+    assert left in model.left_dense and len(packed_weights(model)) > 0
+    assert relative_error(model(x)[0], trained) < 1e-5
 
 
-def test_weights_that_training_cannot_round_are_warned_of():
-    class Doubled(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
+def test_a_swap_says_which_weights_it_cannot_round():
     with pytest.warns(UserWarning, match=r"does not round: 1 like 1\.weight \(Doubled"):
         swapped(nn.Sequential(nn.Linear(32, 32), Doubled(32, 32)))
-    with pytest.warns(UserWarning, match="does not round: 1 like .*dt_proj"):
-        model = swapped(dense("mamba"))
-    model(TOKENS)
-    with pytest.warns(UserWarning, match="1 like .*dt_proj.*never called"):
-        lpt.quantize_model(model, "nvfp4")
+    with pytest.raises(ValueError, match="can round no weight"):
+        swapped(nn.Sequential(Doubled(32, 32)))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+def test_experts_treat_an_id_past_the_last_as_the_dense_model_does(implementation):
+    outputs = []
+    for model in (swapped(dense("moe")), as_served("moe", "nvfp4")):
+        model.set_experts_implementation(implementation)
+        experts = model.model.layers[0].mlp.experts
+        experts._is_expert_parallel = True
+        index = torch.tensor([[1, 2], [2, 2], [0, 1]])
+        outputs.append(experts(randn(3, 128), index, (index < 2).float()))
+    assert_same(*outputs)
 
 
 def test_another_swap_replaces_the_first():

@@ -1,8 +1,8 @@
 """Giving the steps of a conversion, block by block, what their weights multiply on a text."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from lowprec.checkpoints.calibration import tokens
 from lowprec.checkpoints.calibration.blocks import Lockstep, block_of, in_lockstep, layers_of
 from lowprec.checkpoints.calibration.coverage import Coverage
 from lowprec.checkpoints.calibration.inputs import Inputs, Watcher
+from lowprec.checkpoints.calibration.real_tokens import TokenWatcher
 from lowprec.checkpoints.calibration.skeleton import Skeleton, as_tensor
 from lowprec.checkpoints.conversion import Conversion
 from lowprec.checkpoints.devices import Device
@@ -47,6 +48,12 @@ class Calibrator:
                 self._places |= dict.fromkeys(stack.split_names(), self._places[name])
         self._quantized = [step for step in self._steps if step.target]
         self._blocks = self._choose_blocks()
+        self._parameters: dict[str | None, list[str]] = defaultdict(list)  # By block.
+        for name in self._skeleton.parameters:
+            self._parameters[block_of(name, self._blocks)].append(name)
+        # For each weight that has run and is not yet written, where its matrices' inputs are.
+        self._matches: dict[str, list[tuple[str, int] | None]] = {}
+        self._written: set[str] = set()
         self._coverage = Coverage(self._quantized, self.tokens)
         self.warnings += self._coverage.warnings_of_text()
         if is_cut or has_more:
@@ -80,88 +87,92 @@ class Calibrator:
         return layers | {name for name in leaves if not block_of(name, layers)}
 
     def stages(self) -> Iterator[Stage]:
-        """Every step once: those of each block as it is run, and then the others."""
+        """Every step once: each after the last block that needs its weight, and then the others."""
         skeleton, model = self._skeleton, self._skeleton.model
-        parameters = self._by_block(skeleton.parameters, skeleton.parameters)
-        places = (self._places.get(step.weight.name, "") for step in self._steps)
-        waiting = self._by_block(self._steps, places)
         batches = tokens.batches_of(self._windows, model, skeleton.device)
-        forwards = [partial(model, **batch) for batch in batches]
-        rounded: dict[str, Step] = {}  # By parameter, those that no block has held again.
+        waiting, watcher = list(self._steps), TokenWatcher({})
         with _refusing(), ExitStack() as stack:
             skeleton.prepare()
-            self._lacking = stack.enter_context(skeleton.holding(parameters[None]))
+            self._lacking = stack.enter_context(skeleton.holding(self._parameters[None]))
+            first = tokens.batches_of(self._windows[:1], model, skeleton.device)[0]
+            calls = self._count_calls(partial(model, **first), len(batches))
             with quietly("does not run"):
-                lockstep = stack.enter_context(in_lockstep(model, self._blocks, forwards))
+                forwards = [partial(model, **batch) for batch in batches]
+                running = in_lockstep(model, self._blocks, forwards, watcher.during_call)
+                lockstep = stack.enter_context(running)
             while block := lockstep.next_block:
-                steps = waiting.pop(block, [])
-                wanted = [step for step in steps if step.target]
+                holders = self._holders_in(block)
+                steps = [step for step in waiting if self._places.get(step.weight.name) in holders]
+                wanted = [step for step in steps if self._multiplies(step)]
+                if late := holders & self._written:
+                    raise Failure(f"runs {min(late)} more often on some windows than on the first")
                 is_last = model.get_submodule(block) is self._head
-                observed = {}
                 if wanted or not is_last:
-                    observed = self._observe(lockstep, parameters[block], wanted)
-                    self._note_reuse(rounded, parameters[block])
-                seen = (step for step in wanted if observed[step.weight.name].input_amax)
-                rounded |= {self._places[step.weight.name]: step for step in seen}
-                yield self._checked(Stage(steps, observed))
-                observed.clear()  # Or two blocks' Hessians would be in memory at once.
+                    count = self._observe(lockstep, block, wanted, watcher)
+                    calls.subtract(dict.fromkeys(holders, count))
+                due = {s.weight.name for s in wanted if calls[self._places[s.weight.name]] > 0}
+                ready = {step.weight.name: step for step in steps if step.weight.name not in due}
+                waiting = [step for step in waiting if step.weight.name not in ready]
+                yield from self._stage([*ready.values()], watcher)
                 if is_last:
                     break
-            if self._coverage.is_empty:
+            if self._coverage.is_empty and not any(map(any, self._matches.values())):
                 raise Failure("was not seen to multiply text by any weight that is to be quantized")
-        yield self._checked(Stage([step for steps in waiting.values() for step in steps], {}))
+            yield from self._stage(waiting, watcher)
         self.warnings += self._coverage.warnings_of_run()
         self.notes += self._coverage.notes_of_run()
 
-    def _note_reuse(self, rounded: dict[str, Step], parameters: list[str]) -> None:
-        """A weight is written after its first use, so later inputs come too late."""
-        holders = map(self._skeleton.holder_of, parameters)
-        again = [rounded.pop(holder) for holder in holders if holder in rounded]
-        for step in again:
-            if step.needs_input_amax:
-                raise ValueError(
-                    f"{step.weight.name} runs more than once, and a scale from its first inputs "
-                    "would clip later ones; drop --activations, or --skip it"
-                )
-        if again:
-            name = again[0].weight.name
-            self.warnings.append(f"{name} runs more than once; only the first time counts")
+    def _holders_in(self, block: str) -> set[str]:
+        return set(map(self._skeleton.holder_of, self._parameters[block]))
 
-    def _by_block(self, items: Iterable[Any], places: Iterable[str]) -> dict[str | None, list[Any]]:
-        found = defaultdict(list)
-        for item, place in zip(items, places, strict=True):
-            found[block_of(place, self._blocks)].append(item)
-        return found
+    def _multiplies(self, step: Step) -> bool:
+        """A table is rounded for its lookups, even if a head is tied to it."""
+        module = self._skeleton.model.get_submodule(
+            self._places[step.weight.name].rpartition(".")[0]
+        )
+        return bool(step.target) and not hasattr(module, "num_embeddings")
 
-    def _observe(
-        self, lockstep: Lockstep, parameters: list[str], steps: Sequence[Step]
-    ) -> dict[str, Observed]:
-        with self._skeleton.holding(parameters) as missing:
+    def _count_calls(self, forward: Callable[[], Any], batches: int) -> Counter[str]:
+        """How often the batches will call a block with each weight, to judge by one window."""
+        model, calls = self._skeleton.model, Counter[str]()
+        with ExitStack() as stack:
+            with quietly("does not run"):
+                lockstep = stack.enter_context(in_lockstep(model, self._blocks, [forward]))
+            while block := lockstep.next_block:
+                calls.update(dict.fromkeys(self._holders_in(block), batches))
+                if model.get_submodule(block) is self._head:
+                    break
+                with self._holding(block), quietly("does not run"):
+                    lockstep.run_next_block()
+        return calls
+
+    @contextmanager
+    def _holding(self, block: str) -> Iterator[None]:
+        with self._skeleton.holding(self._parameters[block]) as missing:
             if missing:
                 raise Failure(f"lacks {missing[0]}, which transformers needs")
-            places = {self._places[step.weight.name] for step in steps}
-            weights = {place: self._skeleton.model.get_parameter(place) for place in places}
-            with quietly("does not run"), Watcher(weights) as watcher:
-                lockstep.run_next_block()
-            found = {step.weight.name: list(self._inputs_of(step, watcher)) for step in steps}
-        # An expert that saw few tokens has too small an amax, so a layer's experts share one.
-        amaxes: dict[str, float] = defaultdict(float)
-        for step in steps:
-            for index, inputs in enumerate(found[step.weight.name]):
-                if not math.isfinite(inputs.amax):
-                    cause = f"lacks {self._lacking[0]}, and " if self._lacking else ""
-                    raise Failure(f"{cause}gives {step.weight.name} inputs that are not finite")
-                amaxes[_kind_of(step)] = max(amaxes[_kind_of(step)], inputs.amax)
-                self._coverage.record(step, index, inputs.tokens)
-        return {
-            step.weight.name: Observed(
-                partial(_hessian, found[step.weight.name]), amaxes[_kind_of(step)]
-            )
-            for step in steps
-        }
+            yield
 
-    def _inputs_of(self, step: Step, watcher: Watcher) -> Iterator[Inputs]:
-        """For each of its matrices. Names only suggest which is which, so the values must agree."""
+    def _observe(
+        self, lockstep: Lockstep, block: str, steps: Sequence[Step], watcher: Watcher
+    ) -> int:
+        """Run a block, and return the number of batches that went through it."""
+        with self._holding(block):
+            places = {self._places[step.weight.name] for step in steps}
+            watcher.watch({place: self._skeleton.model.get_parameter(place) for place in places})
+            with quietly("does not run"):
+                count = lockstep.run_next_block()
+            for step in steps:
+                found = [*self._match(step, watcher)]
+                earlier = self._matches.get(step.weight.name, found)
+                self._matches[step.weight.name] = [
+                    a or b for a, b in zip(found, earlier, strict=True)
+                ]
+            watcher.watch({})
+        return count
+
+    def _match(self, step: Step, watcher: Watcher) -> Iterator[tuple[str, int] | None]:
+        """The watcher's key of each matrix. Names only suggest it, so the values must agree."""
         place, values = self._places[step.weight.name], as_tensor(step.weight)
         expert = names.one_expert(step.weight.module)
         is_merged = expert and self._skeleton.model.get_parameter(place).ndim == 3
@@ -169,8 +180,38 @@ class Calibrator:
         matrices = values if step.batch_dims else values.reshape(1, -1, values.shape[-1])
         for index, matrix in enumerate(matrices, expert[1] if expert and is_merged else 0):
             used = watcher.matrices.get((place, index))
-            is_same = used is not None and _has_row(used, matrix[0])
-            yield watcher.inputs[place, index] if is_same else Inputs()
+            yield (place, index) if used is not None and _has_row(used, matrix[0]) else None
+
+    def _stage(self, steps: list[Step], watcher: Watcher) -> Iterator[Stage]:
+        """The one stage of these steps, whose Hessians are freed once it has been carried out."""
+        seen = [step for step in steps if step.weight.name in self._matches]
+        found = {
+            step.weight.name: [
+                watcher.inputs[key] if key else Inputs()
+                for key in self._matches.pop(step.weight.name)
+            ]
+            for step in seen
+        }
+        for place in {self._places[name] for name in found}:
+            watcher.take(place)
+            self._written.add(place)
+        # An expert that saw few tokens has too small an amax, so a layer's experts share one.
+        amaxes: dict[str, float] = defaultdict(float)
+        for step in seen:
+            for index, inputs in enumerate(found[step.weight.name]):
+                if not math.isfinite(inputs.amax):
+                    cause = f"lacks {self._lacking[0]}, and " if self._lacking else ""
+                    raise Failure(f"{cause}gives {step.weight.name} inputs that are not finite")
+                amaxes[_kind_of(step)] = max(amaxes[_kind_of(step)], inputs.amax)
+                self._coverage.record(step, index, inputs.tokens)
+        observed = {
+            step.weight.name: Observed(
+                partial(_hessian, found[step.weight.name]), amaxes[_kind_of(step)]
+            )
+            for step in seen
+        }
+        yield self._checked(Stage(steps, observed))
+        observed.clear()  # Or two blocks' Hessians would be in memory at once.
 
     def _checked(self, stage: Stage) -> Stage:
         for step in stage.steps:

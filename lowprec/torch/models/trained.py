@@ -37,37 +37,40 @@ def can_round(place: Place) -> bool:
 
 def start(choice: Choice, recipe: Recipe) -> list[str]:
     """Have the chosen weights rounded in every forward pass, and return warnings."""
-    missed = defaultdict(list)
+    missed, rounded = defaultdict(list), []
     for path in choice.steps:
-        if can_round(place := choice.places[path]):
-            _start(choice, path, recipe)
-            if names.ends_in(path.removesuffix(".weight"), _NEVER_CALLED):
-                missed["Mamba reads this weight without calling its layer"].append(path)
-        elif not isinstance(place.module, Packed):
+        if isinstance((place := choice.places[path]).module, Packed):
+            continue
+        if not can_round(place):
             missed[f"{type(place.module).__name__} is not a known kind of layer"].append(path)
+        elif names.ends_in(path.removesuffix(".weight"), _NEVER_CALLED):
+            missed["Mamba reads this weight without calling its layer"].append(path)
+        else:
+            rounded.append(path)
+    if missed and not rounded:
+        raise ValueError(f"training can round no weight of this model: {listed(missed)}")
+    for path in rounded:
+        _start(choice, path, recipe)
     if not missed:
         return []
-    return [
-        f"quantize_model would pack weights that training does not round: {listed(missed)}; "
-        "skip them in both calls"
-    ]
+    return [f"quantize_model will leave dense what training does not round: {listed(missed)}"]
 
 
 def _start(choice: Choice, path: str, recipe: Recipe) -> None:
     step, (module, name) = choice.steps[path], choice.places[path]
-    rounding = _rounding_of(step, choice)
+    rounding = rounding_of(step, choice)
     for dtype in dtypes.FLOATS:  # In case the model is cast later.
-        format = target_of(recipe.weight, dtype, False).format  # type: ignore[arg-type]
+        format = target_of(recipe.weight, dtype, bool(step.batch_dims)).format  # type: ignore[arg-type]
         rounding.formats.setdefault(getattr(torch, dtype), str(format))
     if type(module) in (nn.Linear, Linear):
         kinds.recast(module, Linear)
         module.recipe = recipe
     elif not isinstance(module, Rounded):
         kinds.recast(module, packed_class(Rounded, module.__class__, ()))
-    module._roundings = _roundings_in(module) | {name: rounding}
+    module._roundings = roundings_in(module) | {name: rounding}
 
 
-def _rounding_of(step: Step, choice: Choice) -> Rounding:
+def rounding_of(step: Step, choice: Choice) -> Rounding:
     dtype = choice.places[step.weight.name].weight.dtype
     pieces = len(pieces_of(step, torch.empty(step.weight.shape, device="meta")))
     others = [weight.name for weight in step.joined if weight.name != step.weight.name]
@@ -76,7 +79,7 @@ def _rounding_of(step: Step, choice: Choice) -> Rounding:
     return Rounding(formats, dtype, step.axis, step.batch_dims, pieces, fellows)
 
 
-def _roundings_in(module: nn.Module) -> dict[str, Rounding]:
+def roundings_in(module: nn.Module) -> dict[str, Rounding]:
     return vars(module).get("_roundings", {})
 
 
@@ -117,53 +120,3 @@ def ending(model: nn.Module) -> Iterator[None]:
                 module.__class__ = kind
                 vars(module).update(members)
         raise
-
-
-def differences(choice: Choice) -> list[str]:
-    """A warning, if the model had QAT and these choices give other weights than that used."""
-    trained = {path: own for path, place in choice.places.items() if (own := _trained_as(place))}
-    # A compiled layer leaves no trace of having run, but then neither do those beside it.
-    busy = {_parent_of(path) for path, own in trained.items() if own.last_dtype}
-    by_reason = defaultdict(list)
-    for path, (module, _) in choice.places.items() if trained else ():
-        own, step = trained.get(path), choice.steps.get(path)
-        if own and step:
-            if why := _difference(own, step, choice):
-                by_reason[why].append(path)
-            elif _roundings_in(module) and not own.last_dtype and _parent_of(path) in busy:
-                by_reason["the model never called the layer, which is what rounds it"].append(path)
-        elif own:
-            by_reason["rounded in training, but left dense"].append(path)
-        elif step and not isinstance(module, Packed):
-            by_reason["not rounded in training"].append(path)
-    if not by_reason:
-        return []
-    return [f"some weights are not those that were trained: {listed(by_reason)}"]
-
-
-def _trained_as(place: Place) -> Rounding | None:
-    module, name = place
-    if name in _roundings_in(module):
-        return _roundings_in(module)[name]
-    is_linear = name == "weight" and type(module) is Linear
-    if is_linear and module._is_straight_through() and module.recipe.weight:
-        return Rounding({place.weight.dtype: str(module.recipe.weight)}, place.weight.dtype)
-    return None
-
-
-def _parent_of(path: str) -> str:
-    return path.rsplit(".", 2)[0]
-
-
-def _difference(own: Rounding, step: Step, choice: Choice) -> str | None:
-    served, weight = _rounding_of(step, choice), choice.places[step.weight.name].weight.detach()
-    dtype = own.last_dtype or own.dtype
-    if torch.promote_types(dtype, weight.dtype) != weight.dtype:
-        return f"trained in {dtype}, but cast to {weight.dtype} since; cast it once it is packed"
-    if dtype != weight.dtype and not weight.is_meta and (weight.to(dtype) != weight).any():
-        return f"trained on {dtype} copies; cast the model to that before it is packed"
-    if own.formats[dtype] != served.formats[weight.dtype]:
-        return f"trained as {own.formats[dtype]}, but packed as {served.formats[weight.dtype]}"
-    if (own.fellows, own.pieces) != (served.fellows, served.pieces):
-        return "they share other scales than in training; call swap_linear on the whole model"
-    return "search and calibration choose other codes" if step.search else None
