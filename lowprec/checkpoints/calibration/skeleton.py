@@ -55,6 +55,8 @@ class Skeleton:
             for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
                 self._set(name, torch.zeros_like(buffer, device=self.device))
             self.model.initialize_weights()
+        # Made once: small tensors that outlived each block would keep its memory from being reused.
+        self._absent = {name: self._filler(self._state[name]) for name in self.parameters}
         self._drop(self.parameters)
         self._load(self._state.keys() - set(self.parameters))
 
@@ -101,10 +103,12 @@ class Skeleton:
 
     def _drop(self, names: Iterable[str]) -> None:
         for name in names:
-            like = self._state[name]
-            filler = math.nan if like.is_floating_point() else 0
-            one = torch.full((), filler, dtype=like.dtype, device=self.device)
-            self._set(name, torch.nn.Parameter(one.expand(like.shape), requires_grad=False))
+            self._set(name, self._absent[name])
+
+    def _filler(self, like: Any) -> Any:
+        value = math.nan if like.is_floating_point() else 0
+        one = torch.full((), value, dtype=like.dtype, device=self.device)
+        return torch.nn.Parameter(one.expand(like.shape), requires_grad=False)
 
     def _set(self, name: str, tensor: Any) -> None:
         module, _, leaf = name.rpartition(".")
