@@ -75,12 +75,19 @@ def test_joined_layers_share_the_amax_of_their_rotated_values(llama, tmp_path):
 
 
 def test_a_weight_that_overflows_when_rotated_is_named(tmp_path):
-    x = 6e4 * np.sign(matrix(4, 64, dtype="float16"))
+    x = 3e38 * np.sign(matrix(4, 64, dtype="float32"))
     lp.save(source := tmp_path / "in.safetensors", {"x": x})
     options = ["--format", "mxfp4-had32", "--target", "lowprec"]
-    assert "x holds 60000, which is too large to rotate" in refusal(
+    assert "x holds 3e+38, which is too large to rotate" in refusal(
         "convert", source, tmp_path / "out", *options
     )
+
+
+def test_a_float16_weight_may_rotate_beyond_its_range(tmp_path):
+    x = 3e4 * np.sign(matrix(4, 64, dtype="float16"))
+    lp.save(source := tmp_path / "in.safetensors", {"x": x})
+    report("convert", source, tmp_path / "out", "--format", "mxfp8-had32", "--target", "lowprec")
+    np.testing.assert_allclose(checkpoints.load(tmp_path / "out")["x"].dequantize(), x, rtol=0.15)
 
 
 def test_compare_counts_clipping_among_the_rotated_values(tmp_path):

@@ -21,6 +21,7 @@ from checks import assert_same_fields
 import lowprec as lp
 from lowprec.checkpoints import expressions
 from lowprec.checkpoints.devices import Cpu, Gpu
+from lowprec.cpu import pieces
 from lowprec.files import documents
 
 
@@ -109,8 +110,10 @@ def test_bands_change_no_figure_of_compare(tmp_path, request, shape, device):
     ("shape", "axis"), [((8192, 256), -1), ((8192, 256), 0), ((32, 65536), -1), ((1 << 23,), 0)]
 )
 def test_comparing_and_requantizing_hold_less_than_twice_the_tensor(
-    tmp_path, small_bands, shape, axis
+    tmp_path, small_bands, monkeypatch, shape, axis
 ):
+    # Each thread's temporaries have a fixed size, which beside tensors this small would decide.
+    monkeypatch.setattr(pieces, "_MOST_THREADS", 2)
     x, out = matrix(*shape), tmp_path / "out.safetensors"
     lp.save(tmp_path / "dense.safetensors", {"x": x})
     lp.save(tmp_path / "fp8.safetensors", {"x": lp.quantize(x, "fp8-row", axis=axis)})

@@ -15,7 +15,7 @@ import pytest
 from checkpoint_helpers import run
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -13,16 +13,17 @@ from torch_helpers import assert_same
 import lowprec.torch as lpt
 
 
-class Projections(nn.ModuleDict):
+class Projections(nn.Module):
     """On the identity matrix it gives its weights."""
 
     def __init__(self):
         torch.manual_seed(0)
-        super().__init__({f"{letter}_proj": nn.Linear(64, 64, False) for letter in "qkv"})
+        super().__init__()
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(64, 64, False) for _ in "qkv")
         self.v_proj.weight.data[-1] *= 3.3  # The amax of all three is in one shard.
 
     def forward(self, x):
-        return torch.cat([layer(x) for layer in self.values()])
+        return torch.cat([layer(x) for layer in self.children()])
 
 
 def trained(format):
@@ -31,12 +32,12 @@ def trained(format):
 
 def served(format, dtype=torch.float32):
     model = lpt.quantize_model(Projections().to(dtype), format)
-    return torch.cat([layer.weight.dequantize().T for layer in model.values()])
+    return torch.cat([layer.weight.dequantize().T for layer in model.children()])
 
 
 def sharded(format, mesh, is_apart, **options):
     model = trained(format)
-    for module in [*model.values()] * is_apart + [model]:
+    for module in [*model.children()] * is_apart + [model]:
         fully_shard(module, mesh=mesh, **options)
     return model
 

@@ -130,6 +130,6 @@ def finite_amax(name: str, values: Any, hadamard: int | None = None) -> float:
     if not math.isfinite(amax):
         if hadamard:
             largest = finite_amax(name, values)
-            raise ValueError(f"{name} holds {largest:g}, which is too large to rotate in its dtype")
+            raise ValueError(f"{name} holds {largest:g}, which is too large to rotate in float32")
         raise ValueError(f"{name} holds {'NaN' if math.isnan(amax) else 'infinity'}")
     return amax

@@ -24,7 +24,8 @@ _NEVER_CALLED = "dt_proj"
 # What a module holds for training, besides the buffers of its recipe.
 _MEMBERS = (
     *("_formats", "_options", "_recipe", "_roundings", "_state", "_peers"),
-    *("_kept", "_calls_in_step", "_other_weight", "_weight_version"),
+    *("_kept", "_other_weight", "_weight_version"),
+    *("_calls_in_step", "_calls_in_last_step", "_has_stepped"),
 )
 
 
