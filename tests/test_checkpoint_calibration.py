@@ -186,12 +186,14 @@ def test_experts_that_saw_few_tokens_or_none_are_named(tmp_path, out):
     settings = {"num_experts": 8, "num_experts_per_tok": 1, "num_hidden_layers": 1}
     source = small_model(tmp_path / "in", "Qwen3MoeForCausalLM", **settings)
     text = write_words(tmp_path / "text", WORDS[:4])
-    options = ["--format", "nvfp4", "--activations", "dynamic", "--calibrate", text]
-    written = report("convert", source, out, *options)
+    options = ["--format", "nvfp4", "--for", "vllm"]
+    written = report(
+        "convert", source, out, *options, "--activations", "dynamic", "--calibrate", text
+    )
     assert any("has only 5 tokens" in each for each in written["warnings"])
     assert any("saw fewer tokens than they have inputs" in each for each in written["notes"])
     (warning,) = [each for each in written["warnings"] if "get only --search" in each]
-    report("convert", source, tmp_path / "searched", "--format", "nvfp4", "--search")
+    report("convert", source, tmp_path / "searched", *options, "--search")
     got, searched = read_model(out), read_model(tmp_path / "searched")
     packed = [name for name in got if name.endswith("_packed")]
     same = [name for name in packed if np.array_equal(got[name], searched[name])]

@@ -195,7 +195,6 @@ def test_options_that_do_not_go_together_are_refused(llama, out, options, messag
 @pytest.mark.parametrize(
     ("name", "options", "warning"),
     [
-        ("m.experts.0.w2", "--format nvfp4", "transformers silently drops the global scale"),
         ("m.experts.0.w2", "--format int4-asym", "transformers fails to load experts in"),
         ("m.experts.0.w2", "--format int8-row --activations dynamic", "transformers fails"),
         ("m.experts.0.w2", "--format fp8-128x128-pow2", "transformers fails"),
@@ -203,13 +202,13 @@ def test_options_that_do_not_go_together_are_refused(llama, out, options, messag
         ("m.experts.0.w2", "--format mxfp4 --skip experts", "transformers fails.*left dense"),
         ("m.experts.0.w2", "--format int4", None),
         ("m.a", "--format nvfp4", None),
-        ("m.a", "--format fp8", "transformers rounds FP8 scales.*fp8-pow2"),
+        ("m.a", "--format fp8", None),
         ("m.a", "--format int4-g16", "vLLM takes groups of"),
-        ("m.a", "--format mxfp8", "vLLM always quantizes activations"),
+        ("m.a", "--format mxfp8", None),
         ("m.k_proj", "--format fp8-128x128-pow2", "vLLM cannot fuse m.k_proj"),
     ],
 )
-def test_what_a_loader_misreads_gets_a_warning_naming_it(tmp_path, out, name, options, warning):
+def test_what_a_loader_stops_on_gets_a_warning_naming_it(tmp_path, out, name, options, warning):
     tensors = dict.fromkeys([f"{name}.weight", "m.v_proj.weight"], matrix(64, 128))
     source = write_model(tmp_path / "in", tensors, {"model_type": "any"})
     warnings = report("convert", source, out, *options.split())["warnings"]

@@ -174,7 +174,7 @@ def test_closed_streams_change_nothing_else(tmp_path, closed):
             os.close(number)
 
     source, out = write_llama(tmp_path / "in"), tmp_path / "out"
-    options = ["--format", "fp8", "--json"]  # It has a warning to give.
+    options = ["--format", "int4-g16", "--json"]  # It has a warning to give.
     done = run_after("", "convert", source, out, *options, preexec_fn=close)
     assert done.returncode == 0 and len(report("inspect", out)["tensors"]) == 11
     assert 1 in closed or json.loads(done.stdout)["warnings"]

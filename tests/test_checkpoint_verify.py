@@ -87,7 +87,7 @@ def test_what_a_loader_silently_misreads_fails(tmp_path):
     from architectures import write_small_model
 
     source = write_small_model(tmp_path / "in", "Qwen3MoeForCausalLM")
-    report("convert", source, tmp_path / "out", "--format", "nvfp4")
+    report("convert", source, tmp_path / "out", "--format", "nvfp4", "--for", "vllm")
     assert "experts" in failed(source, tmp_path / "out")[0]["worst_weight"]
 
 

@@ -137,7 +137,8 @@ def test_a_checkpoint_holds_the_weights_of_the_last_forward_pass(device, name, f
         model(TOKENS.to(device))
     lpt.quantize_model(model, format)
     assert all(map(operands.has, packed_weights(model).values()))
-    lpt.save_pretrained(model, tmp_path, **{"target": "lowprec"} if name == "gpt2" else {})
+    options = {"gpt2": {"target": "lowprec"}, "moe": {"loader": "vllm"}}.get(name, {})
+    lpt.save_pretrained(model, tmp_path, **options)
     loaded = packed_weights(lpt.from_pretrained(tmp_path).to(device))
     assert loaded.keys() == packed_weights(model).keys() and len(loaded) >= 4
     assert all(map(operands.has, loaded.values()))
