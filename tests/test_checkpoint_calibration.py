@@ -237,6 +237,7 @@ def test_activation_scales_come_from_the_largest_inputs(llama, text, out):
 
 
 def test_activation_scales_that_transformers_ignores_are_warned_of(text, tmp_path, out):
+    pytest.importorskip("transformers", minversion="5.27")  # As verify needs.
     pytest.importorskip("compressed_tensors")
     source = small_model(tmp_path / "in", "BertForMaskedLM")
     options = ["--format", "nvfp4", "--activations", "dynamic", "--calibrate", text]

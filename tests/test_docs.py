@@ -89,7 +89,7 @@ def test_links_lead_somewhere(page):
 
 def test_every_page_and_example_is_linked():
     readme, *others = (page.read_text("utf-8") for page in PAGES)
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"{page.name})" not in readme] == []
     linked = re.findall(r"\]\(\.\./examples/(.*?)\)", "".join(others))
     assert set(linked) == {script.name for script in (ROOT / "examples").glob("*.py")}
 

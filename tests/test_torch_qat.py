@@ -308,6 +308,8 @@ def test_a_swap_says_which_weights_it_cannot_round():
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 def test_experts_treat_an_id_past_the_last_as_the_dense_model_does(implementation):
+    if implementation == "eager":
+        pytest.importorskip("transformers", minversion="5.27")  # The dense model raises in 5.17.
     outputs = []
     for model in (swapped(dense("moe")), as_served("moe", "nvfp4")):
         model.set_experts_implementation(implementation)
