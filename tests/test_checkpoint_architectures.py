@@ -18,6 +18,7 @@ from checkpoint_helpers import fatal_warnings, read_config, read_model, report, 
 pytest.importorskip("transformers", minversion="5.27")  # The findings are about this version.
 pytest.importorskip("compressed_tensors")
 
+import torch
 from architectures import (
     ARCHITECTURES,
     ROPE,
@@ -110,6 +111,11 @@ def outcome(name, original, folder, *options):
     return "right" if is_right and not strays else "misread", ""
 
 
+def skip_beside_a_gpu(target):
+    if torch.cuda.is_available():
+        pytest.skip(f"beside a GPU, transformers runs {target} through kernels that it downloads")
+
+
 def follow_advice(name, original, folder, options, message):
     """Options for all loaders give a right model. Those for another show why it was refused."""
     assert ways_in(message)
@@ -124,6 +130,8 @@ def follow_advice(name, original, folder, options, message):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_no_output_loads_and_computes_something_else(name, original, tmp_path):
+    if name == "gpt-oss":
+        skip_beside_a_gpu(name)
     kind, _, skip, _ = ARCHITECTURES[name]
     cells, folder = [], tmp_path / "work"
     for format in FORMATS:
@@ -154,7 +162,6 @@ def test_the_manual_lists_no_other_architecture():
 )
 def test_the_targets_are_just_the_modules_that_were_quantized(name, original, tmp_path):
     """With none of the help that `dequantize` gives, and in a class that has a head of its own."""
-    import torch
     from compressed_tensors.utils import match_named_modules
 
     (source, _), (_, class_name, skip, _) = original(name), ARCHITECTURES[name]
@@ -219,10 +226,8 @@ OTHER_OPTIONS = {
     [(word, *case) for word, cases in OTHER_OPTIONS.items() for case in cases],
 )
 def test_other_options_are_right_or_get_advice_that_is(wanted, name, options, original, tmp_path):
-    import torch
-
-    if "hf-fp8" in options and torch.cuda.is_available():
-        pytest.skip("beside a GPU, transformers runs hf-fp8 through kernels that it downloads")
+    if "hf-fp8" in options:
+        skip_beside_a_gpu("hf-fp8")
     word, message = outcome(name, original, tmp_path / "work", *options.split())
     assert word == wanted, message
     if message:

@@ -130,6 +130,21 @@ using Output = Chunk<OUTPUT>;
 // What is quantized: the input, or its rotation, which float16 might not hold.
 using Values = Chunk<HADAMARD && INPUT == FLOAT16 ? FLOAT32 : INPUT>;
 
+template <Extreme WHICH, Dtype TYPE> inline float extreme_of(const Chunk<TYPE>& chunk) {
+    auto ranked = [](float value) {
+        return WHICH == LARGER ? value : WHICH == SMALLER ? -value : fabsf(value);
+    };
+    if constexpr (Chunk<TYPE>::PAIRED && ARCH >= 86) {
+        u32 pair = chunk.words[0];
+        for (int i = 1; i < Chunk<TYPE>::WORDS; i++)
+            pair = extreme_of_pairs<TYPE, WHICH>(pair, chunk.words[i]);
+        return max_or_nan(ranked(widen<TYPE>(pair, 0)), ranked(widen<TYPE>(pair, 1)));
+    }
+    float top = ranked(chunk[0]);
+    for (int i = 1; i < WIDTH; i++) top = max_or_nan(top, ranked(chunk[i]));
+    return top;
+}
+
 inline i64 step_of(const Number* strides) { return ALIGNED ? 1 : strides[0].value; }
 
 inline i64 element_offset(const Job& job, const Number* strides, const Place& place, i64 step) {

@@ -57,10 +57,13 @@ inline Values rotated(const Job& job, const Place& place, const Chunk<TYPE>& chu
         if (is_wanted) rounded = Input::of<false>(values);
         if constexpr (TYPE != FLOAT16) {
             return rounded;
-        } else {  // A value that would overflow is left unrounded.
-            for (int i = 0; i < WIDTH; i++)
-                if (!is_wanted || is_finite(rounded[i])) values[i] = rounded[i];
-            return Values::of<false>(values);
+        } else {  // A value that would overflow is left unrounded. That is rare, so look once.
+            float widened[WIDTH];
+            for (int i = 0; i < WIDTH; i++) widened[i] = rounded[i];
+            if (__any_sync(ALL_LANES, !is_finite(extreme_of<LARGER_MAGNITUDE>(rounded))))
+                for (int i = 0; i < WIDTH; i++)
+                    if (is_wanted && !is_finite(widened[i])) widened[i] = values[i];
+            return Values::of<false>(widened);
         }
     }
 }

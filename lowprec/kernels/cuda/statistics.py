@@ -43,21 +43,6 @@ struct Statistics {
     }
 };
 
-template <Extreme WHICH, Dtype TYPE> inline float extreme_of(const Chunk<TYPE>& chunk) {
-    auto ranked = [](float value) {
-        return WHICH == LARGER ? value : WHICH == SMALLER ? -value : fabsf(value);
-    };
-    if constexpr (Chunk<TYPE>::PAIRED && ARCH >= 86) {
-        u32 pair = chunk.words[0];
-        for (int i = 1; i < Chunk<TYPE>::WORDS; i++)
-            pair = extreme_of_pairs<TYPE, WHICH>(pair, chunk.words[i]);
-        return max_or_nan(ranked(widen<TYPE>(pair, 0)), ranked(widen<TYPE>(pair, 1)));
-    }
-    float top = ranked(chunk[0]);
-    for (int i = 1; i < WIDTH; i++) top = max_or_nan(top, ranked(chunk[i]));
-    return top;
-}
-
 template <Dtype TYPE> inline Statistics measure(const Chunk<TYPE>& chunk, const Place& place) {
     Statistics statistics = Statistics::of_nothing();
     if (!HAS_OFFSET) {
