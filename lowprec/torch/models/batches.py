@@ -36,15 +36,6 @@ class Call(NamedTuple):
         return model(*dict(items[: self.positional]).values(), **dict(items[self.positional :]))
 
 
-def unwrapped(model: Any) -> Any:
-    """The module whose `forward` names the arguments, inside a compiled or parallel one."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    if "_orig_mod" in model._modules:
-        return unwrapped(model._orig_mod)
-    return model
-
-
 def parameters_of(model: Any) -> Mapping[str, inspect.Parameter]:
     """Those of its `forward`, or of its base model's if it is PEFT's and only passes them on."""
     takes = inspect.signature(model.forward).parameters

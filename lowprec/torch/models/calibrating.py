@@ -23,7 +23,6 @@ from lowprec.torch.models.batches import (
     Call,
     call_of,
     parameters_of,
-    unwrapped,
     without_padding,
 )
 from lowprec.torch.models.choosing import Choice, model_dtype
@@ -37,7 +36,7 @@ def calibrate(model: nn.Module, choice: Choice, packer: Packer, batches: Any) ->
     steps = dict(packer.waiting)
     weights = _own_weights(choice, steps)
     axes = {path: step.axis for path, step in steps.items()}
-    forwards = _forwards(unwrapped(model), batches, weights)
+    forwards = _forwards(kinds.unwrapped(model), batches, weights)
     layers = set(layers_of(model))
     blocks = {block_of(path, layers) or path.rpartition(".")[0] for path in steps}
     counts: dict[tuple[str, int], int] = {}

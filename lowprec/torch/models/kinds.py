@@ -91,3 +91,10 @@ def recast(module: Any, kind: type) -> None:
     module.__class__ = kind
     if "_old_forward" in vars(module):  # What accelerate's hooks call.
         module._old_forward = type(module).forward.__get__(module)
+
+
+def unwrapped(model: Any) -> Any:
+    """`torch.compile` and data parallelism put a module around it."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model

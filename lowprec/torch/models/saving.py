@@ -28,6 +28,7 @@ from lowprec.core.arguments import check_choice, check_flag
 from lowprec.files.manifest import Record
 from lowprec.torch.arguments import check_model
 from lowprec.torch.models.choosing import described, dtype_name, model_dtype
+from lowprec.torch.models.kinds import unwrapped
 from lowprec.torch.models.modules import Packed
 from lowprec.torch.models.weights import PackedWeight
 
@@ -55,7 +56,7 @@ def save_pretrained(
             f"{os.fspath(folder)} holds a dense checkpoint; save to another folder, or pass "
             "force=True to replace it"
         )
-    model = _unwrapped(model)
+    model = unwrapped(model)
     shard_bytes, state = byte_count(str(max_shard_size)), _state_of(model)
     dtype = model_dtype(state.values())
     with tempfile.TemporaryDirectory() as temporary:
@@ -85,13 +86,6 @@ def _origin(model: Any) -> Path | None:
         return fetch(str(name), local_files_only=True) if name else None
     except (OSError, ImportError):
         return None
-
-
-def _unwrapped(model: Any) -> nn.Module:
-    """`torch.compile` and data parallelism put a module around it."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    return _unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
 
 
 def _state_of(model: Any) -> dict[str, Tensor]:
