@@ -35,7 +35,7 @@ lint: $(TEST_ENVIRONMENT)
 sanitize: $(TEST_ENVIRONMENT)
 	for tool in memcheck racecheck initcheck; do \
 		LOWPREC_NO_POOL=1 $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 \
-			$(TEST_PYTHON) -m pytest -q tests/test_kernel_safety.py || exit 1; \
+			$(TEST_PYTHON) -m pytest -q tests/kernels/test_safety.py || exit 1; \
 	done
 
 .venv-demo/installed: setup.cfg

@@ -1,6 +1,16 @@
 """Arrays to low-precision formats and back, at memory speed, in any framework."""
 
-from lowprec.api import (
+from lowprec.arrays.blocked import from_blocked, to_blocked
+from lowprec.arrays.joining import concatenate, stack
+from lowprec.arrays.pair import QuantizedPair
+from lowprec.arrays.quantized import QuantizedArray
+from lowprec.arrays.state import DelayedScaling, RandomState
+from lowprec.core.version import __version__
+from lowprec.files import load, save
+from lowprec.formats import FP8, MXFP4, MXFP6, MXFP8, MXINT8, NF4, NVFP4, Format, Int, Int4, Int8
+from lowprec.interop.safe_globals import allow_in_torch_load as _allow_in_torch_load
+from lowprec.migrations import SAFE_TO_LOAD as _SAFE_TO_LOAD
+from lowprec.ops import (
     amax,
     dequantize,
     empty,
@@ -11,16 +21,6 @@ from lowprec.api import (
     quantize_both,
     quantize_many,
 )
-from lowprec.blocked import from_blocked, to_blocked
-from lowprec.files import load, save
-from lowprec.formats import FP8, MXFP4, MXFP6, MXFP8, MXINT8, NF4, NVFP4, Format, Int, Int4, Int8
-from lowprec.interop.safe_globals import allow_in_torch_load as _allow_in_torch_load
-from lowprec.pair import QuantizedPair
-from lowprec.quantized import QuantizedArray
-from lowprec.quantized import unpickle as _unpickle
-from lowprec.shards import concatenate, stack
-from lowprec.state import DelayedScaling, RandomState
-from lowprec.version import __version__
 
 __all__ = [
     "FP8",
@@ -56,4 +56,4 @@ __all__ = [
     "to_blocked",
 ]
 
-_allow_in_torch_load(_unpickle, QuantizedPair)
+_allow_in_torch_load(*_SAFE_TO_LOAD)

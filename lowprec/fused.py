@@ -6,8 +6,7 @@ dtype, of which a value may differ in its last place.
 
 from typing import Any
 
-from lowprec import engine
-from lowprec.api import FormatLike
+from lowprec.ops import FormatLike, engine
 
 __all__ = ["gated", "rms_norm"]
 

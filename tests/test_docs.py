@@ -53,7 +53,7 @@ def test_code_runs(page, tmp_path):
     if HUB_MODEL in code:
         write_stand_in(tmp_path)
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/support")]),
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",
         "JAX_PLATFORMS": "cpu",

@@ -1,24 +1,13 @@
 """What importing lowprec loads and exports, and what it says when CuPy is missing."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+from processes import run_python
 
 import lowprec as lp
 
 
-def run_python(code):
-    """In a new process, since this one has imported every framework."""
-    environment = os.environ | {"PYTHONPATH": str(Path(lp.__file__).parents[1])}
-    command = [sys.executable, "-c", code]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def test_numpy_users_load_no_framework():
     loaded = run_python(
+        "-c",
         """
 import sys
 at_start = set(sys.modules)
@@ -27,7 +16,7 @@ import lowprec as lp
 import lowprec.compat
 lp.quantize_both(np.ones((2, 32)), "nvfp4").dequantize()
 print(*{name.partition(".")[0] for name in sys.modules.keys() - at_start})
-"""
+""",
     ).split()
     assert "numpy" in loaded
     assert not {"torch", "jax", "cupy", "cuda", "matplotlib", "huggingface_hub"} & set(loaded)
@@ -35,6 +24,7 @@ print(*{name.partition(".")[0] for name in sys.modules.keys() - at_start})
 
 def test_a_gpu_array_without_cupy_gives_the_install_command():
     message = run_python(
+        "-c",
         """
 import sys
 import lowprec as lp
@@ -51,7 +41,7 @@ try:
     lp.quantize(OnGpu(), "fp8")
 except ImportError as error:
     print(error)
-"""
+""",
     )
     assert "needs CuPy" in message
     assert 'pip install ".[cuda1' in message

@@ -28,7 +28,7 @@ LAYERS = [
 # Each is used only inside functions. The first two give the methods that stand for public ones.
 UPWARD = {
     ("lowprec.formats.base", "lowprec"),
-    ("lowprec.quantized", "lowprec"),
+    ("lowprec.arrays.quantized", "lowprec"),
     ("lowprec.interop.jax", "lowprec.jax"),  # Results become pytrees with the first JAX array.
 }
 HEIGHTS = {part: height for height, parts in enumerate(LAYERS) for part in parts}

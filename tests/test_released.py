@@ -11,6 +11,7 @@ from checks import assert_same_fields
 
 import lowprec as lp
 from lowprec import checkpoints
+from lowprec.formats.recipes import NAMED, Recipe
 
 DATA = Path(__file__).parent / "data"
 X = np.linspace(-3, 5, 4 * 40, dtype=np.float32).reshape(4, 40)
@@ -91,15 +92,30 @@ def test_pickled_state_carries_on():
     assert [state.state_dict() for state in old] == [state.state_dict() for state in new]
 
 
-def test_a_pickled_layer_runs():
-    torch = pytest.importorskip("torch")
-    from lowprec.torch import Linear
+def test_results_and_recipes_of_the_second_release_open():
+    old = unpickled("release-2-objects.pickle")
+    assert_same_fields(old["result"], lp.quantize(X, "nf4"))
+    for half, wanted in zip(old["pair"], lp.quantize_both(X, "nvfp4"), strict=True):
+        assert_same_fields(half, wanted)
+    assert old["recipes"] == [*NAMED.values(), Recipe(None, "int4", None)]
+    assert type(old["random"]) is lp.RandomState
+    assert old["random"].state_dict() == {"seed": 7, "calls": 1}
 
-    old = torch.load(DATA / "release-1-linear.pt", weights_only=False)
-    new = Linear(40, 8, format="mxfp8", gradient_format="mxfp8-e5m2")
-    new.load_state_dict(old.state_dict())
-    assert repr(old) == repr(new)
-    assert torch.equal(old(torch.from_numpy(X)), new(torch.from_numpy(X)))
+
+def test_results_of_tensors_open_with_weights_only():
+    torch = pytest.importorskip("torch")
+    q, pair = torch.load(DATA / "release-2-results.pt", weights_only=True)
+    assert_same_fields(q, lp.quantize(X, "mxfp4"))
+    assert_same_fields(pair.columnwise, lp.quantize(X, "fp8-1x128", axis=-2))
+
+
+def test_the_state_dict_of_a_packed_layer_loads():
+    torch = pytest.importorskip("torch")
+    from lowprec.torch import QuantizedLinear
+
+    layer = QuantizedLinear(40, 4, bias=False, format="int4-g8-asym")
+    layer.load_state_dict(torch.load(DATA / "release-2-packed.pt", weights_only=True))
+    assert_same_fields(layer.weight.quantized, lp.quantize(X, "int4-g8-asym"))
 
 
 @pytest.mark.parametrize("steps", [0, 1])
@@ -109,14 +125,14 @@ def test_delayed_scales_carry_on_and_those_never_set_are_measured(steps):
     from lowprec.torch import Linear
 
     stored = torch.load(DATA / "release-2-delayed.pt", weights_only=False)
-    scaling, scaling_state, layer, layer_state = stored[steps]
-    loaded = lp.DelayedScaling(history=3), Linear(40, 2, recipe=layer.recipe)
-    loaded[0].load_state_dict(scaling_state)
-    loaded[1].load_state_dict(layer_state)
+    scaling, scaling_state, recipe, layer_state = stored[steps]
+    loaded, layer = lp.DelayedScaling(history=3), Linear(40, 2, recipe=recipe)
+    loaded.load_state_dict(scaling_state)
+    layer.load_state_dict(layer_state)
     x = X * np.float32(1e-4)
     wanted = lp.quantize(x, "fp8", amax=lp.amax(X if steps else x))
-    weight = lp.fake_quantize(layer.weight, "fp8")
-    for each, linear in ((scaling, layer), loaded):
+    assert type(scaling) is lp.DelayedScaling
+    for each in (scaling, loaded):
         assert_same_fields(lp.quantize(x, each), wanted)
-        y = linear(torch.from_numpy(x)) - linear.bias
-        torch.testing.assert_close(y, wanted.to("torch").dequantize() @ weight.T, atol=5e-8, rtol=0)
+    y, weight = layer(torch.from_numpy(x)) - layer.bias, lp.fake_quantize(layer.weight, "fp8")
+    torch.testing.assert_close(y, wanted.to("torch").dequantize() @ weight.T, atol=5e-8, rtol=0)

@@ -7,17 +7,17 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from lowprec.checkpoints.advice import plan_with_advice
-from lowprec.checkpoints.conversion import Conversion
 from lowprec.checkpoints.devices import Device, choose_device
 from lowprec.checkpoints.dialects import TARGETS
-from lowprec.checkpoints.model import open_model
 from lowprec.checkpoints.notices import needing, warn
-from lowprec.checkpoints.output import Output
-from lowprec.checkpoints.pipeline import Pipeline
-from lowprec.checkpoints.request import Request, pairs_of, parse_request, storage_name
-from lowprec.checkpoints.steps import Stage, Step
+from lowprec.checkpoints.planning.advice import plan_with_advice
+from lowprec.checkpoints.planning.conversion import Conversion
+from lowprec.checkpoints.planning.request import Request, pairs_of, parse_request, storage_name
+from lowprec.checkpoints.planning.steps import Stage, Step
+from lowprec.checkpoints.reading.model import open_model
 from lowprec.checkpoints.text import MOST_BYTES, read_text
+from lowprec.checkpoints.writing.output import Output
+from lowprec.checkpoints.writing.pipeline import Pipeline
 from lowprec.core.arguments import check_choice, check_flag
 from lowprec.formats import Format
 
@@ -147,5 +147,5 @@ def _has_use_for_calibration(steps: list[Step], device: Device) -> bool:
 def _calibration(path: Path, device: Device) -> Callable[[Conversion], Any]:
     text, is_cut = read_text(path), path.stat().st_size > MOST_BYTES
     with needing("--calibrate", 'torch "transformers>=5.17"'):
-        from lowprec.checkpoints.calibration.calibrator import Calibrator
+        from lowprec.torch.calibration.calibrator import Calibrator
     return lambda conversion: Calibrator(conversion, text, is_cut, device)

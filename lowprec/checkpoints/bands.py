@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from lowprec.arrays.fields import Blocks
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.weight import Value
 from lowprec.core.layout import Shape
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
-from lowprec.quantized import QuantizedArray
-from lowprec.results.fields import Blocks
 
 
 def spans(value: Value, most_values: int, formats: Iterable[Format]) -> list[tuple[int, int]]:

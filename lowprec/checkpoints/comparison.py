@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowprec import api, engine, interop
-from lowprec.checkpoints import bands, experts, selection
+from lowprec import interop, ops
+from lowprec.arrays.quantized import QuantizedArray
+from lowprec.checkpoints import bands, experts
 from lowprec.checkpoints.devices import Device, finite_amax
 from lowprec.checkpoints.families import family_of
-from lowprec.checkpoints.model import Model
+from lowprec.checkpoints.planning import selection
+from lowprec.checkpoints.reading.model import Model
 from lowprec.checkpoints.weight import Value, Weight
 from lowprec.cpu import elements
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.formats.base import unrotated
-from lowprec.quantized import QuantizedArray
+from lowprec.ops import engine
 
 _GPU_REPEATS = 10
 _ROUNDING_SLACK = 2.0**-21  # A block's amax may pass its top code by float32 rounding alone.
@@ -117,7 +119,7 @@ def measure(
 def _measure(x: Any, host: np.ndarray, method: Method, amax: float | None, device: Device) -> Tally:
     """`x` is on the device, and `host` is the same in NumPy."""
     format, search = method
-    q, seconds = _timed(partial(api.quantize, x, format, amax=amax, search=search), device)
+    q, seconds = _timed(partial(ops.quantize, x, format, amax=amax, search=search), device)
     tally = Tally(x.size, x.nbytes, quantize_seconds=seconds)
     chunk = 1 << (24 if device.is_gpu else 16)
     for start, stop in bands.column_spans(q, device.band_values):

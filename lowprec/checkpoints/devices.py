@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from lowprec import api, interop, kernels
+from lowprec import interop, kernels, ops
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.weight import Value
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape
-from lowprec.quantized import QuantizedArray
 
 Result = TypeVar("Result")
 
@@ -126,7 +126,7 @@ def map_arrays(function: Callable[[Any], Any], q: QuantizedArray) -> QuantizedAr
 
 def finite_amax(name: str, values: Any, hadamard: int | None = None) -> float:
     """With `hadamard`, that of the values once they are rotated along the last axis."""
-    amax = float(api.amax(values, hadamard=hadamard))
+    amax = float(ops.amax(values, hadamard=hadamard))
     if not math.isfinite(amax):
         if hadamard:
             largest = finite_amax(name, values)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape
 from lowprec.files.container import Allocator, Stored
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
-from lowprec.quantized import QuantizedArray
 
 Value = np.ndarray | QuantizedArray
 

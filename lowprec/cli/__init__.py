@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from lowprec.cli import compare, convert, info, inspect, terminal, verify
-from lowprec.version import __version__
+from lowprec.core.version import __version__
 
 __all__ = ["main"]
 

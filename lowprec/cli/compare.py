@@ -14,8 +14,8 @@ from lowprec.checkpoints.comparison import (
     weights_to_compare,
 )
 from lowprec.checkpoints.devices import choose_device
-from lowprec.checkpoints.model import open_model
-from lowprec.checkpoints.request import can_search, check_searchable
+from lowprec.checkpoints.planning.request import can_search, check_searchable
+from lowprec.checkpoints.reading.model import open_model
 from lowprec.checkpoints.weight import Value
 from lowprec.cli import plot
 from lowprec.cli.terminal import MODEL_HELP, Report, progress, say, show_table

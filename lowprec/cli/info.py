@@ -7,8 +7,8 @@ from importlib import metadata
 from lowprec import kernels
 from lowprec.checkpoints.devices import choose_device
 from lowprec.cli.terminal import Report, show_table
+from lowprec.core.version import __version__
 from lowprec.kernels.runtime.availability import dotted, driver_version, load_nvrtc
-from lowprec.version import __version__
 
 _PACKAGES = (
     "numpy",

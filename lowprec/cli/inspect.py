@@ -3,7 +3,7 @@
 import argparse
 
 from lowprec.checkpoints.devices import choose_device
-from lowprec.checkpoints.model import open_model
+from lowprec.checkpoints.reading.model import open_model
 from lowprec.cli.terminal import MODEL_HELP, Report, say, show_table, size_text
 
 

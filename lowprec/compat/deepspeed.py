@@ -7,11 +7,11 @@ from typing import Any, Literal
 import numpy as np
 
 from lowprec import interop
+from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core.arguments import is_integer
 from lowprec.core.layout import ceil_div
 from lowprec.formats import Int, Int4, Int8
 from lowprec.interop import Framework
-from lowprec.quantized import QuantizedArray, check_quantized
 
 # The dtype and width of params, and the rule and symmetry that they stand for.
 _KINDS = {

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from lowprec import interop
+from lowprec.arrays.pair import QuantizedPair
+from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.formats import FP8, Format, as_format
-from lowprec.pair import QuantizedPair
-from lowprec.quantized import QuantizedArray, check_quantized
 
 _AXES = {"rowwise": -1, "columnwise": -2}
 

@@ -19,11 +19,11 @@ def prepare(
 ) -> Call:
     """`indices` are the requests' places in the caller's lists, for errors to name."""
     if framework.is_traced:
-        import lowprec.dispatch.torch_operators as operators
+        import lowprec.torch.bridge.operators as operators
 
         return operators.TracedCall(requests)
     if not framework.mutable:
-        from lowprec.dispatch.jax_primitive import JaxCall
+        from lowprec.jax.bridge.primitive import JaxCall
 
         return JaxCall(requests)
     return DirectCall(framework, device, requests, indices)
@@ -32,7 +32,7 @@ def prepare(
 def allocate(framework: Framework, device: int, request: Request, like: Any) -> Sequence[Any]:
     """The outputs of a request, unfilled. `like` is any array on the device."""
     if framework.is_traced:
-        import lowprec.dispatch.torch_operators as operators
+        import lowprec.torch.bridge.operators as operators
 
         return operators.TracedCall([request]).allocate(like)
     return framework.allocator(Task(*request).outputs, device)()

@@ -43,7 +43,7 @@ def constant(function: Callable[..., T]) -> Callable[..., T]:
     def call(*arguments: Any) -> T:
         if not is_compiling():
             return remembered(*arguments)
-        import lowprec.interop.dynamo as dynamo
+        import lowprec.torch.bridge.dynamo as dynamo
 
         plain = [name_of(each) if isinstance(each, Format) else each for each in arguments]
         return while_tracing(*dynamo.fixed(tuple(plain)))

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from lowprec import interop
+from lowprec.arrays.pair import QuantizedPair
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core.layout import FIELD_NAMES, Field
 from lowprec.files import container, manifest
 from lowprec.files.atomic import replacing
 from lowprec.files.documents import blaming
 from lowprec.files.manifest import Record
-from lowprec.pair import QuantizedPair
-from lowprec.quantized import QuantizedArray
 
 
 def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:

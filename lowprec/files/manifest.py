@@ -4,14 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from lowprec.arrays.placement import check_axis, negative_axis
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_choice
 from lowprec.core.layout import FIELD_NAMES, SCALE_LAYOUTS, Field, Plan, Shape, plan_for
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry, parse_object
 from lowprec.formats import Format
-from lowprec.quantized import QuantizedArray
-from lowprec.results.placement import check_axis, negative_axis
 
 KEY = "lowprec"
 VERSION = 1

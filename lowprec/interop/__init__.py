@@ -52,7 +52,7 @@ def leaves_graph(array: Any) -> bool:
 
 
 def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
-    import lowprec.interop.dynamo as dynamo
+    import lowprec.torch.bridge.dynamo as dynamo
 
     return dynamo.untraced(function, *arguments)
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from lowprec import api
-from lowprec.dispatch.jax_primitive import JaxCall
-from lowprec.engine.quantizing import plan_cast
+from lowprec import ops
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.formats import Format
 from lowprec.formats.base import span_of
 from lowprec.interop.jax import FRAMEWORK
-from lowprec.quantized import QuantizedArray
+from lowprec.jax.bridge.primitive import JaxCall
+from lowprec.ops.quantizing import plan_cast
 
 Dims = tuple[int, ...]
 _NOISE = (("draw", None), ("tensor_index", None))
@@ -70,19 +70,19 @@ class Blocked:
         """Stochastically if there is a key, and then with no gradient."""
         x, format, dims = self._joined(x), self.format, self.batch_dims
         if key is None:
-            return self._parted(api.fake_quantize(x, format, axis=self.axis, batch_dims=dims))
+            return self._parted(ops.fake_quantize(x, format, axis=self.axis, batch_dims=dims))
         view, axes = FRAMEWORK.describe(x), (self.axis,)
         cast = plan_cast(FRAMEWORK, view, format, axes, "compact", _NOISE, view, dims)
         call = JaxCall([cast.request], is_noise_local=True)
         return self._parted(call.run([x, FRAMEWORK.draw_from(key)], numbers=[0])[0])
 
     def quantize(self, x: Any) -> QuantizedArray:
-        return api.quantize(
+        return ops.quantize(
             self._joined(x), self.format, axis=self.axis, batch_dims=self.batch_dims
         )
 
     def dequantize(self, q: QuantizedArray) -> Any:
-        return self._parted(api.dequantize(q))
+        return self._parted(ops.dequantize(q))
 
     def _joined(self, x: Any) -> Any:
         shape = [math.prod(x.shape[dim] for dim in group) for group in self.groups]

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from lowprec.core import dtypes
+from lowprec.formats.recipes import Recipe, as_recipe
 from lowprec.interop.jax import FRAMEWORK, as_bits, varying_along
 from lowprec.jax.matrices import Blocked, Dims, Matrix
-from lowprec.recipes import Recipe, as_recipe
 
 
 def dot_general(

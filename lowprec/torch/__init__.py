@@ -1,16 +1,16 @@
 """Packed models, training and communication in low precision, for PyTorch."""
 
-from lowprec.recipes import Recipe
-from lowprec.torch.distributed import all_gather, all_reduce_amax
-from lowprec.torch.linear import Linear
+from lowprec.formats.recipes import Recipe
+from lowprec.torch.distributed.collectives import all_gather, all_reduce_amax
+from lowprec.torch.hf.loading import from_pretrained
+from lowprec.torch.hf.saving import save_pretrained
 from lowprec.torch.matmul import scaled_mm
-from lowprec.torch.models.loading import from_pretrained
-from lowprec.torch.models.modules import QuantizedLinear
-from lowprec.torch.models.quantizing import quantize_model
-from lowprec.torch.models.saving import save_pretrained
-from lowprec.torch.parallel import share_scales
-from lowprec.torch.steps import reuse_weights, update_scales
-from lowprec.torch.swapping import swap_linear
+from lowprec.torch.serving.modules import QuantizedLinear
+from lowprec.torch.serving.quantizing import quantize_model
+from lowprec.torch.training.linear import Linear
+from lowprec.torch.training.parallel import share_scales
+from lowprec.torch.training.steps import reuse_weights, update_scales
+from lowprec.torch.training.swapping import swap_linear
 
 __all__ = [
     "Linear",

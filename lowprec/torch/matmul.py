@@ -4,10 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_flag
-from lowprec.products.pytorch import gradient, scaled  # noqa: F401  (exported programs name both)
-from lowprec.quantized import QuantizedArray, check_quantized
+from lowprec.torch.bridge import (
+    gradient,  # noqa: F401  (exported programs name both)
+    scaled,
+)
 
 
 def scaled_mm(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.dialects.parts import EXPONENTS, take
 from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
 from lowprec.checkpoints.families import Family
@@ -13,7 +14,6 @@ from lowprec.core.layout import Field
 from lowprec.files.container import Stored
 from lowprec.files.manifest import Record
 from lowprec.formats import MXFP4, Format
-from lowprec.quantized import QuantizedArray
 
 
 def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> Iterator[Weight]:

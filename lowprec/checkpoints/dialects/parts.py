@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, ceil_div
@@ -14,7 +15,6 @@ from lowprec.files.manifest import Record
 from lowprec.formats import FP8, MXFP8, NVFP4, Format
 from lowprec.formats.base import as_block
 from lowprec.formats.fp8 import SQUARES
-from lowprec.quantized import QuantizedArray
 
 FP8_ELEMENTS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 EXPONENTS = ("uint8", "float8_e8m0fnu")

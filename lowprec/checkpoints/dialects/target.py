@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints import experts, names
 from lowprec.checkpoints.dialects import patterns
 from lowprec.checkpoints.families import SERVED_AS, Family
-from lowprec.checkpoints.loaders import LOADERS
+from lowprec.checkpoints.planning.loaders import LOADERS
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field, Shape
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
-from lowprec.quantized import QuantizedArray
 
 FUSED_EXPERTS = "fused experts"
 

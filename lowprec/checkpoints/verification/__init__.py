@@ -9,8 +9,8 @@ import numpy as np
 
 from lowprec.checkpoints import configs
 from lowprec.checkpoints.devices import gpu_ordinal
-from lowprec.checkpoints.locate import CONFIG, locate, read_config
 from lowprec.checkpoints.notices import needing
+from lowprec.checkpoints.reading.locate import CONFIG, locate, read_config
 from lowprec.checkpoints.text import BUILT_IN, read_text
 from lowprec.checkpoints.verification.patterns import check_patterns
 from lowprec.files.documents import blaming
@@ -38,8 +38,8 @@ def verify(
     """
     ordinal, text = gpu_ordinal(device_name), read_text(text_file) if text_file else BUILT_IN
     with needing("verify", PACKAGES):
-        from lowprec.checkpoints.hosting import Failure
-        from lowprec.checkpoints.verification import running
+        from lowprec.torch.hf import running
+        from lowprec.torch.hf.building import Failure
     device = running.choose_device(device_name, ordinal)
     folders = [_folder(each, load_packed is not None) for each in (original, converted)]
     try:

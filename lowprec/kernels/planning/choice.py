@@ -14,13 +14,7 @@ from lowprec.core.scheme import Scheme
 from lowprec.kernels.planning.geometry import Traits
 from lowprec.kernels.planning.passes import Chooser, Pass
 from lowprec.kernels.planning.source import Kernel, dtype_constant
-from lowprec.kernels.planning.walks import (
-    LONGEST_ROW_BLOCK,
-    THREADS,
-    TILE,
-    RowWalk,
-    TileWalk,
-)
+from lowprec.kernels.planning.walks import LONGEST_ROW_BLOCK, THREADS, TILE, RowWalk, TileWalk
 
 _remembered = functools.lru_cache(maxsize=4096)
 # Once a delayed scale is set, the pass that measures for it ends at once, so its grid is its cost.

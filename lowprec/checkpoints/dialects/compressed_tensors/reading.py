@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.dialects import parts
 from lowprec.checkpoints.dialects.compressed_tensors import words
 from lowprec.checkpoints.dialects.parts import take, take_matrix
@@ -17,7 +18,6 @@ from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry
 from lowprec.files.manifest import Record
 from lowprec.formats import MXFP4, Int4, Int8
-from lowprec.quantized import QuantizedArray
 
 _FORMATS = [
     f"{kind}-quantized"

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.dialects.compressed_tensors import config, words
 from lowprec.checkpoints.dialects.parts import NVFP4_RANGE
 from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
@@ -13,7 +14,6 @@ from lowprec.core.dtypes import FLOAT32_MAX
 from lowprec.core.layout import Field
 from lowprec.files.manifest import Record
 from lowprec.formats import FP8, MXFP4, MXFP8, NVFP4, Format, Int
-from lowprec.quantized import QuantizedArray
 
 PACKED_INTEGERS = "pack-quantized"
 

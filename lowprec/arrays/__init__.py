@@ -1,0 +1,1 @@
+"""Quantized arrays, pairs and state objects, and indexing, reshaping and joining them."""

@@ -1,0 +1,125 @@
+"""Joining results that were quantized apart."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from lowprec.arrays.fields import Blocks
+from lowprec.arrays.quantized import QuantizedArray, check_quantized
+from lowprec.core.arguments import check_flag
+from lowprec.core.layout import Plan
+from lowprec.dispatch.caching import name_of
+
+
+def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> QuantizedArray:
+    """Join shards along the first dimension of their inputs, to the bytes of quantizing the whole.
+
+    Only the last shard may end inside a block. Tensor-wide scales must be equal; comparing them
+    waits for the device, and `check=False` takes the first shard's on trust.
+    """
+    check_flag("check", check)
+    shards = _alike(qs, lambda q: {"trailing shape": q.shape[1:]})
+    for index, q in enumerate(shards):
+        if q._placed().tensors != 1:
+            raise ValueError(f"qs[{index}] is a stack of results with a tensor-wide scale for each")
+    first = shards[0]
+    plan, framework = first._placed().plan, first._placed().framework
+    _check_cuts(shards, plan)
+    shared = plan.scheme.tensor_wide_field
+    if shared and check:
+        values = [framework.to_numpy(q._field(shared)) for q in shards]
+        for index, value in enumerate(values):
+            if value.tobytes() != values[0].tobytes():
+                raise ValueError(
+                    f"qs[{index}] has {shared} {value}, but qs[0] has {values[0]}; quantize every "
+                    "shard with the same amax="
+                )
+
+    is_blocked_axis = plan.axis == -len(plan.shape)  # Which is stored last.
+    compact = [q.with_scale_layout("compact") for q in shards]
+    arrays = [
+        framework.copy(first._field(name)).reshape(())
+        if name == shared
+        else framework.concatenate(
+            [q._field(name) for q in _contributing(compact)], -1 if is_blocked_axis else 0
+        )
+        for name in plan.fields
+    ]
+    header = compact[0]._header
+    if is_blocked_axis:
+        header = header._replace(length=sum(q.shape[0] for q in shards))
+    return QuantizedArray._wrap(header, arrays).with_scale_layout(first.scale_layout)
+
+
+def stack(qs: Iterable[QuantizedArray]) -> QuantizedArray:
+    """Join results of one shape along a new first axis. Each keeps its tensor-wide scale."""
+    results = _alike(qs, lambda q: {"shape": q.shape, "batch_dims": q._placed().stacked_dims})
+    first = results[0]
+    framework, layout = first._placed().framework, first.scale_layout
+    if first.ndim == 1:  # They become the rows of one matrix.
+        if Blocks.of(first.format).rows > 1:
+            raise ValueError(
+                f"vectors of {first.format} cannot be stacked, since rows share its square blocks; "
+                "reshape each to (1, -1) first"
+            )
+        results = [q.with_scale_layout("compact") for q in results]
+    arrays = [
+        framework.concatenate([q._arrays[place][None] for q in results], 0)
+        for place in range(len(first._arrays))
+    ]
+    return QuantizedArray._wrap(results[0]._header, arrays).with_scale_layout(layout)
+
+
+def _contributing(shards: Sequence[QuantizedArray]) -> Sequence[QuantizedArray]:
+    """An empty shard still has a scale for each of its empty rows, which the whole has not."""
+    return [q for q in shards if q.shape[0]] or shards[:1]
+
+
+def _alike(
+    qs: Iterable[QuantizedArray], sizes: Callable[[QuantizedArray], dict[str, object]]
+) -> list[QuantizedArray]:
+    """As a list, once they are known to agree in `sizes` and in all but their shapes."""
+    if isinstance(qs, QuantizedArray) or not isinstance(qs, Iterable):
+        raise TypeError(f"qs is of type {type(qs).__name__}; it must be a list of results")
+    shards = list(qs)
+    if not shards:
+        raise ValueError("qs is empty; there must be a result to take the format and shape from")
+
+    def traits(q: QuantizedArray) -> dict[str, object]:
+        placement = q._placed()
+        return {
+            "format": name_of(q.format),
+            "dtype": q.dtype,
+            "axis": q.axis,
+            "scale_layout": q.scale_layout,
+            **sizes(q),
+            "framework": placement.framework.name,
+            "device": placement.framework.mutable and placement.device,  # JAX checks its own.
+        }
+
+    for index, q in enumerate(shards):
+        check_quantized(q, f"qs[{index}]")
+        for (name, value), wanted in zip(
+            traits(q).items(), traits(shards[0]).values(), strict=True
+        ):
+            if value != wanted:
+                raise ValueError(f"qs[{index}] has {name} {value}, but qs[0] has {wanted}")
+    return shards
+
+
+def _check_cuts(shards: Sequence[QuantizedArray], plan: Plan) -> None:
+    blocks, rank = Blocks.of(shards[0].format), len(plan.shape)
+    block: int | None = blocks.rows if rank == 2 else 1
+    if plan.axis == -rank:
+        block = blocks.grain if blocks.span else None
+    unit = blocks.grain_name if plan.axis == -rank else "block"
+    filled = [(index, q.shape[0]) for index, q in enumerate(shards) if q.shape[0]]
+    for index, size in filled[:-1]:
+        if block is None:
+            raise ValueError(
+                f"the shards cut a block: {shards[0].format} has one scale along the whole first "
+                "dimension. Quantize along another axis, or in groups"
+            )
+        if size % block:
+            raise ValueError(
+                f"qs[{index}] cuts a {unit}: its first dimension is {size}, and in every shard but "
+                f"the last it must be a multiple of {block}"
+            )

@@ -1,0 +1,164 @@
+"""One tensor quantized along both of its last two axes, as training needs it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lowprec import dispatch
+from lowprec.arrays.quantized import Header, QuantizedArray, check_quantized
+from lowprec.core.layout import FIELD_NAMES
+from lowprec.core.operations import RearrangeScales, TransposeCodes
+
+_DIRECTIONS = {"rowwise": -1, "columnwise": -2}
+
+
+def _other_direction(q: QuantizedArray) -> QuantizedArray:
+    """Square blocks and a per-tensor scale cover the same values either way: move the codes."""
+    compact = q.with_scale_layout("compact")
+    _, shape, framework, device, _ = compact._placed()
+    scheme, axes = q.format._scheme, (q.axis, -3 - q.axis)
+    if scheme.is_per_tensor and compact.scale.ndim == len(shape) - 1:
+        raise ValueError(
+            "the other direction cannot be derived: this is a stack of vectors, each with its own "
+            "scale. Quantize the input again"
+        )
+    arrays = [*dispatch.run(framework, device, TransposeCodes(scheme, axes), shape, compact.data)]
+    for name, array in zip(compact._header.names[1:], compact._arrays[1:], strict=True):
+        if name == scheme.tensor_wide_field:  # Copied, so that `out=` can write one direction.
+            arrays.append(framework.copy(array))
+        else:
+            move = RearrangeScales(scheme, axes, ("compact", "compact"))
+            arrays += dispatch.run(framework, device, move, shape, array)
+    header = Header.of(q.format, q.dtype, shape, axes[1], "compact")
+    return QuantizedArray._wrap(header, arrays).with_scale_layout(q.scale_layout)
+
+
+def _summary(q: QuantizedArray) -> dict[str, Any]:
+    return {"format": q.format, "shape": q.shape, "dtype": q.dtype, "scale_layout": q.scale_layout}
+
+
+class QuantizedPair:
+    """A rowwise and a columnwise result, either of which may be dropped: `row, col = pair`."""
+
+    def __init__(
+        self, rowwise: QuantizedArray | None = None, columnwise: QuantizedArray | None = None
+    ) -> None:
+        summaries = []
+        for (name, axis), half in zip(_DIRECTIONS.items(), (rowwise, columnwise), strict=True):
+            if half is not None:
+                check_quantized(half, name)
+                if half.axis != axis or len(half.shape) < 2:
+                    raise ValueError(
+                        f"{name} is {half!r}; it must have 2-D or more and axis {axis}"
+                    )
+                summaries.append(_summary(half))
+        if not summaries:
+            raise ValueError("a QuantizedPair needs rowwise, columnwise or both")
+        if summaries[0] != summaries[-1]:
+            raise ValueError(f"rowwise is {rowwise!r}, which does not match {columnwise!r}")
+        self._hold([rowwise, columnwise])
+
+    @staticmethod
+    def _wrap(rowwise: Any, columnwise: Any) -> "QuantizedPair":
+        self = object.__new__(QuantizedPair)
+        self._hold([rowwise, columnwise])
+        return self
+
+    def _hold(self, halves: list[QuantizedArray | None]) -> None:
+        self._halves = halves
+        self._saved: list[Header | None] | None = None  # Set while the arrays are lent out.
+        self._last_summary: dict[str, Any] = {}  # Set once there is no half left to ask.
+
+    def _let_go(self) -> None:
+        summary = self._summary()
+        self._hold([None, None])
+        self._last_summary = summary
+
+    def _summary(self) -> dict[str, Any]:
+        half = self.rowwise or self.columnwise
+        return self._last_summary if half is None else _summary(half)
+
+    def _any_half(self) -> QuantizedArray:
+        half = self.rowwise or self.columnwise
+        if half is None:
+            raise ValueError(
+                "this pair's arrays are gone: prepare_for_saving() took them, so call "
+                "restore_from_saved() first"
+                if self._saved is not None
+                else "this pair's arrays are gone: it was cleared, or both directions were dropped"
+            )
+        return half
+
+    @property
+    def rowwise(self) -> QuantizedArray | None:
+        return self._halves[0]
+
+    @property
+    def columnwise(self) -> QuantizedArray | None:
+        return self._halves[1]
+
+    def __iter__(self) -> Iterator[QuantizedArray | None]:
+        self._any_half()
+        return iter(self._halves)
+
+    def dequantize(self, dtype: Any = None, *, out: Any = None) -> Any:
+        """The values, from the rowwise half if there is one."""
+        return self._any_half().dequantize(dtype, out=out)
+
+    def clear(self) -> None:
+        """Let go of all arrays. Those lent by `prepare_for_saving` can still be restored."""
+        if self._saved is None:
+            self._let_go()
+
+    def get_metadata(self) -> dict[str, Any]:
+        return {"rowwise": self.rowwise, "columnwise": self.columnwise, **self._summary()}
+
+    def update_usage(self, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
+        """False drops a direction. True derives a missing one, where the format allows it."""
+        source = self._any_half()
+        halves = list(self._halves)
+        for index, (name, wanted) in enumerate(
+            zip(_DIRECTIONS, (rowwise, columnwise), strict=True)
+        ):
+            if hasattr(wanted, "__len__") or wanted not in (None, True, False):
+                raise TypeError(f"{name} is {wanted!r}; it must be True, False or None")
+            if wanted and halves[index] is None:
+                scheme = source.format._scheme
+                if scheme.hadamard or not (scheme.is_square or scheme.is_per_tensor):
+                    raise ValueError(
+                        f"the {name} half of {source.format} cannot be derived: only square blocks "
+                        "and per-tensor scales, unrotated, are the same both ways. Quantize the "
+                        "input again"
+                    )
+                halves[index] = _other_direction(source)
+            elif wanted is not None and not wanted:
+                halves[index] = None
+        if any(halves):
+            self._hold(halves)
+        else:
+            self._let_go()
+
+    def prepare_for_saving(self) -> list[Any]:
+        """Hand over data, scale, offset and global scale, rowwise first, with None where absent."""
+        arrays = [half and half._field(name) for half in self for name in FIELD_NAMES]
+        headers = [half and half._header for half in self._halves]
+        self._let_go()
+        self._saved = headers  # type: ignore[assignment]
+        return arrays
+
+    def restore_from_saved(self, arrays: Sequence[Any]) -> list[Any]:
+        """Take back the eight arrays of `prepare_for_saving`, and return those after them."""
+        if self._saved is None:
+            raise ValueError("this pair has nothing to restore; call prepare_for_saving() first")
+        count = len(FIELD_NAMES)
+        if len(arrays) < 2 * count:
+            raise ValueError(f"arrays has {len(arrays)} entries; it needs at least {2 * count}")
+        halves: list[QuantizedArray | None] = [None, None]
+        for index, header in enumerate(self._saved):
+            if header is not None:
+                fields = dict(zip(FIELD_NAMES, arrays[index * count :], strict=False))
+                halves[index] = QuantizedArray(**fields, **self._last_summary, axis=header.axis)
+        self._hold(halves)
+        return list(arrays[2 * count :])
+
+    def __repr__(self) -> str:
+        return f"QuantizedPair(rowwise={self.rowwise!r}, columnwise={self.columnwise!r})"

@@ -1,0 +1,135 @@
+"""What is known of a result, and the check that its arrays agree."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from lowprec.arrays.fields import Blocks
+from lowprec.core.arguments import is_integer
+from lowprec.core.layout import Plan, Shape, View, plan_for
+from lowprec.dispatch.caching import constant, name_of
+from lowprec.formats import Format, as_format
+from lowprec.interop import Framework, device_label
+
+
+class Header(NamedTuple):
+    """What is known of a result apart from its arrays. It holds for any leading dimensions."""
+
+    format: Format
+    dtype: str
+    axis: int
+    scale_layout: str
+    length: int  # Of the blocked axis.
+    names: tuple[str, ...]  # The fields that the format has.
+
+    @classmethod
+    def of(cls, format: Format, dtype: str, shape: Shape, axis: int, scale_layout: str) -> "Header":
+        return cls(format, dtype, axis, scale_layout, shape[axis], field_names(format))
+
+    def settings(self) -> tuple[str, str, int, str]:
+        """All but the length, as plain values."""
+        return name_of(self.format), self.dtype, self.axis, self.scale_layout
+
+    def along(self, axis: int, length: int) -> "Header":
+        return Header(self.format, self.dtype, axis, self.scale_layout, length, self.names)
+
+    def transposed(self) -> "Header":
+        """The blocked axis is stored last, so swapping the last two changes no array."""
+        return self.along(-3 - self.axis, self.length)
+
+    def shape_for(self, data_shape: Shape) -> Shape:
+        """The shape of the values, given that of the codes."""
+        others = tuple(data_shape)[:-1]
+        place = len(others) + 1 + self.axis
+        if place < 0:
+            raise ValueError(f"axis {self.axis} does not exist in data of shape {data_shape}")
+        return (*others[:place], self.length, *others[place:])
+
+
+@constant
+def field_names(format: Format | str) -> tuple[str, ...]:
+    return as_format(format)._scheme.field_names
+
+
+class Placement(NamedTuple):
+    """Where a result's arrays are, once they are known to fit their plan."""
+
+    header: Header
+    shape: Shape
+    framework: Framework
+    device: int
+    stacked_dims: int = 0  # The rank of the tensor-wide scale, which stacking raises.
+
+    @property
+    def plan(self) -> Plan:
+        header = self.header
+        return plan_for(header.format._scheme, self.shape, header.axis, header.scale_layout)
+
+    @property
+    def tensors(self) -> int:
+        """How many tensor-wide scales there are."""
+        return math.prod(self.plan.data.shape[: self.stacked_dims]) if self.stacked_dims else 1
+
+    def transposed(self) -> "Placement":
+        header, (*batch, rows, columns), framework, device, dims = self
+        return Placement(header.transposed(), (*batch, columns, rows), framework, device, dims)
+
+    def __str__(self) -> str:
+        header = self.header
+        stacked = f", stacked from {self.tensors} results" if self.stacked_dims else ""
+        return (
+            f"{header.format} of {header.dtype} {self.shape} along axis {header.axis} with "
+            f"{header.scale_layout} scales, in {self.framework.name} on "
+            f"{device_label(self.device)}{stacked}"
+        )
+
+
+def stacked_dims_of(header: Header, scale: Any, last: Any) -> int:
+    """From a result's scale and its last field, or from their views."""
+    if "global_scale" in header.names:
+        return len(last.shape)
+    return len(scale.shape) if Blocks.of(header.format).is_per_tensor else 0
+
+
+@functools.lru_cache(maxsize=4096)
+def placement_of(header: Header, shape: Shape, framework: Framework, *views: View) -> Placement:
+    """Check a result's arrays against its plan."""
+    device, dims = views[0].device, stacked_dims_of(header, views[1], views[-1])
+    placement = Placement(header, shape, framework, device, dims)
+    plan = placement.plan
+    fields = plan.stacked_fields(dims if dims <= plan.most_stacked_dims else 0)
+    for (name, field), view in zip(fields.items(), views, strict=True):
+        if view.device != device and framework.mutable:
+            raise apart(name, framework, view, framework, device)
+        if (view.shape, view.dtype) != field:
+            is_mapped = not framework.mutable and view.shape != field.shape
+            field = plan.fields[name]
+            raise ValueError(
+                f"{name} is {view.dtype} {tuple(view.shape)}, but {header.format} of shape {shape} "
+                f"along axis {header.axis} with {header.scale_layout} scales needs {field.dtype} "
+                f"{field.shape}"
+                + (". If it is a stack of vectors, use it inside vmap" if is_mapped else "")
+            )
+        if not view.is_contiguous:
+            raise ValueError(f"{name} is not C-contiguous; pass a contiguous copy")
+    return placement
+
+
+def apart(name: str, owner: Framework, view: View, framework: Framework, device: int) -> Exception:
+    return ValueError(
+        f"{name} is in {owner.name} on {device_label(view.device)}, but data is in "
+        f"{framework.name} on {device_label(device)}; they must be together"
+    )
+
+
+def negative_axis(axis: Any, shape: Shape) -> int:
+    if not is_integer(axis):
+        raise TypeError(f"axis is {axis!r}; it must be an integer")
+    if not -len(shape) <= axis < len(shape):
+        raise ValueError(f"axis is {axis}, which is out of range for shape {tuple(shape)}")
+    return int(axis) % len(shape) - len(shape)
+
+
+def check_axis(axis: int, format: Format) -> None:
+    if axis < -2 and format._scheme.is_square:
+        raise ValueError(f"axis is {axis}, but the square blocks of {format} take only -1 or -2")

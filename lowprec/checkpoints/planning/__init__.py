@@ -1,0 +1,1 @@
+"""Deciding, from headers alone, what becomes of each weight."""

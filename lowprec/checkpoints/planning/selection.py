@@ -1,0 +1,224 @@
+"""Which weights are quantized, and to what."""
+
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from lowprec.checkpoints import experts, families, names
+from lowprec.checkpoints.families import Family
+from lowprec.checkpoints.planning.request import Request, Storage, storage_name
+from lowprec.checkpoints.weight import Weight
+
+# The reasons that an override may set aside.
+EMBEDDING, ROUTER, HEAD, TOWER = "embedding", "router", "output head", "vision or audio tower"
+SERVED_DENSE = "vLLM holds it dense"
+# What transformers, PEFT and PyTorch put before a name.
+_WRAPPERS = r"((model|base_model|module|_orig_mod)\.)*"
+
+
+class Default(NamedTuple):
+    """Why a weight stays dense if nobody says otherwise."""
+
+    reason: str
+    # For one that an override may ask for: its name, less the part that gives the reason.
+    unnamed: str | None = None
+
+
+class Selection(NamedTuple):
+    formats: dict[str, Storage]  # For each weight that is converted.
+    reasons: dict[str, str]  # For each of the others.
+    asked: dict[str, str]  # The default reasons that overrides set aside.
+    notes: list[str]
+    warnings: list[str]
+
+
+def defaults(weights: Sequence[Weight], family: Family, *, modules: bool) -> dict[str, Default]:
+    """Without `modules`, tensors that are not named as a module's are taken to be matrices."""
+    found = {w.name: why for w in weights if (why := _by_own_name(w, family, modules))}
+    rest = [weight for weight in weights if weight.name not in found]
+    towers = {weight.name: match for weight in rest if (match := _in_tower(weight.module, family))}
+    # A model with layers in nothing but a tower is a vision or audio model.
+    layered = {weight.name for weight in rest if _is_plain_layer(weight)}
+    if (layered or {weight.name for weight in rest}) - towers.keys():
+        for name, match in towers.items():
+            found[name] = Default(TOWER, f"_.{name[match.end() :]}")
+    if layered and modules:  # Heads, poolers and projectors, whatever they are called.
+        for weight in rest:
+            if not names.in_layer(weight.module):
+                found.setdefault(weight.name, Default("outside the layers", "_.weight"))
+    return found
+
+
+def _in_tower(module: str, family: Family) -> re.Match[str] | None:
+    own = re.match(rf"{_WRAPPERS}({family.towers})\.", module) if family.towers else None
+    return own or names.in_tower(module)
+
+
+def _is_plain_layer(weight: Weight) -> bool:
+    return names.in_layer(weight.module) and not experts.module_of(weight)
+
+
+def _by_own_name(weight: Weight, family: Family, modules: bool) -> Default | None:
+    def named(reason: str, expression: str | None) -> Default | None:
+        match = names.ends_in(weight.module, expression) if modules or is_module else None
+        return match and Default(reason, f"{weight.module[: match.start(1)]}_.weight")
+
+    is_module = weight.name.endswith(".weight")
+    if not weight.is_float:
+        return Default("not floating point" if "float" not in weight.dtype else "already narrow")
+    if weight.name.endswith("bias"):
+        return Default("bias")
+    if named("norm", families.NORM):
+        return Default("norm")
+    if named("Conv1D weight", family.conv1d):
+        return Default("Conv1D weight")
+    if experts.is_fused(weight) and weight.size:
+        return None
+    embedding = named(EMBEDDING, families.EMBEDDING)
+    if len(weight.shape) < 2 or not weight.size or (is_module and len(weight.shape) > 2):
+        return Default(EMBEDDING if embedding else "not a matrix")
+    if modules and not is_module:
+        return Default(EMBEDDING if embedding else "not a Linear weight")
+    return (
+        embedding
+        or named(ROUTER, families.ROUTER)
+        or named(HEAD, families.HEAD)
+        or named(SERVED_DENSE, families.SERVED_DENSE)
+    )
+
+
+def select(
+    weights: Sequence[Weight],
+    family: Family,
+    request: Request,
+    *,
+    modules: bool,
+    dtype: str,
+    declines: Callable[[Weight, Default | None], str | None],
+) -> Selection:
+    """`declines` gives the reason why the output cannot hold a weight quantized, if it cannot."""
+    usual = defaults(weights, family, modules=modules)
+    for weight in weights:
+        default = usual.get(weight.name)
+        if (not default or default.unnamed) and (reason := declines(weight, default)):
+            usual[weight.name] = Default(reason)
+    finder = _Finder(weights, family, request)
+    selection = Selection({}, {}, {}, [], finder.unmatched)
+
+    asked: set[str] = set()
+    latest: dict[str, int] = {}
+    for place, (pattern, format) in enumerate(request.overrides):
+        found = finder.find(pattern, f"--override {pattern}")
+        if not isinstance(format, str):
+            ordinary = {name for name in found if name not in usual}
+            wanted = _asked_for(pattern, found - ordinary, usual, is_sole=not ordinary)
+            if found and not ordinary and not wanted:
+                name = min(found)
+                selection.warnings.append(
+                    f"--override {pattern} matches nothing that can be quantized: {name} is left "
+                    f"alone ({usual[name].reason})"
+                )
+            asked |= wanted
+        latest |= dict.fromkeys(found, place)
+    skipped: dict[str, str] = {}
+    for pattern in reversed(request.skip):
+        skipped |= dict.fromkeys(finder.find(pattern, f"--skip {pattern}"), f"--skip {pattern}")
+
+    for members in bound_sets([w for w in weights if w.name not in usual or w.name in asked]):
+        _bind([member.name for member in members], skipped, latest, request, selection.notes)
+
+    for weight in weights:
+        name = weight.name
+        format = request.overrides[latest[name]][1] if name in latest else request.format
+        stays_dense = name in usual and name not in asked
+        if stays_dense and not isinstance(format, str):
+            format = request.format
+        if name in skipped:
+            selection.reasons[name] = skipped[name]
+        elif isinstance(format, str):
+            if weight.format is None and weight.dtype not in (dtype, format):
+                selection.reasons[name] = "not in the model's dtype"
+            else:
+                selection.formats[name] = format
+        elif stays_dense:
+            selection.reasons[name] = usual[name].reason
+        else:
+            selection.formats[name] = format
+            if name in usual:
+                selection.asked[name] = usual[name].reason
+    return selection._replace(notes=list(dict.fromkeys(selection.notes)))
+
+
+class _Finder:
+    """Fused experts also answer to the names that they would have apart."""
+
+    def __init__(self, weights: Sequence[Weight], family: Family, request: Request) -> None:
+        self.unmatched: list[str] = []
+        self._names = [(weight.name, weight.name) for weight in weights]
+        if request.skip or request.overrides:
+            for name, stack in experts.stacks(weights, family.experts).items():
+                self._names += [(alias, name) for alias in stack.split_names()]
+
+    def find(self, pattern: str, option: str) -> set[str]:
+        found = {name for alias, name in self._names if names.matches(pattern, alias)}
+        if not found:
+            self.unmatched.append(f"{option} matches no tensor")
+        return found
+
+
+def pattern_for(weight: Weight) -> str:
+    """A pattern for a weight and its like in the other layers."""
+    if experts.module_of(weight):
+        return "experts"
+    return re.sub(r"(?<![^.])[0-9]+(?=\.)", "*", glob.escape(weight.module))
+
+
+def _asked_for(pattern: str, found: set[str], usual: dict[str, Default], is_sole: bool) -> set[str]:
+    """`down_proj` asks for no tower, unless the towers alone have such a module."""
+    return {
+        name
+        for name in found
+        if (unnamed := usual[name].unnamed) and (is_sole or not names.matches(pattern, unnamed))
+    }
+
+
+def _bind(
+    members: list[str],
+    skipped: dict[str, str],
+    latest: dict[str, int],
+    request: Request,
+    notes: list[str],
+) -> None:
+    """Have a set share the skip, or the last override, that reached any of its members."""
+    places = {latest.get(name, -1) for name in members}
+    formats = [request.overrides[place][1] if place >= 0 else request.format for place in places]
+    if any(name in skipped for name in members) and not all(isinstance(f, str) for f in formats):
+        for name in members:
+            skipped.setdefault(name, "vLLM fuses it with a skipped projection")
+    elif len(places) > 1:
+        latest |= dict.fromkeys(members, max(places))
+        pattern, format = request.overrides[max(places)]
+        notes.append(
+            f"--override {pattern}={storage_name(format)} also covers the weights that vLLM "
+            "fuses with those that it matches"
+        )
+
+
+def bound_sets(weights: Sequence[Weight]) -> list[list[Weight]]:
+    """The sets that a server holds in one format: joined projections, and each layer's experts."""
+    by_layer = defaultdict(list)
+    for weight in weights:
+        by_layer[experts.module_of(weight)].append(weight)
+    return [*joined_sets(by_layer.pop(None, [])), *by_layer.values()]
+
+
+def joined_sets(weights: Iterable[Weight]) -> list[list[Weight]]:
+    """The sets of two or more projections that a server joins, each in the order of joining."""
+    sets = defaultdict(list)
+    for weight in weights:
+        if joined := names.joined_as(weight.module):
+            sets[re.sub(r"[^.]*$", "", weight.module), joined[1]].append((joined[2], weight))
+    ordered = (sorted(members, key=lambda member: member[0]) for members in sets.values())
+    return [[weight for _, weight in members] for members in ordered if len(members) > 1]

@@ -1,0 +1,1 @@
+"""Finding a model's files, and opening its config and headers."""

@@ -1,0 +1,1 @@
+"""Converting the weights, and putting the output in place whole."""

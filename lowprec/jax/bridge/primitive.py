@@ -1,0 +1,137 @@
+"""An `Operation` as a JAX primitive: its types, its rule under `vmap`, and its lowerings."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir, xla
+from jax.sharding import ManualAxisType
+
+from lowprec.core.layout import Shape
+from lowprec.core.operands import OPERANDS, field_operand
+from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize
+from lowprec.dispatch.call import Call, Request
+from lowprec.interop.jax import check_width, gathered
+from lowprec.jax.bridge.callback import Gpu, Host, Step
+from lowprec.jax.bridge.sharding import explicit_sharding, lower
+
+_primitive = Primitive("lowprec")
+_primitive.multiple_results = True
+
+
+class JaxCall(Call):
+    """JAX arrays cannot be written to, so each task is a step of a program.
+
+    With `is_noise_local` each shard draws its own noise, so the bytes depend on the sharding.
+    """
+
+    def __init__(self, requests: Sequence[Request], is_noise_local: bool = False) -> None:
+        self._requests, self._is_noise_local = requests, is_noise_local
+
+    def run(self, inputs: Sequence[Any], outputs: Any = None, numbers: Sequence[int] = ()) -> Any:
+        results, unused_inputs, unused_numbers = [], iter(inputs), iter(numbers)
+        for operation, shape, _ in self._requests:
+            arrays = [next(unused_inputs) for _ in operation.inputs]
+            for at, name in enumerate(operation.inputs):
+                check_width(arrays[at].dtype, "the array")
+                if name == "draw" or OPERANDS[name].kind == "scalar":
+                    arrays[at] = _beside(arrays[0], arrays[at])
+            own_numbers = tuple([next(unused_numbers) for _ in operation.numbers])
+            results += _step(Step(operation, shape, own_numbers, self._is_noise_local), *arrays)
+        return results
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step(step: Step, *inputs: Any) -> list[Any]:
+    """The operation's outputs, detached."""
+    return _primitive.bind(*jax.lax.stop_gradient(inputs), step=step)
+
+
+def _beside(x: Any, scalar: Any) -> Any:
+    """An amax or a seed that can follow x: JAX does not move one that was put on a device."""
+    if isinstance(x, Tracer) or isinstance(scalar, Tracer | np.ndarray):
+        return scalar
+    return np.asarray(scalar) if scalar.committed and scalar.devices() != x.devices() else scalar
+
+
+def _output_types(*inputs: Any, step: Step) -> list[Any]:
+    operation, task = step.operation, step.task
+    varying = {
+        name: aval.manual_axis_type.varying
+        for name, aval in zip(operation.inputs, inputs, strict=True)
+    }
+    from_amax_alone = _given_scales(operation)
+    types = []
+    for name, (sizes, dtype) in zip(operation.outputs, task.outputs, strict=True):
+        check_width(np.dtype(dtype), "the result's dtype")
+        axes = varying["amax"] if name in from_amax_alone else frozenset().union(*varying.values())
+        types.append(
+            jax.core.ShapedArray(
+                sizes,
+                np.dtype(dtype),
+                sharding=explicit_sharding(step, inputs[0].sharding, name, len(sizes)),
+                manual_axis_type=ManualAxisType(varying=axes),
+            )
+        )
+    return types
+
+
+def _given_scales(operation: Operation) -> list[str]:
+    """The outputs that shards have in common when they share an amax."""
+    if not isinstance(operation, Quantize) or "amax" not in operation.inputs:
+        return []
+    name = str(operation.scheme.tensor_wide_field)
+    return [field_operand(name, direction) for direction in range(len(operation.axes))]
+
+
+def _batch(
+    inputs: Sequence[Any], axes: Sequence[int | None], *, step: Step
+) -> tuple[Sequence[Any], list[int]]:
+    operation, shape = step.operation, step.shape
+    mapped = {
+        index: jnp.moveaxis(inputs[index], axis, 0)
+        for index, axis in enumerate(axes)
+        if axis is not None
+    }
+    count = len(next(iter(mapped.values())))
+
+    def bind(operation: Operation, shape: Shape, replaced: dict[int, Any]) -> Sequence[Any]:
+        operands = [replaced.get(index, array) for index, array in enumerate(inputs)]
+        return _primitive.bind(*operands, step=step._replace(operation=operation, shape=shape))
+
+    stacked = _stacked(operation, shape) if len(mapped) == len(inputs) else None
+    if isinstance(operation, Multiply) and not operation.has_offsets and mapped.keys() == {0}:
+        stacked = operation  # More rows of x.
+    if stacked is None:
+        mapped = {index: gathered(array, dims=[0]) for index, array in mapped.items()}
+        outputs = jax.lax.map(functools.partial(bind, operation, shape), mapped)
+    else:
+        outputs = bind(stacked, (count, *shape), mapped)
+    return outputs, [0] * len(outputs)
+
+
+def _stacked(operation: Operation, shape: Shape) -> Operation | None:
+    """One operation that equals several of these along a new first axis, if there is one."""
+    if not isinstance(operation, Quantize | Dequantize):
+        return None
+    plan, scheme = operation.plans(shape)[0], operation.scheme
+    # Stacked vectors become a matrix, whose rows would share square blocks and GEMM tiles.
+    if len(shape) == 1 and (scheme.is_square or not plan.is_compact):
+        return None
+    if dict(operation.given).keys() - {"amax"}:  # Noise would run on from one call to the next.
+        return None
+    dims = operation.stacked_dims + scheme.needs_tensor_amax
+    return dataclasses.replace(operation, stacked_dims=dims)
+
+
+_primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
+_primitive.def_abstract_eval(_output_types)
+batching.primitive_batchers[_primitive] = _batch
+mlir.register_lowering(_primitive, functools.partial(lower, Host()), platform="cpu")
+mlir.register_lowering(_primitive, functools.partial(lower, Gpu()), platform="cuda")

@@ -1,0 +1,61 @@
+"""Opening what earlier releases stored.
+
+Their pickles name modules that have since moved. Each old name leads here to today's class, or to
+one that brings the stored members up to date and then becomes it.
+"""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from lowprec.arrays.pair import QuantizedPair
+from lowprec.arrays.placement import Header
+from lowprec.arrays.quantized import QuantizedArray, unpickle
+from lowprec.arrays.state import DelayedScaling, RandomState
+from lowprec.formats.recipes import Recipe
+
+
+class _Members:
+    """Holds the members of an object whose class is gone."""
+
+
+def _restore_state(state: Any, kind: type, members: dict[str, Any]) -> None:
+    state.__class__ = kind
+    if "_is_bound" in members:  # 6fe8276 names the framework and device in place of this flag.
+        members["_home"] = members.pop("_is_bound")
+    state.__setstate__(members)
+
+
+class _StoredRandomState(RandomState):
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        _restore_state(self, RandomState, members)
+
+
+class _StoredDelayedScaling(DelayedScaling):
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        if old := members.pop("_update", None):
+            members["_settings"] = old.most_recent, old.headroom, old.epsilon, old.power_of_two
+        _restore_state(self, DelayedScaling, members)
+        if "_mirror" not in members:  # Scales then started at 1, and not unset.
+            self._restore(*self._read())
+
+
+_STORED_NAMES: dict[str, dict[str, object]] = {
+    "lowprec.quantized": {"QuantizedArray": QuantizedArray, "Header": Header, "unpickle": unpickle},
+    "lowprec.pair": {"QuantizedPair": QuantizedPair},
+    "lowprec.state": {"DelayedScaling": _StoredDelayedScaling, "RandomState": _StoredRandomState},
+    "lowprec.operations": {"UpdateScale": _Members},
+    "lowprec.recipes": {"Recipe": Recipe},
+}
+
+for _name, _members in _STORED_NAMES.items():
+    sys.modules[_name] = ModuleType(_name)
+    vars(sys.modules[_name]).update(_members)
+
+# What `torch.load` may rebuild under `weights_only`, by today's names and by the stored ones.
+SAFE_TO_LOAD = [
+    unpickle,
+    QuantizedPair,
+    (unpickle, "lowprec.quantized.unpickle"),
+    (QuantizedPair, "lowprec.pair.QuantizedPair"),
+]

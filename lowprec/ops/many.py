@@ -1,0 +1,180 @@
+"""Quantizing a list of tensors. The list is prepared as a whole, so little is done for each."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from lowprec import dispatch, interop
+from lowprec.arrays.pair import QuantizedPair
+from lowprec.arrays.quantized import Placement
+from lowprec.arrays.state import DelayedScaling, unbind
+from lowprec.core.layout import View
+from lowprec.dispatch import Call
+from lowprec.dispatch.caching import prepared
+from lowprec.interop import Framework, is_compiling, untraced
+from lowprec.ops import outputs
+from lowprec.ops.graphs import must_leave
+from lowprec.ops.options import NO_OPERANDS, Options, plain_format, read_operands
+from lowprec.ops.quantizing import BOTH, check_noop, plan_cast, wrap
+
+
+class _Group(NamedTuple):
+    """The tensors of one framework and device, which share a call."""
+
+    framework: Framework
+    indices: list[int]
+    placements: list[Placement]  # Of all their results in turn.
+    call: Call
+
+
+def _each(function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
+    """`map`, whose errors say which tensor they are about."""
+    results: list[Any] = []
+    try:
+        for arguments in zip(*columns, strict=False):
+            results.append(function(*arguments))
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"xs[{len(results)}]: {error}") from error
+    return results
+
+
+@prepared
+def _prepare(
+    first: Framework,
+    frameworks: tuple[Framework, ...],
+    views: tuple[tuple, ...],
+    *settings: tuple[Any, ...],
+) -> tuple[list[_Group], list[tuple[Placement, ...]]]:
+    """Each of `settings` is an argument of `plan_cast`: one for all tensors, or one for each."""
+    described = [View(*view) for view in views]
+    columns = [column * (len(views) // len(column)) for column in settings]
+    casts = _each(plan_cast, frameworks, described, *columns)
+    homes: dict[tuple[str, int], list[int]] = {}
+    for index, view in enumerate(described):
+        homes.setdefault((frameworks[index].name, view.device), []).append(index)
+    groups = []
+    for (_, device), indices in homes.items():
+        framework, requests = frameworks[indices[0]], [casts[index].request for index in indices]
+        placements = [placement for index in indices for placement in casts[index].placements]
+        call = dispatch.prepare(framework, device, requests, indices)
+        groups.append(_Group(framework, indices, placements, call))
+    return groups, [cast.placements for cast in casts]
+
+
+def _describe(xs: list[Any]) -> tuple[tuple[Framework, ...], Sequence[Any], tuple[tuple, ...]]:
+    if (framework := interop.common_framework(xs)) is not None:
+        try:
+            return (framework,) * len(xs), xs, tuple(framework.describe_all(xs))
+        except TypeError:
+            pass  # The slow way says which one it is.
+    adopted = _each(interop.adopt, xs)
+    views = _each(lambda pair: pair[0].describe(pair[1]), adopted)
+    return tuple([pair[0] for pair in adopted]), [pair[1] for pair in adopted], tuple(views)
+
+
+def _out_arrays(
+    group: _Group, results: list[Any], outs: Sequence[Any], placements: Sequence[Any], both: bool
+) -> list[Any]:
+    """`results` are the group's. Unless they are known to fit, every one of `outs` is checked."""
+    framework = group.framework
+    known = None
+    if not framework.is_traced:
+        known = [q._placement for q in results if getattr(q, "_is_writable", False)]
+    if not framework.mutable or known != group.placements:
+
+        def check(out: Any, wanted: Sequence[Placement]) -> None:
+            for result, placement in zip(out if both else [out], wanted, strict=True):
+                outputs.result_arrays(result, placement)
+
+        _each(check, outs, placements)
+    return [array for result in results for array in result._arrays]
+
+
+def quantize_many(
+    xs: list[Any],
+    formats: list[Any],
+    axes: tuple[int, ...],
+    options: Options,
+    own_options: dict[str, list[Any]],
+    out: list[Any] | None,
+) -> list[Any]:
+    """`formats` has one entry, or one for each of xs as all `own_options` have.
+
+    Results are pairs if `axes` are BOTH.
+    """
+    if is_compiling() and must_leave(xs, formats, options, out):
+        return untraced(quantize_many, xs, formats, axes, options, own_options, out)
+    fresh: list[Any] = []
+    try:
+        return _quantize_many(xs, formats, axes, options, own_options, out, fresh)
+    except Exception:
+        unbind(fresh)
+        raise
+
+
+def _quantize_many(
+    given_xs: list[Any],
+    formats: list[Any],
+    axes: tuple[int, ...],
+    options: Options,
+    own_options: dict[str, list[Any]],
+    out: list[Any] | None,
+    fresh: list[Any],
+) -> list[Any]:
+    has_options, count, both = options.check(), len(given_xs), axes == BOTH
+    if not count:
+        return []
+    frameworks, xs, views = _describe(given_xs)
+    check_noop(options, frameworks[0], out)
+
+    def read(index: int) -> Any:
+        own = options
+        if own_options:
+            own = options.changed({name: values[index] for name, values in own_options.items()})
+        format, view = formats[index % len(formats)], View(*views[index])
+        return read_operands(own, format, frameworks[index], view, axes, index, fresh)
+
+    operands = [NO_OPERANDS]
+    if has_options or own_options or DelayedScaling in map(type, formats):
+        operands = _each(read, range(count))
+    outs = _each(outputs.kept_halves, out) if both and out else out
+    kept = [tuple([q.axis for q in halves]) for halves in outs] if both and outs else [axes]
+    groups, placements = _prepare(
+        frameworks[0],
+        frameworks,
+        views,
+        tuple(_each(plain_format, formats)),
+        tuple(kept),
+        (options.scale_layout,),
+        tuple([each.given for each in operands]),
+        (None,),
+        (options.batch_dims,),
+        (options.search,),
+    )
+
+    runs = []
+    for group in groups:
+        indices, targets = group.indices, None
+        if outs:
+            results = [q for n in indices for q in outs[n]] if both else [outs[n] for n in indices]
+            targets = _out_arrays(group, results, outs, placements, both)
+        if operands[0] is NO_OPERANDS:
+            inputs, numbers, is_skipped = [xs[n] for n in indices], [], False
+        else:
+            inputs = [array for n in indices for array in (xs[n], *operands[n].arrays)]
+            numbers = [number for n in indices for number in operands[n].numbers]
+            is_skipped = operands[indices[0]].is_skipped
+        if not is_skipped:
+            runs.append((group, inputs, targets, numbers))
+    for group, inputs, targets, _ in runs[1:]:
+        group.call.check(inputs, targets)
+
+    made: list[Any] = out or [None] * count
+    for group, inputs, targets, numbers in runs:
+        arrays = group.call.run(inputs, targets, numbers)
+        if out is None:
+            new: list[Any] = wrap(group.placements, arrays)
+            new = list(map(QuantizedPair._wrap, new[::2], new[1::2])) if both else new
+            for index, result in zip(group.indices, new, strict=True):
+                made[index] = result
+    return made

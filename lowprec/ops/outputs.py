@@ -1,0 +1,60 @@
+"""Checking `out=`: the caller's own arrays, which must fit before anything is written."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lowprec import interop
+from lowprec.arrays.pair import QuantizedPair
+from lowprec.arrays.quantized import Placement, QuantizedArray
+from lowprec.core.layout import Shape, View
+from lowprec.interop import Framework, device_label
+
+
+def check_mutable(framework: Framework) -> None:
+    if not framework.mutable:
+        raise TypeError(
+            "JAX arrays cannot be changed, so out= and noop= cannot be used with them. Use the "
+            "result; to reuse a scale, pass amax="
+        )
+
+
+def kept_halves(out: Any) -> list[QuantizedArray]:
+    if not isinstance(out, QuantizedPair):
+        raise TypeError(f"out is of type {type(out).__name__}; it must be a QuantizedPair")
+    return [half for half in out if half is not None]
+
+
+def result_arrays(out: Any, wanted: Placement) -> Sequence[Any]:
+    framework = wanted.framework
+    is_eager = framework.mutable and not framework.is_traced
+    if is_eager and getattr(out, "_placement", 0) == wanted and out._is_writable:
+        return out._arrays
+    check_mutable(framework)
+    if not isinstance(out, QuantizedArray):
+        raise TypeError(f"out is of type {type(out).__name__}; it must be a QuantizedArray")
+    if not out._is_writable:
+        raise ValueError(
+            "out was indexed or reshaped from a result, and holds a copy of a field or shares a "
+            "scale with other values, so writing it would leave that result wrong. Write whole "
+            "rows, whole matrices of the GEMM layout, or whole tensors of a stack"
+        )
+    if _plainly(out._placed()) != _plainly(wanted):
+        raise ValueError(f"out is {out._placed()}; it must be {wanted}")
+    return out._arrays
+
+
+def _plainly(q: Placement) -> tuple[Any, ...]:
+    """PyTorch 2.11's compiler cannot compare formats."""
+    return (*q.header.settings(), *q.shape, q.framework.name, q.device, q.stacked_dims)
+
+
+def plain_array(out: Any, shape: Shape, framework: Framework, device: int) -> tuple[Any, View]:
+    check_mutable(framework)
+    owner, array = interop.adopt(out, "out")
+    view = owner.describe(array)
+    if (owner.name, view.device, view.shape) != (framework.name, device, shape):
+        raise ValueError(
+            f"out is {tuple(view.shape)} in {owner.name} on {device_label(view.device)}; it must "
+            f"be {tuple(shape)} in {framework.name} on {device_label(device)}"
+        )
+    return array, view

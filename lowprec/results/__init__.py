@@ -1,1 +1,0 @@
-"""What a `QuantizedArray` is made of, and the work behind its methods, on bare fields."""

@@ -1,0 +1,169 @@
+"""Running a model one block at a time, with every batch through a block before any enters the next.
+
+What passes between blocks differs from model to model, so only its own `forward` can supply it.
+Each batch therefore gets a thread, which runs `forward` and waits wherever that calls a block. Only
+one thread runs at a time, and the caller's does all the arithmetic: any other that did would get a
+pool of CPU threads and a GPU workspace of its own.
+"""
+
+import threading
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import torch
+
+from lowprec.torch.calibration.precision import full_precision
+
+
+def layers_of(module: Any, prefix: str = "") -> Iterator[str]:
+    """The names of the members of its outermost lists of modules."""
+    for name, child in module.named_children():
+        if isinstance(module, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList):
+            yield prefix + name
+        else:
+            yield from layers_of(child, f"{prefix}{name}.")
+
+
+def block_of(name: str, blocks: Container[str]) -> str | None:
+    parts = name.split(".")
+    prefixes = (".".join(parts[:count]) for count in range(1, len(parts)))
+    return next((prefix for prefix in prefixes if prefix in blocks), None)
+
+
+class _Call(NamedTuple):
+    block: str | None  # None for one of PyTorch's functions, between blocks.
+    work: Callable[[], Any]
+
+
+class _Abandoned(BaseException):
+    """Unwinds a `forward` that is not to be finished, past any `except Exception` in it."""
+
+
+class _HandingOver(torch.overrides.TorchFunctionMode):
+    def __init__(self, thread: "_Pass") -> None:
+        super().__init__()
+        self._thread = thread
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        work = partial(function, *args, **(kwargs or {}))
+        # A property computes nothing, and the state of `vmap` belongs to its thread.
+        is_property = getattr(function, "__name__", "") == "__get__"
+        if is_property or torch._C._are_functorch_transforms_active():
+            return work()
+        return self._thread.hand_over(_Call(None, work))
+
+
+class _Pass(threading.Thread):
+    """One batch's way through the model."""
+
+    def __init__(self, forward: Callable[[], Any], around: Callable[[], Any]) -> None:
+        super().__init__(daemon=True)
+        self._forward, self._around = forward, around
+        self._calls: SimpleQueue[_Call | Exception | None] = SimpleQueue()
+        self._results: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+        self.waiting: _Call | None = None
+
+    def run(self) -> None:
+        try:
+            with torch.no_grad(), _HandingOver(self):
+                self._forward()
+        except Exception as error:
+            self._calls.put(error)
+        except _Abandoned:
+            pass
+        finally:
+            self._calls.put(None)
+
+    def hand_over(self, call: _Call) -> Any:
+        self._calls.put(call)
+        result, error = self._results.get()
+        if isinstance(error, _Abandoned):
+            self._results.put((None, error))  # For whatever is called as `forward` unwinds.
+        if error:
+            raise error
+        return result
+
+    def advance(self) -> None:
+        """Run the block that it waits at, if any, and on to the next."""
+        with torch.no_grad(), self._around():
+            call = self.waiting or self._calls.get()
+            while isinstance(call, _Call) and (call is self.waiting or call.block is None):
+                try:
+                    self._results.put((call.work(), None))
+                except Exception as error:  # `forward` may catch it.
+                    self._results.put((None, error))
+                call = self._calls.get()
+        if isinstance(call, Exception):
+            raise call
+        self.waiting = call
+
+    def abandon(self) -> None:
+        self._results.put((None, _Abandoned()))
+        self.join()
+
+
+class Lockstep:
+    def __init__(self, passes: list[_Pass], blocks: list[str]) -> None:
+        self._passes = passes
+        self._order = {block: place for place, block in enumerate(blocks)}
+
+    @property
+    def next_block(self) -> str | None:
+        """Where batches part ways, the earliest. None once every `forward` has returned."""
+        awaited = {each.waiting.block for each in self._passes if each.waiting}
+        return min(filter(None, awaited), key=self._order.__getitem__, default=None)
+
+    def run_next_block(self) -> int:
+        """Returns the number of batches that went through it."""
+        block = self.next_block
+        ready = [each for each in self._passes if each.waiting and each.waiting.block == block]
+        for each in ready:
+            each.advance()
+        return len(ready)
+
+
+@contextmanager
+def in_lockstep(
+    model: Any,
+    blocks: Container[str],
+    forwards: Iterable[Callable[[], Any]],
+    around: Callable[[int], AbstractContextManager[Any]] = nullcontext,
+) -> Iterator[Lockstep]:
+    """Make each call of the model, in full precision, as far as the first of the named blocks.
+
+    `around` is given a batch's number, and entered, for each stretch that the batch runs.
+    """
+    modules = model.named_modules(remove_duplicate=False)
+    named = {name: module for name, module in modules if name in blocks}
+    with full_precision(), ExitStack() as undo:
+        for name, module in named.items():
+            undo.enter_context(_handing_over(name, module))
+        passes = [_Pass(forward, partial(around, n)) for n, forward in enumerate(forwards)]
+        for each in passes:
+            each.start()
+            undo.callback(each.abandon)
+            each.advance()
+        yield Lockstep(passes, [*named])
+
+
+@contextmanager
+def _handing_over(name: str, block: Any) -> Iterator[None]:
+    original, was_patched = block.forward, "forward" in vars(block)
+
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        work, thread = partial(original, *arguments, **keywords), threading.current_thread()
+        return thread.hand_over(_Call(name, work)) if isinstance(thread, _Pass) else work()
+
+    block.forward = forward
+    try:
+        yield
+    finally:
+        if was_patched:
+            block.forward = original
+        else:
+            del block.forward

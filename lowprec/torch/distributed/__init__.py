@@ -1,0 +1,1 @@
+"""Quantized tensors across the ranks of a process group."""

@@ -1,0 +1,113 @@
+"""PyTorch's `DTensor`, whose shards are rounded where they lie. Importing this imports PyTorch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowprec.arrays.fields import Blocks
+from lowprec.arrays.placement import negative_axis
+from lowprec.arrays.state import DelayedScaling
+from lowprec.core.layout import contiguous_strides
+from lowprec.interop import is_compiling
+from lowprec.ops import engine
+from lowprec.ops.engine import Options
+from lowprec.ops.options import plain_format
+
+
+def arrived(tensor: Any) -> Tensor:
+    """The plain tensor in a collective's result, which may have been on its way."""
+    return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+
+
+def largest_among(amax: Tensor, groups: Sequence[str]) -> Tensor:
+    """Over the ranks of each named process group in turn, entry by entry."""
+    # A maximum may drop a NaN, so it travels as infinity, and infinity as a number beyond float32.
+    # Comparing bits would be shorter, but Inductor loses a collective's result through such a view.
+    largest = amax.double().nan_to_num(nan=math.inf, posinf=1e300)
+    collectives = torch.ops._c10d_functional
+    for group in groups:
+        largest = collectives.wait_tensor(collectives.all_reduce(largest, "max", group))
+    return largest.masked_fill(largest == math.inf, math.nan).float()
+
+
+def groups_of(mesh: Any, dims: Sequence[int]) -> tuple[str, ...]:
+    return tuple([mesh.get_group(dim).group_name for dim in dims])
+
+
+def from_shard(local: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[Any]) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    strides = contiguous_strides(tuple(shape))
+    return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)
+
+
+def _whole_blocks(x: Any, grains: list[int]) -> list[Any]:
+    """The placements of x, but replicated wherever a shard would cut a block.
+
+    `grains` has the size of a block along each dimension, or 0 for all of it.
+    """
+    from torch.distributed.tensor import Replicate, Shard
+
+    placements: list[Any] = []
+    for index, placement in enumerate(x.placements):
+        is_whole = type(placement) is Shard
+        if is_whole and (grain := grains[placement.dim]) != 1:
+            chunk = -(-x.shape[placement.dim] // x.device_mesh.size(index))
+            is_whole = grain != 0 and chunk % grain == 0 and placement not in placements
+        placements.append(placement if is_whole else Replicate())
+    # A strided shard and the shards after it say together where a rank's values lie.
+    known = [
+        type(each) is Shard or each.is_replicate() or each.is_partial() for each in x.placements
+    ]
+    return placements if all(known) else [Replicate() for _ in placements]
+
+
+def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) -> Any:
+    """The values of rounding the whole tensor, placed as x is."""
+    if not hasattr(x, "placements"):
+        if is_compiling():
+            return engine.fake_quantize(x, format, axis, options, out)
+        return engine.fake_quantize(_Arrived.apply(x), format, axis, options, out)
+    from torch.distributed.tensor import Replicate
+
+    options.check()
+    others = {"out": out, "scale": options.scale, "offset": options.offset, "noop": options.noop}
+    for name, value in others.items():
+        if value is not None:
+            raise TypeError(f"{name} is given with a DTensor; drop it, or pass x.to_local()")
+    blocks = Blocks.of(plain_format(format))
+    has_amax = blocks.tensor_wide_field is not None
+    axis, mesh = negative_axis(axis, tuple(x.shape)), x.device_mesh
+    grains = [1] * x.ndim
+    if blocks.rows > 1 and x.ndim > 1 and axis >= -2:
+        grains[-3 - axis] = blocks.rows
+    grains[axis] = (blocks.span or 0) if options.importance is None else 0
+    # Noise follows the position in the whole tensor, and these scales cover more than a shard.
+    is_stacked = has_amax and options.batch_dims > 0
+    if options.seed is not None or isinstance(format, DelayedScaling) or is_stacked:
+        grains = [0] * x.ndim
+    placements = _whole_blocks(x, grains)
+    local = x.redistribute(mesh, placements).to_local()
+    groups = groups_of(mesh, [n for n, each in enumerate(placements) if each.is_shard()])
+    if hasattr(options.amax, "placements"):
+        options.amax = arrived(options.amax.detach().full_tensor())
+    elif has_amax and groups and options.amax is None:
+        own = engine.amax(arrived(local.detach()).movedim(axis, -1), blocks.hadamard or None)
+        options.amax = largest_among(own, groups)
+    rounded = from_shard(
+        fake_quantize(local, format, axis, options, None), mesh, placements, x.shape
+    )
+    return rounded.redistribute(mesh, [Replicate() if p.is_partial() else p for p in x.placements])
+
+
+class _Arrived(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return arrived(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient

@@ -1,0 +1,211 @@
+"""Writing a packed model through `convert`'s writer, with the codes that it holds."""
+
+import copy
+import importlib
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from lowprec import interop
+from lowprec.checkpoints import configs, experts
+from lowprec.checkpoints.api import SHARD_SIZE, byte_count
+from lowprec.checkpoints.devices import Cpu
+from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
+from lowprec.checkpoints.families import family_of
+from lowprec.checkpoints.notices import warn
+from lowprec.checkpoints.planning.conversion import plan_unchanged
+from lowprec.checkpoints.planning.steps import Stage
+from lowprec.checkpoints.reading.locate import Location, fetch, read_config
+from lowprec.checkpoints.reading.model import Model, open_model
+from lowprec.checkpoints.weight import Weight, assembled
+from lowprec.checkpoints.writing import replacement
+from lowprec.checkpoints.writing.output import Output
+from lowprec.core.arguments import check_choice, check_flag
+from lowprec.files.manifest import Record
+from lowprec.torch.arguments import check_model
+from lowprec.torch.serving.choosing import described, dtype_name, model_dtype
+from lowprec.torch.serving.kinds import unwrapped
+from lowprec.torch.serving.modules import Packed
+from lowprec.torch.serving.weights import PackedWeight
+
+
+def save_pretrained(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    target: str = DEFAULT_TARGET,
+    loader: str | None = None,
+    max_shard_size: int | str = SHARD_SIZE,
+    force: bool = False,
+) -> None:
+    """Write a checkpoint with exactly the codes that the model holds, or raise and write nothing.
+
+    `target` is that of `lowprec convert`; "lowprec" holds any format. With `loader`, the output
+    need only be right there. A quantized checkpoint that is already in the folder is replaced in
+    one step, and a dense one only with `force`. A tokenizer that was saved there stays.
+    """
+    check_model(model)
+    check_choice("target", target, TARGETS)
+    check_flag("force", force)
+    if not force and _holds_dense_weights(Path(folder)):
+        raise ValueError(
+            f"{os.fspath(folder)} holds a dense checkpoint; save to another folder, or pass "
+            "force=True to replace it"
+        )
+    model = unwrapped(model)
+    shard_bytes, state = byte_count(str(max_shard_size)), _state_of(model)
+    dtype = model_dtype(state.values())
+    with tempfile.TemporaryDirectory() as temporary:
+        config = _write_configs(model, dtype, Path(temporary))
+        weights = _weights(_as_published(model, state) if config else state, config)
+        source = Model(Location([], Path(temporary), {}), config, weights, dtype, [])
+        conversion = plan_unchanged(source, target, loader)
+        origin = _origin(model)
+        output = Output(conversion, Path(folder), force=True, keeps_tokenizer=True, origin=origin)
+        output.write([Stage(conversion.steps, {})], Cpu(), shard_bytes, lambda count: None)
+    warn([*conversion.warnings, *output.warnings])
+
+
+def _holds_dense_weights(path: Path) -> bool:
+    if not (path.is_file() or replacement.checkpoint_in(path)):
+        return False
+    try:
+        return not any(weight.format for weight in open_model(os.fspath(path)).weights)
+    except (OSError, ValueError):  # It is damaged, or quantized in a way that is not read.
+        return path.is_file() or not configs.quantization(read_config(path))
+
+
+def _origin(model: Any) -> Path | None:
+    """The folder that it was loaded from, if that is still to be found on this machine."""
+    name = getattr(model, "name_or_path", None)
+    try:
+        return fetch(str(name), local_files_only=True) if name else None
+    except (OSError, ImportError):
+        return None
+
+
+def _state_of(model: Any) -> dict[str, Tensor]:
+    """The dense model's state dict, with each tied weight once."""
+    state = model.state_dict()
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        if hasattr(module, "base_layer"):
+            raise ValueError(
+                f"{path} has an adapter, which a checkpoint cannot hold; save the adapter by "
+                "itself, and unload it"
+            )
+        if getattr(module, "layers_are_rescaled", False) and module.config.rescale_every > 0:
+            raise ValueError(
+                "RWKV has divided its weights in order to run, and would do so again once loaded; "
+                "load the dense model with rescale_every=0, and quantize that"
+            )
+        if isinstance(module, Packed):
+            for name in module.state_names():
+                del state[prefix + name]
+            state |= {prefix + name: weight for name, weight in module.packed_weights().items()}
+    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
+    for name, first in (getattr(model, "all_tied_weights_keys", None) or {}).items():
+        if name in state and first in state and _is_same(state[name], state[first]):
+            del state[name]
+    if absent := [name for name, tensor in state.items() if tensor.is_meta]:
+        raise ValueError(f"{absent[0]} is on the meta device, so it has no values to save")
+    return state
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return not isinstance(a, PackedWeight) and a.data_ptr() == b.data_ptr()
+
+
+def _write_configs(model: Any, dtype: str, folder: Path) -> dict[str, Any]:
+    """Those of a transformers model. Any but the one returned are then copied as companions."""
+    if not hasattr(getattr(model, "config", None), "save_pretrained"):
+        return {}
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for level in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if level is not None:
+            level.dtype = dtype
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    return read_config(folder)
+
+
+def _as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Named and arranged as the model's own checkpoints, unless that would unpack a weight.
+
+    transformers also reads a model's state dict as it is.
+    """
+    loading: Any = importlib.import_module("transformers.core_model_loading")
+    try:
+        published = loading.revert_weight_conversion(model, dict(state))
+    except AttributeError:  # Some conversions look a weight up among the parameters.
+        return state
+    is_kept = _packed_values(published) == _packed_values(state)
+    return published if is_kept and all(map(_can_write, published, published.values())) else state
+
+
+def _can_write(name: str, tensor: Tensor) -> bool:
+    if not isinstance(tensor, PackedWeight):
+        return True
+    return experts.is_fused(described(name, tensor)) if tensor.ndim == 3 else len(tensor.parts) == 1
+
+
+def _packed_values(state: dict[str, Tensor]) -> int:
+    return sum(tensor.numel() for tensor in state.values() if isinstance(tensor, PackedWeight))
+
+
+class _Held(NamedTuple):
+    """A tensor that is read as one in a file is, when its turn comes."""
+
+    tensor: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes
+
+    def slab(self, index: int) -> "_Held":
+        return _Held(self.tensor[index : index + 1])
+
+    def read(self, empty: Any = None) -> np.ndarray:
+        return interop.convert(self.tensor.detach().contiguous(), "numpy", None)
+
+
+def _weights(state: dict[str, Tensor], config: dict[str, Any]) -> list[Weight]:
+    """Experts whose gate and up cannot be one result are written as a matrix each."""
+    outlines = [*map(described, state, state.values())]
+    stacks = experts.stacks(outlines, family_of(config).experts)
+    in_parts = [w for w in outlines if len(getattr(state[w.name], "parts", ())) > 1]
+    apart, weights = set(map(experts.module_of, in_parts)), list[Weight]()
+    for name, tensor in state.items():
+        if (stack := stacks.get(name)) and experts.module_of(stack.weight) in apart:
+            oriented = tensor.mT if stack.is_transposed else tensor
+            sides = oriented.chunk(len(stack.projections), 1)
+            matrices = (side[index] for index in range(len(tensor)) for side in sides)
+            weights += map(_weight, stack.split_names(), matrices)
+        else:
+            weights.append(_weight(name, tensor))
+    return weights
+
+
+def _weight(name: str, tensor: Tensor) -> Weight:
+    shape, dtype = tuple(tensor.shape), dtype_name(tensor)
+    if not isinstance(tensor, PackedWeight):
+        return Weight(name, shape, dtype, None, {"data": _Held(tensor)}, lambda data: data)
+    q, *others = tensor.parts
+    if others:
+        raise ValueError(
+            f"{name} is joined from weights with scales of their own, so it cannot be saved"
+        )
+    held = dict(zip(q._header.names, map(_Held, q._arrays), strict=True))
+    record = Record(q.format, shape, dtype, q.axis, q.scale_layout)
+    return Weight(name, shape, dtype, q.format, held, partial(assembled, record), axis=q.axis)

@@ -1,0 +1,1 @@
+"""Training in low precision: `Linear`, its state, and converting a model's layers to it."""

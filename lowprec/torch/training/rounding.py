@@ -1,0 +1,92 @@
+"""Rounding a weight in training exactly as `quantize_model` will."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowprec.arrays.fields import Blocks
+from lowprec.ops import amax, fake_quantize
+from lowprec.torch.distributed.dtensors import arrived, largest_among
+from lowprec.torch.training.parallel import mesh_groups
+
+
+@dataclasses.dataclass(eq=False)
+class Rounding:
+    """Of one weight. Formats are names, which is how they cross into a compiled graph."""
+
+    formats: dict[torch.dtype, str]  # By the weight's dtype, which integers' scales follow.
+    dtype: torch.dtype  # The weight's, when this was made.
+    axis: int = -1
+    batch_dims: int = 0
+    pieces: int = 1  # Side by side, and each rounded alone.
+    fellows: tuple[Any, ...] = ()  # The other layers that share its amax.
+    last_dtype: torch.dtype | None = None  # A compiled graph leaves no such trace.
+
+    def __call__(self, weight: Tensor, is_lent: bool = False) -> Tensor:
+        """`is_lent`: the weight may be FSDP's copy, in another dtype than the one that is kept."""
+        if not torch.compiler.is_compiling():
+            self.last_dtype = weight.dtype
+        if is_lent and weight.dtype != self.dtype:
+            _warn_of_copies(str(weight.dtype))
+        format, side = self.formats[weight.dtype], -3 - self.axis
+        options: Any = {"axis": self.axis, "batch_dims": self.batch_dims}
+        if self.fellows:
+            weights = [weight, *[fellow.weight for fellow in self.fellows]]
+            amaxes = [self._amax(each, weight, Blocks.of(format).hadamard) for each in weights]
+            options["amax"] = torch.stack(amaxes).amax()
+        if self.pieces == 1:
+            return fake_quantize(weight, format, **options)
+        pieces = weight.chunk(self.pieces, side)
+        return torch.cat([fake_quantize(piece, format, **options) for piece in pieces], side)
+
+    def _amax(self, weight: Any, own: Tensor, run: int) -> Tensor:
+        """Of a fellow's whole weight, as that layer will see it."""
+        weight, groups = weight.detach(), mesh_groups(weight)
+        if hasattr(weight, "placements"):
+            # A shard may cut a rotated run.
+            weight, groups = (weight.full_tensor(), ()) if run else (weight.to_local(), groups)
+            if not hasattr(own, "placements"):  # FSDP has yet to gather it, and to cast it.
+                weight = weight.to(own.dtype)
+        found = amax(arrived(weight).swapaxes(self.axis, -1), hadamard=run or None)
+        return (largest_among(found, groups) if groups else found).to(own.device)
+
+
+@torch.compiler.assume_constant_result  # So that it warns while a graph is traced.
+def _warn_of_copies(dtype: str) -> None:
+    warnings.warn(
+        f"training rounds {dtype} copies of the weights, as under FSDP's mixed precision; to "
+        f"serve what was trained, cast the model to {dtype} before quantize_model",
+        stacklevel=1,
+    )
+
+
+class Rounded(nn.Module):
+    """Mixed into the class of a module, other than `Linear`, whose weights are rounded."""
+
+    _roundings: dict[str, Rounding]
+    dense_class: Any
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        """The module's own, so experts keep the implementation that their config names."""
+        weights = {}
+        for name, rounding in self._roundings.items():
+            weight = getattr(self, name)
+            weights[name] = weight if weight.is_meta else rounding(weight)
+        return self.dense_class.forward(_WithWeights(self, weights), *arguments, **keywords)
+
+    def extra_repr(self) -> str:
+        formats = [f"{name}={own.formats[own.dtype]}" for name, own in self._roundings.items()]
+        return ", ".join(filter(None, [super().extra_repr(), *formats]))
+
+
+class _WithWeights:
+    """A module with other weights. A graph or another thread forbids putting them in it."""
+
+    def __init__(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
+        self._module, self._weights = module, weights
+
+    def __getattr__(self, name: str) -> Any:
+        return self._weights[name] if name in self._weights else getattr(self._module, name)

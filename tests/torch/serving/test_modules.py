@@ -1,0 +1,248 @@
+"""Packed modules behave as modules."""
+
+import copy
+import io
+import pickle
+
+import pytest
+
+import lowprec as lp
+
+torch = pytest.importorskip("torch")
+
+from torch import nn
+from torch_helpers import assert_same, on_each_device, randn, relative_error
+
+import lowprec.torch as lpt
+
+FORMATS = ["int4-asym", "nvfp4", "fp8", "mxfp4-had32", "nf4"]
+
+
+class Doubling(nn.Linear):
+    def forward(self, input):
+        return 2 * super().forward(input)
+
+
+def network(device="cpu", dtype=torch.float32, seed=0):
+    torch.manual_seed(seed)
+    layers = nn.Linear(160, 96), nn.GELU(), Doubling(96, 70), nn.Linear(70, 33, bias=False)
+    return nn.Sequential(*layers).to(device, dtype)
+
+
+def dequantized(packed):
+    dense = network(packed[0].weight.device, packed[0].weight.dtype)
+    with torch.no_grad():
+        for name, parameter in dense.named_parameters():
+            index, leaf = name.split(".")
+            parameter.copy_(getattr(packed[int(index)], leaf))
+    return dense
+
+
+@on_each_device
+@pytest.mark.parametrize("format", FORMATS)
+def test_outputs_and_gradients_are_those_of_the_dequantized_weights(format, device):
+    packed = lpt.quantize_model(network(device), format)
+    assert [name for name, _ in packed.named_parameters()] == ["0.bias", "2.bias"]
+    assert isinstance(packed[0], lpt.QuantizedLinear) and isinstance(packed[2], Doubling)
+    results = []
+    for model in (packed, dequantized(packed)):
+        x = randn(2, 5, 160, device=device).requires_grad_()
+        (y := model(x)).backward(randn(2, 5, 33, device=device, seed=1))
+        results.append([y, x.grad, model[0].bias.grad, model[2].bias.grad])
+    assert max(map(relative_error, *results)) < 1e-5
+
+
+@on_each_device
+@torch.no_grad()
+def test_each_call_follows_its_own_arguments(device):
+    layer = lpt.QuantizedLinear(64, 64, device=device, dtype=torch.bfloat16)
+    x = randn(64, 64, device=device, dtype=torch.bfloat16)
+    for change in (None, None, "bias", "weight"):
+        if change == "bias":
+            layer.bias = None
+        elif change:
+            layer.weight = lp.quantize(randn(64, 64, seed=3), "mxfp8")
+        for each in (x, x, x.T, x[:3], x[:3].float(), x[0], x[:0], x[1:4], x[None]):
+            assert_same(layer(each), lp.matmul(each, layer.weight.quantized.T, bias=layer.bias))
+    with pytest.raises(ValueError, match=r"\(64, 8\)"):
+        layer(x[:, :8])
+    layer.weight_scale.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="freed or shrunk"):
+        layer(x)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_state_dict_fills_a_model_in_memory_or_on_the_meta_device(format):
+    source, x = lpt.quantize_model(network(), format), randn(3, 160)
+    torch.save(source.state_dict(), file := io.BytesIO())
+    state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    other = lpt.quantize_model(network(seed=1), format)
+    assert not torch.equal(other(x), source(x))
+    assigned, emptied = (lpt.quantize_model(network("meta"), format) for _ in range(2))
+    assert assigned[0](x.to("meta")).shape == (3, 96)
+    assigned.load_state_dict(state, assign=True)
+    for model in (other, emptied.to_empty(device="cpu")):
+        model.load_state_dict(state)
+    assert_same([model(x) for model in (other, assigned, emptied)], [source(x)] * 3)
+
+
+def test_a_state_dict_of_a_format_that_looks_alike_is_refused():
+    one, other = (lpt.QuantizedLinear(64, 8, format=name) for name in ("int4-g64", "nf4"))
+    before = copy.deepcopy(other.state_dict())
+    with pytest.raises(RuntimeError, match=r"weight is nf4.*saved as int4-g64"):
+        other.load_state_dict(one.state_dict())
+    assert_same(other.state_dict().values(), before.values())
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_state_dict_that_cannot_replace_a_whole_weight_is_refused(strict, assign):
+    model, other = (lpt.quantize_model(network(seed=seed), "nvfp4") for seed in (0, 1))
+    before, whole = copy.deepcopy(model.state_dict()), other.state_dict()
+    unnamed = {name: x for name, x in whole.items() if "format" not in name}
+    for state, message in [
+        (network(seed=1).state_dict(), r"(?s)0.weight is packed.*2.weight is.*3.weight is"),
+        ({name: x for name, x in whole.items() if "scale" not in name}, "has weight_data$"),
+        ({"2.weight_scale": whole["2.weight_scale"]}, "has weight_scale$"),
+        ({name: x.half() for name, x in whole.items()}, "needs weight_data as torch.uint8"),
+        (unnamed | {f"{n}.weight_offset": torch.ones(1) for n in "023"}, "weight_offset$"),
+    ]:
+        with pytest.raises(RuntimeError, match=f"(?m){message}"):
+            model.load_state_dict(state, strict=strict, assign=assign)
+        assert_same(model.state_dict().values(), before.values())
+
+
+def test_a_state_dict_may_leave_packed_weights_out():
+    model, other = (lpt.quantize_model(network(seed=seed), "nvfp4") for seed in (0, 1))
+    state = {"0.bias": other[0].bias} | other[3].state_dict(prefix="3.")
+    wanted = copy.deepcopy(model.state_dict()) | state
+    assert not model.load_state_dict(state, strict=False).unexpected_keys
+    assert_same(model.state_dict().values(), wanted.values())
+
+
+@on_each_device
+@pytest.mark.parametrize("format", FORMATS)
+def test_moving_and_casting_leave_codes_and_scales_alone(format, device):
+    model, x = lpt.quantize_model(network(), format), randn(3, 160)
+    wanted, fields = model(x), [buffer.clone() for buffer in model.buffers()]
+    for move in (
+        lambda: model.to(device, torch.bfloat16),
+        model.half,
+        lambda: model.type(torch.float64),
+    ):
+        dtype = move()[0].bias.dtype
+        assert_same(model.buffers(), fields)
+        assert model[0].weight.dtype == model[2].weight.dtype == dtype
+        assert {buffer.device.type for buffer in model.buffers()} == {device}
+        assert relative_error(model(x.to(device, dtype)).cpu(), wanted) < 0.03
+
+
+def test_copies_and_pickles_own_their_codes():
+    model, x = lpt.quantize_model(network(), "nvfp4"), randn(3, 160)
+    with torch.no_grad():
+        wanted = model(x)
+        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+        model.load_state_dict(lpt.quantize_model(network(seed=1), "nvfp4").state_dict())
+        assert_same([each(x) for each in copies], [wanted] * 2)
+        assert not torch.equal(model(x), wanted)
+
+
+def test_a_packed_weight_is_read_like_a_tensor_and_never_changed():
+    layer = lpt.QuantizedLinear(64, 48, format="mxfp4")
+    weight, values = layer.weight, layer.weight.quantized.dequantize()
+    assert_same(
+        [weight + 0, weight[5], weight.T[3:9], weight.dequantize()],
+        [values, values[5], values.T[3:9], values],
+    )
+    assert_same(weight @ values.T, values @ values.T)
+    assert weight[2, :3].tolist() == values[2, :3].tolist()
+    changes = [
+        lambda: weight.add_(1),
+        lambda: weight.data.zero_(),
+        lambda: weight[0].zero_(),
+        lambda: weight.view(-1)[:8].mul_(2),
+        lambda: weight[0].__setitem__(0, 5),
+        lambda: weight.T.copy_(values.T),
+        lambda: nn.init.normal_(weight),
+        lambda: torch.neg(values, out=weight),
+        lambda: weight.__setitem__(0, 0),
+        lambda: setattr(weight, "data", values),
+        lambda: setattr(layer, "weight", nn.Parameter(values)),
+    ]
+    for change in changes:
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            change()
+    with pytest.raises(ValueError, match=r"weight is \(48, 64\)"):
+        layer.weight = lp.quantize(values.T, "int8")
+    layer.reset_parameters()
+    assert "weight=mxfp4" in repr(layer) and not torch.equal(layer.weight, values)
+
+
+@on_each_device
+def test_autocast_sets_the_dtype(device):
+    model, x = lpt.quantize_model(network(device), "int8"), randn(3, 160, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        y = model(x)
+    assert y.dtype == torch.bfloat16 and relative_error(y, model(x)) < 0.03
+
+
+@on_each_device
+def test_it_compiles_whole_and_exports(device):
+    torch.compiler.reset()
+    model = lpt.quantize_model(network(device), "nvfp4")
+    compiled = torch.compile(
+        model, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor"
+    )
+    for rows in (3, 7):
+        x = randn(rows, 160, device=device).requires_grad_()
+        got, wanted = (
+            (y := each(x), *torch.autograd.grad(y.sum(), x)) for each in (compiled, model)
+        )
+        assert max(map(relative_error, got, wanted)) < 1e-5
+    assert relative_error(torch.export.export(model, (x,)).module()(x), model(x)) < 1e-5
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_cuda_graph_follows_new_inputs_and_loaded_codes():
+    model, other = (lpt.quantize_model(network("cuda", torch.bfloat16, n), "int4") for n in (0, 1))
+    x, graph = randn(3, 160, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+    model(x)
+    with torch.cuda.graph(graph):
+        y = model(x)
+    x.neg_()
+    model.load_state_dict(other.state_dict())
+    graph.replay()
+    assert_same(y, other(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("skip", [(), "out_proj", "re:.*linear", "layers.0", "re:.*(0|out_proj)"])
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_pytorchs_own_encoder_computes_with_the_packed_values(skip, has_gradients):
+    """Without gradients it has a fused path, and makes nested tensors of a padded batch."""
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True)
+    dense, x = nn.TransformerEncoder(layer, 2).eval(), randn(2, 5, 64) / 8
+    packed = lpt.quantize_model(copy.deepcopy(dense), "int4-g32", skip=skip)
+    values = {
+        f"{n}.weight": m.weight + 0 for n, m in packed.named_modules() if hasattr(m, "_packs")
+    }
+    assert values and not dense.load_state_dict(values, strict=False).unexpected_keys
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.set_grad_enabled(has_gradients):
+        for mask in (None, padding):
+            got, wanted = (m(x, src_key_padding_mask=mask)[~padding] for m in (packed, dense))
+            assert relative_error(got, wanted) < 1e-5
+
+
+def test_a_weight_that_was_pickled_with_a_pack_still_multiplies():
+    packs = (
+        b"\x80\x02}Vweight\nclowprec.torch.models.modules\n_Pack\n"
+        b"Vweight_data,weight_scale 160 int4 float32 -2 compact\n\x89ctorch\nfloat32\n\x87\x81s."
+    )
+    layer, x = lpt.QuantizedLinear(160, 96), randn(3, 160)
+    wanted = layer(x), layer.weight.dequantize()
+    layer._packs = pickle.loads(packs)
+    layer = pickle.loads(pickle.dumps(layer, protocol=1))
+    assert_same([layer(x), layer.weight.dequantize()], wanted)
