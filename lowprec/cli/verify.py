@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from lowprec.checkpoints.notices import needing
-from lowprec.checkpoints.verification import LARGEST_KL, PACKAGES, verify
 from lowprec.cli.terminal import Report, say, show_table
 
 _NAMES_SHOWN = 3
@@ -18,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-kl",
         type=_limit,
-        default=LARGEST_KL,
+        default=1.0,
         metavar="NATS",
         help="fail above this mean KL divergence (default: %(default)s)",
     )
@@ -35,13 +34,10 @@ def _limit(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    load = None
-    if arguments.packed:
-        with needing("verify", PACKAGES):
-            from lowprec.torch import from_pretrained
-        load = from_pretrained
+    with needing("verify", "torch transformers compressed-tensors accelerate"):
+        from lowprec.torch.hf.verification import verify
     models = arguments.original, arguments.converted
-    return verify(*models, arguments.text, arguments.device, arguments.max_kl, load)
+    return verify(*models, arguments.text, arguments.device, arguments.max_kl, arguments.packed)
 
 
 def show(report: Report) -> None:

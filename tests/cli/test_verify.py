@@ -21,7 +21,7 @@ from checkpoint_helpers import (
     write_model,
 )
 
-from lowprec.checkpoints.verification import patterns
+from lowprec.checkpoints import verification
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -169,7 +169,7 @@ def test_a_lost_tokenizer_fails(llama, tmp_path):
 
 @pytest.mark.parametrize("key", ["targets", "ignore", "modules_to_not_convert"])
 def test_a_pattern_that_transformers_would_hang_on_is_refused(llama, tmp_path, monkeypatch, key):
-    monkeypatch.setattr(patterns, "_SECONDS", 0.5)
+    monkeypatch.setattr(verification, "_SECONDS", 0.5)
     report("convert", llama, tmp_path / "out", "--format", "int8")
     config = read_config(tmp_path / "out")
     settings = config["quantization_config"]

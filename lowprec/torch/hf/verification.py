@@ -1,22 +1,19 @@
-"""Whether transformers makes of a converted model something close to the original."""
+"""Running a model and its conversion with transformers, and measuring how far apart they are."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lowprec.checkpoints import configs
 from lowprec.checkpoints.devices import gpu_ordinal
-from lowprec.checkpoints.notices import needing
-from lowprec.checkpoints.reading.locate import CONFIG, locate, read_config
 from lowprec.checkpoints.text import BUILT_IN, read_text
-from lowprec.checkpoints.verification.patterns import check_patterns
-from lowprec.files.documents import blaming
+from lowprec.checkpoints.verification import loadable_folder
+from lowprec.torch.hf import running
+from lowprec.torch.hf.building import Failure
+from lowprec.torch.hf.loading import from_pretrained
 
-PACKAGES = "torch transformers compressed-tensors accelerate"
-LARGEST_KL = 1.0
 # A model with small logits has a small KL divergence from any other, so relative errors count too.
 # Unrelated values are off by √2 and zeros by 1; 4-bit weights by 0.1 to 0.3.
 _LARGEST_OUTPUT_ERROR = 0.8
@@ -30,18 +27,16 @@ def verify(
     text_file: Path | None,
     device_name: str,
     largest_kl: float,
-    load_packed: Callable[..., Any] | None = None,
+    is_packed: bool,
 ) -> dict[str, Any]:
-    """One model is in memory at a time. `failures` in the result is empty if all is well.
+    """The report of `lowprec verify`, whose `failures` is empty if all is well.
 
-    `load_packed` loads both in place of transformers' own `from_pretrained`.
+    One model is in memory at a time. With `is_packed`, lowprec's `from_pretrained` loads both.
     """
     ordinal, text = gpu_ordinal(device_name), read_text(text_file) if text_file else BUILT_IN
-    with needing("verify", PACKAGES):
-        from lowprec.torch.hf import running
-        from lowprec.torch.hf.building import Failure
     device = running.choose_device(device_name, ordinal)
-    folders = [_folder(each, load_packed is not None) for each in (original, converted)]
+    folders = [loadable_folder(each, is_packed) for each in (original, converted)]
+    load_packed = from_pretrained if is_packed else None
     try:
         before = running.Loaded(folders[0], device, load_packed)
         batches, notes = running.batches_for(before, folders, text)
@@ -99,24 +94,8 @@ def verify(
     return report | {"failures": failures}
 
 
-def _folder(model: str, is_packed: bool) -> Path:
-    location = locate(model)
-    folder = location.folder
-    if folder is None or not (folder / CONFIG).exists():
-        raise ValueError(f"{model} has no {CONFIG}, which transformers needs")
-    if Path(model).is_file() and location.shards != locate(str(folder)).shards:
-        raise ValueError(f"transformers would read other weights than {model}; give its folder")
-    settings = configs.quantization(read_config(folder))
-    if settings.get("quant_method") == "lowprec" and not is_packed:
-        raise ValueError(f"transformers does not read the lowprec target of {model}; add --packed")
-    if not is_packed:
-        with blaming(folder / CONFIG):
-            check_patterns(settings, location.shards)
-    return folder
-
-
 def _new_names(found: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Less those of modules that the original has the same trouble with, such as unused heads."""
+    """The `found` weights, except in modules that `known` names too, such as unused heads."""
 
     def module(name: str) -> str:
         return re.sub(r"(?<=experts)\..*|\.[^.]*$", "", name, count=1)
@@ -138,7 +117,7 @@ def _weight_figures(got: dict[str, np.ndarray], wanted: dict[str, np.ndarray]) -
 def _output_figures(
     got: Sequence[np.ndarray], wanted: Sequence[np.ndarray], are_logits: bool
 ) -> dict[str, Any]:
-    """Each array has a row for each token."""
+    """The differences between two models' outputs, which have a row for each token."""
     sums = np.zeros(4)
     for ours, theirs in zip(got, wanted, strict=True):
         x, y = theirs.astype(np.float64), ours.astype(np.float64)
