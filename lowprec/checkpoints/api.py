@@ -133,7 +133,7 @@ def run(
             for step in steps
             if not step.skipped and step.storage != conversion.format
         },
-        "skipped": {step.weight.name: step.skipped for step in steps if step.skipped},
+        "skipped": {step.weight.name: step.skipped.text() for step in steps if step.skipped},
         "notes": [note for part in parts for note in part.notes],
         "warnings": [warning for part in parts for warning in part.warnings],
     }

@@ -9,6 +9,7 @@ from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.dialects.parts import EXPONENTS, take
 from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
 from lowprec.checkpoints.families import Family
+from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core.layout import Field
 from lowprec.files.container import Stored
@@ -55,13 +56,13 @@ class GptOss(Target):
         return "bfloat16"
 
     @classmethod
-    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> str | None:
+    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> Reason | None:
         if family.own_target != "gpt-oss":
             raise Unheld(
                 f"the gpt-oss target is for gpt_oss models, not {family.name}",
                 "use --target compressed-tensors",
             )
-        return None if is_stack else "not an expert"
+        return None if is_stack else Reason("not an expert")
 
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         scale = record.plan.scale

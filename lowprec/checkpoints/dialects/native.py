@@ -5,6 +5,7 @@ from typing import Any
 
 from lowprec.checkpoints.dialects.target import Contents, Target
 from lowprec.checkpoints.families import Family
+from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field, Shape
 from lowprec.files import manifest
@@ -23,7 +24,7 @@ class Native(Target):
             raise ValueError("the lowprec target holds weights only; drop --activations")
 
     @classmethod
-    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> str | None:
+    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> Reason | None:
         return None
 
     def fits(self, shape: Shape) -> bool:

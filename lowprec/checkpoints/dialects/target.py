@@ -11,12 +11,11 @@ from lowprec.checkpoints import experts, names
 from lowprec.checkpoints.dialects import patterns
 from lowprec.checkpoints.families import SERVED_AS, Family
 from lowprec.checkpoints.planning.loaders import LOADERS
+from lowprec.checkpoints.reasons import FUSED_EXPERTS, Reason
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field, Shape
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
-
-FUSED_EXPERTS = "fused experts"
 
 
 class Unheld(ValueError):
@@ -36,7 +35,7 @@ class Contents(NamedTuple):
     family: Family
     quantized: dict["Target", list[Weight]]  # The commonest kind outside the experts is first.
     dense: list[Weight]
-    asked: dict[str, str]  # Quantized weights that are dense by default, each with the reason.
+    asked: dict[str, Reason]  # Quantized weights that are dense by default, each with the reason.
     keeps_codes: bool  # Whether each weight is written as it is.
 
     @property
@@ -134,7 +133,7 @@ class Target(ABC):
         return self.is_dynamic and self.calibrates_activations(self.format)
 
     @classmethod
-    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> str | None:
+    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> Reason | None:
         """Why it cannot hold a weight quantized. `is_stack`: its experts' layout is known."""
         can_split = is_stack and family.experts and family.experts.split
         return FUSED_EXPERTS if experts.is_fused(weight) and not can_split else None

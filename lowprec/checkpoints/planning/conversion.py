@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from lowprec.checkpoints import configs, experts, families, names
+from lowprec.checkpoints import configs, experts, families, names, reasons
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
-from lowprec.checkpoints.dialects.target import FUSED_EXPERTS, Contents, Target, Unheld
+from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
 from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.planning import loaders, selection, steps
 from lowprec.checkpoints.planning.loaders import Finding, transformers, vllm
@@ -16,10 +16,11 @@ from lowprec.checkpoints.planning.selection import Default, Selection
 from lowprec.checkpoints.planning.steps import Step
 from lowprec.checkpoints.reading.locate import CONFIG
 from lowprec.checkpoints.reading.model import Model
+from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight
 from lowprec.formats import MXFP4, Format
 
-TIED, LOST = "tied to the embedding", "transformers would lose its scales"
+_TIED, _LOST = Reason("tied to the embedding"), Reason("transformers would lose its scales")
 # More of the quantized values than this are not left dense unasked.
 _SMALL_SHARE = 1 / 3
 
@@ -125,7 +126,7 @@ class _Planner:
             self.request,
             modules=self.has_modules,
             dtype=self.model.dtype,
-            declines=lambda w, default: LOST if w.name in lost else self._declines(w, default),
+            declines=lambda w, default: _LOST if w.name in lost else self._declines(w, default),
         )
 
     def _few_that_lose_their_scales(self) -> set[str]:
@@ -149,14 +150,18 @@ class _Planner:
         for weight in weights:
             default = usual.get(weight.name)
             if weight.format is None:
-                chosen.reasons[weight.name] = default.reason if default else "dense in the model"
+                chosen.left[weight.name] = (
+                    default.reason if default else Reason("dense in the model")
+                )
                 continue
             is_barred = self.needs_config and default and not default.unnamed
             reason = self._declines(weight, default) or (
                 default.reason if default and is_barred else None
             )
             if reason:
-                raise ValueError(f"{self.target_name} cannot hold {weight.name} packed ({reason})")
+                raise ValueError(
+                    f"{self.target_name} cannot hold {weight.name} packed ({reason.text()})"
+                )
             chosen.formats[weight.name] = weight.format
             if default:
                 chosen.asked[weight.name] = default.reason
@@ -169,8 +174,8 @@ class _Planner:
             raise Misfit(self.target_name, misfits)
         steps.check_names(planned)
 
-        warnings = [*model.warnings, *chosen.warnings, *self._dense_experts(planned)]
-        warnings += self._unimproved(planned)
+        warnings = [*model.warnings, *(each.text() for each in chosen.idle_patterns)]
+        warnings += [*self._dense_experts(planned), *self._unimproved(planned)]
         config, findings = configs.dense(model.config, model.dtype, self.dtype), []
         contents = self._contents(planned, chosen)
         if self.dialect and not contents.quantized:
@@ -237,15 +242,15 @@ class _Planner:
             )
         return asked  # For the target to refuse.
 
-    def _declines(self, weight: Weight, default: Default | None) -> str | None:
+    def _declines(self, weight: Weight, default: Default | None) -> Reason | None:
         if self.dialect is None:
             return None
-        if self.needs_config and default and default.reason == selection.EMBEDDING:
+        if self.needs_config and default and default.reason == reasons.EMBEDDING:
             return default.reason
         # Its codes would be dropped for the embedding's values, or stop the loader.
         is_head = self.needs_config and default and names.ends_in(weight.module, families.TIED_HEAD)
         if is_head and configs.ties_head(self.model.config):
-            return TIED
+            return _TIED
         return self.dialect.declines(weight, weight.name in self.stacks, self.family)
 
     def _steps(self, chosen: Selection) -> list[Step]:
@@ -262,7 +267,7 @@ class _Planner:
                 target = self._target(format, experts.module_of(weight) is not None)
                 planned += steps.quantized(weight, target, stack, self.searches)
             else:
-                dtype, reason = format or weight.dtype, chosen.reasons.get(weight.name)
+                dtype, reason = format or weight.dtype, chosen.left.get(weight.name)
                 weights = stack.split() if stack and apart else [weight]
                 planned += [steps.dense(each, dtype, reason) for each in weights]
         if form and form.split in ("apart", "ignores") and not apart:
@@ -298,7 +303,8 @@ class _Planner:
                 yield f"{format} has one scale for a whole tensor, which --search leaves alone"
 
     def _dense_experts(self, planned: list[Step]) -> list[str]:
-        if not (size := sum(step.nbytes for step in planned if step.skipped == FUSED_EXPERTS)):
+        size = sum(step.nbytes for step in planned if step.skipped == reasons.FUSED_EXPERTS)
+        if not size:
             return []
         own = self.family.own_target if self.stacks else None
         advice = f"--format mxfp4 --target {own}" if own else "--target lowprec"

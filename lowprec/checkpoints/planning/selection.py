@@ -4,16 +4,16 @@ import glob
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from lowprec.checkpoints import experts, families, names
+from lowprec.checkpoints import experts, families, names, reasons
 from lowprec.checkpoints.families import Family
 from lowprec.checkpoints.planning.request import Request, Storage, storage_name
+from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight
 
-# The reasons that an override may set aside.
-EMBEDDING, ROUTER, HEAD, TOWER = "embedding", "router", "output head", "vision or audio tower"
-SERVED_DENSE = "vLLM holds it dense"
+# Bare wordings, for callers that do not take a `Reason` yet.
+EMBEDDING, ROUTER, HEAD = reasons.EMBEDDING.wording, reasons.ROUTER.wording, reasons.HEAD.wording
 # What transformers, PEFT and PyTorch put before a name.
 _WRAPPERS = r"((model|base_model|module|_orig_mod)\.)*"
 
@@ -21,17 +21,44 @@ _WRAPPERS = r"((model|base_model|module|_orig_mod)\.)*"
 class Default(NamedTuple):
     """Why a weight stays dense if nobody says otherwise."""
 
-    reason: str
+    reason: Reason
     # For one that an override may ask for: its name, less the part that gives the reason.
     unnamed: str | None = None
 
 
+class IdlePattern(NamedTuple):
+    """A pattern of a request that changes nothing."""
+
+    option: Literal["skip", "override"]
+    pattern: str
+    # Where it matches only what cannot be quantized: the first such tensor, and why.
+    left: tuple[str, Reason] | None = None
+
+    def text(self, option_prefix: str = "--") -> str:
+        """The warning for it. `option_prefix` is "" where options are keywords."""
+        given = f"{option_prefix}{self.option} {self.pattern}"
+        if self.left is None:
+            return f"{given} matches no tensor"
+        name, why = self.left
+        return f"{given} matches nothing that can be quantized: {name} is left alone ({why.text()})"
+
+
 class Selection(NamedTuple):
+    """What a request comes to for each weight of a model, by the weight's name."""
+
     formats: dict[str, Storage]  # For each weight that is converted.
-    reasons: dict[str, str]  # For each of the others.
-    asked: dict[str, str]  # The default reasons that overrides set aside.
+    left: dict[str, Reason]  # For each of the others.
+    asked: dict[str, Reason]  # The default reasons that overrides set aside.
     notes: list[str]
-    warnings: list[str]
+    idle_patterns: list[IdlePattern]
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        return {name: why.text() for name, why in self.left.items()}
+
+    @property
+    def warnings(self) -> list[str]:
+        return [each.text() for each in self.idle_patterns]
 
 
 def defaults(weights: Sequence[Weight], family: Family, *, modules: bool) -> dict[str, Default]:
@@ -43,11 +70,11 @@ def defaults(weights: Sequence[Weight], family: Family, *, modules: bool) -> dic
     layered = {weight.name for weight in rest if _is_plain_layer(weight)}
     if (layered or {weight.name for weight in rest}) - towers.keys():
         for name, match in towers.items():
-            found[name] = Default(TOWER, f"_.{name[match.end() :]}")
+            found[name] = Default(reasons.TOWER, f"_.{name[match.end() :]}")
     if layered and modules:  # Heads, poolers and projectors, whatever they are called.
         for weight in rest:
             if not names.in_layer(weight.module):
-                found.setdefault(weight.name, Default("outside the layers", "_.weight"))
+                found.setdefault(weight.name, Default(reasons.OUTSIDE_LAYERS, "_.weight"))
     return found
 
 
@@ -61,31 +88,36 @@ def _is_plain_layer(weight: Weight) -> bool:
 
 
 def _by_own_name(weight: Weight, family: Family, modules: bool) -> Default | None:
-    def named(reason: str, expression: str | None) -> Default | None:
-        match = names.ends_in(weight.module, expression) if modules or is_module else None
+    def ends_in(expression: str | None) -> re.Match[str] | None:
+        return names.ends_in(weight.module, expression) if modules or is_module else None
+
+    def named(reason: Reason, expression: str | None) -> Default | None:
+        match = ends_in(expression)
         return match and Default(reason, f"{weight.module[: match.start(1)]}_.weight")
 
     is_module = weight.name.endswith(".weight")
     if not weight.is_float:
-        return Default("not floating point" if "float" not in weight.dtype else "already narrow")
+        return Default(
+            Reason("already narrow" if "float" in weight.dtype else "not floating point")
+        )
     if weight.name.endswith("bias"):
-        return Default("bias")
-    if named("norm", families.NORM):
-        return Default("norm")
-    if named("Conv1D weight", family.conv1d):
-        return Default("Conv1D weight")
+        return Default(Reason("bias"))
+    if ends_in(families.NORM):
+        return Default(Reason("norm"))
+    if ends_in(family.conv1d):
+        return Default(Reason("Conv1D weight"))
     if experts.is_fused(weight) and weight.size:
         return None
-    embedding = named(EMBEDDING, families.EMBEDDING)
+    embedding = named(reasons.EMBEDDING, families.EMBEDDING)
     if len(weight.shape) < 2 or not weight.size or (is_module and len(weight.shape) > 2):
-        return Default(EMBEDDING if embedding else "not a matrix")
+        return Default(reasons.EMBEDDING if embedding else Reason("not a matrix"))
     if modules and not is_module:
-        return Default(EMBEDDING if embedding else "not a Linear weight")
+        return Default(reasons.EMBEDDING if embedding else Reason("not a Linear weight"))
     return (
         embedding
-        or named(ROUTER, families.ROUTER)
-        or named(HEAD, families.HEAD)
-        or named(SERVED_DENSE, families.SERVED_DENSE)
+        or named(reasons.ROUTER, families.ROUTER)
+        or named(reasons.HEAD, families.HEAD)
+        or named(reasons.SERVED_DENSE, families.SERVED_DENSE)
     )
 
 
@@ -96,35 +128,33 @@ def select(
     *,
     modules: bool,
     dtype: str,
-    declines: Callable[[Weight, Default | None], str | None],
+    declines: Callable[[Weight, Default | None], Reason | str | None],
 ) -> Selection:
     """`declines` gives the reason why the output cannot hold a weight quantized, if it cannot."""
     usual = defaults(weights, family, modules=modules)
     for weight in weights:
         default = usual.get(weight.name)
         if (not default or default.unnamed) and (reason := declines(weight, default)):
-            usual[weight.name] = Default(reason)
+            usual[weight.name] = Default(Reason(reason) if isinstance(reason, str) else reason)
     finder = _Finder(weights, family, request)
     selection = Selection({}, {}, {}, [], finder.unmatched)
 
     asked: set[str] = set()
     latest: dict[str, int] = {}
     for place, (pattern, format) in enumerate(request.overrides):
-        found = finder.find(pattern, f"--override {pattern}")
+        found = finder.find(pattern, "override")
         if not isinstance(format, str):
             ordinary = {name for name in found if name not in usual}
             wanted = _asked_for(pattern, found - ordinary, usual, is_sole=not ordinary)
             if found and not ordinary and not wanted:
                 name = min(found)
-                selection.warnings.append(
-                    f"--override {pattern} matches nothing that can be quantized: {name} is left "
-                    f"alone ({usual[name].reason})"
-                )
+                idle = IdlePattern("override", pattern, (name, usual[name].reason))
+                selection.idle_patterns.append(idle)
             asked |= wanted
         latest |= dict.fromkeys(found, place)
-    skipped: dict[str, str] = {}
+    skipped: dict[str, Reason] = {}
     for pattern in reversed(request.skip):
-        skipped |= dict.fromkeys(finder.find(pattern, f"--skip {pattern}"), f"--skip {pattern}")
+        skipped |= dict.fromkeys(finder.find(pattern, "skip"), reasons.skipped_by(pattern))
 
     for members in bound_sets([w for w in weights if w.name not in usual or w.name in asked]):
         _bind([member.name for member in members], skipped, latest, request, selection.notes)
@@ -136,14 +166,14 @@ def select(
         if stays_dense and not isinstance(format, str):
             format = request.format
         if name in skipped:
-            selection.reasons[name] = skipped[name]
+            selection.left[name] = skipped[name]
         elif isinstance(format, str):
             if weight.format is None and weight.dtype not in (dtype, format):
-                selection.reasons[name] = "not in the model's dtype"
+                selection.left[name] = Reason("not in the model's dtype")
             else:
                 selection.formats[name] = format
         elif stays_dense:
-            selection.reasons[name] = usual[name].reason
+            selection.left[name] = usual[name].reason
         else:
             selection.formats[name] = format
             if name in usual:
@@ -155,16 +185,16 @@ class _Finder:
     """Fused experts also answer to the names that they would have apart."""
 
     def __init__(self, weights: Sequence[Weight], family: Family, request: Request) -> None:
-        self.unmatched: list[str] = []
+        self.unmatched: list[IdlePattern] = []
         self._names = [(weight.name, weight.name) for weight in weights]
         if request.skip or request.overrides:
             for name, stack in experts.stacks(weights, family.experts).items():
                 self._names += [(alias, name) for alias in stack.split_names()]
 
-    def find(self, pattern: str, option: str) -> set[str]:
+    def find(self, pattern: str, option: Literal["skip", "override"]) -> set[str]:
         found = {name for alias, name in self._names if names.matches(pattern, alias)}
         if not found:
-            self.unmatched.append(f"{option} matches no tensor")
+            self.unmatched.append(IdlePattern(option, pattern))
         return found
 
 
@@ -186,7 +216,7 @@ def _asked_for(pattern: str, found: set[str], usual: dict[str, Default], is_sole
 
 def _bind(
     members: list[str],
-    skipped: dict[str, str],
+    skipped: dict[str, Reason],
     latest: dict[str, int],
     request: Request,
     notes: list[str],
@@ -196,7 +226,7 @@ def _bind(
     formats = [request.overrides[place][1] if place >= 0 else request.format for place in places]
     if any(name in skipped for name in members) and not all(isinstance(f, str) for f in formats):
         for name in members:
-            skipped.setdefault(name, "vLLM fuses it with a skipped projection")
+            skipped.setdefault(name, reasons.FUSED_WITH_SKIPPED)
     elif len(places) > 1:
         latest |= dict.fromkeys(members, max(places))
         pattern, format = request.overrides[max(places)]

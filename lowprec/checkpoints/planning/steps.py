@@ -13,6 +13,7 @@ from lowprec.checkpoints.experts import Stack
 from lowprec.checkpoints.families import FusedExperts
 from lowprec.checkpoints.planning.request import Storage, can_search
 from lowprec.checkpoints.planning.selection import joined_sets
+from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field, move_to_end
 from lowprec.files.container import stored_bytes
@@ -22,7 +23,7 @@ from lowprec.files.manifest import Record
 class Step(NamedTuple):
     weight: Weight
     fields: dict[str, Field]
-    skipped: str | None = None  # Why it is left alone.
+    skipped: Reason | None = None  # Why it is left alone.
     target: Target | None = None  # None where it stays dense.
     axis: int = -1
     joined: Sequence[Weight] = ()  # The projections, itself included, that share its amax.
@@ -79,7 +80,7 @@ class Stage(NamedTuple):
     observed: Mapping[str, Observed]  # By the weight's name.
 
 
-def dense(weight: Weight, dtype: str, skipped: str | None) -> Step:
+def dense(weight: Weight, dtype: str, skipped: Reason | None) -> Step:
     return Step(weight, {weight.name: Field(weight.shape, dtype)}, skipped)
 
 

@@ -18,7 +18,8 @@ from lowprec.checkpoints.dialects.hf_fp8 import HfFp8
 from lowprec.checkpoints.dialects.target import Contents, Target
 from lowprec.checkpoints.families import Family
 from lowprec.checkpoints.planning.loaders import Effect, Finding
-from lowprec.checkpoints.planning.selection import TOWER, pattern_for
+from lowprec.checkpoints.planning.selection import pattern_for
+from lowprec.checkpoints.reasons import TOWER
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import ceil_div
 from lowprec.formats import FP8, MXFP8, NVFP4

@@ -10,7 +10,8 @@ from lowprec.checkpoints import experts
 from lowprec.checkpoints.dialects.gpt_oss import GptOss
 from lowprec.checkpoints.dialects.target import Contents, Target
 from lowprec.checkpoints.planning.loaders import Effect, Finding
-from lowprec.checkpoints.planning.selection import ROUTER, SERVED_DENSE, joined_sets
+from lowprec.checkpoints.planning.selection import joined_sets
+from lowprec.checkpoints.reasons import ROUTER, SERVED_DENSE
 from lowprec.checkpoints.weight import Weight
 from lowprec.formats import FP8, Int
 
