@@ -1,7 +1,7 @@
 """A linear layer whose three matrix products run in low precision."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,29 +24,23 @@ class _Default(str):
 DEFAULT_FORMAT = _Default("fp8-1x128")
 
 
-class _Formats(NamedTuple):
-    """By name, which is how they cross into a compiled graph. Pickles name this class."""
-
-    activation: str
-    weight: str
-    gradient: str
-
-
-def choose_casts(
-    format: Any, weight_format: Any, gradient_format: Any, recipe: Any
-) -> Recipe | _Formats:
-    """What `Linear._use` takes, from the keywords of `Linear`."""
+def choose_recipe(
+    format: Format | str,
+    weight_format: Format | str | None,
+    gradient_format: Format | str | None,
+    recipe: Recipe | str | None,
+) -> Recipe:
+    """The recipe that the keywords of `Linear` and `swap_linear` describe."""
     if recipe is not None:
         if format is not DEFAULT_FORMAT or (weight_format, gradient_format) != (None, None):
             raise ValueError("recipe is given with a format, but it names all three; drop one")
         return as_recipe(recipe)
     format = as_format(format)
     if weight_format is None:
-        has_squares = isinstance(format, FP8) and format.block == (1, 128)
-        weight_format = dataclasses.replace(format, block=(128, 128)) if has_squares else format
-    if gradient_format is None:
-        gradient_format = format
-    return _Formats(str(format), str(as_format(weight_format)), str(as_format(gradient_format)))
+        weight_format = format
+        if isinstance(format, FP8) and format.block == (1, 128):
+            weight_format = dataclasses.replace(format, block=(128, 128))
+    return Recipe(format, weight_format, format if gradient_format is None else gradient_format)
 
 
 def _product_dtype(input: Tensor, weight: Tensor) -> Any:
@@ -70,8 +64,6 @@ class Linear(nn.Linear, Stateful):
     which takes 128×128 blocks for the weight.
     """
 
-    _options: tuple[str, ...] = ()  # The settings that follow the formats.
-
     def __init__(
         self,
         in_features: int,
@@ -85,33 +77,30 @@ class Linear(nn.Linear, Stateful):
         gradient_format: Format | str | None = None,
         recipe: Recipe | str | None = None,
     ) -> None:
-        casts = choose_casts(format, weight_format, gradient_format, recipe)
+        chosen = choose_recipe(format, weight_format, gradient_format, recipe)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._use(casts)
+        self._set_recipe(chosen, shares_scales=recipe is not None)
 
     @property
     def recipe(self) -> Recipe:
         """Setting another starts any delayed scales and random state anew."""
-        return self._recipe or Recipe(*self._formats)
+        return self._recipe
 
     @recipe.setter
     def recipe(self, recipe: Recipe | str) -> None:
-        self._use(as_recipe(recipe))
+        self._set_recipe(as_recipe(recipe), shares_scales=True)
 
-    def _use(self, casts: Recipe | _Formats) -> None:
-        if casts == self._recipe:
+    def _set_recipe(self, recipe: Recipe, *, shares_scales: bool) -> None:
+        """A layer that was given formats shares no scales with data-parallel ranks."""
+        if (recipe, shares_scales) == (vars(self).get("_recipe"), self._shares_scales):
             return
         self._clear()
-        self._recipe, self._options = None, ()
-        if isinstance(casts, _Formats):
-            self._formats = casts
-            return
-        formats = [getattr(casts, role) or DENSE for role in ROLES.values()]
-        self._recipe, self._formats = casts, _Formats(*map(str, formats))
-        words = {"stochastic": casts.stochastic, "delayed": casts.history}
-        words[f"hadamard={casts.hadamard}"] = casts.hadamard
+        self._recipe, self._shares_scales = recipe, shares_scales
+        self._formats = tuple(str(getattr(recipe, role) or DENSE) for role in ROLES.values())
+        words = {"stochastic": recipe.stochastic, "delayed": recipe.history}
+        words[f"hadamard={recipe.hadamard}"] = recipe.hadamard
         self._options = tuple([word for word, is_set in words.items() if is_set])
-        self._start(casts)
+        self._start(recipe)
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
@@ -127,15 +116,12 @@ class Linear(nn.Linear, Stateful):
             raise ValueError(
                 f"input has shape {tuple(input.shape)}; its last size must be {weight.shape[1]}"
             )
-        settings: tuple[str, ...] = self._formats
-        state, kept = {}, self._kept
-        if self._recipe is not None:
-            is_delayed = self._takes_steps()
-            if is_delayed and not (self.training or torch.is_grad_enabled()):
-                is_delayed, kept = False, None  # No step follows an evaluation to correct a scale.
-            is_usual = is_delayed and not torch.compiler.is_compiling() and steps.begin_call(self)
-            settings = self._settings(is_delayed) + ("usual",) * is_usual
-            state = self._state_tensors()
+        is_delayed, kept = self._takes_steps(), self._kept
+        if is_delayed and not (self.training or torch.is_grad_enabled()):
+            is_delayed, kept = False, None  # No step follows an evaluation to correct a scale.
+        is_usual = is_delayed and not torch.compiler.is_compiling() and steps.begin_call(self)
+        settings = self._settings(is_delayed) + ("usual",) * is_usual
+        state = self._state_tensors()
         cast = () if kept is None else kept.fresh(self)
         if self._is_straight_through():
             weight = _with_gradient_of(weight, cast[0]) if cast else self._round_weight()
@@ -156,13 +142,13 @@ class Linear(nn.Linear, Stateful):
         return self._formats[2] == DENSE and not self._options
 
     def _round_weight(self) -> Tensor:
-        format = self._formats.weight
+        format = self._formats[1]
         if self._roundings:
             return self._roundings["weight"](self.weight, bool(self._peers.groups))
         return self.weight if format == DENSE else fake_quantize(self.weight, format)
 
     def _round_input(self, input: Tensor) -> Tensor:
-        format, shared = self._formats.activation, None
+        format, shared = self._formats[0], None
         if format == DENSE:
             return input
         blocks = Blocks.of(format)
@@ -179,7 +165,7 @@ class Linear(nn.Linear, Stateful):
     def _cast_weight(self) -> list[Tensor]:
         """What `reuse_weights` keeps."""
         weight: Any = self.weight
-        if self._formats.weight == DENSE:
+        if self._formats[1] == DENSE:
             return []
         if self._is_straight_through():
             return [self._round_weight().detach()]
@@ -191,7 +177,8 @@ class Linear(nn.Linear, Stateful):
     def _lockstep_groups(self) -> tuple[str, ...]:
         """As for `SyncBatchNorm`, a layer in `eval()` mode may run on one rank alone."""
         peers = self._peers
-        return peers.groups if peers.groups and peers.in_lockstep and self.training else ()
+        is_sharing = peers.groups and peers.in_lockstep and self._shares_scales and self.training
+        return peers.groups if is_sharing else ()
 
     def _takes_steps(self) -> bool:
         """Nothing would update the delayed scales of a frozen layer, so it measures instead."""
@@ -218,10 +205,7 @@ class Linear(nn.Linear, Stateful):
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        casts = "format={}, weight_format={}, gradient_format={}".format(*self._formats)
-        if self._recipe is not None:
-            casts = f"recipe={self._recipe}"
-        return f"{super().extra_repr()}, {casts}"
+        return f"{super().extra_repr()}, recipe={self._recipe}"
 
 
 def _with_gradient_of(weight: Any, rounded: Any) -> Tensor:

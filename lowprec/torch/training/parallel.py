@@ -71,7 +71,7 @@ def share_scales(model: nn.Module, group: Any) -> None:
 def _notice_ddp(parent: nn.Module, name: str, child: Any) -> None:
     """DDP tells its modules nothing, and is still half made here, so its first call tells them."""
     is_wrapped = isinstance(parent, DistributedDataParallel) and child is not None
-    if is_wrapped and any(layer._recipe for layer in layers_of(child).values()):
+    if is_wrapped and any(layer._shares_scales for layer in layers_of(child).values()):
         parent.register_forward_pre_hook(_join_ddp)
 
 

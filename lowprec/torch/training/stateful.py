@@ -32,7 +32,10 @@ class Stateful(nn.Module):
     """It has no `__init__`, since a layer may become one by a swap or from an old pickle."""
 
     weight: Tensor
-    _recipe: Recipe | None = None  # None where it was given formats.
+    _recipe: Recipe
+    _formats: tuple[str, ...]
+    _options: tuple[str, ...]  # The settings that follow the formats.
+    _shares_scales = False  # With data-parallel ranks.
     _state: dict[str, str] = {}  # noqa: RUF012  (The names of its buffers. Never changed in place.)
     _roundings: dict[str, Rounding] = {}  # noqa: RUF012  (In weight-only QAT of a whole model.)
     _peers = Peers()
@@ -50,6 +53,12 @@ class Stateful(nn.Module):
         self._roundings = {}
         self._has_stepped = False
         self._begin_step()
+
+    def _remove_recipe(self) -> None:
+        """Take off every buffer and member that `nn.Linear` lacks."""
+        self._clear()
+        for name in {*vars(Stateful), *Stateful.__annotations__} - {"weight"}:
+            vars(self).pop(name, None)
 
     def _start(self, recipe: Recipe) -> None:
         with torch.inference_mode(False):
@@ -94,7 +103,7 @@ class Stateful(nn.Module):
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """FSDP2 gives no other sign, and gives this one since `Linear` has a `__setattr__`."""
-        if name == "weight" and self._recipe is not None:
+        if name == "weight" and self._shares_scales:
             self._join_mesh(param)
             if (old := self._parameters.get(name)) is not param:
                 self.__dict__["_other_weight"] = id(old)

@@ -18,7 +18,7 @@ from lowprec.torch.serving.choosing import Place
 from lowprec.torch.serving.modules import Packed
 from lowprec.torch.training import trained
 from lowprec.torch.training.fused_paths import unfuse
-from lowprec.torch.training.linear import DEFAULT_FORMAT, Linear, choose_casts
+from lowprec.torch.training.linear import DEFAULT_FORMAT, Linear, choose_recipe
 
 
 def swap_linear(
@@ -39,18 +39,20 @@ def swap_linear(
     experts included, rounded in the same way.
     """
     check_model(model)
-    casts = choose_casts(format, weight_format, gradient_format, recipe)
+    chosen = choose_recipe(format, weight_format, gradient_format, recipe)
     patterns = [skip] if isinstance(skip, str) else list(skip)
-    if isinstance(casts, Recipe) and casts.weight and casts == Recipe(None, casts.weight, None):
-        warnings = _swap_as_served(model, casts, patterns)
+    if chosen.weight and chosen == Recipe(None, chosen.weight, None):
+        warnings = _swap_as_served(model, chosen, patterns)
     else:
-        warnings = _swap_layers(model, casts, patterns)
+        warnings = _swap_layers(model, chosen, patterns, shares_scales=recipe is not None)
     unfuse(model)
     warn(warnings)
     return model
 
 
-def _swap_layers(model: nn.Module, casts: Any, patterns: list[str]) -> list[str]:
+def _swap_layers(
+    model: nn.Module, recipe: Recipe, patterns: list[str], shares_scales: bool
+) -> list[str]:
     """Each module stays the same object, so its hooks, ties and optimizer state all hold."""
     skipped = {module for pattern in patterns for module in _matching(model, pattern)}
     module: Any
@@ -59,7 +61,7 @@ def _swap_layers(model: nn.Module, casts: Any, patterns: list[str]) -> list[str]
             continue
         if type(module) in (nn.Linear, Linear):
             kinds.recast(module, Linear)
-            module._use(casts)
+            module._set_recipe(recipe, shares_scales=shares_scales)
         else:
             trained.stop(module)
     places = {path: Place(module, name) for path, module, name in kinds.weights_of(model)}

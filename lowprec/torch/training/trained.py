@@ -21,12 +21,6 @@ from lowprec.torch.training.linear import Linear
 from lowprec.torch.training.rounding import Rounded, Rounding
 
 _NEVER_CALLED = "dt_proj"
-# What a module holds for training, besides the buffers of its recipe.
-_MEMBERS = (
-    *("_formats", "_options", "_recipe", "_roundings", "_state", "_peers"),
-    *("_kept", "_other_weight", "_weight_version"),
-    *("_calls_in_step", "_calls_in_last_step", "_has_stepped"),
-)
 
 
 def can_round(place: Place) -> bool:
@@ -94,10 +88,9 @@ def stop(module: Any) -> None:
     if not is_trained(module):
         return
     if type(module) is Linear:
-        module._clear()
+        module._remove_recipe()
     kinds.recast(module, getattr(module, "dense_class", nn.Linear))
-    for name in _MEMBERS:
-        vars(module).pop(name, None)
+    vars(module).pop("_roundings", None)
 
 
 def check_not_reused(model: nn.Module) -> None:

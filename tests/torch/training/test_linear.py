@@ -150,7 +150,7 @@ def test_swapping_keeps_parameters_hooks_and_subclasses():
     direct.load_state_dict(model.first.state_dict())
     assert_same(model.first(x), direct(x))
     assert calls == [1]
-    assert "weight_format=mxfp4" in repr(model)
+    assert "recipe=Recipe('mxfp4', 'mxfp4', 'mxfp4')" in repr(model)
     for clone in (copy.deepcopy(inner), pickle.loads(pickle.dumps(inner))):
         assert_same(clone(x), inner(x))
 
