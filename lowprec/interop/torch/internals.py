@@ -42,6 +42,15 @@ def is_view(tensor: Tensor) -> bool:
 new_wrapper_subclass = Tensor._make_wrapper_subclass
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
 
+
+def written_arguments(op: Any, args: Sequence[object], kwargs: dict[str, object]) -> list[object]:
+    """The arguments that a call of an ATen operator changes in place, with lists flattened."""
+    schema = op._schema.arguments
+    given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    written = [each.name for each in schema if each.alias_info and each.alias_info.is_write]
+    return tree_leaves([given.get(name) for name in written])
+
+
 # Autograd and autocast.
 count_writes = _C._increment_version
 is_func_transforming = _C._are_functorch_transforms_active
@@ -108,6 +117,9 @@ def without_jit_trace() -> Iterator[None]:
 
 
 # Dynamo, whose import takes seconds.
+COMPILED_CHILD = "_orig_mod"  # The name under which `torch.compile`'s wrapper holds a module.
+
+
 def is_dynamo_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
