@@ -1,9 +1,12 @@
-"""Strided arrays as batches of matrices, and the sizes that a launch is told."""
+"""Strided arrays as batches of matrices, and the sizes that a launch is told.
+
+An array or a result is "straight" if it runs along the frame's rows, and else "turned".
+"""
 
 import functools
 import math
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lowprec.core import dtypes
@@ -14,14 +17,14 @@ from lowprec.kernels.planning.walks import LONGEST_ROW_BLOCK, TILE, Extent, Grid
 
 SMALL_ARRAY = 1 << 19  # A smaller one is spread over more multiprocessors.
 NARROW_LIMIT = 1 << 29  # Below it, a count times the bits of a code still fits 32 bits.
-_TOP = (1 << 64) - 1  # Each divisor travels with its quotient of this, to multiply by.
+_TOP = (1 << 64) - 1
 
 Axis = tuple[int, Shape]  # A size, and a stride for each view.
 Frame = tuple[Sequence[Axis], Axis, Axis]  # Views of one shape as `[batch..., rows, columns]`.
 
 
 def frame_of(shape: Shape, strides: Iterable[Shape], axis: int, keep_matrices: bool) -> Frame:
-    """With `axis` last. Unless `keep_matrices`, rows may run on from matrix to matrix."""
+    """The frame whose columns are `axis`. Unless `keep_matrices`, matrices may be merged."""
     axes = list(zip(shape, zip(*strides, strict=True), strict=True))
     columns = axes.pop(axis)
     if keep_matrices and axes:
@@ -31,7 +34,7 @@ def frame_of(shape: Shape, strides: Iterable[Shape], axis: int, keep_matrices: b
 
 
 def in_memory_order(shape: Shape, strides: Shape, stacked_dims: int) -> Frame:
-    """For a reduction within each stacked tensor, which need not care for order or repeats."""
+    """The frame for reducing each stacked tensor, which may reorder values and skip repeats."""
     axes = [(size, (step,)) for size, step in zip(shape, strides, strict=True)]
     inner = sorted(axes[stacked_dims:], key=lambda axis: -abs(axis[1][0]))
     merged = _merge([(size, steps) for size, steps in inner if steps[0] or not size])
@@ -41,13 +44,14 @@ def in_memory_order(shape: Shape, strides: Shape, stacked_dims: int) -> Frame:
 
 
 def flattened(frame: Frame) -> Frame:
-    """As one long row, if memory allows."""
+    """The frame as one long row, if its strides allow that."""
     batch, rows, columns = frame
     merged = _merge([rows, columns])
     return frame if batch or len(merged) != 1 else ((), (1, rows[1]), merged[0])
 
 
 def _merge(axes: Sequence[Axis]) -> list[Axis]:
+    """Drop axes of size 1, and join neighbours that are contiguous in every view."""
     merged: list[Axis] = []
     for size, strides in axes:
         if size == 1:
@@ -74,10 +78,10 @@ class Traits(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _access(
+def _access_pattern(
     operation: Operation, may_turn: bool, views: int, acrosses: Shape, downs: Shape, *batch: Axis
 ) -> tuple[tuple[bool, ...], tuple[int, ...], bool, int]:
-    """Which views are turned, all their strides, whether those keep 16 bytes whole, and the most.
+    """Which views are turned, their strides, whether those are 16-byte aligned, and the largest.
 
     A dimension that is never stepped along comes with no strides, and gets tidy ones.
     """
@@ -100,7 +104,7 @@ def _access(
 
 
 class Framing:
-    """A task laid out for the row and tile kernels. Each view and result is straight or turned."""
+    """A task as the row and tile kernels see it: its `Traits`, and the sizes of its launches."""
 
     __slots__ = ("_sizes", "extents", "matrices", "tensors", "traits")
 
@@ -117,7 +121,7 @@ class Framing:
         """`aligned` says that the arrays of values and of codes start at multiples of 16 bytes."""
         operation, (batch, (rows, downs), (columns, acrosses)) = task.operation, frame
         steps = acrosses if columns > 1 else (), downs if rows > 1 else ()
-        turned, strides, is_whole, farthest = _access(
+        turned, strides, is_whole, farthest = _access_pattern(
             operation, may_turn, len(downs), *steps, *batch
         )
         counts = [size for size, _ in batch] if batch else []
@@ -173,18 +177,13 @@ class Framing:
         return 8 + dims + traits.is_stacked + len(traits.turned) * (2 + dims) + sides * 5
 
     def pack(self, grid: Grid) -> bytes:
-        """The CUDA text's `Job`, after its operands."""
+        """The bytes of the CUDA text's `Job` that follow its operands."""
         _, across, down, segments = grid
         sizes = sum(self.extents, self._sizes)
-        return _packer(len(sizes))(
-            across, _TOP // across, down, _TOP // down, segments, _TOP // segments, *sizes
-        )
-
-
-@functools.cache
-def _packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"6Q{count}q").pack
+        divisors = across, _TOP // across, down, _TOP // down, segments, _TOP // segments
+        return struct.pack(f"6Q{len(sizes)}q", *divisors, *sizes)
 
 
 def divisor(value: int) -> tuple[int, int]:
+    """The CUDA text's `Divisor`: a number and its fixed-point reciprocal."""
     return value, _TOP // value

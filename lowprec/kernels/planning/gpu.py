@@ -25,14 +25,14 @@ class Gpu(NamedTuple):
 
     @property
     def has_warpgroups(self) -> bool:
-        """Hopper's own products, which later GPUs lack. Clusters are used only beside them."""
+        """Whether it has Hopper's `wgmma`, which later GPUs lack. Only then are clusters used."""
         return self.architecture.endswith("_90a")
 
     def resident_blocks(self, shared_bytes: int) -> int:
         return (self.shared_bytes + RESERVED_BYTES) // (shared_bytes + RESERVED_BYTES)
 
     def shared_bytes_to_admit(self, blocks: int) -> int:
-        """With this much for each, no more than `blocks` fit on a multiprocessor."""
+        """The shared memory with which at most `blocks` thread blocks fit on a multiprocessor."""
         share = (self.shared_bytes + RESERVED_BYTES) // (blocks + 1) - RESERVED_BYTES
         return share // 128 * 128 + 128
 

@@ -1,7 +1,7 @@
 """A pass over a tensor: how its threads walk, and the constants that its kernel has."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowprec.core import dtypes, hadamard
 from lowprec.core import operations as ops
@@ -10,11 +10,11 @@ from lowprec.core.layout import FIELD_NAMES, ceil_div
 from lowprec.core.operands import field_operand
 from lowprec.core.scheme import Scheme
 from lowprec.kernels.planning.geometry import Framing, Traits
-from lowprec.kernels.planning.source import Kernel, dtype_constant
-from lowprec.kernels.planning.walks import THREADS, TILE, RowWalk, TileWalk, team_for
+from lowprec.kernels.planning.source import Constants, Kernel, dtype_constant
+from lowprec.kernels.planning.walks import THREADS, RowWalk, TileWalk, team_for
 
 # 16-bit values for each thread, and threads in each block, as measured on an H100 and an H200.
-_WORKLOADS = {
+WORKLOADS = {
     "measure": (64, THREADS),
     "convert": (16, THREADS),
     "convert narrow": (32, 128),  # With fewer bytes to move, each thread's set-up would show.
@@ -37,21 +37,23 @@ class Pass(NamedTuple):
 
     kernel: Kernel
     operands: tuple[str, ...]
-    walk: RowWalk | TileWalk | None = None  # With one, alike tensors can share a launch.
+    walk: RowWalk | TileWalk | None = None  # Only passes with a walk can share a launch.
     threads: int = THREADS
     starts_early: bool = False  # From sm_90, before the kernel in front ends; it waits for that.
-    cluster: int = 1  # Only one that starts early can have more blocks in each.
+    cluster: int = 1  # Thread blocks in a cluster. More than one needs `starts_early`.
 
 
 class Launch(NamedTuple):
+    """A pass with the sizes of one tensor."""
+
     step: Pass
     blocks: int
     sizes: bytes  # The arguments after the operands.
     shared_bytes: int = 0
 
 
-class Chooser:
-    """What the passes of one operation have in common."""
+class PassBuilder:
+    """Chooses walks and defines kernels for one operation, on arrays with the given traits."""
 
     def __init__(self, operation: ops.Operation, traits: Traits) -> None:
         self.operation, self.traits = operation, traits
@@ -62,9 +64,8 @@ class Chooser:
         self.fusion = operation.fusion if isinstance(operation, ops.Quantize) else None
         self.searches = isinstance(operation, ops.Quantize) and operation.search
         self.is_stochastic = "tensor_index" in operation.operands
-        self.run = (
-            self.plans[0].scheme.hadamard if self.plans else getattr(operation, "hadamard", 0)
-        )
+        scheme = self.plans[0].scheme if self.plans else operation  # A `Rotate` has no plans.
+        self.hadamard = getattr(scheme, "hadamard", 0)
         self.axes = {"straight": 0, "turned": 0}
         self.slots: dict[str, str] = {}
         for direction, plan in enumerate(self.plans):
@@ -73,11 +74,11 @@ class Chooser:
             self.slots |= {field_operand(name, direction): f"{side}_{name}" for name in FIELD_NAMES}
 
     def chunk_width(self, scheme: Scheme) -> int:
-        """A chunk lies within one block, and its codes fill whole words if they can."""
+        """The values in a chunk, which lies in one block and fills whole words if it can."""
         block, traits = scheme.block_columns or 0, self.traits
         if block % 16:
             return 8
-        if 8 * scheme.element.bits % 32 or self.run or (traits.is_tiled and scheme.is_square):
+        if 8 * scheme.element.bits % 32 or self.hadamard or (traits.is_tiled and scheme.is_square):
             return 16
         if traits.is_small and block >= 128 and not traits.is_tiled:
             return 8  # Latency is all that counts, and two narrow chunks of a block load sooner.
@@ -86,6 +87,7 @@ class Chooser:
         return 16 if "restored" not in self.dtypes or fills_sectors else 8
 
     def _workload(self, stage: str) -> str:
+        """The key in WORKLOADS."""
         if self.traits.is_small:
             return "small"
         if self.searches and stage != "measure":
@@ -97,7 +99,7 @@ class Chooser:
         if not only_packs or "restored" in self.dtypes or self.traits.aligned_width < 16:
             return usual
         scheme = self.plans[0].scheme
-        if scheme.has_global_scale and not self.run:
+        if scheme.has_global_scale and not self.hadamard:
             return "convert two levels"
         return "convert narrow" if scheme.element.bits < 8 else usual
 
@@ -108,35 +110,24 @@ class Chooser:
         return 8 * width if stores_by_eights else _SHORTEST_STRETCH
 
     def walk_rows(self, stage: str, width: int, group: int, whole_blocks: bool = False) -> RowWalk:
-        values, threads = _WORKLOADS[self._workload(stage)]
+        values, threads = WORKLOADS[self._workload(stage)]
         wanted = max(values * 2 // self.itemsize // width, 1)
         chunks = max(ceil_div(group or self.traits.length, width), 1)
-        shared = min(self.run, group or self.run)  # Of a rotated run, by one team.
+        shared = min(self.hadamard, group or self.hadamard)  # Of a rotated run, by one team.
         team, each = team_for(
             chunks, wanted, width, whole_blocks, shared // width, self._stretch(stage, width)
         )
         spans = 1 if self.searches else max(wanted // each, 1)
         sizes = max(threads, team), team, each, spans, width, group
-        return RowWalk(*sizes, stage == "quantize", self.run // shared if shared else 1)
-
-    def walk_whole_rows(self, walk: RowWalk) -> RowWalk | None:
-        """For a norm, which must see a row before it can quantize any of it."""
-        values, most_threads = _WORKLOADS["norm"]
-        values = _WORKLOADS["small"][0] if self.traits.is_small else values
-        return walk.holding_rows(self.traits.length, values * 2 // self.itemsize, most_threads)
-
-    def walk_tiles(self, team: int, span: int = TILE) -> TileWalk:
-        """`span` is how much of a tile is used along a side's blocks."""
-        rows, columns = (span if self.axes[side] else TILE for side in ("turned", "straight"))
-        return TileWalk(team, rows, columns)
+        return RowWalk(*sizes, stage == "quantize", self.hadamard // shared if shared else 1)
 
     def _resident_blocks(self, walk: RowWalk | TileWalk, aligned: bool) -> int:
-        """As many on a multiprocessor as leave each enough registers. 0 lets the compiler say."""
+        """The thread blocks that share a multiprocessor's registers; 0 lets the compiler say."""
         if isinstance(walk, TileWalk):
             resident = 2 if self.itemsize > 2 else 4 if aligned else 3
             if self.fusion:
                 resident = min(resident, _RESIDENT_FUSED_TILES)
-            resident -= len(self.plans) * bool(self.run) + 2 * self.searches
+            resident -= len(self.plans) * bool(self.hadamard) + 2 * self.searches
             return max(resident - (self.is_stochastic and "restored" in self.dtypes), 1)
         if not walk.row_team or not aligned:
             return 0
@@ -145,24 +136,17 @@ class Chooser:
         threads = min(_REGISTERS // (2 * words + _SPARE_REGISTERS), _MOST_RESIDENT_THREADS)
         return max(min(threads // walk.threads, _MOST_RESIDENT_BLOCKS), 1)
 
-    def _fusion_constants(self) -> dict[str, Any]:
-        fusion = self.fusion or Fusion("silu")
-        return {
-            "ACTIVATION": "SILU" if fusion.normalizes else fusion.name.upper(),
-            "NORM_EPSILON": fusion.eps,
-            "WEIGHT_DTYPE": dtype_constant(self.dtypes.get("weight")),
-        }
-
     def define(
         self,
         stage: str,
         walk: RowWalk | TileWalk,
         width: int,
         operands: Sequence[str],
-        constants: dict[str, Any],
+        constants: Constants,
         rule: str | None = None,
     ) -> Pass:
-        traits = self.traits
+        """The pass of a row or tile kernel. `constants` add to the common ones, or replace them."""
+        traits, fusion = self.traits, self.fusion or Fusion("silu")
         aligned = traits.aligned_width >= width
         constants = {
             "THREADS": walk.threads,
@@ -180,12 +164,14 @@ class Chooser:
             "STACKED": traits.is_stacked,
             "GROUP": 0,
             "LONG_BLOCKS": False,
-            "HADAMARD": self.run,
-            "NORM": (self.run or 1) ** -0.5,
+            "HADAMARD": self.hadamard,
+            "NORM": (self.hadamard or 1) ** -0.5,
             "SIGNS_WITHIN_16": hadamard.SIGNS_WITHIN_16,
             "SIGNS_OF_SIXTEENS": hadamard.SIGNS_OF_SIXTEENS,
             "ROW_TEAM": 0,
-            **self._fusion_constants(),
+            "ACTIVATION": "SILU" if fusion.normalizes else fusion.name.upper(),
+            "NORM_EPSILON": fusion.eps,
+            "WEIGHT_DTYPE": dtype_constant(self.dtypes.get("weight")),
             **walk.constants,
             **constants,
         }

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import struct
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowprec.core import dtypes
 from lowprec.core import operations as ops
@@ -19,15 +19,44 @@ from lowprec.kernels.planning.walks import THREADS
 
 
 class Program(NamedTuple):
+    """The launches of one task, in order."""
+
     launches: Sequence[Launch]
     scratch_bytes: int = 0  # For "statistics", where that is no output, and "row_factors".
 
 
 def program_for(task: Task, off: frozenset[str] = frozenset(), gpu: Gpu = ANY_GPU) -> Program:
     """`off` names the operation's wide operands that do not start at a multiple of 16 bytes."""
-    if isinstance(task.operation, ops.Multiply):  # No other kernel is chosen for its GPU.
-        return Program(products.launches_for(task.operation, task, off, gpu))
-    return _BUILDERS[type(task.operation)](task.operation, task, not off)
+    operation, shape, aligned = task.operation, task.shape, not off
+    match operation:
+        case ops.Quantize():
+            return _quantize(operation, task, aligned)
+        case ops.Multiply():  # No other kernel is chosen for its GPU.
+            return Program(products.launches_for(operation, task, off, gpu))
+        case ops.Dequantize():
+            framing = _framing(task, aligned, needs_tiles=False)
+            launch = _launch(choice.dequantize(operation, framing.traits), framing)
+        case ops.Amax():
+            launch = _amax(operation, task, aligned)
+        case ops.Rotate():
+            framing = Framing(task, frame_of(shape, _views(task), -1, False), aligned)
+            launch = _launch(choice.rotate(operation, framing.traits), framing)
+        case ops.TransposeCodes():
+            frame = frame_of(shape, [contiguous_strides(shape)], operation.axes[0], True)
+            framing = Framing(
+                task, frame, aligned, task.plans, keep_matrices=True, needs_tiles=True
+            )
+            launch = _launch(choice.transpose_codes(operation, framing.traits), framing)
+        case ops.RoundWithFeedback():
+            sizes = shape[0], task.plans[0].grid.columns, shape[2]
+            launch = _plain_launch(choice.round_with_feedback(operation), shape[0], sizes)
+        case ops.RearrangeScales():
+            return Program(_rearrange_scales(operation, task))
+        case ops.UpdateScale():
+            launch = _update_scale(operation, task)
+        case _:
+            raise NotImplementedError(f"no kernel carries out {operation}")
+    return Program([launch])
 
 
 def _launch(chosen: Pass, framing: Framing) -> Launch:
@@ -36,10 +65,14 @@ def _launch(chosen: Pass, framing: Framing) -> Launch:
     return Launch(chosen, grid[0], framing.pack(grid))
 
 
-def _amax(operation: ops.Amax | ops.Quantize, task: Task, aligned: bool) -> Program:
+def _plain_launch(chosen: Pass, threads: int, sizes: Sequence[int]) -> Launch:
+    return Launch(chosen, ceil_div(threads, chosen.threads), struct.pack(f"{len(sizes)}Q", *sizes))
+
+
+def _amax(operation: ops.Amax | ops.Quantize, task: Task, aligned: bool) -> Launch:
     frame = in_memory_order(task.shape, task.strides["x"], operation.stacked_dims)
     framing = Framing(task, frame, aligned)
-    return Program([_launch(choice.tensor_amax(operation, framing.traits), framing)])
+    return _launch(choice.tensor_amax(operation, framing.traits), framing)
 
 
 def _views(task: Task) -> Iterable[Shape]:
@@ -50,7 +83,7 @@ def _views(task: Task) -> Iterable[Shape]:
 
 
 def _framing(task: Task, aligned: bool, needs_tiles: bool, may_turn: bool = True) -> Framing:
-    """For values on their way to or from results."""
+    """The framing of a task that quantizes or dequantizes."""
     operation, shape, plan = task.operation, task.shape, task.plans[0]
     scheme, axis = plan.scheme, plan.axis
     keep_matrices = needs_tiles or scheme.is_square or not plan.is_compact
@@ -66,23 +99,36 @@ def _framing(task: Task, aligned: bool, needs_tiles: bool, may_turn: bool = True
 
 def _quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     framing = _framing(task, aligned, len(task.plans) > 1 or operation.scheme.is_square)
-    is_norm = "weight" in task.strides and "row_factors" not in task.strides
-    if is_norm and not choice.holds_rows(operation, framing.traits):
+    passes = choice.cast_passes(operation, framing.traits)
+    if passes.needs_row_factors:
         return _factor_then_quantize(operation, task, aligned)
-    if framing.traits.is_tiled and not choice.fits_tiles(operation, framing.traits):
-        directions = range(len(operation.axes))
-        program = Program([_cast_by_rows(operation, task, aligned, each) for each in directions])
-    else:
-        program = _cast(operation, task, aligned, framing)
-    if "random_state" not in operation.inputs:
-        return program
-    return Program([Launch(choice.draw(operation), 1, b""), *program.launches], program[1])
+    launches = [Launch(passes.draw, 1, b"")] if "random_state" in operation.inputs else []
+    if operation.search and passes.is_long and framing.traits.is_tiled:
+        # A search must see all of a block at once, which a tile cannot.
+        launches += (_cast_by_rows(operation, task, aligned, n) for n in range(len(task.plans)))
+        return Program(launches)
+
+    statistics = 0  # The count of 4-byte entries that a measuring pass writes.
+    if passes.needs_block_statistics:
+        launches.append(_launch(passes.block_statistics, framing))
+        blocks = sum(rows * groups for rows, _, groups, _, _ in framing.extents)
+        statistics = max(framing.matrices * blocks * (1 + operation.scheme.has_offset), 1)
+    elif operation.measures_tensor and (operation.scheme.hadamard or operation.fusion):
+        launches.append(_launch(passes.transformed_amax, framing))
+        statistics = max(framing.tensors, 1) * len(task.plans)
+    elif operation.measures_tensor:
+        launches.append(_amax(operation, task, aligned))
+        statistics = max(framing.tensors, 1)
+    cast = _launch(passes.cast, framing)
+    if operation.stacked_dims:  # A thread stores each tensor's scale, however small the tensor.
+        cast = cast._replace(blocks=max(cast.blocks, ceil_div(framing.tensors, cast.step.threads)))
+    return Program([*launches, cast], 0 if "statistics" in operation.outputs else 4 * statistics)
 
 
 def _factor_then_quantize(operation: ops.Quantize, task: Task, aligned: bool) -> Program:
     """A first pass writes any sum, and each row's factor. The others read those, by any walk."""
     framing = Framing(task, frame_of(task.shape, _views(task), -1, False), aligned)
-    first = _launch(choice.row_factors(operation, framing.traits), framing)
+    first = _launch(choice.cast_passes(operation, framing.traits).row_factors, framing)
 
     source = "summed" if "summed" in task.strides else "x"
     weight, *others = (given for given in operation.given if given[0] != "residual")
@@ -95,76 +141,28 @@ def _factor_then_quantize(operation: ops.Quantize, task: Task, aligned: bool) ->
 
 
 def _renamed(launch: Launch, names: dict[str, str]) -> Launch:
-    """With other operands in some of its kernel's slots."""
+    """The same launch, with other operands in some of its kernel's slots."""
     operands = tuple([names.get(name, name) for name in launch.step.operands])
     return launch._replace(step=launch.step._replace(operands=operands))
 
 
 def _cast_by_rows(operation: ops.Quantize, task: Task, aligned: bool, direction: int) -> Launch:
-    """One direction, with its values gathered from wherever the strides put them."""
+    """Quantize one direction with the row kernel, whatever the strides."""
     operation = dataclasses.replace(operation, axes=(operation.axes[direction],))
     task = Task(operation, task.shape, tuple(task.strides.values()))
     framing = _framing(task, aligned, operation.scheme.is_square, may_turn=False)
-    (cast,) = choice.quantize(operation, framing.traits)
+    cast = choice.cast_passes(operation, framing.traits).cast
     names = {name: field_operand(name, direction) for name in FIELD_NAMES}
     return _renamed(_launch(cast, framing), names)
 
 
-def _cast(operation: ops.Quantize, task: Task, aligned: bool, framing: Framing) -> Program:
-    scheme = operation.scheme
-    launches = [_launch(each, framing) for each in choice.quantize(operation, framing.traits)]
-    if operation.stacked_dims:  # A thread stores each tensor's scale, however small the tensor.
-        step, blocks, sizes, _ = launches.pop()
-        launches.append(Launch(step, max(blocks, ceil_div(framing.tensors, step.threads)), sizes))
-    statistics = 0
-    if len(launches) > 1:
-        blocks = sum(rows * groups for rows, _, groups, _, _ in framing.extents)
-        statistics = max(framing.matrices * blocks * (1 + scheme.has_offset), 1)
-    elif operation.measures_tensor and (scheme.hadamard or operation.fusion):
-        launches.insert(0, _launch(choice.changed_amax(operation, framing.traits), framing))
-        statistics = max(framing.tensors, 1) * len(task.plans)
-    elif operation.measures_tensor:
-        launches = [*_amax(operation, task, aligned).launches, *launches]
-        statistics = max(framing.tensors, 1)
-    return Program(launches, 0 if "statistics" in operation.outputs else 4 * statistics)
-
-
-def _dequantize(operation: ops.Dequantize, task: Task, aligned: bool) -> Program:
-    framing = _framing(task, aligned, needs_tiles=False)
-    return Program([_launch(choice.dequantize(operation, framing.traits), framing)])
-
-
-def _rotate(operation: ops.Rotate, task: Task, aligned: bool) -> Program:
-    framing = Framing(task, frame_of(task.shape, _views(task), -1, False), aligned)
-    return Program([_launch(choice.rotate(operation, framing.traits), framing)])
-
-
-def _round_with_feedback(operation: ops.RoundWithFeedback, task: Task, aligned: bool) -> Program:
-    chosen, (rows, _, count) = choice.round_with_feedback(operation), task.shape
-    sizes = struct.pack("3Q", rows, task.plans[0].grid.columns, count)
-    return Program([Launch(chosen, ceil_div(rows, chosen.threads), sizes)])
-
-
-def _transpose_codes(operation: ops.TransposeCodes, task: Task, aligned: bool) -> Program:
-    frame = frame_of(task.shape, [contiguous_strides(task.shape)], operation.axes[0], True)
-    framing = Framing(task, frame, aligned, task.plans, keep_matrices=True, needs_tiles=True)
-    return Program([_launch(choice.transpose_codes(operation, framing.traits), framing)])
-
-
-def _small_kernel(
-    name: str, operation: ops.Operation, constants: dict[str, Any], *sizes: int, threads: int = 1
-) -> Program:
-    chosen = choice.small_kernel(name, operation.operands, operation.given, len(sizes), constants)
-    packed = struct.pack(f"{len(sizes)}Q", *sizes)
-    return Program([Launch(chosen, ceil_div(threads, THREADS), packed)])
-
-
-def _rearrange_scales(operation: ops.RearrangeScales, task: Task, aligned: bool) -> Program:
+def _rearrange_scales(operation: ops.RearrangeScales, task: Task) -> list[Launch]:
     (source, target), result = (plan.grid for plan in task.plans), task.fields["target"]
     if not (entries := math.prod(result.shape)):
-        return Program(())
+        return []
     matrices, across = entries // target.size, ceil_div(target.padded_columns, 4)
     constants = {
+        "THREADS": THREADS,
         "ENTRY_BYTES": dtypes.itemsize(result.dtype),
         "SOURCE_ORDER": source.order.upper(),
         "TARGET_ORDER": target.order.upper(),
@@ -175,27 +173,16 @@ def _rearrange_scales(operation: ops.RearrangeScales, task: Task, aligned: bool)
     sizes = [*divisor(across), *divisor(target.padded_rows), matrices]
     for grid in (source, target):
         sizes += [grid.rows, grid.columns, grid.padded_rows, grid.padded_columns]
-    threads = matrices * target.padded_rows * across
-    return _small_kernel("rearrange_scales", operation, constants, *sizes, threads=threads)
+    chosen = choice.plain_pass("rearrange_scales", operation, len(sizes), constants)
+    return [_plain_launch(chosen, matrices * target.padded_rows * across, sizes)]
 
 
-def _update_scale(operation: ops.UpdateScale, task: Task, aligned: bool) -> Program:
+def _update_scale(operation: ops.UpdateScale, task: Task) -> Launch:
     constants = {
+        "THREADS": THREADS,
         "MOST_RECENT": operation.most_recent,
         "HEADROOM": operation.headroom,
         "EPSILON": operation.epsilon,
         "POWER_OF_TWO": operation.power_of_two,
     }
-    return _small_kernel("update_scale", operation, constants, *task.shape)
-
-
-_BUILDERS: dict[type, Any] = {
-    ops.Quantize: _quantize,
-    ops.Dequantize: _dequantize,
-    ops.Amax: _amax,
-    ops.Rotate: _rotate,
-    ops.RoundWithFeedback: _round_with_feedback,
-    ops.TransposeCodes: _transpose_codes,
-    ops.RearrangeScales: _rearrange_scales,
-    ops.UpdateScale: _update_scale,
-}
+    return _plain_launch(choice.plain_pass("update_scale", operation, 1, constants), 1, task.shape)

@@ -1,7 +1,7 @@
 """A kernel's source: a few `constexpr` lines in front of fixed CUDA text."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from lowprec.core.layout import FIELD_NAMES
 from lowprec.core.operands import OPERANDS, TYPED, Given
 from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning.gpu import capability_of
+
+Constants = dict[str, Any]  # Numbers, booleans, names from the CUDA text, and tuples of floats.
 
 # Each piece of text by its name in `kernels.cuda`, which is also what a compiler error calls it.
 _LOADING = ("job.JOB", "chunks.CHUNKS", "rotation.ROTATION")
@@ -56,19 +58,21 @@ def dtype_constant(name: str | None) -> str:
     return f"BITS{8 * np.dtype(name).itemsize}"
 
 
-def _constants(values: Mapping[str, Any]) -> str:
-    def literal(value: Any) -> str:
-        if isinstance(value, float):
-            return f"{float(np.float32(value)).hex()}f"
-        return str(value).lower() if isinstance(value, bool) else str(value)
+def _literal(value: object) -> str:
+    if isinstance(value, float):
+        return f"{float(np.float32(value)).hex()}f"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
-    def declaration(key: str, value: Any) -> str:
-        if isinstance(value, tuple):
-            entries = ", ".join(literal(float(entry)) for entry in value)
-            return f"__device__ constexpr float {key}[] = {{{entries}}};\n"
-        return f"constexpr auto {key} = {literal(value)};\n"
 
-    return "".join(declaration(key, value) for key, value in values.items())
+def _declaration(name: str, value: object) -> str:
+    if isinstance(value, tuple):
+        entries = ", ".join(_literal(float(entry)) for entry in value)
+        return f"__device__ constexpr float {name}[] = {{{entries}}};\n"
+    return f"constexpr auto {name} = {_literal(value)};\n"
+
+
+def _declarations(constants: Constants) -> str:
+    return "".join(_declaration(name, value) for name, value in constants.items())
 
 
 def _labelled(name: str, text: str) -> str:
@@ -90,11 +94,11 @@ class Kernel(NamedTuple):
         slots: Sequence[str],
         given: Given,
         size_count: int,
-        constants: Mapping[str, Any],
+        constants: Constants,
         rule: str | None = None,
         wide_indices: bool = True,
     ) -> "Kernel":
-        """Its arguments are the operands that `slots` names, then `size_count` sizes."""
+        """A kernel that takes the operands that `slots` names, then `size_count` sizes."""
         dtypes = {name: dtype for name, dtype in given if name in slots}
         argument_bytes = 8 * (len(slots) + size_count)
         from_operands = {
@@ -105,13 +109,13 @@ class Kernel(NamedTuple):
         }
         signed, unsigned = ("i64", "u64") if wide_indices else ("int", "u32")
         types = f"using Index = {signed};\nusing Unsigned = {unsigned};\n"
-        return cls(name, types + _constants(from_operands | dict(constants)), rule, argument_bytes)
+        return cls(name, types + _declarations(from_operands | constants), rule, argument_bytes)
 
     def source(self, architecture: str, jobs: int = 1) -> str:
         """The whole text, for an architecture such as "sm_90", and up to `jobs` jobs a launch."""
         capability = capability_of(architecture)
         has_fp4 = capability >= 100 and not architecture[-1].isdigit()
-        target = _constants({"ARCH": capability, "JOBS": jobs, "HAS_FP4": has_fp4})
+        target = _declarations({"ARCH": capability, "JOBS": jobs, "HAS_FP4": has_fp4})
         rest = ("instructions.INSTRUCTIONS", "job.OPERANDS", *_PIECES[self.name])
         head = self._piece("instructions.TYPES") + _labelled("constants", target + self.constants)
         return head + "".join(map(self._piece, rest))

@@ -10,7 +10,7 @@ from lowprec.core.layout import ceil_div, round_up
 from lowprec.core.operations import Multiply
 from lowprec.kernels.planning.gpu import Gpu
 
-FEEDERS = 128
+FEEDERS = 128  # The threads that only copy stages to shared memory.
 LONGEST = 1 << 30  # Positions along x are 32-bit counts of bytes.
 _PAIRED_ELEMENTS = IntElement(4), IntElement(8), E2M1, E4M3, E5M2  # See `cuda.products.pairs`.
 _SHARED_REGISTERS = (88, 208)  # What feeders keep, and what each of two warpgroups can then take.
@@ -70,7 +70,7 @@ class Staging(NamedTuple):
 
     @classmethod
     def of(cls, size: int, group: int, depth: int, row_alignment: int) -> "Staging":
-        """Each scale is `size` bytes. A `row_alignment` of 0 says that even the first is off."""
+        """Each scale is `size` bytes. A `row_alignment` of 0 says that the array is misaligned."""
         is_regular = depth % group == 0
         count = depth // group if is_regular else 1 if group % depth == 0 else depth // group + 2
         if not row_alignment:
@@ -110,10 +110,10 @@ class Fitted(NamedTuple):
 
 
 def _scales_weights(operation: Multiply, tokens: int) -> bool:
-    """A one-byte scale times a code is exact, unless it is subnormal in bfloat16.
+    """Whether scales multiply the weights, and not the sums.
 
-    int4's is rounded, so it is for a result that is rounded as much, and for so many tokens that a
-    second set of sums would take too many registers.
+    A one-byte scale times a code is exact, unless it is subnormal in bfloat16. int4's is rounded,
+    so it needs a result that is rounded as much, and too many tokens for a second set of sums.
     """
     scheme = operation.scheme
     if scheme.scale_storage == "uint8":
@@ -123,7 +123,7 @@ def _scales_weights(operation: Multiply, tokens: int) -> bool:
 
 
 def most_packed_tokens(operation: Multiply, gpu: Gpu) -> int:
-    """Beyond these, dequantizing for a dense 16-bit product is quicker."""
+    """The count of tokens beyond which dequantizing for a dense 16-bit product is quicker."""
     is_best_case = operation.scheme.element.bits == 4 and _scales_weights(operation, 128)
     return 768 if gpu.has_warpgroups and is_best_case else 320
 
@@ -139,7 +139,7 @@ class _Stages(NamedTuple):
 def _stages(
     operation: Multiply, tiling: Tiling, depth: int, gpu: Gpu, groups: int | None
 ) -> _Stages:
-    """As many of this depth as fit."""
+    """As many pipeline stages of this depth as fit in shared memory."""
     scheme, group = operation.scheme, group_of(operation)
     is_compact = operation.scale_layout == "compact" or not scheme.has_gemm_layout
 
@@ -161,7 +161,7 @@ def _stages(
 
 
 def _registers(tiling: Tiling, scales_sums: bool, has_offset: bool) -> int:
-    """About as many as a worker needs for its sums and weights."""
+    """About how many registers a worker thread needs for its sums and weights."""
     row_tiles = tiling.rows // tiling.warps_down // 16
     sums = row_tiles * (1 + scales_sums) + (scales_sums and has_offset)
     weights = row_tiles * (32 if tiling.by_warpgroups else 16)
@@ -220,7 +220,7 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
 
 @functools.lru_cache(maxsize=1024)
 def fitting(operation: Multiply, gpu: Gpu, groups: int | None) -> list[Fitted]:
-    """`groups` counts a row's scales, as far as alignment goes. None says that the first is off."""
+    """The tilings that fit. `groups` is a row's scales modulo 16, or None if misaligned."""
     tilings = _FOR_FEW_TOKENS + (_BY_WARPGROUPS if gpu.has_warpgroups else _BY_WARPS)
     return [fitted for tiling in tilings if (fitted := _fit(operation, tiling, gpu, groups))]
 
@@ -228,7 +228,7 @@ def fitting(operation: Multiply, gpu: Gpu, groups: int | None) -> list[Fitted]:
 def choose(
     candidates: list[Fitted], bits: int, sizes: tuple[int, int, int, int], gpu: Gpu
 ) -> tuple[Fitted, int]:
-    """The one whose busiest multiprocessor ends first, and how many blocks split the length."""
+    """The tiling with the least modelled time, and how many thread blocks split the length."""
     experts, tokens, length, rows = sizes
     busy = max(min(experts, tokens), 1)
     each = tokens if experts == 1 else min(ceil_div(3 * tokens, 2 * busy), tokens)  # Unevenly.

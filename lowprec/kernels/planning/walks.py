@@ -19,7 +19,10 @@ Grid = tuple[int, int, int, int]
 
 
 class RowWalk(NamedTuple):
-    """Spans that stay within groups (whole rows if `group` is 0)."""
+    """A `team` of threads takes `spans` spans of a row, and each thread `chunks` chunks of a span.
+
+    A chunk has `width` values. A span stays within a block of `group` values, or a row for 0.
+    """
 
     threads: int
     team: int
@@ -50,10 +53,7 @@ class RowWalk(NamedTuple):
         return blocks or 1, across, down, segments
 
     def holding_rows(self, length: int, wanted: int, most_threads: int) -> "RowWalk | None":
-        """The same teams, gathered so that a thread block has whole rows, if it can hold one.
-
-        `wanted` is the number of values for each thread.
-        """
+        """The same teams with whole rows in a thread block, and about `wanted` values a thread."""
         across = self.grid(1, (1, length, 0, 0, 0))[1]
         lanes, each = across * self.team, self.chunks * self.width
         if lanes <= _MOST_LANES_TO_SHARE:
@@ -66,6 +66,8 @@ class RowWalk(NamedTuple):
 
 
 class TileWalk(NamedTuple):
+    """A thread block takes one tile, and a `team` of threads each block in it."""
+
     team: int = 1
     rows: int = TILE  # How much of a tile is used: a whole number of blocks.
     columns: int = TILE
@@ -84,9 +86,9 @@ class TileWalk(NamedTuple):
 def team_for(
     chunks: int, wanted: int, width: int, whole_blocks: bool, least: int, stretch: int
 ) -> tuple[int, int]:
-    """`least` threads or more, and chunks for each near to `wanted`, with the fewest lanes idle.
+    """The threads in a team, `least` or more, and the chunks for each, near to `wanted`.
 
-    If it can, a thread takes several chunks only where the team has `stretch` values side by side.
+    It leaves the fewest lanes idle, and then prefers teams that load `stretch` values side by side.
     """
     if not whole_blocks and chunks > 32 * wanted:
         return 32, wanted

@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import sys
-from typing import Any
+from types import ModuleType
 
 from lowprec.kernels.runtime import nvrtc
 
@@ -13,7 +13,7 @@ OLDEST_ARCHITECTURE = 75
 _INSUFFICIENT_DRIVER = 35  # Of cudaError_t.
 
 
-def load_driver() -> Any:
+def load_driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
@@ -40,7 +40,7 @@ def _how_to_install(first: str = "") -> str:
     return f"In lowprec's source folder, run: {command}"
 
 
-def import_cupy() -> Any:
+def import_cupy() -> ModuleType:
     try:
         return importlib.import_module("cupy")
     except ImportError as error:
@@ -49,7 +49,7 @@ def import_cupy() -> Any:
 
 @functools.cache
 def load_nvrtc() -> nvrtc.Nvrtc:
-    """A driver runs machine code from any NVRTC of its own major version, or of an earlier one."""
+    """An NVRTC whose machine code the driver runs: of its major version, or an earlier one."""
     driver = driver_version()
     if found := nvrtc.find([n for n in nvrtc.MAJORS if not driver or n <= driver // 1000]):
         return found
@@ -60,7 +60,7 @@ def load_nvrtc() -> nvrtc.Nvrtc:
 
 
 def why_no_ptx() -> str | None:
-    """Unlike machine code, PTX needs a driver of NVRTC's minor version too."""
+    """Why the driver would refuse PTX, which needs NVRTC's minor version too; else None."""
     driver, version = driver_version(), load_nvrtc().version
     if not driver or version <= driver:
         return None

@@ -15,7 +15,7 @@ from lowprec.kernels.runtime.availability import compute_capability, import_cupy
 _OPTIONS = ("--std=c++17", "--ftz=false", "--fmad=false", "--device-as-default-execution-space")
 
 
-def architecture_for(device: int) -> str:
+def _architecture_for(device: int) -> str:
     """What to compile for. LOWPREC_ARCH overrides it: "compute_75" runs the software paths."""
     if chosen := os.environ.get("LOWPREC_ARCH"):
         return chosen
@@ -29,18 +29,12 @@ def architecture_for(device: int) -> str:
 def gpu_of(device: int) -> Gpu:
     properties = import_cupy().cuda.runtime.getDeviceProperties(device)
     sizes = properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"]
-    return Gpu(architecture_for(device), *sizes)
+    return Gpu(_architecture_for(device), *sizes)
 
 
 def compile_source(source: str, architecture: str) -> bytes:
     """Machine code for "sm_*", or PTX for "compute_*". No GPU is needed."""
     return load_nvrtc().compile(source, architecture, _OPTIONS)
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("LOWPREC_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "lowprec"
 
 
 @functools.cache
@@ -52,7 +46,9 @@ def compiled_file(source: str, architecture: str) -> Path:
     """A file that holds the compiled source: in the cache, or else in a temporary folder."""
     identity = repr((source, architecture, _OPTIONS, load_nvrtc().version))
     suffix = ".cubin" if architecture.startswith("sm_") else ".ptx"
-    path = cache_folder() / (hashlib.sha256(identity.encode()).hexdigest()[:32] + suffix)
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = Path(os.environ.get("LOWPREC_CACHE_DIR") or caches / "lowprec")
+    path = folder / (hashlib.sha256(identity.encode()).hexdigest()[:32] + suffix)
     if os.access(path, os.R_OK) and path.stat().st_size:
         return path
     code = compile_source(source, architecture)
@@ -63,7 +59,7 @@ def compiled_file(source: str, architecture: str) -> Path:
 
 
 def _write_whole(path: Path, content: bytes) -> Path:
-    """Other processes see the whole file or none of it, however many write it at once."""
+    """Write a file atomically, however many processes write it at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder) / path.name

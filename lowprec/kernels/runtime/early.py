@@ -18,7 +18,7 @@ _pack_config = struct.Struct("7IPPI4x").pack
 
 @functools.cache
 def launcher(cluster: int) -> Callable[..., None]:
-    """It takes the arguments of cuLaunchKernel."""
+    """A function like cuLaunchKernel, for clusters of this many thread blocks."""
     wanted = [_pack_attribute(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
     if (driver_version() or 0) >= 12030:  # Older drivers cannot capture it in a graph.
         wanted.append(_pack_attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))

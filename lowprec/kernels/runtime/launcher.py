@@ -50,7 +50,7 @@ def _load(kernel: Kernel, jobs: int, device: int) -> Any:
 
 
 @functools.cache
-def _rooms(job_bytes: int) -> list[int]:
+def _job_counts(job_bytes: int) -> list[int]:
     """The numbers of jobs of this size that a launch can be compiled for."""
     limit = _MOST_PARAMETER_BYTES if (driver_version() or 0) >= 12010 else 4096
     return [jobs for jobs in _JOBS_PER_LAUNCH if jobs * (job_bytes + 4) <= limit]
@@ -69,8 +69,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-# One launch, of one job or many, with no sizes: what takes the arguments of cuLaunchKernel, the
-# kernel, its threads, what writes its parameters, and what finds them in the row.
+# One launch, of one job or many, with no sizes: a function like cuLaunchKernel, the kernel, its
+# threads, the function that packs its parameters, and the one that picks them from the row.
 _Step = tuple[Callable[..., None], int, int, Callable[..., None], Callable[..., Any]]
 
 
@@ -78,9 +78,9 @@ _Step = tuple[Callable[..., None], int, int, Callable[..., None], Callable[..., 
 def _steps_for(
     slots: Slots, device: int, *programs: tuple[Pass, ...]
 ) -> list[tuple[_Step, list[int]]]:
-    """Each with those of all the programs' launches that it stands for.
+    """The steps of some programs, each with the indices of the launches that it merges.
 
-    They pick from one row. After the slots it has `_NO_JOBS`, each launch's sizes and each step's
+    Steps pick from one row. After the slots it has `_NO_JOBS`, each launch's sizes and each step's
     first blocks; at its end, the address of each of a schedule's scratch offsets.
     """
     sizes_at = len(slots.all) + 1
@@ -100,7 +100,7 @@ def _steps_for(
     for key in sorted(stages, key=operator.itemgetter(0)):
         alike, (first, *_) = stages[key], stages[key][0]
         job_bytes, operands = first.kernel.argument_bytes, len(first.operands)
-        rooms = _rooms(job_bytes) if first.walk else [1]
+        rooms = _job_counts(job_bytes) if first.walk else [1]
         for start in range(0, len(alike), rooms[-1]):
             jobs = alike[start : start + rooms[-1]]
             room = next(n for n in rooms if n >= len(jobs))
@@ -118,7 +118,7 @@ def _steps_for(
     return steps
 
 
-_Offs = tuple[frozenset[str], ...]  # Each task's misaligned operands; empty if there are none.
+_Misaligned = tuple[frozenset[str], ...]  # Each task's such operands; empty if there are none.
 # Each step with its count of blocks and their shared memory; the constants that follow the slots;
 # and the scratch offsets of the draw, of each task's statistics, and of the end.
 _Schedule = tuple[Sequence[tuple[_Step, int, int]], Sequence[bytes], Sequence[int]]
@@ -144,10 +144,10 @@ class Launcher:
         self._tasks, self._slots, self._device = tasks, slots, device
         self._wide, self._all_wide, self._zeroed, self._draw_bytes = _special_places(slots)
         self._runtime = _cuda().runtime
-        self._schedules: dict[_Offs, _Schedule] = {}
+        self._schedules: dict[_Misaligned, _Schedule] = {}
 
     def run(self, row: list[Any], stream: int, memory: Scratch) -> None:
-        """`row` has the slots: addresses, then numbers. It is used up."""
+        """Launch every task. `row` has the slots' addresses and numbers, and is extended here."""
         runtime, (buffer, pointers, with_context) = self._runtime, _thread.parts
         if runtime.getDevice() != self._device:
             with _cuda().Device(self._device):
@@ -156,7 +156,7 @@ class Launcher:
             runtime.setDevice(self._device)
             _thread.parts = buffer, pointers, True
 
-        offs: _Offs = ()
+        offs: _Misaligned = ()
         if math.gcd(16, *self._all_wide(row)) != 16:
             offs = tuple([frozenset([n for n in own if row[own[n]] % 16]) for own in self._wide])
         steps, constants, offsets = self._schedules.get(offs) or self._schedule(offs)
@@ -173,7 +173,7 @@ class Launcher:
             pack(buffer, _PARAMETERS_AT, *pick(row))
             launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, 0)
 
-    def _schedule(self, offs: _Offs) -> _Schedule:
+    def _schedule(self, offs: _Misaligned) -> _Schedule:
         launches: list[Launch] = []
         programs, offsets, gpu = [], [0, self._draw_bytes], compiler.gpu_of(self._device)
         for index, task in enumerate(self._tasks):

@@ -9,7 +9,7 @@ _unused: list[int] = []
 
 
 def _pinned_address() -> int:
-    """Of 4 bytes that are never used again, since a copy may land after its mirror is gone."""
+    """4 bytes of pinned memory. They are never reused, since a copy may outlive its mirror."""
     while True:
         try:
             return _unused.pop()
@@ -19,7 +19,7 @@ def _pinned_address() -> int:
 
 
 class Mirror:
-    """A float32 on a GPU, as of the last copy that has arrived. Until one has, it reads 0."""
+    """A host copy of a float32 on a GPU. `seen` is 0 until the first `refresh` has arrived."""
 
     def __init__(self, source: int, device: int) -> None:
         self._source, self._device = source, import_cupy().cuda.Device(device)

@@ -10,7 +10,6 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 MAJORS = (13, 12)
 _ON_WINDOWS = sys.platform == "win32"
@@ -20,20 +19,20 @@ _FOLDERS = ("bin", "bin/*", "Library/bin") if _ON_WINDOWS else ("lib", "lib64")
 
 
 class Nvrtc:
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         library.nvrtcGetErrorString.restype = ctypes.c_char_p
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._call("Version", ctypes.byref(major), ctypes.byref(minor))
         self.version = 1000 * major.value + 10 * minor.value  # As the driver gives its own.
 
-    def _call(self, function: str, *arguments: Any) -> None:
+    def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, f"nvrtc{function}")(*arguments):
             reason = self._library.nvrtcGetErrorString(status).decode()
             raise RuntimeError(f"nvrtc{function} failed: {reason}")
 
     def capabilities(self) -> list[int]:
-        """Those that it can compile for, as in 90."""
+        """The compute capabilities that it can compile for, as in 90."""
         count = ctypes.c_int()
         self._call("GetNumSupportedArchs", ctypes.byref(count))
         found = (ctypes.c_int * count.value)()
@@ -62,7 +61,7 @@ class Nvrtc:
 
 
 def find(majors: Sequence[int]) -> Nvrtc | None:
-    """The first that loads, of those for these versions of CUDA."""
+    """The first NVRTC that loads, for one of these major versions of CUDA."""
     for path in _candidates([_NAME.format(major) for major in majors]):
         with contextlib.suppress(OSError):
             if path.is_absolute():  # It opens these by name, and their folder is on no search path.
@@ -73,7 +72,7 @@ def find(majors: Sequence[int]) -> Nvrtc | None:
 
 
 def _candidates(names: list[str]) -> Iterator[Path]:
-    """Those of NVIDIA's wheels, of a conda environment, of the system, and of a CUDA toolkit."""
+    """Paths in NVIDIA's wheels, a conda environment, the system and a CUDA toolkit, in order."""
     wheels = [os.path.join(on, "nvidia", own) for on in sys.path for own in ("cu13", "cuda_nvrtc")]
     yield from _under([*wheels, os.environ.get("CONDA_PREFIX")], names)
     yield from map(Path, names)
