@@ -1,6 +1,10 @@
-"""Checks of the arguments that functions on models share."""
+"""The argument that functions on models share."""
+
+from typing import TypeVar
 
 from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)  # A function that works in place returns what it took.
 
 
 def check_model(model: object) -> None:

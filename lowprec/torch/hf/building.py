@@ -1,4 +1,4 @@
-"""Having transformers build a model and its tokenizer. Importing this imports PyTorch."""
+"""Having transformers build a model and its tokenizer. This imports transformers."""
 
 import contextlib
 import copy
@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lowprec.checkpoints.configs import QUANTIZATION
+from torch import nn
+
+from lowprec.checkpoints.configs import QUANTIZATION, open_to_transformers
+from lowprec.checkpoints.reading.model import Model
 
 # By name, so that a type check does not have to read all of it.
 transformers: Any = importlib.import_module("transformers")
@@ -20,12 +23,12 @@ _AUTO_OPTIONS = ("name_or_path", "_from_auto")  # What `AutoConfig` adds to thos
 
 
 class Failure(Exception):
-    """Its text follows the name of a model."""
+    """A model cannot be used. The message is a phrase to follow its name, as "does not load" is."""
 
 
 @contextlib.contextmanager
 def quietly(failure: str) -> Iterator[None]:
-    """The loaders' own reports and progress bars would bury ours."""
+    """Silence transformers' reports and progress bars, and turn any error into a `Failure`."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -38,7 +41,8 @@ def quietly(failure: str) -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
-def class_of(config: Any) -> Any:
+def class_of(config: Any) -> type[nn.Module]:
+    """The model class that a config names, or else the Auto class that suits it."""
     for name in config.architectures or ():
         if hasattr(transformers, name):
             return getattr(transformers, name)
@@ -46,7 +50,7 @@ def class_of(config: Any) -> Any:
     return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
 
 
-def dense_config(folder: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+def dense_config(folder: Path | None, **options: Any) -> tuple[Any, dict[str, Any]]:
     """The config for weights that lowprec reads itself, and the options that are not for it."""
     config, unused = transformers.AutoConfig.from_pretrained(
         folder, return_unused_kwargs=True, **options
@@ -60,17 +64,19 @@ def _made_dense(config: Any) -> Any:
     return config
 
 
-def loader_for(folder: Path, dtype: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def loader_for(source: Model, options: dict[str, Any]) -> tuple[type[nn.Module], dict[str, Any]]:
     """A model's class, and what its `from_pretrained` needs when it is given no folder."""
-    options = dict(options)
+    folder, options = source.location.folder, dict(options)
+    assert folder is not None
     asked = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
     is_trusted = options.pop("trust_remote_code", False)
     if (config := options.pop("config", None)) is None:
         config, options = dense_config(folder, trust_remote_code=is_trusted, **options)
     else:
         config = _made_dense(copy.deepcopy(config))
+    open_to_transformers(config)
     options = {name: value for name, value in options.items() if name not in _AUTO_OPTIONS}
-    options |= {"config": config, "dtype": dtype if asked == "auto" else asked}
+    options |= {"config": config, "dtype": source.dtype if asked == "auto" else asked}
     kind = _trusted_class(config, folder) if is_trusted else class_of(config)
     kind = kind._model_mapping[type(config)] if hasattr(kind, "_model_mapping") else kind
     if (folder / "generation_config.json").exists() and "generation_config" not in options:
@@ -79,7 +85,8 @@ def loader_for(folder: Path, dtype: str, options: dict[str, Any]) -> tuple[Any, 
     return kind, options
 
 
-def _trusted_class(config: Any, folder: Path) -> Any:
+def _trusted_class(config: Any, folder: Path) -> type[nn.Module]:
+    """The class in the checkpoint's own code, if it has one."""
     for reference in getattr(config, "auto_map", {}).values():
         if str(reference).rpartition(".")[2] in (config.architectures or ()):
             remote = importlib.import_module("transformers.dynamic_module_utils")
@@ -90,12 +97,12 @@ def _trusted_class(config: Any, folder: Path) -> Any:
 class Places:
     """Where in a model transformers puts each tensor of a checkpoint."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.transforms = _mapping.get_model_conversion_mapping(model)
         self.state, self._prefix = model.state_dict(), model.base_model_prefix
 
     def of(self, name: str) -> str:
-        """The first parameter that it goes to."""
+        """The path of the first parameter that the tensor of this name goes to."""
         renamings = [t for t in self.transforms if isinstance(t, _loading.WeightRenaming)]
         converters = [t for t in self.transforms if isinstance(t, _loading.WeightConverter)]
         place, _ = _loading.rename_source_key(name, renamings, converters, self._prefix, self.state)
@@ -103,6 +110,7 @@ class Places:
 
 
 def tokenizer_in(folder: Path) -> Any:
+    """The folder's tokenizer, or None if it has no usable one."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception:  # It fails in many ways where there are no files to build one from.
@@ -111,8 +119,8 @@ def tokenizer_in(folder: Path) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 8 else None
 
 
-def token_arguments(model: Any) -> list[str]:
-    """The arguments of its `forward` that need tokens."""
+def token_arguments(model: nn.Module) -> list[str]:
+    """The names of the arguments of a model's `forward` that need tokens."""
     names = ["input_ids"] if model.main_input_name == "input_ids" else []
     takes = inspect.signature(model.forward).parameters
     if model.config.is_encoder_decoder and "decoder_input_ids" in takes:
@@ -120,8 +128,8 @@ def token_arguments(model: Any) -> list[str]:
     return names
 
 
-def window_length(model: Any, wanted: int) -> int:
-    """`wanted`, unless the model has fewer positions."""
+def window_length(model: nn.Module, wanted: int) -> int:
+    """The tokens to give a model at once: `wanted`, unless it has fewer positions."""
     config = model.config.get_text_config(decoder=True)
     limits = (
         getattr(config, f"max_{key}", None) for key in ("position_embeddings", "target_positions")

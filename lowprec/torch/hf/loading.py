@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from lowprec import interop
 from lowprec.arrays.quantized import QuantizedArray
-from lowprec.checkpoints import configs, experts
+from lowprec.checkpoints import experts
 from lowprec.checkpoints.families import FusedExperts, family_of
 from lowprec.checkpoints.notices import needing, warn
 from lowprec.checkpoints.reading.locate import CONFIG, fetch
@@ -56,32 +55,25 @@ def from_pretrained(
     if refused := [name for name in _REFUSED if options.get(name) is not None]:
         raise ValueError(f"{refused[0]} cannot be given, since lowprec reads the weights itself")
     source = _open(os.fspath(name_or_folder), options)
-    folder = source.location.folder
-    assert folder is not None
-    readers, stored = _readers(source)
-    intake = quantizer.Intake(stored, request)
-    kind, options = building.loader_for(folder, source.dtype, options)
-    configs.open_to_transformers(options["config"])
+    state, stored = _lazy_state(source)
+    settings = quantizer.LoadSettings(stored, request)
+    kind, options = building.loader_for(source, options)
     try:
-        state = {name: _Unread(read) for name, read in readers.items()}
         loaded = kind.from_pretrained(
-            None, state_dict=state, quantization_config=quantizer.Settings(intake), **options
+            None, state_dict=state, quantization_config=settings, **options
         )
     except Exception:
-        if intake.error:
-            raise intake.error from None
+        if settings.error:
+            raise settings.error from None
         raise
     model = loaded[0] if isinstance(loaded, tuple) else loaded  # With `output_loading_info`.
-    intake.finish()
-    quantizer.mark_packed(model)
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
-    model.left_dense = intake.left
-    warn([*source.warnings, *intake.warnings])
+    warn([*source.warnings, *model.hf_quantizer.finish(model)])
     return loaded
 
 
 def _open(name: str, options: dict[str, Any]) -> Model:
-    """This takes the options that say where the files are."""
+    """Open a checkpoint, and take the options that say where its files are out of `options`."""
     hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     if subfolder := options.pop("subfolder", ""):
         hub_options |= {"allow_patterns": [f"{subfolder}/*"], "ignore_patterns": None}
@@ -92,14 +84,14 @@ def _open(name: str, options: dict[str, Any]) -> Model:
     return source
 
 
-class _Unread:
-    """transformers reads each tensor by indexing, as it would a safetensors file."""
+class _Lazy:
+    """A tensor that is made when transformers indexes it, as one in a safetensors file is."""
 
-    def __init__(self, read: Callable[[], Tensor]) -> None:
-        self._read = read
+    def __init__(self, make: Callable[..., Tensor], *arguments: object) -> None:
+        self._make, self._arguments = make, arguments
 
-    def __getitem__(self, key: Any) -> Tensor:
-        return self._read()
+    def __getitem__(self, key: object) -> Tensor:
+        return self._make(*self._arguments)
 
 
 def _read(weight: Weight) -> Tensor:
@@ -110,26 +102,25 @@ def _read(weight: Weight) -> Tensor:
     return interop.convert(value, "torch", None)
 
 
-def _readers(source: Model) -> tuple[dict[str, Callable[[], Tensor]], list[Weight]]:
-    """By the names that transformers knows, and a weight that stands for each.
+def _lazy_state(source: Model) -> tuple[dict[str, _Lazy], list[Weight]]:
+    """A state dict under the names that transformers knows, and a weight that stands for each.
 
-    It merges the separate experts of most families. Those of the others are merged here.
+    transformers merges the separate experts of most families. Those of the others are merged here.
     """
     form = family_of(source.config).experts
-    readers: dict[str, Callable[[], Tensor]] = {}
-    stored, apart = [], defaultdict(list)
+    state, stored, apart = {}, [], defaultdict(list)
     for weight in source.weights:
         if form and form.split != "merges" and (layer := experts.fused_into(weight)):
             apart[layer].append(weight)
         else:
-            readers[weight.name] = partial(_read, weight)
+            state[weight.name] = _Lazy(_read, weight)
             stored.append(weight)
     for members in apart.values():
         assert form is not None
         for name, sides in experts.sides_of(members, form).items():
-            readers[name] = partial(_fused, sides, form)
+            state[name] = _Lazy(_fused, sides, form)
             stored.append(sides[0][0]._replace(name=name))
-    return readers, stored
+    return state, stored
 
 
 def _fused(sides: list[list[Weight]], form: FusedExperts) -> Tensor:

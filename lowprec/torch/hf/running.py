@@ -1,13 +1,14 @@
 """Loading and running one model with transformers, just as its user would."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from lowprec.torch.hf.building import (
     class_of,
@@ -17,16 +18,19 @@ from lowprec.torch.hf.building import (
     transformers,
     window_length,
 )
+from lowprec.torch.serving.kinds import packed_weights
 
 _WINDOW, _MOST_WINDOWS = 256, 8  # Tokens.
 _MASK_EVERY = 7
 _SAMPLE_SIZE = 1 << 14  # Values of each weight.
 _QUANTIZER_FIELDS = ("weight_scale", "_scale_inv", "_global_scale", "_zero_point", "input_scale")
 
-Batch = dict[str, Any]
+Batch = dict[str, Tensor]
 
 
 class Observation(NamedTuple):
+    """What loading and running a model showed."""
+
     missing: list[str]
     unexpected: list[str]
     outputs: list[np.ndarray]  # For each batch, a row for each token.
@@ -44,6 +48,8 @@ def choose_device(name: str, ordinal: int) -> str:
 
 
 class Loaded:
+    """A model that transformers, or else the function `load`, has opened on one device."""
+
     def __init__(self, folder: Path, device: str, load: Callable[..., Any] | None) -> None:
         # Some of what loaders allocate goes to the current GPU, whichever they are given.
         self._selecting = partial(torch.cuda.device, -1 if device == "cpu" else device)
@@ -59,9 +65,8 @@ class Loaded:
         with quietly("does not run"), self._selecting(), torch.no_grad():
             results = [self._run(batch) for batch in batches]
             # Only now, since compressed-tensors unpacks its weights in the first call.
-            weights = {name: w for name, w in model.named_parameters() if w.is_floating_point()}
-            weights = {name: w for name, w in weights.items() if w.dtype.itemsize > 1}
-            weights |= _packed_weights(model)
+            weights = dict(model.named_parameters()) | packed_weights(model)
+            weights = {n: w for n, w in weights.items() if w.is_floating_point() and w.itemsize > 1}
             not_finite = [name for name, weight in weights.items() if not weight.isfinite().all()]
             samples = {
                 name: _sample(weight)
@@ -87,16 +92,7 @@ class Loaded:
         return rows, key in keys[:2] and rows.shape[1] > 1
 
 
-def _packed_weights(model: Any) -> dict[str, Any]:
-    """Those that lowprec's own loader holds, which are no parameters."""
-    found: dict[str, Any] = {}
-    for path, module in model.named_modules():
-        if hasattr(module, "packed_weights"):
-            found |= {f"{path}.{name}": w for name, w in module.packed_weights().items()}
-    return found
-
-
-def _sample(weight: Any) -> np.ndarray:
+def _sample(weight: Tensor) -> np.ndarray:
     places = np.random.default_rng(0).integers(weight.numel(), size=_SAMPLE_SIZE)
     return weight.reshape(-1)[torch.from_numpy(places)].double().cpu().numpy()
 
@@ -129,7 +125,7 @@ def has_same_tokens(folders: Sequence[Path], text: str) -> bool:
         return original(text).input_ids == converted(text).input_ids
 
 
-def _windows(model: Any, tokenizer: Any, text: str) -> list[Any]:
+def _windows(model: nn.Module, tokenizer: Any, text: str) -> list[Tensor]:
     config = model.config.get_text_config(decoder=True)
     length = window_length(model, _WINDOW)
     if tokenizer is None:
@@ -142,7 +138,7 @@ def _windows(model: Any, tokenizer: Any, text: str) -> list[Any]:
     return [window[None] for window in tokens.split(length)[:_MOST_WINDOWS]]
 
 
-def _signal(model: Any, takes: Any) -> Batch:
+def _signal(model: nn.Module, takes: Container[str]) -> Batch:
     """What a model of sound or pictures needs beside, or in place of, text."""
     name, config = model.main_input_name, model.config
     if "pixel_values" in takes and "return_loss" in takes:  # It scores pictures against text.

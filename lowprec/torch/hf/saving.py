@@ -6,7 +6,7 @@ import os
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -27,9 +27,10 @@ from lowprec.checkpoints.writing import replacement
 from lowprec.checkpoints.writing.output import Output
 from lowprec.core.arguments import check_choice, check_flag
 from lowprec.files.manifest import Record
+from lowprec.interop.torch.internals import COMPILED_CHILD
 from lowprec.torch.arguments import check_model
 from lowprec.torch.serving.choosing import described, dtype_name, model_dtype
-from lowprec.torch.serving.kinds import unwrapped
+from lowprec.torch.serving.kinds import packed_weights, unwrapped
 from lowprec.torch.serving.modules import Packed
 from lowprec.torch.serving.weights import PackedWeight
 
@@ -80,7 +81,7 @@ def _holds_dense_weights(path: Path) -> bool:
         return path.is_file() or not configs.quantization(read_config(path))
 
 
-def _origin(model: Any) -> Path | None:
+def _origin(model: nn.Module) -> Path | None:
     """The folder that it was loaded from, if that is still to be found on this machine."""
     name = getattr(model, "name_or_path", None)
     try:
@@ -89,11 +90,10 @@ def _origin(model: Any) -> Path | None:
         return None
 
 
-def _state_of(model: Any) -> dict[str, Tensor]:
+def _state_of(model: nn.Module) -> dict[str, Tensor]:
     """The dense model's state dict, with each tied weight once."""
-    state = model.state_dict()
+    state = model.state_dict() | packed_weights(model)
     for path, module in model.named_modules(remove_duplicate=False):
-        prefix = f"{path}." if path else ""
         if hasattr(module, "base_layer"):
             raise ValueError(
                 f"{path} has an adapter, which a checkpoint cannot hold; save the adapter by "
@@ -104,25 +104,20 @@ def _state_of(model: Any) -> dict[str, Tensor]:
                 "RWKV has divided its weights in order to run, and would do so again once loaded; "
                 "load the dense model with rescale_every=0, and quantize that"
             )
-        if isinstance(module, Packed):
-            for name in module.state_names():
-                del state[prefix + name]
-            state |= {prefix + name: weight for name, weight in module.packed_weights().items()}
-    state = {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}
+        for name in module.state_names() if isinstance(module, Packed) else ():
+            del state[f"{path}.{name}".lstrip(".")]
+    state = {name.replace(f"{COMPILED_CHILD}.", ""): tensor for name, tensor in state.items()}
     for name, first in (getattr(model, "all_tied_weights_keys", None) or {}).items():
-        if name in state and first in state and _is_same(state[name], state[first]):
+        is_dense = name in state and not isinstance(state[name], PackedWeight)
+        if is_dense and first in state and state[name].data_ptr() == state[first].data_ptr():
             del state[name]
     if absent := [name for name, tensor in state.items() if tensor.is_meta]:
         raise ValueError(f"{absent[0]} is on the meta device, so it has no values to save")
     return state
 
 
-def _is_same(a: Tensor, b: Tensor) -> bool:
-    return not isinstance(a, PackedWeight) and a.data_ptr() == b.data_ptr()
-
-
-def _write_configs(model: Any, dtype: str, folder: Path) -> dict[str, Any]:
-    """Those of a transformers model. Any but the one returned are then copied as companions."""
+def _write_configs(model: nn.Module, dtype: str, folder: Path) -> dict[str, Any]:
+    """Write a transformers model's configs, for the writer to copy, and return the main one."""
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         return {}
     config = copy.deepcopy(model.config)
@@ -136,8 +131,8 @@ def _write_configs(model: Any, dtype: str, folder: Path) -> dict[str, Any]:
     return read_config(folder)
 
 
-def _as_published(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Named and arranged as the model's own checkpoints, unless that would unpack a weight.
+def _as_published(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state as the model's own checkpoints arrange it, unless that would unpack a weight.
 
     transformers also reads a model's state dict as it is.
     """
@@ -160,28 +155,21 @@ def _packed_values(state: dict[str, Tensor]) -> int:
     return sum(tensor.numel() for tensor in state.values() if isinstance(tensor, PackedWeight))
 
 
-class _Held(NamedTuple):
-    """A tensor that is read as one in a file is, when its turn comes."""
+class _Held:
+    """A tensor that the writer reads as it does one in a file, when its turn comes."""
 
-    tensor: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.tensor.nbytes
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape, self.nbytes = tensor, tuple(tensor.shape), tensor.nbytes
 
     def slab(self, index: int) -> "_Held":
         return _Held(self.tensor[index : index + 1])
 
-    def read(self, empty: Any = None) -> np.ndarray:
+    def read(self, empty: object = None) -> np.ndarray:
         return interop.convert(self.tensor.detach().contiguous(), "numpy", None)
 
 
 def _weights(state: dict[str, Tensor], config: dict[str, Any]) -> list[Weight]:
-    """Experts whose gate and up cannot be one result are written as a matrix each."""
+    """A checkpoint's weights. Experts whose gate and up are not one result get a matrix each."""
     outlines = [*map(described, state, state.values())]
     stacks = experts.stacks(outlines, family_of(config).experts)
     in_parts = [w for w in outlines if len(getattr(state[w.name], "parts", ())) > 1]

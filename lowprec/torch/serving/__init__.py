@@ -1,1 +1,1 @@
-"""Whole models on packed weights: making, loading and saving them."""
+"""Models on packed weights: choosing the weights, packing them, and the modules that run them."""

@@ -1,77 +1,68 @@
 """Holding `quantize_model` to the weights that QAT trained, unless it is asked for others."""
 
-from collections import defaultdict
-from typing import NamedTuple
-
 import torch
 
 from lowprec.checkpoints import names
 from lowprec.checkpoints.planning.request import Request
 from lowprec.checkpoints.planning.steps import Step
+from lowprec.checkpoints.reasons import Reason
 from lowprec.formats import as_format
-from lowprec.torch.serving.choosing import Choice, Place, dtype_name, listed, target_of
+from lowprec.torch.serving.choosing import Choice, listed, target_of
+from lowprec.torch.serving.kinds import Place
 from lowprec.torch.serving.modules import Packed
 from lowprec.torch.training.linear import Linear
 from lowprec.torch.training.rounding import Rounding
-from lowprec.torch.training.trained import rounding_of, roundings_in
+from lowprec.torch.training.trained import rounding_of
 
-_UNROUNDED = "not rounded in training"
-_UNCALLED = "the model never called the layer, which is what rounds it"
-
-
-class Verdict(NamedTuple):
-    left: dict[str, str]  # The chosen weights that stay dense after all, with the reason.
-    warnings: list[str]
+_UNROUNDED = Reason("not rounded in training")
+_UNCALLED = Reason("the model never called the layer, which is what rounds it")
 
 
-def compare(choice: Choice, request: Request) -> Verdict:
-    """Raises if the trained format is asked for, and would not give the trained weights."""
-    trained = {path: own for path, place in choice.places.items() if (own := _trained_as(place))}
+def as_trained(choice: Choice, request: Request) -> Choice:
+    """The choice with what training did not round left dense, and warnings of other differences.
+
+    It raises if the trained format is asked for, and would not give the trained weights.
+    """
+    trained = {path: own for path, place in choice.places.items() if (own := _rounding_at(place))}
     if not trained:
-        return Verdict({}, [])
+        return choice
     alike = {
         path
-        for path in trained.keys() & choice.steps.keys()
-        if not request.search and _has_format(trained[path], choice.steps[path], choice)
+        for path, step in choice.steps.items()
+        if path in trained and not request.search and _has_format(trained[path], step, choice)
     }
     # A compiled layer leaves no trace of having run, but then neither do those beside it.
     busy = {_parent_of(path) for path, own in trained.items() if own.last_dtype}
-    left: dict[str, str] = {}
-    asked, unasked = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    left, asked, unasked = (dict[str, Reason]() for _ in range(3))
     for path, (module, _) in choice.places.items():
         own, step = trained.get(path), choice.steps.get(path)
-        is_uncalled = (
-            own and roundings_in(module) and not own.last_dtype and _parent_of(path) in busy
-        )
+        is_uncalled = own and module._roundings and not own.last_dtype and _parent_of(path) in busy
         if step and (is_uncalled or not own) and not isinstance(module, Packed):
-            why = _UNCALLED if own else _UNROUNDED
-            if alike and not any(names.matches(each, path) for each, _ in request.overrides):
-                left[path] = why
-            else:
-                asked[why].append(path)
+            is_overridden = any(names.matches(pattern, path) for pattern, _ in request.overrides)
+            (left if alike and not is_overridden else asked)[path] = (
+                _UNCALLED if own else _UNROUNDED
+            )
         elif own and step and (difference := _difference(own, step, choice, request.search)):
-            (unasked if path in alike else asked)[difference].append(path)
+            (unasked if path in alike else asked)[path] = Reason(difference)
+        elif own and not step and (request.skip or request.overrides or not alike):
+            asked[path] = Reason("rounded in training, but left dense")
         elif own and not step:
-            is_asked = request.skip or request.overrides or not alike
-            why = "rounded in training, but left dense"
-            (asked[why] if is_asked else unasked[f"{why}; name it in overrides"]).append(path)
+            unasked[path] = Reason("rounded in training, but left dense; name it in overrides")
     if unasked:
         raise ValueError(f"packing would not give the weights that were trained: {listed(unasked)}")
-    warnings = []
+    warnings = [*choice.warnings]
     if asked:
         warnings.append(f"some weights are not those that were trained: {listed(asked)}")
     if left:
-        by_reason = {why: [p for p in left if left[p] == why] for why in left.values()}
-        warnings.append(
-            f"left dense, as in training, unless overrides name them: {listed(by_reason)}"
-        )
-    return Verdict(left, warnings)
+        warnings.append(f"left dense, as in training, unless overrides name them: {listed(left)}")
+    return choice._replace(left=choice.left | left, warnings=warnings)
 
 
-def _trained_as(place: Place) -> Rounding | None:
+def _rounding_at(place: Place) -> Rounding | None:
+    """How training rounds a weight, also in a `Linear` that was given its recipe by itself."""
     module, name = place
-    if name in roundings_in(module):
-        return roundings_in(module)[name]
+    if name in vars(module).get("_roundings", ()):
+        return module._roundings[name]
     is_linear = name == "weight" and type(module) is Linear
     if is_linear and module._is_straight_through() and module.recipe.weight:
         return Rounding({place.weight.dtype: str(module.recipe.weight)}, place.weight.dtype)
@@ -80,12 +71,13 @@ def _trained_as(place: Place) -> Rounding | None:
 
 def _has_format(own: Rounding, step: Step, choice: Choice) -> bool:
     """Whether it trained with nothing rounded but weights, in the format that is asked for."""
-    place = choice.places[step.weight.name]
-    if type(place.module) is Linear and place.module.recipe.input:
+    module = choice.places[step.weight.name].module
+    if type(module) is Linear and module.recipe.input:
         return False
-    formats = [*map(as_format, own.formats.values())]
-    dtype, for_experts = dtype_name(place.weight), bool(step.batch_dims)
-    return any(target_of(each, dtype, for_experts).format == step.record.format for each in formats)
+    return any(
+        target_of(format, step.weight.dtype, bool(step.batch_dims)).format == step.record.format
+        for format in map(as_format, own.formats.values())
+    )
 
 
 def _parent_of(path: str) -> str:
@@ -93,6 +85,7 @@ def _parent_of(path: str) -> str:
 
 
 def _difference(own: Rounding, step: Step, choice: Choice, is_searched: bool) -> str | None:
+    """Why packing would give a weight other values than training did, if it would."""
     served, weight = rounding_of(step, choice), choice.places[step.weight.name].weight.detach()
     dtype = own.last_dtype or own.dtype
     if torch.promote_types(dtype, weight.dtype) != weight.dtype:

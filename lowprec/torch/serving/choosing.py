@@ -1,49 +1,167 @@
-"""Which weights of a model are quantized and how: `convert`'s choices, made of modules."""
+"""Which weights of a model are quantized, and why each of the other matrices is not."""
 
+import fnmatch
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sized
+from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from lowprec.checkpoints import experts
+from lowprec.checkpoints import experts, families, names, reasons
 from lowprec.checkpoints.dialects import CompressedTensors, Native
 from lowprec.checkpoints.dialects.target import Target
-from lowprec.checkpoints.families import family_of
-from lowprec.checkpoints.planning import selection, steps
 from lowprec.checkpoints.planning.request import Request, can_search, pairs_of, parse_request
-from lowprec.checkpoints.planning.selection import Default
-from lowprec.checkpoints.planning.steps import Step
+from lowprec.checkpoints.planning.selection import Default, select
+from lowprec.checkpoints.planning.steps import Step, with_shared_amaxes
+from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight
 from lowprec.formats import Format
-from lowprec.torch.serving import kinds
+from lowprec.torch.serving.kinds import Place, weights_of
+from lowprec.torch.serving.modules import Packed
 from lowprec.torch.serving.weights import PackedWeight
+from lowprec.torch.training.linear import Linear
 
-TIED, UNKNOWN = "tied to another weight", "not in a known kind of layer"
-ADAPTER, OVERRIDDEN = "adapter", "override"
+ADAPTER, OVERRIDDEN = Reason("adapter"), Reason("override")
+_TIED, _UNKNOWN = Reason("tied to another weight"), Reason("not in a known kind of layer")
 # Nobody is surprised to find these dense.
-_EXPECTED = (selection.EMBEDDING, selection.HEAD, selection.ROUTER, "skip", OVERRIDDEN, ADAPTER)
+_EXPECTED = (reasons.EMBEDDING, reasons.HEAD, reasons.ROUTER, OVERRIDDEN, ADAPTER)
 _NOTABLE_SHARE = 0.05
 
 
-class Place(NamedTuple):
-    module: Any
-    name: str
-
-    @property
-    def weight(self) -> Tensor:
-        return getattr(self.module, self.name)
-
-
 class Choice(NamedTuple):
-    steps: dict[str, Step]  # By the weight's path.
+    """What becomes of a model's weights, by their paths."""
+
     places: dict[str, Place]
-    left: dict[str, str]  # For each matrix that stays dense, the reason.
+    steps: dict[str, Step]  # How each chosen weight is packed.
+    left: dict[str, Reason]  # For each matrix that stays dense.
+    skipped: set[nn.Module]  # The modules that `skip` reaches.
+    unmatched: list[str]  # The patterns that reach nothing.
     warnings: list[str]
 
 
-def read_request(format: Any, skip: Any, overrides: Any, search: Any) -> Request:
+def read_request(
+    format: Format | str,
+    skip: str | Iterable[str],
+    overrides: Mapping[str, Format | str] | None = None,
+    search: bool = False,
+) -> Request:
     return parse_request(format, None, None, skip, pairs_of(overrides), search, None)
+
+
+def choose(model: nn.Module, request: Request) -> Choice:
+    """The weights that `convert` would quantize: the rule of packing and of weight-only QAT."""
+    places, tied = weights_of(model), tied_weights(model)
+    weights = [described(path, place.weight) for path, place in places.items()]
+    dtype = model_dtype(place.weight for place in places.values())
+    adapted = tuple(f"{path}." for path, m in model.named_modules() if hasattr(m, "base_layer"))
+
+    def declines(weight: Weight, default: Default | None) -> Reason | None:
+        if weight.name.startswith(adapted) and ".base_layer." not in weight.name:
+            return ADAPTER
+        if isinstance(places[weight.name].module, nn.Embedding):
+            return reasons.EMBEDDING
+        if places[weight.name].summed_axis is None:
+            return default.reason if default else _UNKNOWN
+        if weight.name in tied:
+            return default.reason if default else _TIED
+        return None
+
+    config: dict[str, object] = getattr(getattr(model, "config", None), "to_dict", dict)()
+    family = families.family_of(config)._replace(conv1d=None)  # Here their class is known.
+    chosen = select(weights, family, request, modules=True, dtype=dtype, declines=declines)
+    planned, left = [], {}
+    for weight, place in zip(weights, places.values(), strict=True):
+        if isinstance(format := chosen.formats.get(weight.name), Format):
+            target = target_of(format, dtype, experts.module_of(weight) is not None)
+            axis, search = place.summed_axis or -1, request.search and can_search(target.format)
+            planned.append(Step(weight, {}, target=target, axis=axis, search=search))
+        elif isinstance(place.weight, PackedWeight):
+            if format:
+                raise ValueError(f"{weight.name} is packed, and cannot be made {format} again")
+        elif len(weight.shape) > 1:
+            left[weight.name] = chosen.left.get(weight.name, OVERRIDDEN)
+    steps = {step.weight.name: step for step in with_shared_amaxes(planned)}
+    skipped = {places[path].module for path, why in left.items() if why.is_skip}
+    unmatched = [idle.pattern for idle in chosen.idle_patterns if idle.left is None]
+    warnings = [idle.text("") for idle in chosen.idle_patterns]
+    return Choice(places, steps, left, skipped, unmatched, warnings + _notice(places, left, steps))
+
+
+def choose_linear(model: nn.Module, skip: Iterable[str]) -> Choice:
+    """Every plain linear layer, heads included: the rule of the other recipes. It has no steps."""
+    places = {path: place for path, place in weights_of(model).items() if not is_lazy(place.weight)}
+    found = {pattern: _matching(model, pattern) for pattern in skip}
+    skipped = {
+        module: reasons.skipped_by(pattern) for pattern in found for module in found[pattern]
+    }
+    matrices = {path: place for path, place in places.items() if place.weight.ndim > 1}
+    left = {
+        path: why
+        for path, place in matrices.items()
+        if (why := skipped.get(place.module) or _why_not_linear(path, place))
+    }
+    unmatched = [pattern for pattern in found if not found[pattern]]
+    return Choice(
+        places, {}, left, {*skipped}, unmatched, _notice(places, left, matrices.keys() - left)
+    )
+
+
+def _matching(model: nn.Module, pattern: str) -> list[nn.Module]:
+    """The linear layers whose whole name is the pattern, or else what `convert` would skip."""
+    return [
+        module
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, nn.Linear) and fnmatch.fnmatchcase(path, pattern)
+    ] or [
+        place.module
+        for path, place in weights_of(model, remove_duplicate=False).items()
+        if names.matches(pattern, path) and place.weight.ndim > 1
+    ]
+
+
+def _why_not_linear(path: str, place: Place) -> Reason | None:
+    module, kind = place.module, type(place.module)
+    if kind in (nn.Linear, Linear):
+        return None
+    if isinstance(module, Packed):
+        return Reason("packed already")
+    if isinstance(module, nn.Embedding):
+        return reasons.EMBEDDING
+    if names.ends_in(path.rpartition(".")[0], families.ROUTER):
+        return reasons.ROUTER
+    if place.is_only_multiplied:
+        return Reason(f"{kind.__name__} takes only a weight-only recipe")
+    if isinstance(module, nn.Linear):
+        return Reason(f"{kind.__name__} may compute something else than nn.Linear")
+    return _UNKNOWN
+
+
+def _notice(places: dict[str, Place], left: dict[str, Reason], chosen: Sized) -> list[str]:
+    """A warning if nothing is chosen, or if much stays dense that a user would not expect to."""
+    if not chosen:
+        return [f"nothing is quantized: {listed(left) or 'the model has no matrix'}"]
+    left = {path: why for path, why in left.items() if why.pattern is None and why not in _EXPECTED}
+    sizes = {path: place.weight.numel() for path, place in places.items()}
+    share = sum(sizes[path] for path in left) / max(sum(sizes.values()), 1)
+    text = f"{share:.0%} of the parameters are left dense: {listed(left)}"
+    return [text] if share >= _NOTABLE_SHARE else []
+
+
+def listed(reason_of: Mapping[str, Reason]) -> str:
+    """For a message: each reason, with how many paths have it and the first of them."""
+    by_reason = defaultdict(list)
+    for path, why in reason_of.items():
+        by_reason[why.text("")].append(path)
+    return "; ".join(f"{len(paths)} like {paths[0]} ({why})" for why, paths in by_reason.items())
+
+
+def tied_weights(model: nn.Module) -> set[str]:
+    """The paths of the parameters that two modules hold, or will once transformers has loaded."""
+    weights = {path: place.weight for path, place in weights_of(model).items()}
+    holders = Counter(map(id, weights.values()))
+    declared = getattr(model, "all_tied_weights_keys", None) or {}
+    return {*declared, *declared.values(), *(p for p in weights if holders[id(weights[p])] > 1)}
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -51,68 +169,15 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 def model_dtype(weights: Iterable[Tensor]) -> str:
+    """The name of the float dtype that holds the most values."""
     sizes: Counter[str] = Counter()
     for weight in weights:
         sizes[dtype_name(weight)] += weight.numel() * weight.is_floating_point()
     return sizes.most_common(1)[0][0] if sizes else "float32"
 
 
-def tied_weights(model: nn.Module) -> set[str]:
-    """Those that two modules hold, or will once transformers has loaded them."""
-    holders = defaultdict(list)
-    for path, module, name in kinds.weights_of(model):
-        if name in module._parameters:
-            holders[id(module._parameters[name])].append(path)
-    declared = getattr(model, "all_tied_weights_keys", None) or {}
-    shared = {path for paths in holders.values() if len(paths) > 1 for path in paths}
-    return shared | {*declared, *declared.values()}
-
-
-def choose(model: nn.Module, request: Request) -> Choice:
-    places = {path: Place(module, name) for path, module, name in kinds.weights_of(model)}
-    tensors = {path: place.weight for path, place in places.items()}
-    weights = [described(path, tensor) for path, tensor in tensors.items()]
-    dtype, tied = model_dtype(tensors.values()), tied_weights(model)
-
-    adapted = tuple(
-        f"{path}." for path, each in model.named_modules() if hasattr(each, "base_layer")
-    )
-
-    def declines(weight: Weight, default: Default | None) -> str | None:
-        if weight.name.startswith(adapted) and ".base_layer." not in weight.name:
-            return ADAPTER
-        if kinds.summed_axis(*places[weight.name]) is None:
-            is_table = isinstance(places[weight.name].module, nn.Embedding)
-            usual = default.reason if default else UNKNOWN
-            return selection.EMBEDDING if is_table else usual
-        if weight.name in tied:
-            return default.reason if default else TIED
-        return None
-
-    config: Any = getattr(getattr(model, "config", None), "to_dict", dict)()
-    family = family_of(config)._replace(conv1d=None)  # Here their class is known.
-    chosen = selection.select(
-        weights, family, request, modules=True, dtype=dtype, declines=declines
-    )
-    planned, left = [], {}
-    for weight in weights:
-        if isinstance(format := chosen.formats.get(weight.name), Format):
-            target = target_of(format, dtype, experts.module_of(weight) is not None)
-            axis = kinds.summed_axis(*places[weight.name]) or -1
-            search = request.search and can_search(target.format)
-            planned.append(Step(weight, {}, target=target, axis=axis, search=search))
-        elif isinstance(tensors[weight.name], PackedWeight):
-            if format:
-                raise ValueError(f"{weight.name} is packed, and cannot be made {format} again")
-        elif len(weight.shape) > 1:
-            left[weight.name] = chosen.reasons.get(weight.name, OVERRIDDEN)
-    left = {name: _in_python(why) for name, why in left.items()}
-    found = [*map(_in_python, chosen.warnings), *of_what_is_left(left, tensors, bool(planned))]
-    by_path = {step.weight.name: step for step in steps.with_shared_amaxes(planned)}
-    return Choice(by_path, places, left, found)
-
-
 def described(path: str, tensor: Tensor) -> Weight:
+    """A checkpoint's weight with this tensor's shape and dtype, and no values."""
     return Weight(path, tuple(tensor.shape), dtype_name(tensor), None, {}, NotImplemented)
 
 
@@ -122,28 +187,3 @@ def target_of(format: Format, dtype: str, for_experts: bool) -> Target:
         return CompressedTensors(format, None, dtype, for_experts)
     except ValueError:
         return Native(format, None, dtype, for_experts)
-
-
-def of_what_is_left(
-    left: dict[str, str], tensors: dict[str, Tensor], is_any_chosen: bool
-) -> list[str]:
-    by_reason = defaultdict(list)
-    for path, reason in left.items():
-        if not (is_any_chosen and reason.startswith(_EXPECTED)):
-            by_reason[reason].append(path)
-    size = sum(tensors[path].numel() for paths in by_reason.values() for path in paths)
-    share = size / max(sum(tensor.numel() for tensor in tensors.values()), 1)
-    if is_any_chosen and share < _NOTABLE_SHARE:
-        return []
-    what = (
-        f"{share:.0%} of the parameters are left dense" if is_any_chosen else "nothing is quantized"
-    )
-    return [f"{what}: {listed(by_reason) or 'the model has no matrix'}"]
-
-
-def listed(by_reason: Mapping[str, list[str]]) -> str:
-    return "; ".join(f"{len(paths)} like {paths[0]} ({why})" for why, paths in by_reason.items())
-
-
-def _in_python(text: str) -> str:
-    return text.replace("--skip", "skip").replace("--override", "override")

@@ -1,7 +1,5 @@
 """transformers' experts, which keep a layer's matrices in 3-D weights: one launch for each."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -23,7 +21,7 @@ class RoutedExperts(Packed):
     An index below 0 or past the last expert, as for a row that another rank serves, adds nothing.
     """
 
-    def forward(self: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         index, weights, is_idle = _routing(self.num_experts, *routing, *named.values())
         tokens, chosen = index.shape
         # Idle slots sort past the last expert's rows, where products are zero.
@@ -50,7 +48,7 @@ class RoutedExperts(Packed):
 class PartlyPackedExperts(Packed):
     """Routed experts with a dense weight too, which run transformers' own `forward`."""
 
-    def forward(self: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
         index, weights, _ = _routing(self.num_experts, *routing, *named.values())
         return self.dense_class.forward(self, hidden_states, index, weights)
 
@@ -58,7 +56,7 @@ class PartlyPackedExperts(Packed):
 class EvenExperts(Packed):
     """For Llama 4, which gives every expert a row for each token."""
 
-    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Tensor:
         x, count = hidden_states.reshape(-1, hidden_states.shape[-1]), self.num_experts
         offsets = torch.arange(1, count + 1, device=x.device) * (x.shape[0] // count)
         gate, up = multiply(self, "gate_up_proj", x, None, offsets).chunk(2, -1)

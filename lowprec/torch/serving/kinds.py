@@ -1,100 +1,118 @@
-"""Recognising what a module does with its weights, and making it do that with packed ones."""
+"""The walk over a model's weights, and the kinds of layer that lowprec can convert."""
 
 import inspect
-from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from lowprec.torch.serving import parts
+from lowprec.interop.torch.internals import COMPILED_CHILD
 from lowprec.torch.serving.experts import EvenExperts, PartlyPackedExperts, RoutedExperts
 from lowprec.torch.serving.modules import Packed, QuantizedLinear, hold, packed_class
+from lowprec.torch.serving.parts import transposed
 from lowprec.torch.serving.weights import PackedWeight
 from lowprec.torch.training.linear import Linear
 
 _EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
-def weights_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Each parameter and packed weight: its path, its module, and its name there."""
-    for path, module in model.named_modules():
-        names = [name for name, own in module._parameters.items() if own is not None]
-        for name in [*names, *vars(module).get("_packs", ())]:
-            yield f"{path}.{name}", module, name
+class Place(NamedTuple):
+    """Where a model holds one weight, dense or packed."""
+
+    module: nn.Module
+    name: str
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.module, self.name)
+
+    @property
+    def summed_axis(self) -> int | None:
+        """The axis that the layer's product sums over; None if it is not known to have one."""
+        if self.name == "weight" and isinstance(self.module, nn.Linear):
+            return -1
+        if self.name == "weight" and _is_from_transformers(self.module, "Conv1D"):
+            return -2
+        if self.name in _EXPERT_WEIGHTS and experts_class(self.module):
+            return -2 if getattr(self.module, "is_transposed", True) else -1
+        return None
+
+    @property
+    def is_only_multiplied(self) -> bool:
+        """Whether the layer is known to do nothing else with it, as a subclass of Linear may."""
+        if isinstance(self.module, nn.Linear):
+            is_plain = type(self.module) in (nn.Linear, Linear, QuantizedLinear)
+            if not (is_plain or _is_from_transformers(self.module, "FalconLinear")):
+                return False
+        return self.summed_axis is not None
+
+    def pack(self, weight: PackedWeight) -> None:
+        """Put a packed weight here. The module stays the same object, so its hooks all hold.
+
+        A layer of an unknown kind keeps its own `forward`, which then reads a `PackedWeight`.
+        """
+        module, name = self
+        is_linear = name == "weight" and self.is_only_multiplied
+        if is_linear and self.summed_axis == -2:  # GPT-2's Conv1D.
+            module.__class__, module.was_transposed = QuantizedLinear, True
+            module.in_features, module.out_features = weight.shape
+            weight = PackedWeight(transposed(weight.parts), weight.dtype)
+        hold(module, name, weight, self.summed_axis == -2)
+        if is_linear:
+            return recast(module, QuantizedLinear)
+        mixin: type = experts_class(module) or Packed
+        if any(each in module._parameters for each in _EXPERT_WEIGHTS):
+            mixin = PartlyPackedExperts if mixin is RoutedExperts else Packed
+        recast(module, packed_class(mixin, dense_class(module), tuple(sorted(module._packs))))
 
 
-def _class_of(module: nn.Module) -> Any:
+def weights_of(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Place]:
+    """Every parameter and packed weight of a model, by its path."""
+    return {
+        f"{path}.{name}": Place(module, name)
+        for path, module in model.named_modules(remove_duplicate=remove_duplicate)
+        for name in [*module._parameters, *vars(module).get("_packs", ())]
+        if name not in module._parameters or module._parameters[name] is not None
+    }
+
+
+def packed_weights(model: nn.Module) -> dict[str, Tensor]:
+    """The packed weights, as the dense model's state dict would name them and lay them out."""
+    return {
+        path.lstrip("."): module.packed_weights()[name]
+        for path, (module, name) in weights_of(model, remove_duplicate=False).items()
+        if name not in module._parameters
+    }
+
+
+def dense_class(module: nn.Module) -> type:
+    """The class that a module had before packing or rounding was mixed into it."""
     return getattr(module, "dense_class", type(module))
 
 
 def _is_from_transformers(module: nn.Module, name: str) -> bool:
-    kind = _class_of(module)
+    kind = dense_class(module)
     return kind.__name__ == name and kind.__module__.startswith("transformers.")
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    return _is_from_transformers(module, "Conv1D")
-
-
-def is_linear(module: nn.Module) -> bool:
-    """Whether it does nothing but `x @ weight.T + bias`. Other subclasses may do more."""
-    is_plain = type(module) in (nn.Linear, Linear, QuantizedLinear)
-    return is_plain or _is_from_transformers(module, "FalconLinear")
-
-
 def experts_class(module: nn.Module) -> type[Packed] | None:
+    """The mixin that runs a module of transformers' experts packed; None for any other module."""
     if _is_from_transformers(module, "Llama4TextExperts"):
         return EvenExperts
     # `use_experts_implementation` gives a class this `forward`, and promises what it computes.
-    forward = inspect.getattr_static(_class_of(module), "forward")
+    forward = inspect.getattr_static(dense_class(module), "forward")
     home = getattr(forward, "__globals__", {}).get("__name__")
     return RoutedExperts if home == "transformers.integrations.moe" else None
 
 
-def expert_weights(module: nn.Module) -> list[str]:
-    return [name for name in _EXPERT_WEIGHTS if experts_class(module) and hasattr(module, name)]
-
-
-def summed_axis(module: nn.Module, name: str) -> int | None:
-    """That of a weight which is known to be one operand of a product."""
-    if name == "weight" and isinstance(module, nn.Linear):
-        return -1
-    if name == "weight" and is_conv1d(module):
-        return -2
-    if name in expert_weights(module):
-        return -2 if getattr(module, "is_transposed", True) else -1
-    return None
-
-
-def pack(module: Any, name: str, weight: PackedWeight) -> None:
-    """The module stays the same object, so its hooks and the references to it all hold.
-
-    One that is not known keeps its own `forward`, which then reads a `PackedWeight`.
-    """
-    if name == "weight" and is_conv1d(module):
-        module.__class__, module.was_transposed = QuantizedLinear, True
-        module.in_features, module.out_features = weight.shape
-        weight = PackedWeight(parts.transposed(weight.parts), weight.dtype)
-    is_transposed = summed_axis(module, name) == -2
-    hold(module, name, weight, is_transposed)
-    if name == "weight" and is_linear(module):
-        recast(module, QuantizedLinear)
-    else:
-        names = tuple(sorted(module._packs))
-        mixin: type = experts_class(module) or Packed
-        if not all(each in names for each in expert_weights(module)):
-            mixin = PartlyPackedExperts if mixin is RoutedExperts else Packed
-        recast(module, packed_class(mixin, _class_of(module), names))
-
-
-def recast(module: Any, kind: type) -> None:
+def recast(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Change a module's class in place."""
     module.__class__ = kind
     if "_old_forward" in vars(module):  # What accelerate's hooks call.
-        module._old_forward = type(module).forward.__get__(module)
+        module._old_forward = kind.forward.__get__(module)
 
 
-def unwrapped(model: Any) -> Any:
-    """`torch.compile` and data parallelism put a module around it."""
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model within any wrappers of `torch.compile` and data parallelism."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+    return unwrapped(model._modules[COMPILED_CHILD]) if COMPILED_CHILD in model._modules else model

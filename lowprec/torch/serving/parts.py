@@ -10,14 +10,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lowprec.arrays.fields import Blocks
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.devices import map_arrays
+from lowprec.core.cuts import grains
 
 Parts = tuple[QuantizedArray, ...]
 
 
 def side_axis(parts: Parts) -> int:
+    """The axis along which the parts lie side by side."""
     return -2 if parts[0].axis == -1 else -1
 
 
@@ -46,27 +47,21 @@ def with_arrays(parts: Parts, function: Callable[[Tensor], Tensor]) -> Parts:
 
 def joined(parts: Sequence[QuantizedArray]) -> Parts:
     """The same values in as few parts as need no new rounding."""
-    runs = [[parts[0]]]
+    runs = [parts[0]]
     for q in parts[1:]:
-        if _continues(runs[-1][-1], q):
-            runs[-1].append(q)
-        else:
-            runs.append([q])
-    return tuple(run[0] if len(run) == 1 else _concatenated(run) for run in runs)
+        runs[-1:] = _joined_pair(runs[-1], q)
+    return tuple(runs)
 
 
-def _continues(first: QuantizedArray, second: QuantizedArray) -> bool:
-    if first._header != second._header or first.data.shape[-2] % Blocks.of(first.format).rows:
-        return False
-    pairs = zip(first._arrays, second._arrays, strict=True)
-    return all(a.ndim == first.ndim or torch.equal(a, b) for a, b in pairs)
-
-
-def _concatenated(run: list[QuantizedArray]) -> QuantizedArray:
-    """Fields have the blocked axis last. One with fewer axes is tensor-wide, and alike in all."""
-    fields = zip(*(q._arrays for q in run), strict=True)
-    arrays = [torch.cat(each, -2) if each[0].ndim == run[0].ndim else each[0] for each in fields]
-    return QuantizedArray._wrap(run[0]._header, arrays)
+def _joined_pair(first: QuantizedArray, second: QuantizedArray) -> Parts:
+    """Fields have the blocked axis last. One with fewer axes is tensor-wide, and must be equal."""
+    if first._header != second._header or first.data.shape[-2] % grains(first.format._scheme, 2)[0]:
+        return first, second
+    pairs = [*zip(first._arrays, second._arrays, strict=True)]
+    if not all(a.ndim == first.ndim or torch.equal(a, b) for a, b in pairs):
+        return first, second
+    arrays = [torch.cat([a, b], -2) if a.ndim == first.ndim else a for a, b in pairs]
+    return (QuantizedArray._wrap(first._header, arrays),)
 
 
 def cut(parts: Parts, axis: int, start: int, stop: int) -> Parts:

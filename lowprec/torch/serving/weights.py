@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowprec import ops
 from lowprec.arrays.joining import stack
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core.layout import ceil_div
+from lowprec.interop.torch import internals
+from lowprec.interop.torch.internals import new_wrapper_subclass, tree_map_only
 from lowprec.torch.serving import parts as packed
 from lowprec.torch.serving.parts import Parts
 
@@ -32,7 +33,7 @@ class ReadOnly(Tensor):
 
     @staticmethod
     def __new__(cls: Any, values: Tensor) -> "ReadOnly":
-        self = Tensor._make_wrapper_subclass(
+        self = new_wrapper_subclass(
             cls, values.shape, values.stride(), dtype=values.dtype, device=values.device
         )
         self.decoded = values
@@ -60,17 +61,15 @@ class ReadOnly(Tensor):
                 return _ON_CODES[name](*args, **(kwargs or {}))
             except (TypeError, ValueError):
                 pass  # Other arguments, or a block that would be cut. The values will do.
-        with torch._C.DisableTorchFunctionSubclass():
+        with internals.without_subclass_overrides():
             return function(*args, **(kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        schema = operator._schema.arguments
-        given = dict(zip((each.name for each in schema), args, strict=False)) | (kwargs or {})
-        written = [given.get(e.name) for e in schema if e.alias_info and e.alias_info.is_write]
-        if any(isinstance(each, ReadOnly) for each in tree_leaves(written)):
+        written = internals.written_arguments(operator, args, kwargs or {})
+        if any(isinstance(each, ReadOnly) for each in written):
             raise RuntimeError(READ_ONLY)
         args, kwargs = tree_map_only(ReadOnly, lambda x: x.dequantize(), (args, kwargs or {}))
         result = operator(*args, **kwargs)
@@ -86,7 +85,7 @@ class PackedWeight(ReadOnly):
     @staticmethod
     def __new__(cls: Any, parts: Parts, dtype: torch.dtype) -> "PackedWeight":
         shape, device = packed.shape_of(parts), parts[0].data.device
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = new_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.parts = parts
         return self
 
@@ -109,7 +108,7 @@ class PackedWeight(ReadOnly):
         return PackedWeight(packed.with_arrays(self.parts, Tensor.clone), self.dtype)
 
 
-def _parts(weight: Any) -> Parts:
+def _parts(weight: Tensor) -> Parts:
     if not isinstance(weight, PackedWeight) or weight.is_meta or weight.parts[0].axis < -2:
         raise TypeError("it has no codes that can be rearranged")
     return weight.parts
@@ -119,30 +118,30 @@ def _negative(axis: int, weight: Tensor) -> int:
     return axis % weight.ndim - weight.ndim
 
 
-def _same(weight: Any) -> PackedWeight:
+def _same(weight: Tensor) -> PackedWeight:
     if not isinstance(weight, PackedWeight):
         raise TypeError("it has no codes")
     return PackedWeight(weight.parts, weight.dtype)
 
 
-def _moved(weight: Any, *arguments: Any, **keywords: Any) -> PackedWeight:
+def _moved(weight: Tensor, *arguments: Any, **keywords: Any) -> PackedWeight:
     like = torch.empty(0, dtype=weight.dtype, device=weight.device).to(*arguments, **keywords)
     if not like.is_floating_point() or like.itemsize == 1:
         raise TypeError("values are only decoded to floats")
     return PackedWeight(packed.with_arrays(_parts(weight), lambda t: t.to(like.device)), like.dtype)
 
 
-def _transpose(weight: Any, dim0: int = -2, dim1: int = -1) -> PackedWeight:
+def _transpose(weight: Tensor, dim0: int = -2, dim1: int = -1) -> PackedWeight:
     if {_negative(dim0, weight), _negative(dim1, weight)} != {-2, -1}:
         raise ValueError("only the last two axes swap without moving codes")
     return PackedWeight(packed.transposed(_parts(weight)), weight.dtype)
 
 
-def _matrix_transpose(weight: Any) -> PackedWeight:
+def _matrix_transpose(weight: Tensor) -> PackedWeight:
     return _transpose(weight, 0, -1)
 
 
-def _split(weight: Any, sizes: int | Sequence[int], dim: int = 0) -> tuple[PackedWeight, ...]:
+def _split(weight: Tensor, sizes: int | Sequence[int], dim: int = 0) -> tuple[PackedWeight, ...]:
     lengths = [
         each.shape[dim] for each in torch.empty(weight.shape, device="meta").split(sizes, dim)
     ]
@@ -153,23 +152,23 @@ def _split(weight: Any, sizes: int | Sequence[int], dim: int = 0) -> tuple[Packe
     return tuple(PackedWeight(packed.cut(parts, axis, *span), weight.dtype) for span in spans)
 
 
-def _chunk(weight: Any, chunks: int, dim: int = 0) -> tuple[PackedWeight, ...]:
+def _chunk(weight: Tensor, chunks: int, dim: int = 0) -> tuple[PackedWeight, ...]:
     return _split(weight, ceil_div(weight.shape[dim], chunks), dim)
 
 
-def _one_of_stack(weight: Any, index: Any) -> PackedWeight:
+def _one_of_stack(weight: Tensor, index: object) -> PackedWeight:
     if weight.ndim != 3 or type(index) is not int:
         raise ValueError("only a whole matrix stays packed")
     return PackedWeight(tuple(q[index] for q in _parts(weight)), weight.dtype)
 
 
-def _squeeze(weight: Any, dim: int | None = None) -> PackedWeight:
+def _squeeze(weight: Tensor, dim: int | None = None) -> PackedWeight:
     if dim or weight.shape[0] != 1 or (dim is None and 1 in weight.shape[1:]):
         raise ValueError("only a stack of one is undone")
     return _one_of_stack(weight, 0)
 
 
-def _stack(tensors: Sequence[Any], dim: int = 0) -> PackedWeight:
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> PackedWeight:
     if dim != 0:
         raise ValueError("results stack along a new first axis")
     return PackedWeight(
@@ -177,7 +176,7 @@ def _stack(tensors: Sequence[Any], dim: int = 0) -> PackedWeight:
     )
 
 
-def _concatenate(tensors: Sequence[Any], dim: int = 0) -> PackedWeight:
+def _concatenate(tensors: Sequence[Tensor], dim: int = 0) -> PackedWeight:
     parts = tuple(q for tensor in tensors for q in _parts(tensor))
     others = {(q.axis, q.shape[q.axis], q.shape[:-2]) for q in parts}
     if len(others) > 1 or _negative(dim, tensors[0]) != packed.side_axis(parts):
@@ -185,7 +184,7 @@ def _concatenate(tensors: Sequence[Any], dim: int = 0) -> PackedWeight:
     return PackedWeight(packed.joined(parts), tensors[0].dtype)
 
 
-def _matmul(input: Any, other: Any, bias: Any = None) -> Tensor:
+def _matmul(input: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor:
     (q,) = _parts(other)
     if isinstance(input, ReadOnly) or q.ndim != 2:
         raise TypeError("this is no product of activations and a matrix")
@@ -193,8 +192,8 @@ def _matmul(input: Any, other: Any, bias: Any = None) -> Tensor:
 
 
 def as_autocast(x: Tensor) -> Tensor:
-    """As autocast would hand it to one of PyTorch's own products."""
-    if not torch._C._is_any_autocast_enabled() or x.dtype == torch.float64:
+    """Cast an input as autocast would for one of PyTorch's own products."""
+    if not internals.is_any_autocast_enabled() or x.dtype == torch.float64:
         return x
     device = x.device.type
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x

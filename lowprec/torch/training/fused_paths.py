@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from lowprec.torch.serving.modules import Packed
 from lowprec.torch.training.parallel import is_layer
 
 
@@ -11,7 +12,7 @@ def unfuse(model: nn.Module) -> None:
     """In each of the model's transformer encoders that holds one of lowprec's layers."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
-            map(is_layer, module.modules())
+            is_layer(each) or isinstance(each, Packed) for each in module.modules()
         ):
             _unfuse(module)
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowprec.arrays.fields import Blocks
 from lowprec.ops import amax, fake_quantize
 from lowprec.torch.distributed.dtensors import arrived, largest_among
 from lowprec.torch.training.parallel import mesh_groups
@@ -15,15 +14,16 @@ from lowprec.torch.training.parallel import mesh_groups
 
 @dataclasses.dataclass(eq=False)
 class Rounding:
-    """Of one weight. Formats are names, which is how they cross into a compiled graph."""
+    """How one weight is rounded. It holds plain values, since Dynamo cannot parse a format."""
 
     formats: dict[torch.dtype, str]  # By the weight's dtype, which integers' scales follow.
     dtype: torch.dtype  # The weight's, when this was made.
     axis: int = -1
     batch_dims: int = 0
     pieces: int = 1  # Side by side, and each rounded alone.
-    fellows: tuple[Any, ...] = ()  # The other layers that share its amax.
-    last_dtype: torch.dtype | None = None  # A compiled graph leaves no such trace.
+    fellows: tuple[nn.Module, ...] = ()  # The other layers that share its amax.
+    hadamard: int | None = None  # The length of the runs that the format rotates.
+    last_dtype: torch.dtype | None = None  # That of its last eager call.
 
     def __call__(self, weight: Tensor, is_lent: bool = False) -> Tensor:
         """`is_lent`: the weight may be FSDP's copy, in another dtype than the one that is kept."""
@@ -35,22 +35,21 @@ class Rounding:
         options: Any = {"axis": self.axis, "batch_dims": self.batch_dims}
         if self.fellows:
             weights = [weight, *[fellow.weight for fellow in self.fellows]]
-            amaxes = [self._amax(each, weight, Blocks.of(format).hadamard) for each in weights]
-            options["amax"] = torch.stack(amaxes).amax()
+            options["amax"] = torch.stack([self._amax(each, weight) for each in weights]).amax()
         if self.pieces == 1:
             return fake_quantize(weight, format, **options)
         pieces = weight.chunk(self.pieces, side)
         return torch.cat([fake_quantize(piece, format, **options) for piece in pieces], side)
 
-    def _amax(self, weight: Any, own: Tensor, run: int) -> Tensor:
-        """Of a fellow's whole weight, as that layer will see it."""
-        weight, groups = weight.detach(), mesh_groups(weight)
+    def _amax(self, weight: Tensor, own: Tensor) -> Tensor:
+        """The amax of a fellow's whole weight, as that layer will see it."""
+        weight, groups, run = weight.detach(), mesh_groups(weight), self.hadamard
         if hasattr(weight, "placements"):
             # A shard may cut a rotated run.
             weight, groups = (weight.full_tensor(), ()) if run else (weight.to_local(), groups)
             if not hasattr(own, "placements"):  # FSDP has yet to gather it, and to cast it.
                 weight = weight.to(own.dtype)
-        found = amax(arrived(weight).swapaxes(self.axis, -1), hadamard=run or None)
+        found = amax(arrived(weight).swapaxes(self.axis, -1), hadamard=run)
         return (largest_among(found, groups) if groups else found).to(own.device)
 
 
@@ -67,10 +66,10 @@ class Rounded(nn.Module):
     """Mixed into the class of a module, other than `Linear`, whose weights are rounded."""
 
     _roundings: dict[str, Rounding]
-    dense_class: Any
+    dense_class: type[nn.Module]
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        """The module's own, so experts keep the implementation that their config names."""
+        """Run the module's own, so that experts keep the implementation that their config names."""
         weights = {}
         for name, rounding in self._roundings.items():
             weight = getattr(self, name)

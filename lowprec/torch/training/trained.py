@@ -1,96 +1,81 @@
-"""Weight-only QAT: giving a model the roundings that it will be served with, and ending it."""
+"""Giving layers a recipe and taking it off, with the roundings of weight-only QAT."""
 
 import contextlib
-import copy
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
-import torch
 from torch import nn
 
 from lowprec.checkpoints import names
 from lowprec.checkpoints.planning.steps import Step
+from lowprec.checkpoints.reasons import Reason
 from lowprec.core import dtypes
+from lowprec.formats import Format
 from lowprec.formats.recipes import Recipe
-from lowprec.torch.serving import kinds
-from lowprec.torch.serving.choosing import Choice, Place, listed, target_of
+from lowprec.interop.torch import DTYPES
+from lowprec.torch.serving.choosing import Choice, listed, target_of
+from lowprec.torch.serving.kinds import dense_class, recast
 from lowprec.torch.serving.modules import Packed, packed_class
-from lowprec.torch.serving.packer import pieces_of
+from lowprec.torch.serving.packer import count_pieces
 from lowprec.torch.training.linear import Linear
 from lowprec.torch.training.rounding import Rounded, Rounding
 
-_NEVER_CALLED = "dt_proj"
+Roundings = dict[str, Rounding]  # Those of one module, by the weight's name.
 
 
-def can_round(place: Place) -> bool:
-    """Whether its module is known to use it for products alone."""
-    module = place.module
-    is_known = kinds.is_linear(module) or kinds.is_conv1d(module) or kinds.experts_class(module)
-    return bool(is_known) and not isinstance(module, Packed)
-
-
-def start(choice: Choice, recipe: Recipe) -> list[str]:
-    """Have the chosen weights rounded in every forward pass, and return warnings."""
-    missed, rounded = defaultdict(list), []
-    for path in choice.steps:
-        if isinstance((place := choice.places[path]).module, Packed):
+def roundings_for(choice: Choice, format: Format) -> tuple[dict[nn.Module, Roundings], list[str]]:
+    """How each module is to round its chosen weights, and a warning of those that cannot be."""
+    missed, found = {}, dict[nn.Module, Roundings]()
+    for path, step in choice.steps.items():
+        module, name = place = choice.places[path]
+        if isinstance(module, Packed):
             continue
-        if not can_round(place):
-            missed[f"{type(place.module).__name__} is not a known kind of layer"].append(path)
-        elif names.ends_in(path.removesuffix(".weight"), _NEVER_CALLED):
-            missed["Mamba reads this weight without calling its layer"].append(path)
+        if not place.is_only_multiplied:
+            missed[path] = Reason(f"{type(module).__name__} is not a known kind of layer")
+        elif names.ends_in(step.weight.module, "dt_proj"):
+            missed[path] = Reason("Mamba reads this weight without calling its layer")
         else:
-            rounded.append(path)
-    if missed and not rounded:
+            found.setdefault(module, {})[name] = rounding = rounding_of(step, choice)
+            for dtype in dtypes.FLOATS:  # In case the model is cast later.
+                target = target_of(format, dtype, bool(step.batch_dims))
+                rounding.formats.setdefault(DTYPES[dtype], str(target.format))
+    if missed and not found:
         raise ValueError(f"training can round no weight of this model: {listed(missed)}")
-    for path in rounded:
-        _start(choice, path, recipe)
-    if not missed:
-        return []
-    return [f"quantize_model will leave dense what training does not round: {listed(missed)}"]
-
-
-def _start(choice: Choice, path: str, recipe: Recipe) -> None:
-    step, (module, name) = choice.steps[path], choice.places[path]
-    rounding = rounding_of(step, choice)
-    for dtype in dtypes.FLOATS:  # In case the model is cast later.
-        format = target_of(recipe.weight, dtype, bool(step.batch_dims)).format  # type: ignore[arg-type]
-        rounding.formats.setdefault(getattr(torch, dtype), str(format))
-    if type(module) in (nn.Linear, Linear):
-        kinds.recast(module, Linear)
-        module.recipe = recipe
-    elif not isinstance(module, Rounded):
-        kinds.recast(module, packed_class(Rounded, module.__class__, ()))
-    module._roundings = roundings_in(module) | {name: rounding}
+    warning = f"quantize_model will leave dense what training does not round: {listed(missed)}"
+    return found, [warning] if missed else []
 
 
 def rounding_of(step: Step, choice: Choice) -> Rounding:
-    dtype = choice.places[step.weight.name].weight.dtype
-    pieces = len(pieces_of(step, torch.empty(step.weight.shape, device="meta")))
-    others = [weight.name for weight in step.joined if weight.name != step.weight.name]
-    fellows = tuple(choice.places[path].module for path in others)
-    formats = {dtype: str(step.record.format)}
-    return Rounding(formats, dtype, step.axis, step.batch_dims, pieces, fellows)
+    """What packing does to a weight in its present dtype."""
+    path, format = step.weight.name, step.record.format
+    dtype = choice.places[path].weight.dtype
+    fellows = tuple(choice.places[each.name].module for each in step.joined if each.name != path)
+    layout = step.axis, step.batch_dims, count_pieces(step)
+    return Rounding({dtype: str(format)}, dtype, *layout, fellows, format.hadamard)
 
 
-def roundings_in(module: nn.Module) -> dict[str, Rounding]:
-    return vars(module).get("_roundings", {})
+def start(module: nn.Module, recipe: Recipe, roundings: Roundings, shares_scales: bool) -> None:
+    """The module stays the same object, so its hooks, ties and optimizer state all hold."""
+    if type(module) in (nn.Linear, Linear):
+        recast(module, Linear)
+        module._set_recipe(recipe, shares_scales=shares_scales)
+    elif not isinstance(module, Rounded):
+        recast(module, packed_class(Rounded, dense_class(module), ()))
+    module._roundings = roundings
 
 
 def is_trained(module: nn.Module) -> bool:
-    """Not once FSDP has given it a class of its own, which must stay."""
+    """Whether `stop` can undo it, which it cannot once FSDP has given it a class of its own."""
     return type(module) is Linear or Rounded in type(module).__bases__
 
 
-def stop(module: Any) -> None:
-    """Make it the plain module that it was, if it has a recipe."""
-    if not is_trained(module):
-        return
+def stop(module: nn.Module) -> None:
+    """Make a module the plain one that it was before `start`."""
     if type(module) is Linear:
         module._remove_recipe()
-    kinds.recast(module, getattr(module, "dense_class", nn.Linear))
-    vars(module).pop("_roundings", None)
+        recast(module, nn.Linear)
+    elif is_trained(module):
+        del module._roundings
+        recast(module, dense_class(module))
 
 
 def check_not_reused(model: nn.Module) -> None:
@@ -102,15 +87,15 @@ def check_not_reused(model: nn.Module) -> None:
 def ending(model: nn.Module) -> Iterator[None]:
     """Take every recipe off a model. An error before anything is packed puts them back."""
     check_not_reused(model)
-    modules = list(filter(is_trained, model.modules()))
-    before = [(type(m), vars(m) | {"_buffers": copy.copy(m._buffers)}) for m in modules]
-    for module in modules:
+    modules = filter(is_trained, model.modules())
+    before = {m: (type(m), vars(m) | {"_buffers": m._buffers.copy()}) for m in modules}
+    for module in before:
         stop(module)
     try:
         yield
     except BaseException:
-        if not any(isinstance(module, Packed) for module in modules):
-            for module, (kind, members) in zip(modules, before, strict=True):
-                module.__class__ = kind
+        if not any(isinstance(module, Packed) for module in before):
+            for module, (kind, members) in before.items():
+                recast(module, kind)
                 vars(module).update(members)
         raise

@@ -21,7 +21,7 @@ from torch import nn
 from torch_helpers import assert_same, on_each_device, randn, relative_error
 
 import lowprec.torch as lpt
-from lowprec.torch.serving import kinds
+from lowprec.torch.serving.kinds import Place
 
 CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -82,20 +82,20 @@ def test_what_is_left_by_surprise_is_warned_of(dense):
 
 
 def test_dense_weights_are_freed_as_it_goes(dense, monkeypatch):
-    model, alive, quantize = dense(), [], lp.api.quantize
+    model, alive, quantize = dense(), [], lp.ops.quantize
     weights = [weakref.ref(m.weight) for m in model.model.layers.modules() if type(m) is nn.Linear]
 
     def counting(*arguments, **options):
         alive.append(sum(weight() is not None for weight in weights))
         return quantize(*arguments, **options)
 
-    monkeypatch.setattr(lp.api, "quantize", counting)
+    monkeypatch.setattr(lp.ops, "quantize", counting)
     lpt.quantize_model(model, "nvfp4")
     assert alive == list(range(14, 0, -1))
 
 
 def test_loading_holds_few_dense_weights_at_once(folders, monkeypatch):
-    counts, quantize = [], lp.api.quantize
+    counts, quantize = [], lp.ops.quantize
 
     def counting(*arguments, **options):
         found = [o for o in gc.get_objects() if type(o) is nn.Parameter and not o.is_meta]
@@ -104,7 +104,7 @@ def test_loading_holds_few_dense_weights_at_once(folders, monkeypatch):
 
     gc.collect()
     counting(torch.ones(1), "int8")
-    monkeypatch.setattr(lp.api, "quantize", counting)
+    monkeypatch.setattr(lp.ops, "quantize", counting)
     lpt.from_pretrained(folders["llama"], "nvfp4")
     assert len(counts) == 15 and max(counts[1:]) - counts[0] == 3  # q, k and v share a scale.
 
@@ -210,7 +210,7 @@ def test_an_expert_that_does_not_exist_adds_nothing(name, device, dense):
         experts._apply_post_expert_norm = lambda y, ids: y / y.norm(dim=1, keepdim=True) + 1
     elif name == "partly":
         weight, experts = experts.down_proj, dense("moe").to(device).model.layers[0].mlp.experts
-        kinds.pack(experts, "down_proj", weight)
+        Place(experts, "down_proj").pack(weight)
     x = randn(4, 128, device=device) / 8
     index = torch.tensor([[1, -1], [-1, -1], [6, 0], [-(2**63), 99]], device=device)
     is_real = (index >= 0) & (index < 6)

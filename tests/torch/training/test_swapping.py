@@ -42,6 +42,14 @@ def test_a_skip_that_matches_nothing_raises_with_any_recipe(recipe):
     assert type(model.up_proj) is nn.Linear
 
 
+@pytest.mark.parametrize("skip", ["second", "re:.*cond"])
+def test_a_shared_layer_is_skipped_under_either_name(skip):
+    shared = nn.Linear(8, 8)
+    model = nn.ModuleDict({"first": shared, "second": shared, "other": nn.Linear(8, 8)})
+    lpt.swap_linear(model, skip=skip)
+    assert (type(shared), type(model.other)) == (nn.Linear, lpt.Linear)
+
+
 def test_a_lazy_layer_is_left():
     model = lpt.swap_linear(nn.Sequential(nn.Linear(8, 8), nn.LazyLinear(8)), skip=[])
     assert [type(layer) for layer in model] == [lpt.Linear, nn.LazyLinear]
