@@ -1,5 +1,5 @@
-"""Running a model on text, to learn what each weight multiplies. Its modules import PyTorch.
+"""Running a model on sample inputs, to learn what each weight multiplies.
 
-`blocks`, `inputs`, `real_tokens` and `precision` serve any PyTorch model, and know nothing of
-checkpoints or of transformers.
+`calibrating` does so for a model in memory, and `calibrator` for a checkpoint. The modules that
+they share know nothing of transformers.
 """

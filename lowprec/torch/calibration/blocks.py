@@ -14,20 +14,23 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from lowprec.interop.torch.internals import is_func_transforming
 from lowprec.torch.calibration.precision import full_precision
 
 
-def layers_of(module: Any, prefix: str = "") -> Iterator[str]:
+def layers_of(module: nn.Module, prefix: str = "") -> Iterator[str]:
     """The names of the members of its outermost lists of modules."""
     for name, child in module.named_children():
-        if isinstance(module, torch.nn.ModuleList) and not isinstance(child, torch.nn.ModuleList):
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
             yield prefix + name
         else:
             yield from layers_of(child, f"{prefix}{name}.")
 
 
 def block_of(name: str, blocks: Container[str]) -> str | None:
+    """The outermost of the blocks that holds the named parameter or module."""
     parts = name.split(".")
     prefixes = (".".join(parts[:count]) for count in range(1, len(parts)))
     return next((prefix for prefix in prefixes if prefix in blocks), None)
@@ -42,24 +45,26 @@ class _Abandoned(BaseException):
     """Unwinds a `forward` that is not to be finished, past any `except Exception` in it."""
 
 
-class _HandingOver(torch.overrides.TorchFunctionMode):
-    def __init__(self, thread: "_Pass") -> None:
-        super().__init__()
-        self._thread = thread
+def _hand_over(
+    block: str | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call a function, in the calibrating thread if this one is a batch's."""
+    work, thread = partial(function, *args, **kwargs), threading.current_thread()
+    return thread.wait_for(_Call(block, work)) if isinstance(thread, _BatchThread) else work()
 
+
+class _HandingOver(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        work = partial(function, *args, **(kwargs or {}))
         # A property computes nothing, and the state of `vmap` belongs to its thread.
-        is_property = getattr(function, "__name__", "") == "__get__"
-        if is_property or torch._C._are_functorch_transforms_active():
-            return work()
-        return self._thread.hand_over(_Call(None, work))
+        if getattr(function, "__name__", "") == "__get__" or is_func_transforming():
+            return function(*args, **(kwargs or {}))
+        return _hand_over(None, function, *args, **(kwargs or {}))
 
 
-class _Pass(threading.Thread):
-    """One batch's way through the model."""
+class _BatchThread(threading.Thread):
+    """Runs `forward` for one batch, and leaves each call in it to whoever calls `advance`."""
 
     def __init__(self, forward: Callable[[], Any], around: Callable[[], Any]) -> None:
         super().__init__(daemon=True)
@@ -70,7 +75,7 @@ class _Pass(threading.Thread):
 
     def run(self) -> None:
         try:
-            with torch.no_grad(), _HandingOver(self):
+            with torch.no_grad(), _HandingOver():
                 self._forward()
         except Exception as error:
             self._calls.put(error)
@@ -79,7 +84,7 @@ class _Pass(threading.Thread):
         finally:
             self._calls.put(None)
 
-    def hand_over(self, call: _Call) -> Any:
+    def wait_for(self, call: _Call) -> object:
         self._calls.put(call)
         result, error = self._results.get()
         if isinstance(error, _Abandoned):
@@ -107,21 +112,22 @@ class _Pass(threading.Thread):
         self.join()
 
 
-class Lockstep:
-    def __init__(self, passes: list[_Pass], blocks: list[str]) -> None:
-        self._passes = passes
-        self._order = {block: place for place, block in enumerate(blocks)}
+class Lockstep(NamedTuple):
+    """Calls of a model, each paused in front of a block."""
+
+    threads: list[_BatchThread]
+    blocks: list[str]  # In the model's order.
 
     @property
     def next_block(self) -> str | None:
-        """Where batches part ways, the earliest. None once every `forward` has returned."""
-        awaited = {each.waiting.block for each in self._passes if each.waiting}
-        return min(filter(None, awaited), key=self._order.__getitem__, default=None)
+        """The earliest block that a batch waits at; None once every `forward` has returned."""
+        awaited = {each.waiting.block for each in self.threads if each.waiting}
+        return min(filter(None, awaited), key=self.blocks.index, default=None)
 
     def run_next_block(self) -> int:
-        """Returns the number of batches that went through it."""
+        """Run it for the batches that wait there, and return their count."""
         block = self.next_block
-        ready = [each for each in self._passes if each.waiting and each.waiting.block == block]
+        ready = [each for each in self.threads if each.waiting and each.waiting.block == block]
         for each in ready:
             each.advance()
         return len(ready)
@@ -129,7 +135,7 @@ class Lockstep:
 
 @contextmanager
 def in_lockstep(
-    model: Any,
+    model: nn.Module,
     blocks: Container[str],
     forwards: Iterable[Callable[[], Any]],
     around: Callable[[int], AbstractContextManager[Any]] = nullcontext,
@@ -142,28 +148,14 @@ def in_lockstep(
     named = {name: module for name, module in modules if name in blocks}
     with full_precision(), ExitStack() as undo:
         for name, module in named.items():
-            undo.enter_context(_handing_over(name, module))
-        passes = [_Pass(forward, partial(around, n)) for n, forward in enumerate(forwards)]
-        for each in passes:
+            if "forward" in vars(module):
+                undo.callback(setattr, module, "forward", module.forward)
+            else:
+                undo.callback(delattr, module, "forward")
+            module.forward = partial(_hand_over, name, module.forward)
+        threads = [_BatchThread(forward, partial(around, n)) for n, forward in enumerate(forwards)]
+        for each in threads:
             each.start()
             undo.callback(each.abandon)
             each.advance()
-        yield Lockstep(passes, [*named])
-
-
-@contextmanager
-def _handing_over(name: str, block: Any) -> Iterator[None]:
-    original, was_patched = block.forward, "forward" in vars(block)
-
-    def forward(*arguments: Any, **keywords: Any) -> Any:
-        work, thread = partial(original, *arguments, **keywords), threading.current_thread()
-        return thread.hand_over(_Call(name, work)) if isinstance(thread, _Pass) else work()
-
-    block.forward = forward
-    try:
-        yield
-    finally:
-        if was_patched:
-            block.forward = original
-        else:
-            del block.forward
+        yield Lockstep(threads, [*named])

@@ -1,6 +1,6 @@
 """Packing a model block by block with GPTQ, on what its dense form gives each weight."""
 
-import sys
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,67 +9,57 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from lowprec.checkpoints import names
-from lowprec.torch.calibration.batches import (
-    BATCHES,
-    UNPADDED,
-    Call,
-    call_of,
-    parameters_of,
-    without_padding,
-)
+from lowprec.interop.torch.internals import is_dynamo_imported, tree_map_only
 from lowprec.torch.calibration.blocks import block_of, in_lockstep, layers_of
 from lowprec.torch.calibration.coverage import Coverage
-from lowprec.torch.calibration.inputs import Inputs, Products, memory_of
-from lowprec.torch.calibration.real_tokens import TokenWatcher
+from lowprec.torch.calibration.inputs import InputRecorder, ProductMode, memory_of
+from lowprec.torch.calibration.padding import UNPADDED, Arguments, without_padding
 from lowprec.torch.serving import kinds
 from lowprec.torch.serving.choosing import Choice, model_dtype
 from lowprec.torch.serving.packer import Packer
 
+_BATCHES = "give a list of batches, each a tensor, or a tuple or dict of the model's arguments"
 
-def calibrate(model: nn.Module, choice: Choice, packer: Packer, batches: Any) -> list[str]:
-    """Packs the weights that the batches reach, each after its last use, and returns warnings."""
+
+def calibrate(model: nn.Module, choice: Choice, packer: Packer, batches: object) -> list[str]:
+    """Pack the weights that the batches reach, each after its last use, and return warnings."""
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
-        raise TypeError(f"calibration is of type {type(batches).__name__}; {BATCHES}")
+        raise TypeError(f"calibration is of type {type(batches).__name__}; {_BATCHES}")
     steps = dict(packer.waiting)
     weights = _own_weights(choice, steps)
     axes = {path: step.axis for path, step in steps.items()}
     forwards = _forwards(kinds.unwrapped(model), batches, weights)
     layers = set(layers_of(model))
     blocks = {block_of(path, layers) or path.rpartition(".")[0] for path in steps}
-    counts: dict[tuple[str, int], int] = {}
-    tokens = 0
+    coverage, tokens = Coverage(steps.values()), 0
 
     def pack(path: str) -> None:
         nonlocal tokens
         del weights[path]
-        watcher.watch(weights)
-        inputs = watcher.take(path)
-        for index, each in inputs.items():
-            counts[path, index] = each.tokens
+        recorder.watch(weights)
+        inputs = recorder.take(path)
+        coverage.record(steps[path], inputs)
+        for each in inputs.values():
             # A matrix that each batch meets several times has each token as often.
             tokens = max(tokens, each.tokens * len(forwards) // max(each.products, len(forwards)))
-        packer.pack(path, partial(_hessian, inputs))
+        packer.pack(path, lambda index: inputs[index].hessian() if index in inputs else None)
 
     with _evaluating(model):
-        last_turns = _rehearse(model, blocks, forwards, _Rehearsal(weights, axes))
-        watcher = TokenWatcher(weights, axes)
-        with in_lockstep(model, blocks, forwards, watcher.during_call) as lockstep:
+        last_turns = _Rehearsal(weights, axes).run(model, blocks, forwards)
+        recorder = InputRecorder(weights, axes)
+        with in_lockstep(model, blocks, forwards, recorder.recording) as lockstep:
             for turn in range(max(last_turns.values(), default=-1) + 1):
                 if turn:
                     lockstep.run_next_block()
                 for path in [path for path in weights if last_turns.get(path) == turn]:
                     pack(path)
-    coverage = Coverage([*steps.values()], tokens)
-    for (path, index), count in counts.items():
-        coverage.record(steps[path], index, count)
-    return [*coverage.warnings_of_text(), *coverage.warnings_of_run()]
+    return [*coverage.short_text_warnings(tokens), *coverage.unreached_warnings()]
 
 
 def _own_weights(choice: Choice, paths: Iterable[str]) -> dict[str, Tensor]:
-    """Each in memory of its own, by which its products are recognised."""
+    """The dense weights, each given storage of its own, by which its products are recognised."""
     weights = {}
     for path in paths:
         module, name = choice.places[path]
@@ -84,18 +74,34 @@ def _own_weights(choice: Choice, paths: Iterable[str]) -> dict[str, Tensor]:
     return weights
 
 
+def _parameters_of(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    """The parameters of `forward`, or of the base model's where PEFT only passes them on."""
+    takes = inspect.signature(model.forward).parameters
+    is_passing_on = all(
+        each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in takes.values()
+    )
+    if is_passing_on and hasattr(model, "get_base_model"):
+        return _parameters_of(model.get_base_model())
+    return takes
+
+
+def _named(batch: object, takes: Mapping[str, inspect.Parameter]) -> tuple[Arguments, int]:
+    """A batch's arguments by name, and how many of them are to be passed by position."""
+    if isinstance(batch, Mapping):
+        return dict(batch), 0
+    if not isinstance(batch, Tensor | tuple | list):
+        raise TypeError(f"a batch of calibration is of type {type(batch).__name__}; {_BATCHES}")
+    values = [batch] if isinstance(batch, Tensor) else batch
+    names = [each.name for each in takes.values() if each.kind < each.VAR_POSITIONAL]
+    names += [f"*{place}" for place in range(len(names), len(values))]
+    return dict(zip(names, values, strict=False)), len(values)
+
+
 def _forwards(
-    model: Any, batches: Iterable[Any], weights: Mapping[str, Tensor]
-) -> list[Callable[[], Any]]:
-    has_towers = any(map(names.in_tower, weights))
-    calls = [
-        call
-        for batch in batches
-        for call in without_padding(model, call_of(model, batch), has_towers)
-    ]
-    if not calls:
-        raise ValueError("calibration has no batch, or nothing but padding")
-    takes = parameters_of(model)
+    model: nn.Module, batches: Iterable[object], weights: Mapping[str, Tensor]
+) -> list[Callable[[], None]]:
+    """The calls of the model that the batches make, once their padding is cut off."""
+    takes, has_towers = _parameters_of(model), any(map(names.in_tower, weights))
     # A cache would hold every layer's keys and values for every batch, and logits are larger still.
     options: dict[str, Any] = {"use_cache": False} if "use_cache" in takes else {}
     if "logits_to_keep" in takes and all(map(names.in_layer, weights)):
@@ -109,27 +115,42 @@ def _forwards(
         """The model runs twice, and may write to its inputs."""
         return x.to(device, dtype if is_autocast and x.is_floating_point() else None, copy=True)
 
-    def forward(call: Call) -> None:
-        arguments = tree_map_only(Tensor, copied, call.arguments)
+    def forward(arguments: Arguments, positional: int) -> None:
+        arguments = tree_map_only(Tensor, copied, arguments)
         for name in options.keys() - arguments.keys():
             if name == "use_cache" or arguments.get("labels") is None:
                 arguments[name] = options[name]
-        Call(arguments, call.positional).of(model)
+        values = [arguments.pop(name) for name in [*arguments][:positional]]
+        model(*values, **arguments)
 
-    return [partial(forward, call) for call in calls]
+    forwards: list[Callable[[], None]] = [
+        partial(forward, part, positional)
+        for arguments, positional in (_named(batch, takes) for batch in batches)
+        for part in without_padding(model, arguments, has_towers)
+    ]
+    if not forwards:
+        raise ValueError("calibration has no batch, or nothing but padding")
+    return forwards
 
 
-class _Rehearsal(Products):
-    """Finds which weights are multiplied, and refuses what would spoil their Hessians."""
+class _Rehearsal(ProductMode):
+    """A run that changes nothing, and refuses inputs that would spoil a Hessian."""
 
-    def __init__(self, weights: Mapping[str, Tensor], axes: Mapping[str, int]) -> None:
-        super().__init__(weights, axes)
-        self.used: set[str] = set()
+    def run(
+        self, model: nn.Module, blocks: set[str], forwards: list[Callable[[], None]]
+    ) -> dict[str, int]:
+        """For each weight, the number of blocks that have run by its last product."""
+        self._turn, self._last_turns = 0, dict[str, int]()
+        with in_lockstep(model, blocks, forwards, lambda _: self) as lockstep:
+            while lockstep.next_block is not None:
+                self._turn += 1
+                lockstep.run_next_block()
+        return self._last_turns
 
     def note(self, name: str, index: int, matrix: Tensor, rows: Tensor) -> None:
         if not rows.isfinite().all():
             raise ValueError(f"calibration gives {name} inputs that are not finite")
-        self.used.add(name)
+        self._last_turns[name] = self._turn
 
     def attend(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         mask = kwargs.get("key_padding_mask")
@@ -140,25 +161,11 @@ class _Rehearsal(Products):
         return super().attend(function, args, kwargs)
 
 
-def _rehearse(
-    model: nn.Module, blocks: set[str], forwards: list[Callable[[], Any]], rehearsal: _Rehearsal
-) -> dict[str, int]:
-    """For each weight, the number of blocks that have run by its last product. Nothing changes."""
-    with in_lockstep(model, blocks, forwards, lambda _: rehearsal) as lockstep:
-        turn, last_turns = 0, dict.fromkeys(rehearsal.used, 0)
-        while lockstep.next_block is not None:
-            rehearsal.used.clear()
-            lockstep.run_next_block()
-            turn += 1
-            last_turns |= dict.fromkeys(rehearsal.used, turn)
-    return last_turns
-
-
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     """Without dropout or compiling, and with the experts that multiply by one matrix at a time."""
     with ExitStack() as undo:
-        if "torch._dynamo" in sys.modules:
+        if is_dynamo_imported():
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
@@ -168,8 +175,3 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
                 undo.callback(setattr, config, name, getattr(config, name, None))
                 setattr(config, name, "eager")
         yield
-
-
-def _hessian(inputs: dict[int, Inputs], index: int) -> Tensor | None:
-    own = inputs.get(index)
-    return own.hessian() if own and own.tokens else None

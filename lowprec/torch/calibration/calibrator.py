@@ -1,14 +1,14 @@
-"""Giving the steps of a conversion, block by block, what their weights multiply on a text."""
+"""Running a checkpoint on a text, one block in memory at a time, for `convert --calibrate`."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lowprec.checkpoints import experts, names
 from lowprec.checkpoints.devices import Device
@@ -19,24 +19,30 @@ from lowprec.checkpoints.reading.locate import CONFIG
 from lowprec.torch.calibration import tokens
 from lowprec.torch.calibration.blocks import Lockstep, block_of, in_lockstep, layers_of
 from lowprec.torch.calibration.coverage import Coverage
-from lowprec.torch.calibration.inputs import Inputs, Watcher
-from lowprec.torch.calibration.real_tokens import TokenWatcher
+from lowprec.torch.calibration.inputs import InputRecorder, Inputs, MatrixKey
 from lowprec.torch.calibration.skeleton import Skeleton, as_tensor
 from lowprec.torch.hf.building import Failure, quietly
 
 
 class Calibrator:
-    """The constructor reads no weight. `notes` and `warnings` are whole once `stages` has ended."""
+    """Gives a conversion's steps their Hessians, in `stages`, and only then reads any weight.
+
+    `notes` and `warnings` are complete once `stages` has ended.
+    """
 
     def __init__(self, conversion: Conversion, text: str, is_cut: bool, device: Device) -> None:
         model, self._steps = conversion.model, conversion.steps
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self._lacking: list[str] = []  # Outside the blocks, where they may never be used.
+        self._lacking: list[str] = []  # Missing parameters outside the blocks, perhaps never used.
+        torch_device = device.name
+        if device.is_gpu and not torch.cuda.is_available():
+            self.warnings.append("PyTorch sees no GPU, so the model is run on the CPU")
+            torch_device = "cpu"
         with _refusing():
             if model.location.folder is None or not model.config:
                 raise Failure(f"has no {CONFIG}, which transformers needs")
-            self._skeleton = Skeleton(model, self._torch_device(device))
+            self._skeleton = Skeleton(model, torch_device)
             self._windows, has_more = tokens.windows_of(
                 text, self._skeleton.model, model.location.folder
             )
@@ -52,22 +58,17 @@ class Calibrator:
         for name in self._skeleton.parameters:
             self._parameters[block_of(name, self._blocks)].append(name)
         # For each weight that has run and is not yet written, where its matrices' inputs are.
-        self._matches: dict[str, list[tuple[str, int] | None]] = {}
+        self._matches: dict[str, dict[int, MatrixKey]] = defaultdict(dict)
         self._written: set[str] = set()
-        self._coverage = Coverage(self._quantized, self.tokens)
-        self.warnings += self._coverage.warnings_of_text()
+        self._coverage = Coverage(self._quantized)
+        self._recorder = InputRecorder({})
+        self.warnings += self._coverage.short_text_warnings(self.tokens)
         if is_cut or has_more:
             self.notes.append(f"only the first {self.tokens:,} tokens of the text are used")
         for step in self._quantized:  # Before the long work, where that can be told.
             name = step.weight.name
             if step.needs_input_amax and (name not in self._places or names.in_tower(name)):
                 raise _without_activations(step)
-
-    def _torch_device(self, device: Device) -> str:
-        if device.is_gpu and not torch.cuda.is_available():
-            self.warnings.append("PyTorch sees no GPU, so the model is run on the CPU")
-            return "cpu"
-        return device.name
 
     def _choose_blocks(self) -> set[str]:
         """The layers, and outside them whatever is large or is to be quantized."""
@@ -90,7 +91,7 @@ class Calibrator:
         """Every step once: each after the last block that needs its weight, and then the others."""
         skeleton, model = self._skeleton, self._skeleton.model
         batches = tokens.batches_of(self._windows, model, skeleton.device)
-        waiting, watcher = list(self._steps), TokenWatcher({})
+        waiting = {step.weight.name: step for step in self._steps}
         with _refusing(), ExitStack() as stack:
             skeleton.prepare()
             self._lacking = stack.enter_context(skeleton.holding(self._parameters[None]))
@@ -98,41 +99,37 @@ class Calibrator:
             calls = self._count_calls(partial(model, **first), len(batches))
             with quietly("does not run"):
                 forwards = [partial(model, **batch) for batch in batches]
-                running = in_lockstep(model, self._blocks, forwards, watcher.during_call)
+                running = in_lockstep(model, self._blocks, forwards, self._recorder.recording)
                 lockstep = stack.enter_context(running)
             while block := lockstep.next_block:
                 holders = self._holders_in(block)
-                steps = [step for step in waiting if self._places.get(step.weight.name) in holders]
-                wanted = [step for step in steps if self._multiplies(step)]
                 if late := holders & self._written:
                     raise Failure(f"runs {min(late)} more often on some windows than on the first")
+                own = [name for name in waiting if self._places.get(name) in holders]
+                wanted = [waiting[name] for name in own if self._is_multiplied(waiting[name])]
                 is_last = model.get_submodule(block) is self._head
                 if wanted or not is_last:
-                    count = self._observe(lockstep, block, wanted, watcher)
-                    calls.subtract(dict.fromkeys(holders, count))
+                    calls.subtract(dict.fromkeys(holders, self._observe(lockstep, block, wanted)))
                 due = {s.weight.name for s in wanted if calls[self._places[s.weight.name]] > 0}
-                ready = {step.weight.name: step for step in steps if step.weight.name not in due}
-                waiting = [step for step in waiting if step.weight.name not in ready]
-                yield from self._stage([*ready.values()], watcher)
+                yield from self._stage([waiting.pop(name) for name in own if name not in due])
                 if is_last:
                     break
-            if self._coverage.is_empty and not any(map(any, self._matches.values())):
+            if not self._coverage.tokens and not any(self._matches.values()):
                 raise Failure("was not seen to multiply text by any weight that is to be quantized")
-            yield from self._stage(waiting, watcher)
-        self.warnings += self._coverage.warnings_of_run()
-        self.notes += self._coverage.notes_of_run()
+            yield from self._stage([*waiting.values()])
+        self.warnings += self._coverage.unreached_warnings()
+        self.notes += self._coverage.few_token_notes(self.tokens)
 
     def _holders_in(self, block: str) -> set[str]:
         return set(map(self._skeleton.holder_of, self._parameters[block]))
 
-    def _multiplies(self, step: Step) -> bool:
-        """A table is rounded for its lookups, even if a head is tied to it."""
-        module = self._skeleton.model.get_submodule(
-            self._places[step.weight.name].rpartition(".")[0]
-        )
-        return bool(step.target) and not hasattr(module, "num_embeddings")
+    def _is_multiplied(self, step: Step) -> bool:
+        """An embedding is rounded for its lookups, even if a head is tied to it."""
+        owner = self._places[step.weight.name].rpartition(".")[0]
+        is_embedding = hasattr(self._skeleton.model.get_submodule(owner), "num_embeddings")
+        return bool(step.target) and not is_embedding
 
-    def _count_calls(self, forward: Callable[[], Any], batches: int) -> Counter[str]:
+    def _count_calls(self, forward: Callable[[], object], batches: int) -> Counter[str]:
         """How often the batches will call a block with each weight, to judge by one window."""
         model, calls = self._skeleton.model, Counter[str]()
         with ExitStack() as stack:
@@ -153,72 +150,58 @@ class Calibrator:
                 raise Failure(f"lacks {missing[0]}, which transformers needs")
             yield
 
-    def _observe(
-        self, lockstep: Lockstep, block: str, steps: Sequence[Step], watcher: Watcher
-    ) -> int:
+    def _observe(self, lockstep: Lockstep, block: str, steps: Sequence[Step]) -> int:
         """Run a block, and return the number of batches that went through it."""
         with self._holding(block):
             places = {self._places[step.weight.name] for step in steps}
-            watcher.watch({place: self._skeleton.model.get_parameter(place) for place in places})
+            self._recorder.watch({at: self._skeleton.model.get_parameter(at) for at in places})
             with quietly("does not run"):
                 count = lockstep.run_next_block()
             for step in steps:
-                found = [*self._match(step, watcher)]
-                earlier = self._matches.get(step.weight.name, found)
-                self._matches[step.weight.name] = [
-                    a or b for a, b in zip(found, earlier, strict=True)
-                ]
-            watcher.watch({})
+                self._matches[step.weight.name].update(self._match(step))
+            self._recorder.watch({})
         return count
 
-    def _match(self, step: Step, watcher: Watcher) -> Iterator[tuple[str, int] | None]:
-        """The watcher's key of each matrix. Names only suggest it, so the values must agree."""
+    def _match(self, step: Step) -> Iterator[tuple[int, MatrixKey]]:
+        """The recorder's key for each matrix that ran. Names suggest it, and values must agree."""
         place, values = self._places[step.weight.name], as_tensor(step.weight)
         expert = names.one_expert(step.weight.module)
-        is_merged = expert and self._skeleton.model.get_parameter(place).ndim == 3
+        first = expert[1] if expert and self._skeleton.model.get_parameter(place).ndim == 3 else 0
         values = values.movedim(step.axis, -1)
         matrices = values if step.batch_dims else values.reshape(1, -1, values.shape[-1])
-        for index, matrix in enumerate(matrices, expert[1] if expert and is_merged else 0):
-            used = watcher.matrices.get((place, index))
-            yield (place, index) if used is not None and _has_row(used, matrix[0]) else None
+        for index, matrix in enumerate(matrices):
+            used = self._recorder.matrices.get(key := (place, first + index))
+            if used is not None and _has_row(used, matrix[0]):
+                yield index, key
 
-    def _stage(self, steps: list[Step], watcher: Watcher) -> Iterator[Stage]:
+    def _stage(self, steps: list[Step]) -> Iterator[Stage]:
         """The one stage of these steps, whose Hessians are freed once it has been carried out."""
         seen = [step for step in steps if step.weight.name in self._matches]
-        found = {
-            step.weight.name: [
-                watcher.inputs[key] if key else Inputs()
-                for key in self._matches.pop(step.weight.name)
-            ]
-            for step in seen
-        }
-        for place in {self._places[name] for name in found}:
-            watcher.take(place)
-            self._written.add(place)
+        places = {self._places[step.weight.name] for step in seen}
+        taken = {place: self._recorder.take(place) for place in places}
+        self._written |= places
         # An expert that saw few tokens has too small an amax, so a layer's experts share one.
         amaxes: dict[str, float] = defaultdict(float)
+        hessians = {}
         for step in seen:
-            for index, inputs in enumerate(found[step.weight.name]):
-                if not math.isfinite(inputs.amax):
+            keys = self._matches.pop(step.weight.name).items()
+            inputs = {index: taken[at][n] for index, (at, n) in keys if n in taken[at]}
+            for each in inputs.values():
+                if not math.isfinite(each.amax):
                     cause = f"lacks {self._lacking[0]}, and " if self._lacking else ""
                     raise Failure(f"{cause}gives {step.weight.name} inputs that are not finite")
-                amaxes[_kind_of(step)] = max(amaxes[_kind_of(step)], inputs.amax)
-                self._coverage.record(step, index, inputs.tokens)
-        observed = {
-            step.weight.name: Observed(
-                partial(_hessian, found[step.weight.name]), amaxes[_kind_of(step)]
-            )
-            for step in seen
-        }
-        yield self._checked(Stage(steps, observed))
-        observed.clear()  # Or two blocks' Hessians would be in memory at once.
-
-    def _checked(self, stage: Stage) -> Stage:
-        for step in stage.steps:
-            observed = stage.observed.get(step.weight.name)
-            if step.needs_input_amax and not (observed and observed.input_amax):
+                amaxes[_amax_group(step)] = max(amaxes[_amax_group(step)], each.amax)
+            self._coverage.record(step, inputs)
+            hessians[step.weight.name] = partial(_hessian, inputs)
+        observed = {}
+        for step in steps:
+            name, amax = step.weight.name, amaxes[_amax_group(step)]
+            if name in hessians:
+                observed[name] = Observed(hessians[name], amax)
+            if step.needs_input_amax and not (name in hessians and amax):
                 raise _without_activations(step)
-        return stage
+        yield Stage(steps, observed)
+        observed.clear()  # Or two blocks' Hessians would be in memory at once.
 
 
 @contextmanager
@@ -238,15 +221,15 @@ def _without_activations(step: Step) -> ValueError:
     )
 
 
-def _kind_of(step: Step) -> str:
-    """The same for one projection of all of a layer's experts."""
+def _amax_group(step: Step) -> str:
+    """A name that is the same for one projection of all of a layer's experts."""
     expert = names.one_expert(step.weight.module)
     return f"{expert[0]}.{expert[2]}" if expert else step.weight.name
 
 
-def _has_row(matrix: Any, row: Any) -> bool:
+def _has_row(matrix: Tensor, row: Tensor) -> bool:
     return matrix.shape[1] == len(row) and bool((matrix == row.to(matrix)).all(dim=1).any())
 
 
-def _hessian(inputs: Sequence[Inputs], index: int) -> np.ndarray | None:
-    return inputs[index].hessian().cpu().numpy() if inputs[index].tokens else None
+def _hessian(inputs: Mapping[int, Inputs], index: int) -> np.ndarray | None:
+    return inputs[index].hessian().cpu().numpy() if index in inputs else None

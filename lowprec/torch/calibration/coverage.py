@@ -1,43 +1,39 @@
 """How much of a text reached each matrix, and what a user should be told of that."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 from lowprec.checkpoints.planning.steps import Step
+from lowprec.torch.calibration.inputs import Inputs
 
 _FEWEST_TOKENS = 2048
 
 
 class Coverage:
-    def __init__(self, steps: Sequence[Step], tokens: int) -> None:
-        self._tokens = tokens
+    def __init__(self, steps: Iterable[Step]) -> None:
         self._widths = {
             _matrix_name(step, index): step.weight.shape[step.axis]
             for step in steps
             for index in range(step.weight.shape[0] if step.batch_dims else 1)
         }
-        self._counts: dict[str, int] = {}
+        self.tokens: dict[str, int] = {}  # For each matrix that any reached.
 
-    def record(self, step: Step, index: int, tokens: int) -> None:
-        self._counts[_matrix_name(step, index)] = tokens
+    def record(self, step: Step, inputs: Mapping[int, Inputs]) -> None:
+        self.tokens |= {_matrix_name(step, n): inputs[n].tokens for n in sorted(inputs)}
 
-    @property
-    def is_empty(self) -> bool:
-        return not any(self._counts.values())
-
-    def warnings_of_text(self) -> Iterator[str]:
-        if self._tokens < (enough := max(_FEWEST_TOKENS, 2 * max(self._widths.values()))):
+    def short_text_warnings(self, tokens: int) -> Iterator[str]:
+        if tokens < (enough := max(_FEWEST_TOKENS, 2 * max(self._widths.values()))):
             yield (
-                f"the calibration text has only {self._tokens:,} tokens, so it gains less and may "
+                f"the calibration text has only {tokens:,} tokens, so it gains less and may "
                 f"not be typical; give this model {enough:,} or more"
             )
 
-    def warnings_of_run(self) -> Iterator[str]:
-        if unseen := [name for name in self._widths if not self._counts.get(name)]:
+    def unreached_warnings(self) -> Iterator[str]:
+        if unseen := [name for name in self._widths if name not in self.tokens]:
             yield f"no token was seen to reach {self._some(unseen)}; they get only --search"
 
-    def notes_of_run(self) -> Iterator[str]:
-        counts = self._counts.items()
-        if few := [name for name, n in counts if 0 < n < min(self._widths[name], self._tokens)]:
+    def few_token_notes(self, tokens: int) -> Iterator[str]:
+        counts = self.tokens.items()
+        if few := [name for name, n in counts if n < min(self._widths[name], tokens)]:
             yield f"{self._some(few)}, saw fewer tokens than they have inputs, so they gain less"
 
     def _some(self, names: list[str]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from lowprec import interop
 from lowprec.checkpoints.devices import finite_amax
@@ -20,7 +21,7 @@ _loading: Any = importlib.import_module("transformers.core_model_loading")
 _modeling: Any = importlib.import_module("transformers.modeling_utils")
 
 
-def as_tensor(weight: Weight) -> Any:
+def as_tensor(weight: Weight) -> Tensor:
     value = weight.read()
     values = value if isinstance(value, np.ndarray) else value.dequantize("float32")
     if weight.must_be_finite:
@@ -29,7 +30,7 @@ def as_tensor(weight: Weight) -> Any:
 
 
 class Skeleton:
-    """It computes in float32. A parameter that is not held is NaN throughout, and takes no memory.
+    """A float32 model, in which a parameter that is not held is all NaN and takes no memory.
 
     transformers' own loader puts each weight in place, since it renames, merges and splits them.
     """
@@ -62,7 +63,7 @@ class Skeleton:
 
     @contextmanager
     def holding(self, names: Iterable[str]) -> Iterator[list[str]]:
-        """Its value is those of the named parameters that the checkpoint lacks."""
+        """Hold the named parameters for a while, and yield those that the checkpoint lacks."""
         holders = {name: self.holder_of(name) for name in names}
         added = {*holders, *holders.values()} - self._held
         self._held |= added
@@ -77,7 +78,7 @@ class Skeleton:
             self._drop(added)
 
     def holder_of(self, name: str) -> str:
-        """Of parameters that are tied, a checkpoint may hold any one."""
+        """The name under which the checkpoint holds a parameter, which may be a tied one's."""
         tied = self.model.all_tied_weights_keys
         first = tied.get(name, name)
         fellows = [name, first, *(other for other in tied if tied[other] == first)]
@@ -94,10 +95,10 @@ class Skeleton:
             raise Failure(f"does not load in transformers: the weights do not fit {min(unfit)}")
 
     def _compute(self, names: set[str]) -> None:
-        """Some parameters, such as sinusoidal positions, are never saved."""
+        """Initialize the parameters that are never saved, such as sinusoidal positions."""
         for name in names & set(self.model._keys_to_ignore_on_save or ()):
             empty = torch.zeros_like(self._state[name], device=self.device)
-            self._set(name, torch.nn.Parameter(empty, requires_grad=False))
+            self._set(name, nn.Parameter(empty, requires_grad=False))
             with quietly("does not load"):
                 self.model._init_weights(self.model.get_submodule(name.rpartition(".")[0]))
 
@@ -105,21 +106,21 @@ class Skeleton:
         for name in names:
             self._set(name, self._absent[name])
 
-    def _filler(self, like: Any) -> Any:
+    def _filler(self, like: Tensor) -> nn.Parameter:
         value = math.nan if like.is_floating_point() else 0
         one = torch.full((), value, dtype=like.dtype, device=self.device)
-        return torch.nn.Parameter(one.expand(like.shape), requires_grad=False)
+        return nn.Parameter(one.expand(like.shape), requires_grad=False)
 
-    def _set(self, name: str, tensor: Any) -> None:
+    def _set(self, name: str, tensor: Tensor) -> None:
         module, _, leaf = name.rpartition(".")
         setattr(self.model.get_submodule(module), leaf, tensor)
 
 
-def _is_absent(parameter: Any) -> bool:
+def _is_absent(parameter: Tensor) -> bool:
     return parameter.numel() > 1 and not any(parameter.stride())
 
 
-def _without_weights(source: Model) -> Any:
+def _without_weights(source: Model) -> nn.Module:
     # RWKV would divide its weights in place, against an overflow that only float16 has.
     config, _ = dense_config(source.location.folder, trust_remote_code=False, rescale_every=0)
     kind = class_of(config)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from lowprec.core.layout import ceil_div
 from lowprec.torch.hf.building import Failure, quietly, token_arguments, tokenizer_in, window_length
@@ -14,8 +15,8 @@ _WINDOW = 512
 _MOST_BATCHES = 32  # Each takes a thread.
 
 
-def windows_of(text: str, model: Any, folder: Path) -> tuple[list[list[int]], bool]:
-    """Each has the special tokens that any input would. The flag says that text was left over."""
+def windows_of(text: str, model: nn.Module, folder: Path) -> tuple[list[list[int]], bool]:
+    """A text's windows of tokens, with the special ones, and whether any text was left over."""
     if model.main_input_name != "input_ids":
         raise Failure(f"takes {model.main_input_name} and not text")
     with quietly("cannot be given input"):
@@ -39,8 +40,8 @@ def _special_tokens(tokenizer: Any, word: str) -> tuple[list[int], list[int]]:
     return whole[:start], whole[start + len(bare) :]
 
 
-def batches_of(windows: list[list[int]], model: Any, device: str) -> list[dict[str, Any]]:
-    """The last window may be short, so it goes alone: padding would count as input."""
+def batches_of(windows: list[list[int]], model: nn.Module, device: str) -> list[dict[str, Any]]:
+    """The arguments of each call. The last window may be short, so it goes alone, unpadded."""
     *whole, last = windows
     size = ceil_div(len(windows), _MOST_BATCHES)
     groups = [*(whole[at : at + size] for at in range(0, len(whole), size)), [last]]

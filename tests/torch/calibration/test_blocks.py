@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from lowprec.torch.calibration.blocks import in_lockstep, layers_of
-from lowprec.torch.calibration.inputs import Inputs, Watcher
+from lowprec.torch.calibration.inputs import InputRecorder, Inputs
 
 BLOCKS = ["layers.0", "layers.1", "layers.2"]
 
@@ -39,9 +39,11 @@ def test_every_batch_passes_a_block_before_any_enters_the_next():
     assert list(layers_of(model)) == BLOCKS
     with in_lockstep(model, BLOCKS, [partial(model, **batch) for batch in batches]) as lockstep:
         while block := lockstep.next_block:
-            with Watcher({name: model.get_submodule(name).weight for name in BLOCKS}) as watcher:
+            with InputRecorder(
+                {name: model.get_submodule(name).weight for name in BLOCKS}
+            ) as recorder:
                 lockstep.run_next_block()
-            order.append((block, {key: each.tokens for key, each in watcher.inputs.items()}))
+            order.append((block, {key: each.tokens for key, each in recorder.inputs.items()}))
     assert order == [(name, {(name, 0): 8}) for name in BLOCKS]
     for batch in batches:
         model(**batch)
@@ -76,31 +78,31 @@ def test_no_thread_or_patch_outlives_a_run_that_is_cut_short(shape):
 )
 def test_a_matrix_is_seen_however_it_is_multiplied(product):
     w, x = noise(2, 4, 6), noise(5, 6, seed=1)
-    with Watcher({"w": w}) as watcher:
+    with InputRecorder({"w": w}) as recorder:
         product(w, x)
-    inputs, wanted = watcher.inputs["w", 1], Inputs()
+    inputs, wanted = recorder.inputs["w", 1], Inputs()
     wanted.add(x)
-    assert sum(each.tokens for each in watcher.inputs.values()) == inputs.tokens == 5
-    assert inputs.amax == x.abs().max() and torch.equal(watcher.matrices["w", 1], w[1])
+    assert sum(each.tokens for each in recorder.inputs.values()) == inputs.tokens == 5
+    assert inputs.amax == x.abs().max() and torch.equal(recorder.matrices["w", 1], w[1])
     torch.testing.assert_close(inputs.hessian(), wanted.hessian())
 
 
 def test_matrices_share_a_sum_only_while_their_inputs_are_equal():
     weights = {name: noise(4, 6, seed=seed) for seed, name in enumerate("qkvo")}
     given = {name: Inputs() for name in weights}
-    with torch.inference_mode(), Watcher(weights) as watcher:
-        # A "+" changes the rows in place, between two products.
-        for seed, turns in enumerate(["qkvo", "qkv+o", "qk+voo", "qk"]):
+    with torch.inference_mode(), InputRecorder(weights) as recorder:
+        # A "+" changes the rows in place, between two products. "O" is "o", on a copy of them.
+        for seed, turns in enumerate(["qkvo", "qkv+o", "qk+voO", "qk"]):
             x = noise(4 + seed, 6, seed=seed)
             for name in turns:
                 if name == "+":
                     x += 1
                 else:
-                    x @ weights[name].T
-                    given[name].add(x)
-    assert watcher.inputs["q", 0] is watcher.inputs["k", 0] is not watcher.inputs["v", 0]
+                    (x if name.islower() else x.clone()) @ weights[name.lower()].T
+                    given[name.lower()].add(x)
+    assert recorder.inputs["q", 0] is recorder.inputs["k", 0] is not recorder.inputs["v", 0]
     for name, wanted in given.items():
-        got = watcher.inputs[name, 0]
+        got = recorder.inputs[name, 0]
         assert (got.tokens, got.amax) == (wanted.tokens, wanted.amax)
         assert torch.equal(got.hessian(), wanted.hessian())
 

@@ -366,7 +366,7 @@ def test_a_late_failure_leaves_nothing(llama, text, tmp_path, out, change, messa
     options = ["--format", "mxfp4", "--calibrate", text, "--max-shard-size", "20KB"]
     assert message in refusal("convert", source, out, *options)
     assert list(tmp_path.iterdir()) == [source]
-    assert not [each for each in threading.enumerate() if type(each).__name__ == "_Pass"]
+    assert not [each for each in threading.enumerate() if type(each).__name__ == "_BatchThread"]
 
 
 def test_a_model_that_cannot_be_calibrated_is_refused(llama, text, tmp_path, out):

@@ -1,20 +1,22 @@
-"""From a user's batches to calls of a model that hold no padding.
+"""Splitting a batch of a model's arguments into smaller ones that hold no padding.
 
 Once a model has flattened, routed or pooled its tokens, nothing tells which rows were padding. So
 padding is cut off beforehand, and sequences go through the model with those that are padded alike.
 """
 
-import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-BATCHES = "give a list of batches, each a tensor, or a tuple or dict of the model's arguments"
+from lowprec.interop.torch.internals import tree_leaves
+
+# The arguments of a `forward`. Positional ones that it does not name are "*0", "*1" and so on.
+Arguments = dict[str, Any]
+
 UNPADDED = "give each sequence as a batch of its own, with no padding and no mask"
 
 _IGNORED_LABEL = -100
@@ -25,63 +27,28 @@ _OF_A_TOWER = re.compile(r"(pixel|image|video|audio|(input_)?feature|aspect_rati
 _PAIRWISE = re.compile(r"((src|tgt|memory|attn|attention|causal)_)?mask")
 
 
-class Call(NamedTuple):
-    """The arguments of a `forward`. Positional ones that it does not name are "*0", "*1"..."""
-
-    arguments: dict[str, Any]
-    positional: int  # How many of them.
-
-    def of(self, model: nn.Module) -> Any:
-        items = list(self.arguments.items())
-        return model(*dict(items[: self.positional]).values(), **dict(items[self.positional :]))
-
-
-def parameters_of(model: Any) -> Mapping[str, inspect.Parameter]:
-    """Those of its `forward`, or of its base model's if it is PEFT's and only passes them on."""
-    takes = inspect.signature(model.forward).parameters
-    is_passing_on = all(
-        each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in takes.values()
-    )
-    if is_passing_on and hasattr(model, "get_base_model"):
-        return parameters_of(model.get_base_model())
-    return takes
-
-
-def call_of(model: nn.Module, batch: Any) -> Call:
-    if isinstance(batch, Mapping):
-        return Call(dict(batch), 0)
-    if not isinstance(batch, Tensor | tuple | list):
-        raise TypeError(f"a batch of calibration is of type {type(batch).__name__}; {BATCHES}")
-    values = [batch] if isinstance(batch, Tensor) else batch
-    takes = parameters_of(model).values()
-    names = [each.name for each in takes if each.kind < each.VAR_POSITIONAL]
-    names += [f"*{place}" for place in range(len(names), len(values))]
-    return Call(dict(zip(names, values, strict=False)), len(values))
-
-
-def without_padding(model: nn.Module, call: Call, has_towers: bool) -> Iterator[Call]:
-    """`has_towers`: whether the rows of images and sounds count too."""
-    arguments = call.arguments
-    real = _real_tokens(model, arguments)
+def without_padding(
+    model: nn.Module, arguments: Arguments, has_towers: bool
+) -> Iterator[Arguments]:
+    """`has_towers` says that weights which see images or sound are calibrated too."""
+    batch = _Batch(model, arguments)
     for name, value in arguments.items():
-        is_beside = _OF_A_TOWER.fullmatch(name) and "input_ids" in arguments and not has_towers
-        is_known = is_beside or _marks_padding(name, arguments) or _is_for_all(name, arguments)
+        is_ignored = batch.is_for_tower(name) and not has_towers
+        is_known = is_ignored or batch.marks_padding(name) or batch.is_shared_mask(name)
         if not is_known and _may_mark_padding(name, value):
             raise _unclear(f"what {name} marks")
-    if all(mask.all() for mask in real.values()):
-        yield call
+    masks = batch.real.values()
+    if all(mask.all() for mask in masks):
+        yield arguments
         return
-    if len({len(mask) for mask in real.values()}) > 1:
-        raise _unclear("how many sequences the masks are for")
+    batch.check_masks()
     alike = defaultdict(list)
-    for row, pattern in enumerate(torch.cat([*real.values()], 1)):
+    for row, pattern in enumerate(torch.cat([*masks], 1)):
         alike[pattern.numpy().tobytes()].append(row)
-    cutter = _Cutter(model, real, arguments)
     for rows in alike.values():
-        if all(mask[rows[0]].any() for mask in real.values()):
-            cut = {name: cutter.cut(name, value, rows) for name, value in arguments.items()}
-            yield Call(cut, call.positional)
-        elif any(mask[rows[0]].any() for mask in real.values()):
+        if all(mask[rows[0]].any() for mask in masks):
+            yield {name: batch.cut(name, rows) for name in arguments}
+        elif any(mask[rows[0]].any() for mask in masks):
             raise ValueError("calibration has a sequence whose source or target is all padding")
 
 
@@ -89,29 +56,8 @@ def _unclear(what: str) -> ValueError:
     return ValueError(f"calibration must leave out padding, but cannot tell {what}; {UNPADDED}")
 
 
-def _side_of(name: str, arguments: Mapping[str, Any], is_seq2seq: bool) -> str:
-    """Which sequence an argument runs along. A model with one has only the source."""
-    if name.startswith(("decoder_", "tgt")) or (name == "labels" and is_seq2seq):
-        return "target"
-    if name.startswith(("memory", "encoder_")) and "src" not in arguments and not is_seq2seq:
-        return "memory"
-    return "source"
-
-
-def _is_seq2seq(model: nn.Module) -> bool:
-    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-
-
-def _marks_padding(name: str, arguments: Mapping[str, Any]) -> bool:
-    """Whether it is a mask whose meaning is a convention of transformers or of PyTorch."""
-    is_known = re.fullmatch(r"((de|en)coder_)?attention_mask|(.*_)?key_padding_mask", name)
-    if not is_known or not isinstance(mask := arguments[name], Tensor):
-        return False
-    return not (_is_causal(name, mask) or _is_for_all(name, arguments))
-
-
 def _is_causal(name: str, mask: Tensor) -> bool:
-    """A square of what each position sees. In `attention_mask` only an additive one is taken so."""
+    """Whether it is a causal mask. In `attention_mask` only an additive one is taken for that."""
     if not _PAIRWISE.fullmatch(name) or mask.ndim < 2 or mask.shape[-2] != mask.shape[-1]:
         return False
     if name == "attention_mask" and (mask.ndim > 2 or not (mask < 0).any()):
@@ -120,16 +66,7 @@ def _is_causal(name: str, mask: Tensor) -> bool:
     return torch.equal(mask != 0, above) or torch.equal(mask == 0, above)
 
 
-def _is_for_all(name: str, arguments: Mapping[str, Any]) -> bool:
-    """Whether it is a square mask of pairs of positions, since no input has that shape."""
-    shape: Any = getattr(arguments[name], "shape", ())
-    if not _PAIRWISE.fullmatch(name) or len(shape) != 2 or shape[0] != shape[1]:
-        return False
-    inputs = tree_leaves([value for key, value in arguments.items() if "mask" not in key])
-    return all(x.shape[:2] != shape for x in inputs if isinstance(x, Tensor))
-
-
-def _may_mark_padding(name: str, value: Any) -> bool:
+def _may_mark_padding(name: str, value: object) -> bool:
     if isinstance(value, Mapping) and any(_may_mark_padding(str(k), v) for k, v in value.items()):
         return True
     if not _MAY_MARK_PADDING.fullmatch(name) or _NO_MARK_OF_PADDING.fullmatch(name):
@@ -145,22 +82,8 @@ def _may_mark_padding(name: str, value: Any) -> bool:
     return len(values) > 1 and not _is_causal(name, value)
 
 
-def _real_tokens(model: Any, arguments: Mapping[str, Any]) -> dict[str, Tensor]:
-    """For each side that has a mask, booleans `[sequences, tokens]`."""
-    real: dict[str, Tensor] = {}
-    for name, value in arguments.items():
-        if _marks_padding(name, arguments):
-            mask = _unmasked(name, value.cpu())
-            side = _side_of(name, arguments, _is_seq2seq(model))
-            if not torch.equal(real.setdefault(side, mask), mask):
-                raise _unclear(f"whether {name} or another mask is right")
-    if _is_seq2seq(model) and "target" not in real:
-        real |= _real_targets(arguments, getattr(model.config, "pad_token_id", None))
-    return real
-
-
-def _real_targets(arguments: Mapping[str, Any], pad: int | None) -> dict[str, Tensor]:
-    """A causal decoder needs no mask for padding at the end, so collators give it none."""
+def _real_targets(arguments: Arguments, pad: int | None) -> dict[str, Tensor]:
+    """A decoder's real tokens, from their ids: collators give padding at its end no mask."""
     labels, ids = arguments.get("labels"), arguments.get("decoder_input_ids")
     if isinstance(labels, Tensor) and labels.ndim == 2 and not labels.is_floating_point():
         ids = labels
@@ -173,6 +96,7 @@ def _real_targets(arguments: Mapping[str, Any], pad: int | None) -> dict[str, Te
 
 
 def _unmasked(name: str, mask: Tensor) -> Tensor:
+    """Booleans `[sequences, tokens]` that are true where a mask marks no padding."""
     is_additive = mask.is_floating_point() and (mask < 0).any()
     if is_additive or (mask.is_floating_point() and mask.ndim > 2 and not mask.any()):
         allowed = mask > _MASKED_BIAS
@@ -194,24 +118,63 @@ def _unmasked(name: str, mask: Tensor) -> Tensor:
     return real
 
 
-class _Cutter:
-    """Takes the real tokens of some sequences, which are padded alike, from each argument."""
+class _Batch:
+    """A model's arguments, and where their padding is."""
 
-    def __init__(self, model: nn.Module, real: dict[str, Tensor], arguments: Mapping[str, Any]):
-        self._model, self._real, self._arguments = model, real, arguments
-        self._count = len(next(iter(real.values())))
-        for side, mask in real.items():
-            own = (name for name in arguments if self._side(name) == side and "mask" not in name)
-            inputs = [arguments[name] for name in own if self._token_axes(name)[1]]
+    def __init__(self, model: nn.Module, arguments: Arguments) -> None:
+        self._model, self._arguments = model, arguments
+        self._is_seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        self.real: dict[str, Tensor] = {}  # For each side that has a mask, its real tokens.
+        for name in filter(self.marks_padding, arguments):
+            mask = _unmasked(name, arguments[name].cpu())
+            if not torch.equal(self.real.setdefault(self._side(name), mask), mask):
+                raise _unclear(f"whether {name} or another mask is right")
+        if self._is_seq2seq and "target" not in self.real:
+            self.real |= _real_targets(arguments, getattr(model.config, "pad_token_id", None))
+        self._count = max(map(len, self.real.values()), default=0)  # Of sequences.
+
+    def _side(self, name: str) -> str:
+        """Which sequence an argument runs along. A model with one has only the source."""
+        if name.startswith(("decoder_", "tgt")) or (name == "labels" and self._is_seq2seq):
+            return "target"
+        has_encoder = self._is_seq2seq or "src" in self._arguments
+        return "memory" if name.startswith(("memory", "encoder_")) and not has_encoder else "source"
+
+    def is_for_tower(self, name: str) -> bool:
+        return bool(_OF_A_TOWER.fullmatch(name)) and "input_ids" in self._arguments
+
+    def marks_padding(self, name: str) -> bool:
+        """Whether it is a mask whose meaning is a convention of transformers or of PyTorch."""
+        is_known = re.fullmatch(r"((de|en)coder_)?attention_mask|(.*_)?key_padding_mask", name)
+        if not is_known or not isinstance(mask := self._arguments[name], Tensor):
+            return False
+        return not (_is_causal(name, mask) or self.is_shared_mask(name))
+
+    def is_shared_mask(self, name: str) -> bool:
+        """Whether it is a square mask of pairs of positions, since no input has that shape."""
+        shape: Any = getattr(self._arguments[name], "shape", ())
+        if not _PAIRWISE.fullmatch(name) or len(shape) != 2 or shape[0] != shape[1]:
+            return False
+        inputs = tree_leaves([value for key, value in self._arguments.items() if "mask" not in key])
+        return all(x.shape[:2] != shape for x in inputs if isinstance(x, Tensor))
+
+    def check_masks(self) -> None:
+        """Refuse masks that do not plainly belong to the inputs."""
+        if any(len(mask) != self._count for mask in self.real.values()):
+            raise _unclear("how many sequences the masks are for")
+        for side, mask in self.real.items():
+            own = (
+                name for name in self._arguments if self._side(name) == side and "mask" not in name
+            )
+            inputs = [self._arguments[name] for name in own if self._token_axes(name)[1]]
             # Of queries and keys that are as long as each other, a mask may be for the keys alone.
             states = {x.data_ptr() for x in inputs if x.ndim > 2 and x.is_floating_point()}
             if not mask.all() and (not inputs or len(states) > 1):
                 raise _unclear(f"which argument a mask of shape {tuple(mask.shape)} is for")
 
-    def _side(self, name: str) -> str:
-        return _side_of(name, self._arguments, _is_seq2seq(self._model))
-
-    def cut(self, name: str, value: Any, rows: list[int]) -> Any:
+    def cut(self, name: str, rows: list[int]) -> object:
+        """An argument's part for the real tokens of some sequences, which are padded alike."""
+        value = self._arguments[name]
         if not isinstance(value, Tensor):
             has_tensors = any(isinstance(each, Tensor) for each in tree_leaves(value))
             if has_tensors or (isinstance(value, list) and self._count > 1):
@@ -223,8 +186,8 @@ class _Cutter:
         elif not token_axes and self._count > 1 and value.ndim and len(value) > 1:
             raise _unclear(f"which part of {name} is for which sequence")
         for axis, side in token_axes.items():
-            if side in self._real and value.shape[axis] == self._real[side].shape[1]:
-                places = self._real[side][rows[0]].nonzero().flatten()
+            if side in self.real and value.shape[axis] == self.real[side].shape[1]:
+                places = self.real[side][rows[0]].nonzero().flatten()
                 value = value.index_select(axis, places.to(value.device))
         return value
 
@@ -235,16 +198,15 @@ class _Cutter:
             return None, {}
         shape = tuple(value.shape)
         first = 0 if shape[0] == count else None
-        is_mask = _marks_padding(name, self._arguments)
+        is_mask = self.marks_padding(name)
         if (is_mask and value.ndim > 2) or (_PAIRWISE.fullmatch(name) and not is_mask):
             is_across = name.startswith(("memory", "encoder_"))
             queries = ("target" if name == "memory_mask" else "source") if is_across else side
             return first if value.ndim > 2 else None, {-2: queries, -1: side}
-        is_of_a_tower = _OF_A_TOWER.fullmatch(name) and "input_ids" in self._arguments
-        if side not in self._real or is_of_a_tower:
+        if side not in self.real or self.is_for_tower(name):
             is_second = first is None or self._is_sequence_first(name, shape)
             return 1 if is_second and shape[1:2] == (count,) else first, {}
-        length = self._real[side].shape[1]
+        length = self.real[side].shape[1]
         # Positions may be shared by the sequences, or have an axis for each kind before them.
         if name.endswith(("position_ids", "cache_position")) and shape[-1] == length:
             return -2 if shape[-2:-1] == (count,) else None, {-1: side}
