@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -26,15 +25,15 @@ def code_values(element: Element) -> np.ndarray:
     return np.where(codes < sign, magnitude, -magnitude).astype(np.float32)
 
 
-def undeciding_bits(element: FloatElement) -> int:
+def sticky_bits(element: FloatElement) -> int:
     """How many of a float32's low bits matter to its rounding only by whether any is set."""
     return min(21 - element.mantissa_bits, 16)
 
 
 @functools.cache
 def nearest_codes(element: FloatElement) -> np.ndarray:
-    """The nearest code to every float32 whose undeciding bits are zero."""
-    low = undeciding_bits(element)
+    """The nearest code to every float32 whose sticky bits are zero."""
+    low = sticky_bits(element)
     values = (np.arange(1 << (32 - low), dtype=np.uint32) << low).view(np.float32)
     sign = 1 << (element.bits - 1)
     grid = code_values(element)[:sign]
@@ -51,7 +50,9 @@ def _spacing(magnitude: np.ndarray, element: FloatElement) -> np.ndarray:
     return np.maximum(binade, 2.0 ** (1 - element.bias)) * 2.0**-element.mantissa_bits
 
 
-def _encode_floats(values: np.ndarray, element: FloatElement, noise: np.ndarray | None) -> Any:
+def _encode_floats(
+    values: np.ndarray, element: FloatElement, noise: np.ndarray | None
+) -> np.ndarray:
     if noise is not None:
         magnitude = np.minimum(np.abs(values), np.float32(element.largest))
         step = _spacing(magnitude, element)
@@ -60,7 +61,7 @@ def _encode_floats(values: np.ndarray, element: FloatElement, noise: np.ndarray 
             steps[(steps == 1.5) & ((np.frexp(step)[1] + element.bias) % 2 == 1)] = 1
         values = np.copysign(np.rint(steps) * step, values)
     # The top bits decide the rounding, once the lowest of them says whether any below is set.
-    bits, low = values.view(np.uint32), undeciding_bits(element)
+    bits, low = values.view(np.uint32), sticky_bits(element)
     index = bits & ((1 << low) - 1)
     index += (1 << low) - 1
     index |= bits
@@ -68,7 +69,9 @@ def _encode_floats(values: np.ndarray, element: FloatElement, noise: np.ndarray 
     return nearest_codes(element).take(index)
 
 
-def _whole_steps(values: np.ndarray, element: IntElement, noise: Any, zero: Any) -> np.ndarray:
+def _round_to_integers(
+    values: np.ndarray, element: IntElement, noise: np.ndarray | None, zero: np.ndarray | None
+) -> np.ndarray:
     if element.mantissa_bits:
         values = values * (1 << element.mantissa_bits)
     rounded = np.rint(values if noise is None else values + noise)
@@ -89,25 +92,30 @@ def _look_up(values: np.ndarray, element: TableElement, noise: np.ndarray | None
     return codes
 
 
-def encode(values: np.ndarray, element: Element, noise: Any = None, zero: Any = None) -> np.ndarray:
+def encode(
+    values: np.ndarray,
+    element: Element,
+    noise: np.ndarray | None = None,
+    zero: np.ndarray | None = None,
+) -> np.ndarray:
     """Round to the nearest code, saturating. `noise` is in steps, and `zero` is the code of 0."""
     if isinstance(element, FloatElement):
         return _encode_floats(values, element, noise)
     if isinstance(element, TableElement):
         return _look_up(values, element, noise)
-    codes = _whole_steps(values, element, noise, zero).astype(np.int8).view(np.uint8)
+    codes = _round_to_integers(values, element, noise, zero).astype(np.int8).view(np.uint8)
     return codes & ((1 << element.bits) - 1)
 
 
 def nearest(values: np.ndarray, element: Element, zero: np.ndarray | None) -> np.ndarray:
-    """What the nearest code is worth above that of 0, sooner than by encoding and decoding."""
+    """Round to the element's nearest value. It is faster than encoding and then decoding."""
     if isinstance(element, TableElement):
         return decode(_look_up(values, element, None), element)
     if isinstance(element, FloatElement):
         values = np.clip(values, -element.largest, element.largest)
         step = _spacing(values, element)
         return np.rint(values / step) * step
-    steps = _whole_steps(values, element, None, zero)
+    steps = _round_to_integers(values, element, None, zero)
     if zero is not None:
         steps -= zero
     return steps / (1 << element.mantissa_bits) if element.mantissa_bits else steps

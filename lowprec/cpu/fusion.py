@@ -12,12 +12,12 @@ from lowprec.cpu.pieces import Piece, cut, for_each, load, whole
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
-    """NumPy has none."""
+    """NumPy has no erf."""
     return np.fromiter(map(math.erf, x.ravel().tolist()), np.float32, x.size).reshape(x.shape)
 
 
 def _tanh(x: np.ndarray) -> np.ndarray:
-    """Adding 1 to it would expose the error of NumPy's float32 version."""
+    """In float64, since adding 1 would expose the error of NumPy's float32 tanh."""
     return np.tanh(x, dtype=np.float64).astype(np.float32)
 
 
@@ -45,7 +45,7 @@ def _activated(activation: str, gate: np.ndarray, piece: Piece) -> np.ndarray:
 
 
 def fused(fusion: Fusion, operands: dict[str, Any]) -> np.ndarray:
-    """It also fills any `summed`."""
+    """The values to quantize. It also fills any `summed`."""
     result = np.empty(operands["x"].shape, operands["x"].dtype.name)
     names = ("x", "up", "weight", "residual", "summed")
     arrays = {name: np.atleast_2d(operands[name]) for name in names if name in operands}

@@ -41,19 +41,19 @@ def extents(piece: Piece) -> Shape:
 
 
 def load(x: np.ndarray, piece: Piece) -> np.ndarray:
-    """A contiguous float32 copy."""
+    """A contiguous float32 copy of a piece."""
     if x.dtype == ml_dtypes.bfloat16:  # Twice as fast as the cast.
         return np.left_shift(x[piece].view(np.uint16), 16, dtype=np.uint32, order="C").view("f4")
     return x[piece].astype(np.float32, order="C")
 
 
 def unit_of(scheme: Scheme, block: tuple[int, int] = (1, 8)) -> tuple[int, int]:
-    """What pieces are made of: whole blocks, bytes and rotated runs."""
+    """The rows and columns of the smallest piece. By default it may lie within a long block."""
     return block[0], round_up(block[1], scheme.hadamard or 1)
 
 
 def widest_for(values: np.ndarray) -> int:
-    """Pieces of a transposed array are kept narrow, so that they cover whole cache lines."""
+    """The width of pieces. In a transposed array they are narrow, to cover whole cache lines."""
     is_transposed = values.shape[-2] > 1 and abs(values.strides[-2]) < abs(values.strides[-1])
     return 256 if is_transposed else PIECE_VALUES
 
@@ -148,8 +148,8 @@ class Blocking(NamedTuple):
         *batch, height, width = extents(piece)
         return blocks.reshape(*batch, -1, blocks.shape[-2] * blocks.shape[-1])[..., :height, :width]
 
-    def entries(self, tensor_wide: Any, piece: Piece, shape: Shape) -> Any:
-        """Those that belong to each row of a piece's blocks; None stays None."""
+    def entries(self, tensor_wide: np.ndarray | None, piece: Piece, shape: Shape) -> Any:
+        """Pick each row of blocks' entry from one for each stacked tensor. None stays None."""
         if tensor_wide is None or tensor_wide.size == 1:
             return None if tensor_wide is None else tensor_wide.reshape(1, 1)
         rows = row_numbers(piece[:-1], shape[:-1])[..., :: self.rows, None]

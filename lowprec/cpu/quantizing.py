@@ -45,9 +45,7 @@ def quantize(task: Task, operands: dict[str, Any]) -> None:
 
 
 def _tensor_wide(operation: Quantize, plan: Plan, operands: dict[str, Any]) -> tuple[Any, Any]:
-    """The amax of a global scale, or else the tensor's one scale, each with an entry for each
-    stacked tensor.
-    """
+    """For each stacked tensor: the amax behind its global scale, or else its one `Scale`."""
     scheme, dims, x = plan.scheme, operation.stacked_dims, operands["x"]
     if "multiplier" in operands:
         return None, _delayed_scale(operation, operands)
@@ -152,7 +150,7 @@ class _Quantizer:
             if scale.offset is not None:
                 self.fields["offset"][...] = scale.offset
 
-    def _own(self, tensor_wide: np.ndarray | None, piece: Piece) -> Any:
+    def _entries(self, tensor_wide: np.ndarray | None, piece: Piece) -> Any:
         return self.blocking.entries(tensor_wide, piece, self.x.shape)
 
     def _load(self, piece: Piece) -> np.ndarray:
@@ -163,12 +161,12 @@ class _Quantizer:
 
     def _under_tensor_scale(self, piece: Piece) -> None:
         assert self.tensor_scale is not None
-        scale = Scale(*(self._own(member, piece) for member in self.tensor_scale))
+        scale = Scale(*(self._entries(member, piece) for member in self.tensor_scale))
         self._write(piece, self._load(piece), scale)
 
     def _short_blocks(self, piece: Piece) -> None:
         blocks = self._load(piece)
-        scale = self._settle_scale(piece, self._measure(blocks), [(piece, blocks)])
+        scale = self._choose_scale(piece, self._measure(blocks), [(piece, blocks)])
         self._write(piece, blocks, scale)
 
     def _by_shifting(self, piece: Piece) -> None:
@@ -178,43 +176,38 @@ class _Quantizer:
         amax = shifting.measure(blocks)
         if not shifting.can_shift(amax, element):
             return self._short_blocks(piece)
-        scale = self._settle_scale(piece, (amax,), [])
+        scale = self._choose_scale(piece, (amax,), [])
         self._store(piece, shifting.encode(blocks, scale.stored, element), scale)
 
     def _long_block(self, block: Piece) -> None:
         parts = list(cut(block, unit_of(self.scheme)))
-        merged = statistics.merge(self._measure(self._load(part)) for part in parts)
-        scale = self._settle_scale(block, merged, ((part, self._load(part)) for part in parts))
+        merged = tuple(np.maximum.reduce([self._measure(self._load(part)) for part in parts]))
+        scale = self._choose_scale(block, merged, ((part, self._load(part)) for part in parts))
         for part in parts:
             self._write(part, self._load(part), scale)
 
     def _choose_scale(self, piece: Piece, measured: rules.Statistics, parts: _Parts) -> Scale:
-        tensor_amax, global_scale = (
-            self._own(n, piece) for n in (self.tensor_amax, self.global_scale)
-        )
+        """Choose the scales of a piece's blocks, and store them."""
+        tensor_amax = self._entries(self.tensor_amax, piece)
+        global_scale = self._entries(self.global_scale, piece)
         if self.given_grid:
             places = ScalePlaces(self.given_grid, self.blocking, piece, self.x.shape)
             stored, offset = self.given
             stored, offset = places.read(stored), None if offset is None else places.read(offset)
-            return rules.from_stored(self.scheme, stored, offset, global_scale, measured)
-        if not self.searches:
-            return rules.scale_for(self.scheme, measured, tensor_amax)
-        search = Search(self.scheme, measured, tensor_amax, global_scale)
-        for part, blocks in parts:
-            search.add(part, blocks, self.importance)
-        return search.best()
-
-    def _settle_scale(self, piece: Piece, measured: rules.Statistics, parts: _Parts) -> Scale:
-        scale = self._choose_scale(piece, measured, parts)
+            scale = rules.from_stored(self.scheme, stored, offset, global_scale, measured)
+        elif self.searches:
+            search = Search(self.scheme, measured, tensor_amax, global_scale)
+            for part, blocks in parts:
+                search.add(part, blocks, self.importance)
+            scale = search.best()
+        else:
+            scale = rules.scale_for(self.scheme, measured, tensor_amax)
         if self.restored is None:
             places = ScalePlaces(self.grid, self.blocking, piece, self.x.shape)
             places.write(self.fields["scale"], scale.stored)
             if scale.offset is not None:
                 places.write(self.fields["offset"], scale.offset)
         return scale
-
-    def _write(self, piece: Piece, blocks: np.ndarray, scale: Scale) -> None:
-        self._store(piece, self._encode(piece, blocks, scale), scale)
 
     def _store(self, piece: Piece, codes: np.ndarray, scale: Scale) -> None:
         if scale.broken is not None:
@@ -225,11 +218,11 @@ class _Quantizer:
             packed = elements.pack(Blocking.join(codes, piece), bits)
             data[*piece[:-1], byte_range(piece[-1], bits)] = packed
         else:
-            step = rules.step_of(scale.stored, self.scheme, self._own(self.global_scale, piece))
+            step = rules.step_of(scale.stored, self.scheme, self._entries(self.global_scale, piece))
             offset, dtype = scale.offset, self.restored.dtype
             self.restored[piece] = restored_values(codes, self.scheme, step, offset, piece, dtype)
 
-    def _encode(self, piece: Piece, blocks: np.ndarray, scale: Scale) -> np.ndarray:
+    def _write(self, piece: Piece, blocks: np.ndarray, scale: Scale) -> None:
         if self.shows_infinity:
             blocks[np.isinf(blocks)] = np.nan
         if scale.center is not None:
@@ -239,4 +232,4 @@ class _Quantizer:
         if self.noise is not None:
             noise = self.blocking.split(self.noise.over(piece, self.x.shape))
         zero = None if scale.zero is None else spread(scale.zero)
-        return elements.encode(blocks, self.scheme.element, noise, zero)
+        self._store(piece, elements.encode(blocks, self.scheme.element, noise, zero), scale)

@@ -50,7 +50,7 @@ class Restorer:
         self.blocking = Blocking.of(plan.scheme, self._shape[-1])
 
     def fill(self, target: np.ndarray, region: Piece) -> None:
-        """The region may also lie within one block."""
+        """Write a region's values to `target`. The region may also lie within one block."""
         scheme, is_long = self._plan.scheme, self.blocking.columns > PIECE_VALUES
 
         def restore(piece: Piece) -> None:

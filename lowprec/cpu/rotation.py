@@ -19,7 +19,7 @@ def _factors(run: int) -> np.ndarray:
 
 
 def rotate(values: np.ndarray, run: int, is_inverse: bool = False) -> None:
-    """In place, for float32 whose last axis starts where a run does. A short run is left."""
+    """Rotate float32 in place. The last axis starts with a run, and a short last run is left."""
     whole = values[..., : values.shape[-1] // run * run]
     lanes = whole.reshape(-1, run).T.copy()  # With the runs side by side, NumPy's loops are long.
     if not is_inverse:
@@ -33,9 +33,7 @@ def rotate(values: np.ndarray, run: int, is_inverse: bool = False) -> None:
 
 
 def load_rotated(x: np.ndarray, piece: Piece, run: int) -> np.ndarray:
-    """A contiguous float32 copy. With a `run`, it is rotated and then rounded to the dtype of x,
-    where that can hold it.
-    """
+    """A float32 copy of a piece: with a `run`, rotated and rounded to x's dtype where it fits."""
     values = load(x, piece)
     if not run:
         return values

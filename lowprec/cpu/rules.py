@@ -95,15 +95,17 @@ def _fp8(scheme: Scheme, statistics: Statistics, tensor_amax: Any) -> Scale:
     return Scale(multiplier, 1 / multiplier)
 
 
-def delayed_multiplier(amax: Any, headroom: Any, epsilon: float, power_of_two: bool) -> np.ndarray:
-    """For a positive amax. `headroom` is the largest element, less any margin."""
+def delayed_multiplier(
+    amax: np.ndarray, headroom: float | np.float32, epsilon: float, power_of_two: bool
+) -> np.ndarray:
+    """Delayed scaling's rule, for a positive amax. `headroom` is the top element, less a margin."""
     multiplier = np.float32(headroom) / np.maximum(amax, np.float32(epsilon))
     multiplier = np.clip(multiplier, SMALLEST_NORMAL, MAX)
     return clear_mantissa(multiplier) if power_of_two else multiplier
 
 
-def first_delayed_scale(scheme: Scheme, amax: np.ndarray, headroom: Any) -> Scale:
-    """That of a cast with no history: what an update would make of its own amax."""
+def first_delayed_scale(scheme: Scheme, amax: np.ndarray, headroom: np.float32) -> Scale:
+    """The scale of a cast with no history: what an update would make of its own amax."""
     multiplier = delayed_multiplier(amax, headroom, scheme.epsilon, scheme.power_of_two)
     multiplier = np.where(amax == 0, _ONE, multiplier)
     return _checked(scheme, Scale(multiplier, 1 / multiplier), amax)
@@ -144,14 +146,18 @@ def scale_for(scheme: Scheme, statistics: Statistics, tensor_amax: np.ndarray | 
 
 
 def from_stored(
-    scheme: Scheme, stored: np.ndarray, offset: Any, global_scale: Any, statistics: Statistics = ()
+    scheme: Scheme,
+    stored: np.ndarray,
+    offset: np.ndarray | None,
+    global_scale: np.ndarray | None,
+    statistics: Statistics = (),
 ) -> Scale:
-    """A scale that no rule chose. The statistics only tell which blocks are broken."""
+    """The `Scale` of given stored values. The statistics only tell which blocks are broken."""
     if scheme.has_global_scale:  # The tensor cores ignore its sign.
         stored = stored & np.uint8(0x7F)
     step = step_of(stored, scheme, global_scale)
     scale = Scale(np.where(step == 0, MAX, np.clip(1 / step, -MAX, MAX)), stored, offset, offset)
-    if scheme.has_zero_point:
+    if scheme.has_zero_point and offset is not None:
         largest = scheme.element.largest
         zero = np.where(step == 0, -MAX, np.rint((0 - offset) * scale.multiplier))
         zero = np.clip(zero, -largest - 1, largest)
@@ -160,7 +166,7 @@ def from_stored(
 
 
 def _checked(scheme: Scheme, scale: Scale, first: np.ndarray, *others: np.ndarray | None) -> Scale:
-    """A block is broken unless all of these numbers are finite."""
+    """Mark as broken, with a NaN scale, each block for which any of these is not finite."""
     stored, offset = scale.stored.astype(scheme.scale_storage, copy=False), scale.offset
     finite = np.isfinite(first)
     for other in others:
@@ -179,7 +185,7 @@ def global_scale_for(scheme: Scheme, tensor_amax: np.ndarray) -> np.ndarray:
 
 
 def step_of(stored: np.ndarray, scheme: Scheme, global_scale: np.ndarray | None) -> np.ndarray:
-    """What a code of 1 is worth under a stored scale."""
+    """A stored scale as float32: what an element of 1 dequantizes to."""
     if scheme.scale_dtype == "float8_e4m3fn":
         step = code_values(E4M3).take(stored)
     elif scheme.scale_dtype == "float8_e8m0fnu":

@@ -12,7 +12,7 @@ from lowprec.cpu.rules import MAX, Scale, Statistics
 
 
 def _sum_in_pairs(terms: np.ndarray) -> np.ndarray:
-    """Along the first axis: neighbours, then their sums, and so on, as the kernels do."""
+    """Sum the first axis in the kernels' order: neighbours, then their sums, and so on."""
     while len(terms) > 1:
         sums = terms[:-1:2] + terms[1::2]
         terms = np.concatenate([sums, terms[-1:]]) if len(terms) % 2 else sums
@@ -20,13 +20,17 @@ def _sum_in_pairs(terms: np.ndarray) -> np.ndarray:
 
 
 class Search:
-    """It is shown the values of some blocks, a piece at a time, and then gives their scales."""
+    """The search for some blocks: `add` their values, a piece at a time, and then ask `best`."""
 
     def __init__(
-        self, scheme: Scheme, statistics: Statistics, tensor_amax: Any, global_scale: Any
+        self,
+        scheme: Scheme,
+        statistics: Statistics,
+        tensor_amax: np.ndarray | None,
+        global_scale: np.ndarray | None,
     ) -> None:
         self._scheme, self._statistics, self._global_scale = scheme, statistics, global_scale
-        self._own = rules.scale_for(scheme, statistics, tensor_amax)
+        self._usual = rules.scale_for(scheme, statistics, tensor_amax)
         self._numbers = np.array(candidates(scheme), np.float32)
         self._scales = [self._candidate(*numbers) for numbers in self._numbers]
         self._errors = np.zeros((len(self._numbers), *statistics[0].shape), np.float32)
@@ -37,7 +41,7 @@ class Search:
     def _candidate(self, first: Any, second: Any = None) -> Scale:
         scheme, statistics = self._scheme, self._statistics
         if scheme.scale_storage == "uint8":
-            stored = np.clip(self._own.stored + first, 0, rules.NAN_BYTES[scheme.scale_dtype] - 1)
+            stored = np.clip(self._usual.stored + first, 0, rules.NAN_BYTES[scheme.scale_dtype] - 1)
             stored = stored.astype(np.uint8)
             return rules.from_stored(scheme, stored, None, self._global_scale, statistics)
         if scheme.has_offset:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lowprec.core.elements import FloatElement, emax_of
 from lowprec.core.scheme import Scheme
-from lowprec.cpu.elements import nearest_codes, undeciding_bits
+from lowprec.cpu.elements import nearest_codes, sticky_bits
 
 _BIAS, _MANTISSA_BITS, _SIGN = 127, 7, 0x8000
 # Zeros and subnormals have no exponent to add to. Shifted this far, they still round to zero.
@@ -49,8 +49,8 @@ def encode(blocks: np.ndarray, scale_bytes: np.ndarray, element: FloatElement) -
 
 @functools.cache
 def _codes(element: FloatElement) -> np.ndarray:
-    """An exponent that underflows borrows from the sign, and lands above every scaled value."""
-    codes = nearest_codes(element)[:: 1 << (16 - undeciding_bits(element))].copy()
+    """The code of each shifted bfloat16. An underflow borrows from the sign; its code is zero."""
+    codes = nearest_codes(element)[:: 1 << (16 - sticky_bits(element))].copy()
     first = (_BIAS + 1 + emax_of(element)) << _MANTISSA_BITS
     codes[first:_SIGN], codes[_SIGN + first :] = codes[_SIGN], codes[0]
     return codes

@@ -1,4 +1,4 @@
-"""Moving on the state of delayed scaling and of stochastic rounding."""
+"""Advancing the state of delayed scaling and of stochastic rounding."""
 
 import os
 import threading
@@ -32,7 +32,7 @@ def update_scale(task: Task, operands: dict[str, Any]) -> None:
 
 
 def draw(random_state: np.ndarray) -> np.ndarray:
-    """Copy the state and move it on, as one step, so that no two calls find the same."""
+    """Copy the state and advance it, as one step, so that no two calls find the same."""
     with _DRAWING:
         found = random_state.copy()
         random_state[1:] += 1

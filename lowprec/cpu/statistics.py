@@ -1,8 +1,6 @@
 """The largest magnitude, or the range, of each block. NaN wins over any number."""
 
-import functools
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -27,14 +25,11 @@ def _block_max(blocks: np.ndarray) -> np.ndarray:
 
 
 def measure(blocks: np.ndarray, with_range: bool = False) -> Statistics:
+    """The statistics of values that `Blocking` has split."""
     if with_range:
         return _block_max(blocks), _block_max(-blocks)
     # Magnitudes order as their bit patterns do, and integers compare faster.
     return (_block_max(blocks.view(np.int32) & 0x7FFFFFFF).view(np.float32),)
-
-
-def merge(parts: Iterable[Statistics]) -> Statistics:
-    return tuple(functools.reduce(np.maximum, same) for same in zip(*parts, strict=True))
 
 
 def tensor_amax(x: np.ndarray, stacked_dims: int = 0, hadamard: int = 0) -> np.ndarray:
