@@ -1,7 +1,7 @@
 """Loading and running one model with transformers, just as its user would."""
 
 import inspect
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lowprec.checkpoints.devices import gpu_ordinal
 from lowprec.torch.hf.building import (
     class_of,
     quietly,
@@ -18,6 +19,7 @@ from lowprec.torch.hf.building import (
     transformers,
     window_length,
 )
+from lowprec.torch.hf.loading import from_pretrained
 from lowprec.torch.serving.kinds import packed_weights
 
 _WINDOW, _MOST_WINDOWS = 256, 8  # Tokens.
@@ -33,13 +35,15 @@ class Observation(NamedTuple):
 
     missing: list[str]
     unexpected: list[str]
-    outputs: list[np.ndarray]  # For each batch, a row for each token.
+    outputs: list[Tensor]  # For each batch, a row for each token.
     are_logits: bool
-    samples: dict[str, np.ndarray]  # The same places of each finite weight, in any model.
+    samples: dict[str, Tensor]  # The same places of each finite weight, in any model.
     not_finite: list[str]
 
 
-def choose_device(name: str, ordinal: int) -> str:
+def choose_device(name: str) -> str:
+    """PyTorch's name for the device that `--device` asks for."""
+    ordinal = gpu_ordinal(name)
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return "cpu"
     if ordinal >= torch.cuda.device_count():
@@ -47,16 +51,17 @@ def choose_device(name: str, ordinal: int) -> str:
     return f"cuda:{ordinal}"
 
 
-class Loaded:
-    """A model that transformers, or else the function `load`, has opened on one device."""
+class LoadedModel:
+    """A model on one device, opened by transformers or, with `is_packed`, by lowprec."""
 
-    def __init__(self, folder: Path, device: str, load: Callable[..., Any] | None) -> None:
+    def __init__(self, folder: Path, device: str, is_packed: bool) -> None:
         # Some of what loaders allocate goes to the current GPU, whichever they are given.
         self._selecting = partial(torch.cuda.device, -1 if device == "cpu" else device)
         with quietly("does not load"), self._selecting():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             torch.manual_seed(0)  # For any weights that both models lack.
-            self.model, self._report = (load or class_of(config).from_pretrained)(
+            load = from_pretrained if is_packed else class_of(config).from_pretrained
+            self.model, self._report = load(
                 folder, device_map=device, output_loading_info=True, trust_remote_code=False
             )
 
@@ -78,7 +83,8 @@ class Loaded:
         unexpected = sorted(self._report["unexpected_keys"])
         return Observation(missing, unexpected, outputs, results[0][1], samples, not_finite)
 
-    def _run(self, batch: Batch) -> tuple[np.ndarray, bool]:
+    def _run(self, batch: Batch) -> tuple[Tensor, bool]:
+        """The output, with a row for each token, and whether it holds logits."""
         model = self.model
         result = model(
             **{
@@ -88,25 +94,22 @@ class Loaded:
         )
         keys = ("logits", "prediction_logits", "last_hidden_state", *result)
         key = next(key for key in keys if torch.is_tensor(result.get(key)))
-        rows = result[key].reshape(-1, result[key].shape[-1]).float().cpu().numpy()
+        rows = result[key].reshape(-1, result[key].shape[-1]).float().cpu()
         return rows, key in keys[:2] and rows.shape[1] > 1
 
 
-def _sample(weight: Tensor) -> np.ndarray:
+def _sample(weight: Tensor) -> Tensor:
     places = np.random.default_rng(0).integers(weight.numel(), size=_SAMPLE_SIZE)
-    return weight.reshape(-1)[torch.from_numpy(places)].double().cpu().numpy()
+    return weight.reshape(-1)[torch.from_numpy(places)].double().cpu()
 
 
 def batches_for(
-    loaded: Loaded, folders: Sequence[Path], text: str
+    model: nn.Module, folders: Sequence[Path], text: str
 ) -> tuple[list[Batch], list[str]]:
     """The arguments of each call, and notes on what they are."""
-    model, notes = loaded.model, []
     with quietly("cannot be given input"):
-        takes = inspect.signature(model.forward).parameters
-        signal = _signal(model, takes)
-        if signal:
-            notes.append(f"its {' and '.join(signal)} are seeded noise")
+        signal = _signal(model)
+        notes = [f"its {name} are seeded noise" for name in signal]
         if not (names := token_arguments(model)):
             return [signal], notes
         tokenizer = next(filter(None, map(tokenizer_in, folders)), None)
@@ -138,9 +141,10 @@ def _windows(model: nn.Module, tokenizer: Any, text: str) -> list[Tensor]:
     return [window[None] for window in tokens.split(length)[:_MOST_WINDOWS]]
 
 
-def _signal(model: nn.Module, takes: Container[str]) -> Batch:
+def _signal(model: nn.Module) -> Batch:
     """What a model of sound or pictures needs beside, or in place of, text."""
     name, config = model.main_input_name, model.config
+    takes = inspect.signature(model.forward).parameters
     if "pixel_values" in takes and "return_loss" in takes:  # It scores pictures against text.
         name, config = "pixel_values", config.vision_config
     if name == "input_ids":
@@ -150,10 +154,8 @@ def _signal(model: nn.Module, takes: Container[str]) -> Batch:
     elif name == "pixel_values":
         config = getattr(config, "encoder", config)
         size = getattr(config, "image_size", 224)
-        shape = [
-            getattr(config, "num_channels", 3),
-            *([size, size] if isinstance(size, int) else size),
-        ]
+        sides = [size, size] if isinstance(size, int) else size
+        shape = [getattr(config, "num_channels", 3), *sides]
     elif name == "input_values":
         shape = [16_000]
     else:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from lowprec.checkpoints.devices import gpu_ordinal
 from lowprec.checkpoints.text import BUILT_IN, read_text
 from lowprec.checkpoints.verification import loadable_folder
 from lowprec.torch.hf import running
 from lowprec.torch.hf.building import Failure
-from lowprec.torch.hf.loading import from_pretrained
 
 # A model with small logits has a small KL divergence from any other, so relative errors count too.
 # Unrelated values are off by √2 and zeros by 1; 4-bit weights by 0.1 to 0.3.
@@ -33,17 +32,16 @@ def verify(
 
     One model is in memory at a time. With `is_packed`, lowprec's `from_pretrained` loads both.
     """
-    ordinal, text = gpu_ordinal(device_name), read_text(text_file) if text_file else BUILT_IN
-    device = running.choose_device(device_name, ordinal)
+    device = running.choose_device(device_name)
+    text = read_text(text_file) if text_file else BUILT_IN
     folders = [loadable_folder(each, is_packed) for each in (original, converted)]
-    load_packed = from_pretrained if is_packed else None
     try:
-        before = running.Loaded(folders[0], device, load_packed)
-        batches, notes = running.batches_for(before, folders, text)
+        before = running.LoadedModel(folders[0], device, is_packed)
+        batches, notes = running.batches_for(before.model, folders, text)
         wanted = before.observe(batches)
     except Failure as failure:
         raise ValueError(f"the original, {original}, {failure}") from None
-    if not all(np.isfinite(output).all() for output in wanted.outputs):
+    if not all(output.isfinite().all() for output in wanted.outputs):
         raise ValueError(f"the original, {original}, gives values that are not finite")
     del before
 
@@ -55,7 +53,7 @@ def verify(
             f"the original lacks {wanted.missing[0]}, which is therefore random in both models"
         )
     try:
-        got = running.Loaded(folders[1], device, load_packed).observe(batches)
+        got = running.LoadedModel(folders[1], device, is_packed).observe(batches)
         has_same_tokens = running.has_same_tokens(folders, text)
     except Failure as failure:
         return report | {"failures": [f"{converted} {failure}"]}
@@ -74,7 +72,7 @@ def verify(
     ]
     if [each.shape for each in got.outputs] != [each.shape for each in wanted.outputs]:
         failures.append("its output has another shape than the original's")
-    elif not all(np.isfinite(output).all() for output in got.outputs):
+    elif not all(output.isfinite().all() for output in got.outputs):
         failures.append("its output is not finite")
     else:
         report |= _output_figures(got.outputs, wanted.outputs, wanted.are_logits)
@@ -104,9 +102,9 @@ def _new_names(found: Sequence[str], known: Sequence[str]) -> list[str]:
     return [name for name in found if module(name) not in modules]
 
 
-def _weight_figures(got: dict[str, np.ndarray], wanted: dict[str, np.ndarray]) -> dict[str, Any]:
+def _weight_figures(got: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Any]:
     errors = {
-        name: float(np.linalg.norm(got[name] - sample) / np.linalg.norm(sample))
+        name: float((got[name] - sample).norm() / sample.norm())
         for name, sample in wanted.items()
         if name in got and got[name].shape == sample.shape and sample.any()
     }
@@ -114,26 +112,19 @@ def _weight_figures(got: dict[str, np.ndarray], wanted: dict[str, np.ndarray]) -
     return {"worst_weight": worst, "weight_error": errors[worst]} if worst else {}
 
 
-def _output_figures(
-    got: Sequence[np.ndarray], wanted: Sequence[np.ndarray], are_logits: bool
-) -> dict[str, Any]:
+def _output_figures(got: list[Tensor], wanted: list[Tensor], are_logits: bool) -> dict[str, Any]:
     """The differences between two models' outputs, which have a row for each token."""
-    sums = np.zeros(4)
+    sums = torch.zeros(4, dtype=torch.float64)
     for ours, theirs in zip(got, wanted, strict=True):
-        x, y = theirs.astype(np.float64), ours.astype(np.float64)
+        x, y = theirs.double(), ours.double()
         if are_logits:  # Adding one number to a row changes no probability.
-            x, y = x - x.mean(-1, keepdims=True), y - y.mean(-1, keepdims=True)
-        p, q = _log_softmax(x), _log_softmax(y)
-        agreeing = (x.argmax(-1) == y.argmax(-1)).sum()
-        sums += (np.exp(p) * (p - q)).sum(), agreeing, ((x - y) ** 2).sum(), (x**2).sum()
+            x, y = x - x.mean(-1, keepdim=True), y - y.mean(-1, keepdim=True)
+        p, q = x.log_softmax(-1), y.log_softmax(-1)
+        terms = p.exp() * (p - q), x.argmax(-1) == y.argmax(-1), (x - y) ** 2, x**2
+        sums += torch.stack([term.sum(dtype=torch.float64) for term in terms])
     kl, agreeing, noise, signal = sums.tolist()
     tokens = sum(map(len, wanted))
     figures = {"tokens": tokens, "output_error": (noise / (signal or 1)) ** 0.5}
     if are_logits:
         figures |= {"kl_divergence": max(kl / tokens, 0), "top1_agreement": agreeing / tokens}
     return figures
-
-
-def _log_softmax(x: np.ndarray) -> np.ndarray:
-    x = x - x.max(-1, keepdims=True)
-    return x - np.log(np.exp(x).sum(-1, keepdims=True))
