@@ -67,12 +67,12 @@ class Place(NamedTuple):
 
 def weights_of(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Place]:
     """Every parameter and packed weight of a model, by its path."""
-    return {
-        f"{path}.{name}": Place(module, name)
-        for path, module in model.named_modules(remove_duplicate=remove_duplicate)
-        for name in [*module._parameters, *vars(module).get("_packs", ())]
-        if name not in module._parameters or module._parameters[name] is not None
-    }
+    places = {}
+    for path, module in model.named_modules(remove_duplicate=remove_duplicate):
+        dense = [name for name, own in module._parameters.items() if own is not None]
+        for name in [*dense, *vars(module).get("_packs", ())]:
+            places[f"{path}.{name}"] = Place(module, name)
+    return places
 
 
 def packed_weights(model: nn.Module) -> dict[str, Tensor]:
