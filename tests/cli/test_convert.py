@@ -293,7 +293,7 @@ def test_a_disk_that_is_too_small_is_refused_at_once(llama, out, monkeypatch):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_an_interrupted_run_leaves_nothing_that_looks_complete(llama, out, how):
     stop = f"lambda *_, **__: signal.raise_signal({how:d})"
-    setup = f"import lowprec, signal; lowprec.api.quantize = {stop}"
+    setup = f"import lowprec, signal; lowprec.ops.quantize = {stop}"
     setup += "; signal.signal(signal.SIGHUP, signal.SIG_DFL)"  # nohup would have it ignored.
     done = run_after(setup, "convert", llama, out, "--format", "int8")
     assert done.returncode == (-how if how == signal.SIGKILL else 130) and not out.exists()
@@ -307,10 +307,10 @@ def test_an_interrupted_run_leaves_nothing_that_looks_complete(llama, out, how):
 
 def test_a_hangup_that_is_ignored_stays_so(llama, out):
     setup = """
-import signal, lowprec.api as api
+import signal, lowprec.ops as ops
 signal.signal(signal.SIGHUP, signal.SIG_IGN)
-real = api.quantize
-api.quantize = lambda *a, **k: signal.raise_signal(signal.SIGHUP) or real(*a, **k)"""
+real = ops.quantize
+ops.quantize = lambda *a, **k: signal.raise_signal(signal.SIGHUP) or real(*a, **k)"""
     assert run_after(setup, "convert", llama, out, "--format", "int8").returncode == 0
 
 

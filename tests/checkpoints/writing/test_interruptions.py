@@ -235,7 +235,7 @@ def test_with_no_links_nothing_is_replaced(a, b, out, tmp_path, monkeypatch):
         convert(a, folder)
     before = contents(out)
     assert before == contents(tmp_path / "new")
-    monkeypatch.setattr(lp.api, "quantize", None)  # No work is begun.
+    monkeypatch.setattr(lp.ops, "quantize", None)  # No work is begun.
     assert "write to a new folder" in refusal("convert", b, out, "--format", "int8", "--force")
     assert contents(out) == before and not list(out.glob(".*"))
 
@@ -259,14 +259,14 @@ def test_with_no_links_a_first_model_opens_only_when_whole(a, tmp_path, monkeypa
 
 def meanwhile(monkeypatch, action):
     """Run it once, in the middle of the next conversion."""
-    real = lp.api.quantize
+    real = lp.ops.quantize
 
     def quantize(*arguments, **options):
-        monkeypatch.setattr(lp.api, "quantize", real)
+        monkeypatch.setattr(lp.ops, "quantize", real)
         action()
         return real(*arguments, **options)
 
-    monkeypatch.setattr(lp.api, "quantize", quantize)
+    monkeypatch.setattr(lp.ops, "quantize", quantize)
 
 
 def test_a_second_run_into_one_folder_is_refused(a, b, out, monkeypatch):
