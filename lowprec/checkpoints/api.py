@@ -15,7 +15,7 @@ from lowprec.checkpoints.planning.conversion import Conversion
 from lowprec.checkpoints.planning.request import Request, pairs_of, parse_request, storage_name
 from lowprec.checkpoints.planning.steps import Stage, Step
 from lowprec.checkpoints.reading.model import open_model
-from lowprec.checkpoints.text import MOST_BYTES, read_text
+from lowprec.checkpoints.text import MOST_CHARACTERS, read_text
 from lowprec.checkpoints.writing.output import Output
 from lowprec.checkpoints.writing.pipeline import Pipeline
 from lowprec.core.arguments import check_choice, check_flag
@@ -145,7 +145,7 @@ def _has_use_for_calibration(steps: list[Step], device: Device) -> bool:
 
 
 def _calibration(path: Path, device: Device) -> Callable[[Conversion], Any]:
-    text, is_cut = read_text(path), path.stat().st_size > MOST_BYTES
+    text = read_text(path)
     with needing("--calibrate", 'torch "transformers>=5.17"'):
         from lowprec.torch.calibration.calibrator import Calibrator
-    return lambda conversion: Calibrator(conversion, text, is_cut, device)
+    return lambda conversion: Calibrator(conversion, text, len(text) == MOST_CHARACTERS, device)

@@ -1,11 +1,10 @@
 """The text that a model is run on: a user's, or one that is built in."""
 
-import codecs
 from pathlib import Path
 
 from lowprec.files.documents import blaming
 
-MOST_BYTES = 1 << 20
+MOST_CHARACTERS = 1 << 20
 BUILT_IN = """\
 The ferry leaves the harbour at seven each morning, whatever the weather. Most of its passengers \
 work on the mainland, and they know one another well enough to sit in silence. In winter the \
@@ -38,15 +37,15 @@ Please let us know if there is anything else that we can do.
 
 
 def read_text(path: Path) -> str:
-    """No more than its first `MOST_BYTES`."""
-    with blaming(path):
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES)
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:  # An incremental decoder lets the last character be cut short.
-            text = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")().decode(data)
+    """Read a user's UTF-8 text file, up to `MOST_CHARACTERS` of it."""
+    advice = "if it is in another encoding, such as UTF-16, save it as UTF-8"
+    with blaming(path), path.open(encoding="utf-8-sig") as file:
+        try:
+            text = file.read(MOST_CHARACTERS)
         except UnicodeDecodeError:
-            raise ValueError("it is not UTF-8 or UTF-16 text") from None
-        if "\0" in text or not text.strip():
-            raise ValueError("it is not text" if text.strip() else "it holds no text")
+            raise ValueError(f"it is not UTF-8 text; {advice}") from None
+        if "\0" in text:
+            raise ValueError(f"it is not text, since it has zero bytes; {advice}")
+        if not text.strip():
+            raise ValueError("it holds no text")
     return text

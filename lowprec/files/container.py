@@ -16,7 +16,7 @@ import numpy as np
 from lowprec.core import dtypes
 from lowprec.core.layout import Field, Shape, packed_bytes
 from lowprec.cpu import elements
-from lowprec.files.documents import blaming, check_items, entry, parse_object, regular_size
+from lowprec.files.documents import blaming, check_items, checked_size, entry, parse_json
 
 HEADER_LIMIT = 100_000_000  # Bytes: the safetensors library opens nothing larger.
 METADATA = "__metadata__"
@@ -91,12 +91,12 @@ class Stored(NamedTuple):
 def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors of a file and its metadata."""
     with blaming(path):
-        size = regular_size(path)
+        size = checked_size(path)
         with path.open("rb") as file:
             length = _header_length(file.read(_LENGTH_BYTES), size)
             check_items(text := file.read(length))
         with blaming("it is truncated or damaged"):
-            header = parse_object(text.decode())
+            header = parse_json(text.decode())
             metadata = entry(header, METADATA, dict, {})
             for key in metadata:
                 (key + entry(metadata, key, str)).encode()  # As for the names of tensors.
@@ -132,8 +132,6 @@ def _check_coverage(tensors: dict[str, Stored], start: int, size: int) -> None:
 
 
 def _header_length(prefix: bytes, size: int) -> int:
-    if prefix == b"version ":
-        raise ValueError("it is a Git LFS pointer, not the weights; run git lfs pull")
     length = int.from_bytes(prefix, "little")
     if length > HEADER_LIMIT:
         raise ValueError(

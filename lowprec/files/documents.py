@@ -1,4 +1,4 @@
-"""JSON that others wrote: every fault in it is a ValueError that says where it is."""
+"""Reading files and JSON that others wrote. Every fault is a ValueError that says where it is."""
 
 import json
 import reprlib
@@ -9,6 +9,7 @@ from typing import Any
 
 # Parsed, a key or value takes up to 150 bytes, however short its text. A tensor has a dozen.
 ITEM_LIMIT = 6_000_000
+_LARGEST_LFS_POINTER = 1024  # Bytes, by its specification.
 _REQUIRED = object()
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "a boolean"}
 
@@ -28,46 +29,42 @@ def check_items(text: bytes) -> None:
         raise ValueError(f"its JSON has {count:,} keys and values; the limit is {ITEM_LIMIT:,}")
 
 
-def parse_object(text: str | bytes) -> dict[str, Any]:
-    return _as_object(_parse(text))
-
-
-def read_object(path: Path, limit: int) -> dict[str, Any]:
-    document = read_json(path, limit)
+def read_json(path: Path, limit: int, kind: type = dict) -> Any:
+    """The JSON of this kind in a file, which may have `limit` bytes."""
     with blaming(path):
-        return _as_object(document)
-
-
-def read_json(path: Path, limit: int) -> Any:
-    with blaming(path):
-        if (size := regular_size(path)) > limit:
+        if (size := checked_size(path)) > limit:
             raise ValueError(f"it has {size:,} bytes; the limit is {limit:,}")
         check_items(text := path.read_bytes())
-        return _parse(text)
+        return parse_json(text, kind)
 
 
-def _parse(text: str | bytes) -> Any:
-    """Bytes may be UTF-8 or UTF-16, with or without a byte-order mark."""
+def parse_json(text: str | bytes, kind: type = dict) -> Any:
+    """JSON of this kind. Bytes may be UTF-8 or UTF-16, with or without a byte-order mark."""
     try:
-        return json.loads(text)
+        document = json.loads(text)
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"not valid JSON ({error})") from None
-
-
-def _as_object(document: Any) -> dict[str, Any]:
-    if not isinstance(document, dict):
-        raise ValueError(f"the JSON is {reprlib.repr(document)}; it must be an object")
+    if type(document) is not kind:
+        raise ValueError(f"the JSON is {reprlib.repr(document)}; it must be {_KINDS[kind]}")
     return document
 
 
-def regular_size(path: Path) -> int:
-    """A file's size. Pipes and devices are refused, since reading one may never end."""
+def checked_size(path: Path) -> int:
+    """The size of a file that is about to be read, unless it only stands in for one."""
     size = path.stat().st_size
-    if not path.is_file():
+    if not path.is_file():  # Reading a pipe or a device may never end.
         raise ValueError("it is not a regular file")
+    if is_lfs_pointer(path):
+        raise ValueError("it is a Git LFS pointer, not the file itself; run git lfs pull")
     return size
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    """Whether it is what Git leaves in place of a large file that was not downloaded."""
+    is_small = path.stat().st_size < _LARGEST_LFS_POINTER
+    return is_small and path.read_bytes().startswith(b"version https://git-lfs")
 
 
 def entry(document: Any, key: str, kind: type, default: Any = _REQUIRED) -> Any:

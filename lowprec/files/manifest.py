@@ -10,7 +10,7 @@ from lowprec.core import dtypes
 from lowprec.core.arguments import check_choice
 from lowprec.core.layout import FIELD_NAMES, SCALE_LAYOUTS, Field, Plan, Shape, plan_for
 from lowprec.files.container import Stored
-from lowprec.files.documents import blaming, entry, parse_object
+from lowprec.files.documents import blaming, entry, parse_json
 from lowprec.formats import Format
 
 KEY = "lowprec"
@@ -59,7 +59,7 @@ def claim(
     if KEY not in metadata:
         return {}
     with blaming("lowprec metadata"):
-        document = parse_object(metadata[KEY])
+        document = parse_json(metadata[KEY])
         version = entry(document, "version", int)
         if version != VERSION:
             advice = "; a newer lowprec wrote it, so upgrade" if version > VERSION else ""

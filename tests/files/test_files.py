@@ -163,7 +163,7 @@ def test_a_file_cut_anywhere_is_called_truncated(path):
     ("start", "message"),
     [
         ((10**8 + 1).to_bytes(8, "little"), "the limit is 100,000,000"),
-        (b"version https://", "Git LFS"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "Git LFS"),
     ],
 )
 def test_other_files_are_refused_by_their_first_bytes(path, start, message):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lowprec.checkpoints.reading import hub
 from lowprec.files import swapping
 from lowprec.files.container import HEADER_LIMIT
-from lowprec.files.documents import blaming, entry, read_object
+from lowprec.files.documents import blaming, entry, read_json
 
 CONFIG = "config.json"
 _CONFIG_LIMIT = 16_000_000  # Bytes.
@@ -40,7 +40,7 @@ class Location(NamedTuple):
 
 def read_config(folder: Path | None, name: str = CONFIG) -> dict[str, Any]:
     """Empty if there is none."""
-    return read_object(folder / name, _CONFIG_LIMIT) if folder and (folder / name).exists() else {}
+    return read_json(folder / name, _CONFIG_LIMIT) if folder and (folder / name).exists() else {}
 
 
 def has_suffix(path: Path | str, *suffixes: str) -> bool:
@@ -125,7 +125,7 @@ def _without_index(folder: Path) -> Location:
 
 
 def read_index(path: Path) -> dict[str, str]:
-    document = read_object(path, HEADER_LIMIT)
+    document = read_json(path, HEADER_LIMIT)
     with blaming(path):
         weight_map = entry(document, "weight_map", dict)
         if not weight_map:

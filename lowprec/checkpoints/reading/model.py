@@ -23,7 +23,7 @@ from lowprec.checkpoints.reading.locate import (
 from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.files import container, manifest
 from lowprec.files.container import Stored
-from lowprec.files.documents import blaming, regular_size
+from lowprec.files.documents import blaming, checked_size
 
 # Calibration that only means something under the quantization config that it came with.
 _CALIBRATION = re.compile(r"\.(input|output|activation|[qkv])_(global_scale|scale|zero_point)$")
@@ -129,7 +129,7 @@ def _refuse_unread_codes(tensors: dict[str, Stored]) -> None:
 
 def _npy_weight(path: Path) -> Weight:
     with blaming(path):
-        regular_size(path)
+        checked_size(path)
         try:
             mapped = np.lib.format.open_memmap(path, mode="r")
         except (ValueError, SyntaxError, TypeError, OverflowError, tokenize.TokenError) as error:

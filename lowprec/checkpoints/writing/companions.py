@@ -20,6 +20,7 @@ from lowprec.checkpoints.reading.filenames import (
 )
 from lowprec.checkpoints.reading.locate import CONFIG, INDEX, OTHER_WEIGHTS, Location, has_suffix
 from lowprec.files import swapping
+from lowprec.files.documents import is_lfs_pointer
 
 _INDEXES = (
     "*.safetensors.index*.json",
@@ -28,7 +29,6 @@ _INDEXES = (
     "*.msgpack.index.json",
 )
 _TOOLS = (".git", ".cache", "__pycache__")  # Folders that hold nothing of a user's own.
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class Companions(NamedTuple):
@@ -62,7 +62,7 @@ def find(location: Location, out: Path) -> Companions:
             left[reason].append(place)
         else:
             files[place] = top / place
-    pointers = [place for place, path in files.items() if _is_pointer(path)]
+    pointers = [place for place, path in files.items() if is_lfs_pointer(path)]
     uncached = [place for place in location.uncached if _is_loaded(place)]
     remarks = [
         *((reason.value, left.pop(reason, [])) for reason in _WARNED_OF),
@@ -150,8 +150,3 @@ def _is_public(path: Path, home: Path) -> bool:
 
 def _holds_another_model(folder: Path) -> bool:
     return (folder / CONFIG).exists() and any(folder.glob("*.safetensors"))
-
-
-def _is_pointer(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_LFS_POINTER)) == _LFS_POINTER

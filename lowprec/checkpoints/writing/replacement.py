@@ -97,7 +97,7 @@ def plan(
 def checkpoint_in(folder: Path) -> set[Path]:
     """The index and shards, by the names that transformers looks for."""
     names = {place.name for place in _files(folder)}
-    chosen = _document(folder / CONFIG).get("transformers_weights")
+    chosen = _json(folder / CONFIG).get("transformers_weights")
     indexed = indexed_shards(folder)
     named = names & {SINGLE_SHARD, str(chosen), *indexed}
     found = {name for name in named if has_suffix(name, ".safetensors")}
@@ -116,7 +116,7 @@ def _is_read_as_checkpoint(place: Path) -> bool:
 
 def _is_models(config: Path) -> bool:
     """Other programs have a config.json too."""
-    return bool(_MODEL_KEYS & _document(config).keys())
+    return bool(_MODEL_KEYS & _json(config).keys())
 
 
 def _loaded_files(out: Path) -> set[Path]:
@@ -128,22 +128,20 @@ def _loaded_files(out: Path) -> set[Path]:
 def _remote_code(out: Path) -> set[Path]:
     """The modules that an `auto_map` names, and those that they import."""
     files = _files(out)
-    maps = [_document(out / p).get("auto_map") for p in files if is_named(p, _CODE_IS_NAMED_IN)]
+    maps = [_json(out / p).get("auto_map") for p in files if is_named(p, _CODE_IS_NAMED_IN)]
     wanted, found = re.findall(r"'(\w+)\.\w+'", repr(maps)), set()
     while wanted:
         if (place := Path(f"{wanted.pop()}.py")) not in found and (out / place).is_file():
             found.add(place)
-            code = (out / place).read_text(encoding="utf-8", errors="replace")
+            code = (out / place).read_text(encoding="utf-8-sig", errors="replace")
             wanted += re.findall(r"^[ \t]*from[ \t]+\.(\w+)", code, re.MULTILINE)
     return found
 
 
 def _module_files(out: Path) -> set[Path]:
     """Those of the further modules of a sentence-transformers model."""
-    modules = _read(out / "modules.json")
-    listed = (
-        [m.get("path") for m in modules if isinstance(m, dict)] if type(modules) is list else []
-    )
+    modules = _json(out / "modules.json", list)
+    listed = [module.get("path") for module in modules if isinstance(module, dict)]
     places = [p for path in _entries(out) if path.name in listed for p in _files(out, path.name)]
     own = (CONFIG, SINGLE_SHARD, "pytorch_model.bin")
     return {place for place in places if place.name in own or is_read_by_loaders(place)}
@@ -157,7 +155,7 @@ def _presumed(loaded: set[Path]) -> set[Path]:
 
 def _recorded(out: Path) -> set[Path] | None:
     """The files that are as the record has them. It may come from anyone, so none leads out."""
-    if not isinstance(record := _document(out / INDEX).get(RECORD), dict):
+    if not isinstance(record := _json(out / INDEX).get(RECORD), dict):
         return None
     places = [p for p in map(Path, record) if not p.anchor and ".." not in p.parts]
     places = [p for p in places if (out / p).is_file() and not _is_behind_link(out, p)]
@@ -197,13 +195,9 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _read(path: Path) -> Any:
-    """None unless it holds JSON: what is replaced may well be damaged."""
+def _json(path: Path, kind: type = dict) -> Any:
+    """A file's JSON, or an empty one of that kind: what is replaced may well be damaged."""
     try:
-        return read_json(path, HEADER_LIMIT)
+        return read_json(path, HEADER_LIMIT, kind)
     except (OSError, ValueError):
-        return None
-
-
-def _document(path: Path) -> dict[str, Any]:
-    return document if isinstance(document := _read(path), dict) else {}
+        return kind()

@@ -209,3 +209,9 @@ def test_a_folder_with_no_config_gives_only_what_is_known_for_a_models(llama, ou
     notes = report("convert", llama, out, "--format", "bf16")["notes"]
     assert contents(out).keys() == {"model.safetensors", INDEX, "tokenizer.json"}
     assert notes[-1].endswith("left out: Pictures, taxes.pdf")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+def test_a_git_lfs_pointer_in_place_of_json_is_named(llama, name):
+    (llama / name).write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    assert f"{name}: it is a Git LFS pointer" in refusal("inspect", llama)
