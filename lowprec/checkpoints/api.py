@@ -25,7 +25,7 @@ ACTIVATIONS = ("none", "dynamic")
 SHARD_SIZE = "5GB"
 
 # Given a number of bytes, a context whose value is told of each number that has been written.
-Progress = Callable[[int], AbstractContextManager[Callable[[int], Any]]]
+Progress = Callable[[int], AbstractContextManager[Callable[[int], object]]]
 
 
 def load(model: str | os.PathLike[str]) -> dict[str, Any]:
@@ -140,8 +140,8 @@ def run(
 
 
 def _has_use_for_calibration(steps: list[Step], device: Device) -> bool:
-    is_kept = Pipeline(device).keeps_codes
-    return any(step.needs_input_amax or not is_kept(step) for step in steps if step.target)
+    pipeline, quantized = Pipeline(device), (step for step in steps if step.target)
+    return any(s.needs_input_amax or not device.call(pipeline.keeps_codes, s) for s in quantized)
 
 
 def _calibration(path: Path, device: Device) -> Callable[[Conversion], Any]:

@@ -21,7 +21,7 @@ from lowprec.cpu import elements
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.formats.base import unrotated
-from lowprec.ops import engine
+from lowprec.ops.values import rotate
 
 _GPU_REPEATS = 10
 _ROUNDING_SLACK = 2.0**-21  # A block's amax may pass its top code by float32 rounding alone.
@@ -29,7 +29,7 @@ _ROUNDING_SLACK = 2.0**-21  # A block's amax may pass its top code by float32 ro
 
 @dataclass(frozen=True)
 class Tally:
-    """Sums over one tensor or, once added together, over many."""
+    """Sizes, times and errors, summed over one tensor or, once added together, over many."""
 
     values: int = 0
     input_bytes: int = 0
@@ -53,7 +53,7 @@ class Tally:
 
 
 def weights_to_compare(model: Model) -> dict[str, list[Weight]]:
-    """Those that `convert` would quantize or, failing that, any matrices or any floats.
+    """The weights that `convert` would quantize or, failing that, any matrices or any floats.
 
     Each comes as the arrays that `convert` would round one by one: itself, or its experts.
     """
@@ -84,14 +84,16 @@ def generated_weights(device: Device) -> Iterator[tuple[str, np.ndarray]]:
 
 
 class Method(NamedTuple):
+    """A format, and whether its scales are searched for."""
+
     format: Format
     search: bool = False
 
 
 def measure(
     name: str, value: Value, methods: Iterable[Method], device: Device
-) -> Iterator[tuple[Method, Tally]]:
-    """A band at a time, so that the float32 copies stay small."""
+) -> dict[Method, Tally]:
+    """The size, error and time of each method on one tensor, which is taken a band at a time."""
     tallies = dict.fromkeys(methods, Tally())
     formats = [method.format for method in tallies]
     spans = bands.spans(value, device.band_values, formats)
@@ -113,23 +115,24 @@ def measure(
             tallies[method] += _measure(x, piece, method, amax, device)
     for method, tally in tallies.items():
         fields = Record(method.format, value.shape, "float32").fields().values()
-        yield method, replace(tally, stored_bytes=sum(field.nbytes for field in fields))
+        tallies[method] = replace(tally, stored_bytes=sum(field.nbytes for field in fields))
+    return tallies
 
 
 def _measure(x: Any, host: np.ndarray, method: Method, amax: float | None, device: Device) -> Tally:
-    """`x` is on the device, and `host` is the same in NumPy."""
+    """Measure one band: `x` on the device, and `host`, which is the same in NumPy."""
     format, search = method
     q, seconds = _timed(partial(ops.quantize, x, format, amax=amax, search=search), device)
     tally = Tally(x.size, x.nbytes, quantize_seconds=seconds)
     chunk = 1 << (24 if device.is_gpu else 16)
-    for start, stop in bands.column_spans(q, device.band_values):
+    for start, stop in bands.spans(q, device.band_values, axis=-1):
         part = bands.cut(q, start, stop, axis=-1)
         assert isinstance(part, QuantizedArray)
         tally += Tally(dequantize_seconds=_timed(part.dequantize, device)[1])
         reference = device.upload(np.ascontiguousarray(host[..., start:stop], np.float32))
         rounded = reference
         if format.hadamard:
-            rounded = engine.rotate(*interop.adopt(x[..., start:stop]), format.hadamard)
+            rounded = rotate(*interop.adopt(x[..., start:stop]), format.hadamard)
             rounded = rounded.astype(np.float32)
         arrays = [reference, part.dequantize("float32"), rounded, *_range_of(part, device)]
         arrays = [array.reshape(-1) for array in arrays]
@@ -165,7 +168,7 @@ def _range_of(q: QuantizedArray, device: Device) -> Iterator[Any]:
 
 
 def _errors(x: Any, restored: Any, rounded: Any, first: Any, last: Any) -> Tally:
-    """`rounded` is x after any rotation. All of this serves NumPy and CuPy arrays alike."""
+    """The errors of NumPy or CuPy values. `rounded` is x after any rotation."""
     least, greatest = np.minimum(first, last), np.maximum(first, last)  # A scale may be negative.
     wide = x.astype(np.float64)
     error = abs(wide - restored)

@@ -12,7 +12,7 @@ _DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def _levels(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """A multimodal model may keep these settings with those of its language model."""
+    """The config and any `text_config`, where a multimodal model may keep these settings."""
     text = config.get("text_config")
     return [config, text] if isinstance(text, dict) else [config]
 
@@ -67,7 +67,7 @@ def closed_to_transformers(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_to_transformers(config: Any) -> None:
-    """Undo that in one of transformers' config objects."""
+    """Undo `closed_to_transformers` in one of transformers' config objects."""
     vars(config).pop(_WEIGHTS_FILE, None)
     for name in config.sub_configs:
         if hasattr(inner := getattr(config, name, None), "sub_configs"):

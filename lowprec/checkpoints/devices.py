@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,13 +22,7 @@ class Cpu:
     name = label = "cpu"
     band_values = 1 << 22  # How many values to take at a time, where they need float32 copies.
 
-    def submit(
-        self, thread: Executor, function: Callable[..., Result], *arguments: Any
-    ) -> Future[Result]:
-        """Start a function that uses this device, in a thread that uses no other."""
-        return thread.submit(function, *arguments)
-
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Run a function that uses this device, from any thread."""
         return function(*arguments)
 
@@ -47,7 +41,7 @@ class Cpu:
 
 
 class Gpu:
-    """It is used only in threads of its own, where it is current for good.
+    """A GPU, which is used only in worker threads where it stays the current device.
 
     Selecting it for a while would end by selecting the caller's GPU again, and that makes a
     context there.
@@ -63,19 +57,15 @@ class Gpu:
         self.label = f"{self.name} ({kernels.device_name(ordinal)})"
         self._worker = ThreadPoolExecutor(1)
 
-    def submit(
-        self, thread: Executor, function: Callable[..., Result], *arguments: Any
-    ) -> Future[Result]:
+    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         def selected() -> Result:
             self._cupy.cuda.runtime.setDevice(self._ordinal)
             return function(*arguments)
 
-        return thread.submit(selected)
-
-    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return self.submit(self._worker, function, *arguments).result()
+        return self._worker.submit(selected).result()
 
     def empty(self, shape: Shape, dtype: str) -> np.ndarray:
+        self._cupy.cuda.runtime.setDevice(self._ordinal)  # The reading thread calls this too.
         size = math.prod(shape) * dtypes.itemsize(dtype)
         pinned = self._cupy.cuda.alloc_pinned_memory(max(size, 1))
         return np.frombuffer(pinned, np.uint8)[:size].view(dtype).reshape(shape)
@@ -101,7 +91,7 @@ Device = Cpu | Gpu
 
 
 def gpu_ordinal(name: str) -> int:
-    """`name` is "auto", "cpu", "cuda" or "cuda:N"."""
+    """The GPU number in "cuda:N", and 0 for "auto", "cpu" or "cuda"."""
     match = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,6}))?", name)
     if match is None:
         raise ValueError(f"--device is {name!r}; it must be auto, cpu, cuda or cuda:N")
@@ -109,7 +99,7 @@ def gpu_ordinal(name: str) -> int:
 
 
 def choose_device(name: str) -> Device:
-    """Only "auto" falls back to the CPU."""
+    """The device that `--device` names. Only "auto" falls back to the CPU."""
     ordinal = gpu_ordinal(name)
     if name == "cpu":
         return Cpu()
@@ -125,7 +115,7 @@ def map_arrays(function: Callable[[Any], Any], q: QuantizedArray) -> QuantizedAr
 
 
 def finite_amax(name: str, values: Any, hadamard: int | None = None) -> float:
-    """With `hadamard`, that of the values once they are rotated along the last axis."""
+    """The largest magnitude, after any rotation of the last axis. It raises unless finite."""
     amax = float(ops.amax(values, hadamard=hadamard))
     if not math.isfinite(amax):
         if hadamard:

@@ -19,7 +19,7 @@ _SIDES = (PROJECTIONS[:2], PROJECTIONS[2:])  # What each fused tensor holds.
 
 
 class Stack(NamedTuple):
-    """One of a layer's two fused tensors."""
+    """One of a layer's two 3-D tensors of fused experts, with its layout."""
 
     weight: Weight
     projections: tuple[str, ...]  # Those that lie side by side in it.
@@ -27,7 +27,7 @@ class Stack(NamedTuple):
 
     @property
     def axis(self) -> int:
-        """The one that a product sums over."""
+        """The axis that a product sums over."""
         return -2 if self.is_transposed else -1
 
     def split_names(self) -> Iterator[str]:

@@ -45,7 +45,7 @@ class Expressions:
 
 
 def _compile(pattern: str) -> Any:
-    """With the regex package, since `re` has no timeout."""
+    """Compile a pattern with the regex package, since `re` has no timeout."""
     regex = importlib.import_module("regex")
     try:
         re.compile(pattern[3:])  # Loaders take only this syntax.
@@ -55,7 +55,7 @@ def _compile(pattern: str) -> Any:
 
 
 def _unrolled_size(pattern: str) -> int:
-    """An upper bound. Compiling has no timeout, and copies a repeat for each time that it must."""
+    """A bound on a pattern's size with its repeats written out, as compiling does untimed."""
     counts = [(int(count[:9]) or 1) + bool(group) for group, count in _COUNTED.findall(pattern)]
     counts += [2] * len(re.findall(r"\)\s*\+", pattern))
     return len(pattern) * math.prod(sorted(counts)[-64:])

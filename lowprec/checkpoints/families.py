@@ -166,7 +166,7 @@ _DECODERS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
 def family_of(config: dict[str, Any]) -> Family:
-    """A composite model also has the exceptions of its parts, apart from most of its towers'."""
+    """What is known of a config's model type, and of its parts' types but for most towers."""
     parts = [config]
     towers: list[dict[str, Any]] = []
     for part in parts:

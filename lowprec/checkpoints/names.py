@@ -21,7 +21,7 @@ _JOINED = {
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A glob matches whole dotted parts anywhere in a name; "re:" starts a regular expression."""
+    """Whether a pattern matches: a glob over whole dotted parts, or "re:" and an expression."""
     if not pattern.startswith("re:"):
         return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")
     return any(map(_compiled(pattern).first_match, {name, name.removesuffix(".weight")}))
@@ -33,7 +33,7 @@ def _compiled(pattern: str) -> Expressions:
 
 
 def ends_in(module: str, expression: str | None) -> re.Match[str] | None:
-    """Whole parts, in any letter case. Group 1 holds them."""
+    """Match an expression against a name's last parts, in any letter case, as group 1."""
     return re.search(rf"(?:^|\.)({expression})$", module.lower()) if expression else None
 
 
@@ -42,12 +42,12 @@ def in_layer(module: str) -> bool:
 
 
 def in_tower(module: str) -> re.Match[str] | None:
-    """Group 2 holds the tower's own part."""
+    """Match a name that lies in a vision or audio tower. Group 2 is the tower's own part."""
     return re.match(IN_TOWER, module)
 
 
 def one_expert(module: str) -> tuple[str, int, str] | None:
-    """For `mlp.experts.3.up_proj`, that is `("mlp.experts", 3, "up_proj")`."""
+    """Split `mlp.experts.3.up_proj` into `("mlp.experts", 3, "up_proj")`, if it is an expert."""
     match = _ONE_EXPERT.fullmatch(module)
     return (match[1], int(match[2]), match[3]) if match else None
 
@@ -58,7 +58,7 @@ def joined_as(module: str) -> tuple[str, str, int] | None:
 
 
 def with_joined(modules: Iterable[str]) -> list[str]:
-    """Modules, each followed by the one that a server makes of it and its fellows."""
+    """The modules, each followed by the matrix that a server joins it into."""
     found = []
     for module in modules:
         found.append(module)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def needing(job: str, packages: str) -> Iterator[None]:
-    """Around the imports of a job that needs more than lowprec's own dependencies."""
+    """Turn an ImportError in the block into advice on which packages a job needs."""
     try:
         yield
     except ImportError as error:
@@ -15,6 +15,6 @@ def needing(job: str, packages: str) -> Iterator[None]:
 
 
 def warn(texts: Iterable[str]) -> None:
-    """On behalf of the public function that calls this."""
+    """Issue warnings, attributed to the caller of the public function that calls this."""
     for text in texts:
         warnings.warn(text, stacklevel=3)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from lowprec.formats import Format
 Value = np.ndarray | QuantizedArray
 
 
-def assembled(record: Record, **fields: Any) -> QuantizedArray:
-    """Of a 3-D weight, the fields may hold only some of the matrices."""
+def assembled(record: Record, **fields: np.ndarray) -> QuantizedArray:
+    """A result from its stored fields, which may hold only some matrices of a 3-D weight."""
     if len(record.shape) == 3 and record.axis != -3:
         record = record._replace(shape=(len(fields["data"]), *record.shape[1:]))
     return record.assemble(**fields)
@@ -71,7 +71,7 @@ class Weight(NamedTuple):
 
     @property
     def must_be_finite(self) -> bool:
-        """A mask may rightly hold −∞."""
+        """Whether NaN or infinity in it is an error. A mask may rightly hold −∞."""
         return self.is_float and "mask" not in self.name
 
     def read(self, empty: Allocator = np.empty) -> Value:

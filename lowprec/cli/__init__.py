@@ -90,7 +90,7 @@ def _explain(error: Exception) -> str:
 
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """So that a job that is ended, or loses its terminal, removes its partial output too."""
+    """Treat SIGTERM and SIGHUP as Ctrl-C, so that partial output is removed then too."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=_DEFAULT_FORMATS,
         metavar="NAME",
-        help=f"parted by spaces or commas (default: {' '.join(_DEFAULT_FORMATS)})",
+        help=f"separated by spaces or commas (default: {' '.join(_DEFAULT_FORMATS)})",
     )
     add("--search", action="store_true", help="also show what searching for scales gains")
     add(
@@ -78,13 +78,10 @@ def run(arguments: argparse.Namespace) -> Report:
         if any(parts[0].format for parts in weights.values()):
             warnings.append("the model is quantized, so errors are against its dequantized values")
 
-    def measured(name: str, value: Value) -> list[tuple[Method, Tally]]:
-        return list(measure(name, value, tallies, device))
-
     with progress("comparing", sum(map(len, readers.values())), "tensor") as advance:
         for name, reads in readers.items():
             for read in reads:
-                for method, tally in device.call(measured, name, read()):
+                for method, tally in device.call(measure, name, read(), methods, device).items():
                     tallies[method][name] = tallies[method].get(name, Tally()) + tally
                 advance(1)
     results = {format: _summary(format, tallies[Method(format)]) for format in formats}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lowprec.checkpoints import api
 from lowprec.checkpoints.dialects import TARGETS
-from lowprec.checkpoints.planning.loaders import LOADERS
+from lowprec.checkpoints.dialects.target import LOADERS
 from lowprec.checkpoints.planning.request import parse_request
 from lowprec.cli.terminal import MODEL_HELP, Report, progress, say, show_table, size_text
 

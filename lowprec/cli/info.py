@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> Report:
 
 
 def _version(package: str) -> str | None:
-    """Without importing it. CuPy's distributions are named for their CUDA."""
+    """A package's version, without importing it. CuPy's distributions name their CUDA."""
     for name in (package, f"{package}-cuda13x", f"{package}-cuda12x"):
         for distribution in metadata.distributions(name=name):
             return distribution.version

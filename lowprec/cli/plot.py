@@ -20,7 +20,7 @@ _LABEL_HEIGHT = 11  # Points.
 
 
 def check(path: Path) -> None:
-    """Refuse before the long work, not after it."""
+    """Refuse a plot that cannot be made, before the long work and not after it."""
     if path.suffix.lower() not in _SUFFIXES:
         raise ValueError(f"--plot is {path}; it must end in {' or '.join(_SUFFIXES)}")
     if not path.parent.is_dir():

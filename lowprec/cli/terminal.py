@@ -14,7 +14,7 @@ MODEL_HELP = "a .safetensors or .npy file, a model folder, or a Hugging Face mod
 
 
 def plain(text: str) -> str:
-    """With control characters spelled out, so that they cannot steer a terminal."""
+    """The text with control characters spelled out, so that they cannot steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -34,7 +34,7 @@ def show_json(report: Report) -> None:
 
 
 def show_table(rows: Sequence[Sequence[str]], alignment: str) -> None:
-    """`alignment` has "<" or ">" for each column."""
+    """Print rows in columns. `alignment` has "<" or ">" for each column."""
     rows = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -50,7 +50,7 @@ def size_text(nbytes: float) -> str:
 
 
 @contextmanager
-def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], Any]]:
+def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], object]]:
     """A function that advances a bar on standard error, if that is a terminal."""
     scaled = unit == "B"
     with tqdm(
@@ -60,7 +60,7 @@ def progress(label: str, total: int, unit: str) -> Iterator[Callable[[int], Any]
 
 
 def open_closed_streams() -> None:
-    """Or the next file to be opened would get their numbers, and with them any stray output."""
+    """Open closed standard streams, or the next file would get their stray output."""
     for number in range(3):
         try:
             os.fstat(number)
@@ -72,5 +72,5 @@ def open_closed_streams() -> None:
 
 
 def discard(stream: TextIO) -> None:
-    """Python would try a stream that failed again as it exits, and complain."""
+    """Send a failed stream to the null device, or Python would complain of it as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -10,6 +10,7 @@ from lowprec import interop
 from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core.arguments import is_integer
 from lowprec.core.layout import ceil_div
+from lowprec.core.types import Array, DTypeLike
 from lowprec.formats import Int, Int4, Int8
 from lowprec.interop import Framework
 
@@ -53,7 +54,9 @@ def to_deepspeed(q: QuantizedArray) -> tuple[Any, Any]:
     return framework.reinterpret(data, "int8"), framework.concatenate(columns, 1)
 
 
-def from_deepspeed(data: Any, params: Any, bits: int, dtype: Any = "float16") -> QuantizedArray:
+def from_deepspeed(
+    data: Array, params: Array, bits: int, dtype: DTypeLike = "float16"
+) -> QuantizedArray:
     """The result that DeepSpeed's arrays stand for. `params` gives the group size and the rule."""
     if not is_integer(bits) or bits not in (4, 8):
         raise ValueError(f"bits is {bits!r}; it must be 4 or 8")
@@ -106,7 +109,7 @@ def _group_size(shape: tuple[int, ...], groups: int) -> int | Literal["row"]:
 
 
 def _swap_nibbles(data: Any) -> Any:
-    """DeepSpeed puts the first element of a pair in the high bits."""
+    """Swap each byte's halves, since DeepSpeed puts the first element in the high bits."""
     return data << 4 | data >> 4
 
 
@@ -128,7 +131,7 @@ def _group_limits(scale: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _on_host(framework: Framework, array: Any, convert: Callable[[np.ndarray], np.ndarray]) -> Any:
-    """Frameworks spell casts differently, and on a GPU some divide only approximately."""
+    """Convert an array in NumPy: frameworks cast differently, and some divide inexactly."""
     return framework.from_numpy(
         convert(framework.to_numpy(array)), framework.describe(array).device
     )

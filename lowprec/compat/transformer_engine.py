@@ -8,6 +8,7 @@ from typing import Any
 from lowprec import interop
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.quantized import QuantizedArray, check_quantized
+from lowprec.core.types import DTypeLike
 from lowprec.formats import FP8, Format, as_format
 
 _AXES = {"rowwise": -1, "columnwise": -2}
@@ -33,7 +34,7 @@ def to_transformer_engine(q: QuantizedArray | QuantizedPair) -> dict[str, Any]:
 
 
 def from_transformer_engine(
-    storage: Mapping[str, Any], format: Format | str, dtype: Any = "bfloat16"
+    storage: Mapping[str, Any], format: Format | str, dtype: DTypeLike = "bfloat16"
 ) -> QuantizedPair:
     """A pair over the arrays of a `Float8BlockwiseQTensor.get_metadata()`, with no copy.
 
@@ -78,7 +79,7 @@ def _blockwise(format: Format) -> FP8:
 
 
 def _half(
-    storage: Mapping[str, Any], direction: str, format: FP8, dtype: Any
+    storage: Mapping[str, Any], direction: str, format: FP8, dtype: DTypeLike
 ) -> QuantizedArray | None:
     name, axis = f"{direction}_data", _AXES[direction]
     if storage.get(name) is None:

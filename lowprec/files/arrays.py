@@ -9,13 +9,14 @@ from lowprec import interop
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core.layout import FIELD_NAMES, Field
+from lowprec.core.types import Array
 from lowprec.files import container, manifest
 from lowprec.files.atomic import replacing
 from lowprec.files.documents import blaming
 from lowprec.files.manifest import Record
 
 
-def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
+def save(path: str | os.PathLike[str], arrays: Mapping[str, Array | QuantizedArray]) -> None:
     """Write quantized and plain arrays, of any framework and device, to one safetensors file.
 
     The write is atomic: after a failure, whatever was at `path` is still there.
@@ -46,7 +47,7 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
             write(name, framework.to_numpy(array))
 
 
-def _check_entry(name: Any, value: Any) -> None:
+def _check_entry(name: object, value: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"the name {name!r} must be a string")
     if name == container.METADATA:
@@ -59,7 +60,7 @@ def _check_entry(name: Any, value: Any) -> None:
         value._placed()  # Never write what `load` would refuse.
 
 
-def _field_of(name: str, array: Any) -> Field:
+def _field_of(name: str, array: Array) -> Field:
     framework, array = interop.adopt(array, f"arrays[{name!r}]")
     dtype, shape, _, _ = framework.describe(array)
     if dtype not in container.TAGS:
@@ -68,7 +69,7 @@ def _field_of(name: str, array: Any) -> Field:
 
 
 def load(
-    path: str | os.PathLike[str], *, framework: str = "numpy", device: Any = None
+    path: str | os.PathLike[str], *, framework: str = "numpy", device: object = None
 ) -> dict[str, Any]:
     """Read a file that `save` wrote, or any other safetensors file, in the order of its names.
 

@@ -55,6 +55,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def flush_to_disk(path: Path) -> None:
-    """Otherwise a full disk may show only later, or a power cut leave a name without its bytes."""
+    """Sync a file, or a full disk may show late and a power cut leave a name without bytes."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())

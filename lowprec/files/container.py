@@ -70,7 +70,7 @@ class Stored(NamedTuple):
         return stored_bytes(self.shape, self.dtype)
 
     def slab(self, index: int) -> "Stored":
-        """What `[index : index + 1]` would give."""
+        """Where the part `[index : index + 1]` lies."""
         shape = (1, *self.shape[1:])
         return self._replace(
             start=self.start + index * stored_bytes(shape, self.dtype), shape=shape
@@ -107,7 +107,7 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
         return tensors, metadata
 
 
-def _stored(path: Path, name: str, item: Any, start: int) -> Stored:
+def _stored(path: Path, name: str, item: object, start: int) -> Stored:
     with blaming(name):
         name.encode()  # JSON can spell half of a surrogate pair, which no file can hold.
         if (tag := entry(item, "dtype", str)) not in _DTYPES:

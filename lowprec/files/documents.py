@@ -67,7 +67,7 @@ def is_lfs_pointer(path: Path) -> bool:
     return is_small and path.read_bytes().startswith(b"version https://git-lfs")
 
 
-def entry(document: Any, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+def entry(document: object, key: str, kind: type, default: object = _REQUIRED) -> Any:
     """`document[key]`, which must be of this kind. Null counts as absent."""
     if not isinstance(document, dict):
         raise ValueError(f"{reprlib.repr(document)} must be an object that holds {key!r}")

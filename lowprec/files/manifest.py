@@ -18,7 +18,7 @@ VERSION = 1
 
 
 class Record(NamedTuple):
-    """A quantized array, less its arrays."""
+    """The description of a quantized array: all but the arrays of its fields."""
 
     format: Format
     shape: Shape
@@ -32,12 +32,15 @@ class Record(NamedTuple):
         return plan_for(self.format._scheme, self.shape, axis, self.scale_layout)
 
     def fields(self, batch_dims: int = 0) -> dict[str, Field]:
-        """With a tensor-wide scale for each index of the first `batch_dims` dimensions."""
+        """The stored fields, with a tensor-wide scale for each index of `batch_dims` axes."""
         plan = self.plan
         return plan.stacked_fields(min(batch_dims, plan.most_stacked_dims))
 
     def assemble(self, **arrays: Any) -> QuantizedArray:
         return QuantizedArray(**self._asdict(), **arrays)
+
+
+Claimed = tuple[Record, dict[str, Stored]]  # A quantized array, and where each field lies.
 
 
 def field_name(name: str, field: str) -> str:
@@ -52,9 +55,7 @@ def describe(records: Mapping[str, Record]) -> dict[str, str]:
     return {KEY: json.dumps({"version": VERSION, "quantized": quantized})}
 
 
-def claim(
-    metadata: Mapping[str, str], tensors: dict[str, Stored]
-) -> dict[str, tuple[Record, dict[str, Stored]]]:
+def claim(metadata: Mapping[str, str], tensors: dict[str, Stored]) -> dict[str, Claimed]:
     """Check the quantized arrays that `metadata` lists, and take their fields out of `tensors`."""
     if KEY not in metadata:
         return {}
@@ -74,9 +75,7 @@ def claim(
     return claimed
 
 
-def _claim_one(
-    name: str, item: Any, tensors: dict[str, Stored]
-) -> tuple[Record, dict[str, Stored]]:
+def _claim_one(name: str, item: object, tensors: dict[str, Stored]) -> Claimed:
     record = Record(
         Format.parse(entry(item, "format", str)),
         tuple(entry(item, "shape", list)),
@@ -94,7 +93,7 @@ def _claim_one(
 
 
 def _check(record: Record, parts: dict[str, Stored]) -> None:
-    """From the header alone: the constructor would need memory for every array."""
+    """Check a record against the header alone, as the constructor would need every array."""
     check_choice("scale_layout", record.scale_layout, SCALE_LAYOUTS)
     dtypes.float_name(record.dtype)
     if not all(type(size) is int and size >= 0 for size in record.shape):

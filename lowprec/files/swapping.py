@@ -54,7 +54,7 @@ class Swap:
 
     @contextmanager
     def held(self) -> Iterator["Swap"]:
-        """Locked against other processes; afterwards settled and removed."""
+        """Lock the swap against other processes, and afterwards settle and remove it."""
         try:
             lock = self._lock.acquire()
         except TimeoutError:
@@ -114,7 +114,7 @@ class Swap:
         shutil.rmtree(self._hidden, ignore_errors=True)
 
     def _settle(self) -> None:
-        """No step changes what a name reads as, so this can be stopped and run again."""
+        """Put real files in place of the links. It can be stopped and run again safely."""
         if not self._current.is_symlink():
             self._move_in()
             return

@@ -7,7 +7,7 @@ import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.dialects.parts import EXPONENTS, take
-from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
+from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
 from lowprec.checkpoints.families import Family
 from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight, assembled
@@ -44,7 +44,7 @@ class GptOss(Target):
 
     def _adapt(self, format: Format, activations: str | None) -> None:
         if not (isinstance(format, MXFP4) and format.element == "e2m1"):
-            raise Unheld(
+            raise TargetError(
                 f"the gpt-oss target holds only mxfp4, not {format}",
                 "use mxfp4 in its place, or --target lowprec",
             )
@@ -58,7 +58,7 @@ class GptOss(Target):
     @classmethod
     def declines(cls, weight: Weight, is_stack: bool, family: Family) -> Reason | None:
         if family.own_target != "gpt-oss":
-            raise Unheld(
+            raise TargetError(
                 f"the gpt-oss target is for gpt_oss models, not {family.name}",
                 "use --target compressed-tensors",
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS, fp8_weight, read_block
-from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
+from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field
 from lowprec.core.scheme import Block
@@ -29,7 +29,7 @@ class HfFp8(Target):
 
     def _adapt(self, format: Format, activations: str | None) -> None:
         if not (isinstance(format, FP8) and format.element == "e4m3" and format._scheme.is_square):
-            raise Unheld(
+            raise TargetError(
                 f"hf-fp8 holds square blocks of e4m3, not {format}",
                 "use fp8-128x128 in its place, or --target lowprec",
             )
@@ -47,7 +47,7 @@ class HfFp8(Target):
     def settings(cls, contents: Contents) -> dict[str, Any]:
         block, *others = {target.format._scheme.block for target in contents.quantized}
         if others:
-            raise Unheld(
+            raise TargetError(
                 "hf-fp8 has one block size for a whole model",
                 "drop --override, or use --target compressed-tensors",
             )

@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lowprec.checkpoints.dialects.target import Contents, Target
-from lowprec.checkpoints.families import Family
-from lowprec.checkpoints.reasons import Reason
-from lowprec.checkpoints.weight import Weight
-from lowprec.core.layout import Field, Shape
+from lowprec.core.layout import Field
 from lowprec.files import manifest
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
@@ -17,18 +14,12 @@ class Native(Target):
     needs_config = False
     splits_experts = False
     holds_rotations = True
+    holds_partial_blocks = True
     loaders = ("lowprec",)
 
     def _adapt(self, format: Format, activations: str | None) -> None:
         if self.is_dynamic:
             raise ValueError("the lowprec target holds weights only; drop --activations")
-
-    @classmethod
-    def declines(cls, weight: Weight, is_stack: bool, family: Family) -> Reason | None:
-        return None
-
-    def fits(self, shape: Shape) -> bool:
-        return True
 
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         fields = record.fields(batch_dims)

@@ -1,7 +1,6 @@
 """Putting weights together from their stored arrays, in the ways that dialects share."""
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -44,7 +43,7 @@ def take_matrix(tensors: dict[str, Stored], name: str, allowed: Collection[str])
     return stored
 
 
-def read_block(key: str, value: Any) -> tuple[int, int]:
+def read_block(key: str, value: object) -> tuple[int, int]:
     block = as_block(value)
     if block is None or min(block) < 1 or max(block) > 1 << 32 or block[1] % 8:
         raise ValueError(f"{key!r} is {value}; it must be two sizes, the second a multiple of 8")
@@ -55,16 +54,14 @@ def fp8_weight(
     tensors: dict[str, Stored], name: str, scale_name: str, block: Block, dtype: str
 ) -> Weight:
     data = take_matrix(tensors, name, FP8_ELEMENTS)
-    *batch, rows, columns = data.shape
-    if isinstance(block, tuple):
-        grid: Shape = (*batch, ceil_div(rows, block[0]), ceil_div(columns, block[1]))
-    else:
-        grid = (*batch, rows, 1) if block == "row" else ()
-    scale = take(tensors, scale_name, (*dtypes.FLOATS, *EXPONENTS), grid)
     height = 1  # Blocks that lowprec has no format for are read as that many blocks of one row.
     if isinstance(block, tuple) and block not in SQUARES:
         height, block = block[0], (1, block[1])
     record = Record(FP8(FP8_ELEMENTS[data.dtype], block), data.shape, dtype)
+    rows, grid = data.shape[-2], record.plan.scale.shape
+    if height > 1:
+        grid = (*grid[:-2], ceil_div(rows, height), grid[-1])
+    scale = take(tensors, scale_name, (*dtypes.FLOATS, *EXPONENTS), grid)
 
     def assemble(data: np.ndarray, scale: np.ndarray) -> QuantizedArray:
         if scale.dtype == np.uint8:
@@ -84,14 +81,14 @@ def microscaled_weight(
     dtype: str,
     **extra: np.ndarray,
 ) -> Weight:
-    """MX or NVFP4, whose codes and one-byte scales lie just as lowprec keeps them."""
+    """An MX or NVFP4 weight, whose codes and one-byte scales lie as lowprec keeps them."""
     scheme = format._scheme
     shape = (*data.shape[:-1], data.shape[-1] * 8 // scheme.element.bits)
-    grid = (*shape[:-1], ceil_div(shape[-1], scheme.block_columns or 1))
+    record = Record(format, shape, dtype)
+    grid = record.plan.scale.shape
     scale = take(tensors, f"{module}.weight_scale", ("uint8", scheme.scale_dtype), grid)
 
     def assemble(data: np.ndarray, scale: np.ndarray, **_: np.ndarray) -> QuantizedArray:
-        record = Record(format, shape, dtype)
         return assembled(record, data=data.view(np.uint8), scale=scale.view(np.uint8), **extra)
 
     parts = {"data": data, "scale": scale}
@@ -106,18 +103,17 @@ def mxfp8_weight(tensors: dict[str, Stored], module: str, dtype: str) -> Weight:
 def nvfp4_weight(
     tensors: dict[str, Stored], module: str, names: tuple[str, str], dtype: str, *, divides: bool
 ) -> Weight:
-    """`names` are those of the codes and of the global scale, which multiplies or `divides`."""
+    """An NVFP4 weight. `names` are its codes' and global scale's; that may be a divisor."""
     data = take_matrix(tensors, f"{module}.{names[0]}", ["uint8"])
     stored = take(tensors, f"{module}.{names[1]}", dtypes.FLOATS, ())
     with np.errstate(all="ignore"):
         given = stored.read().astype(np.float32)
-        factor: Any = np.float32(1) / given if divides else given
+        factor = np.asarray(np.float32(1) / given if divides else given)
     warning = None
     if abs(float(factor)) > dtypes.FLOAT32_MAX / NVFP4_RANGE and divides:
-        factor = np.float32(1)
+        factor = np.ones((), np.float32)
         warning = f"its global scale, {given:.3g}, is too small to divide by; 1 is used instead"
     elif abs(factor) < np.finfo(np.float32).tiny:
         warning = f"its global scale is {given:.3g}, so every value is zero or nearly so"
-    global_scale = np.asarray(factor)
-    weight = microscaled_weight(tensors, module, data, NVFP4(), dtype, global_scale=global_scale)
+    weight = microscaled_weight(tensors, module, data, NVFP4(), dtype, global_scale=factor)
     return weight._replace(parts={**weight.parts, "global_scale": stored}, warning=warning)

@@ -4,6 +4,7 @@ Loaders add, drop and reorder the wrappers at the start of a name, and rename so
 layer. So each expression says as little as it can, and still sets its modules apart on disk.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -14,15 +15,13 @@ _WRAPPERS = {"model", "language_model", "text_model", "vision_model", "transform
 
 
 def covering(modules: Iterable[str], others: Iterable[str], given: Iterable[str] = ()) -> list[str]:
-    """`given`, and more until all of `modules` match and none of `others`, from a name's start."""
+    """Extend `given` until the expressions match all of `modules` and none of `others`."""
     rivals = names.with_joined(_without_repeats(others))
     found = [re.compile(expression) for expression in given]
-    is_clear: dict[str, bool] = {}
 
+    @functools.cache
     def suits(candidate: str) -> bool:
-        if candidate not in is_clear:
-            is_clear[candidate] = not any(map(re.compile(candidate).match, rivals))
-        return is_clear[candidate]
+        return not any(map(re.compile(candidate).match, rivals))
 
     for module in _without_repeats(modules):
         if not any(expression.match(module) for expression in found):
@@ -43,7 +42,7 @@ def outside_the_layers(quantized: Iterable[str]) -> str:
 
 
 def _without_repeats(modules: Iterable[str]) -> list[str]:
-    """A layer's experts are all alike, so the first stands for them."""
+    """The modules, with a layer's first expert standing for all, since they are alike."""
     return [each for each in modules if not (expert := names.one_expert(each)) or not expert[1]]
 
 
@@ -54,7 +53,7 @@ def _leaf(module: str) -> str:
 
 
 def _candidates(module: str) -> Iterator[str]:
-    """The most general first."""
+    """Expressions that match a module, the most general first."""
     tower = names.in_tower(module)
     if tower:
         yield f"{names.IN_TOWER}.+$"

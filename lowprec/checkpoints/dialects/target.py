@@ -10,15 +10,17 @@ from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints import experts, names
 from lowprec.checkpoints.dialects import patterns
 from lowprec.checkpoints.families import SERVED_AS, Family
-from lowprec.checkpoints.planning.loaders import LOADERS
 from lowprec.checkpoints.reasons import FUSED_EXPERTS, Reason
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field, Shape
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
 
+# What a request calls each loader, and what a message does.
+LOADERS = {"transformers": "transformers", "vllm": "vLLM", "lowprec": "lowprec"}
 
-class Unheld(ValueError):
+
+class TargetError(ValueError):
     """A target cannot hold what was asked for. The advice is for `convert`."""
 
     def __init__(self, cause: str, advice: str) -> None:
@@ -47,7 +49,7 @@ class Contents(NamedTuple):
         return [weight.module for weights in self.quantized.values() for weight in weights]
 
     def dense_modules(self) -> list[str]:
-        """By their names on disk, with each layer's experts as one."""
+        """The modules that stay dense, by their names on disk, with a layer's experts as one."""
         modules = [
             experts.module_of(weight) or weight.module
             for weight in self.dense
@@ -58,7 +60,7 @@ class Contents(NamedTuple):
         return list(dict.fromkeys([*modules, *head]))
 
     def served_dense_modules(self) -> list[str]:
-        """The same, and the names that vLLM gives them, joined or not."""
+        """`dense_modules`, and the names that vLLM gives them, joined or not."""
 
         def served(modules: list[str]) -> list[str]:
             parts = (each.rpartition(".") for each in modules if not names.one_expert(each))
@@ -95,13 +97,14 @@ class Target(ABC):
     needs_config = True  # Whether its weights are unreadable without config.json.
     splits_experts = True  # Whether it holds a matrix for each expert, rather than 3-D tensors.
     holds_rotations = False
+    holds_partial_blocks = False  # In a row. Square blocks may be partial in any target.
     loaders: tuple[str, ...] = tuple(LOADERS)  # Those that it is written for.
 
     def __init__(
         self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
     ) -> None:
         if format.hadamard and not self.holds_rotations:
-            raise Unheld(
+            raise TargetError(
                 f"{format} is rotated, and the loaders of this target would not undo that",
                 f"drop -had{format.hadamard}, or use --target lowprec",
             )
@@ -125,7 +128,7 @@ class Target(ABC):
 
     @classmethod
     def calibrates_activations(cls, format: Format) -> bool:
-        """Whether quantizing them in this format takes a scale that only calibration can give."""
+        """Whether activations in this format need a scale that only calibration can give."""
         return False
 
     @property
@@ -134,9 +137,10 @@ class Target(ABC):
 
     @classmethod
     def declines(cls, weight: Weight, is_stack: bool, family: Family) -> Reason | None:
-        """Why it cannot hold a weight quantized. `is_stack`: its experts' layout is known."""
+        """Why it cannot hold a weight quantized, if so. A stack is of a known layout."""
         can_split = is_stack and family.experts and family.experts.split
-        return FUSED_EXPERTS if experts.is_fused(weight) and not can_split else None
+        must_split = cls.splits_experts and experts.is_fused(weight)
+        return FUSED_EXPERTS if must_split and not can_split else None
 
     @property
     def shares_amax(self) -> bool:
@@ -145,25 +149,18 @@ class Target(ABC):
         return scheme.has_global_scale or (scheme.is_per_tensor and self.is_dynamic)
 
     def fits(self, shape: Shape) -> bool:
-        """`shape` has the blocked axis last."""
+        """Whether it holds a weight of this shape, which has the blocked axis last."""
         scheme = self.format._scheme
-        return scheme.is_square or shape[-1] % (scheme.block_columns or 1) == 0
+        is_whole = shape[-1] % (scheme.block_columns or 1) == 0
+        return is_whole or scheme.is_square or self.holds_partial_blocks
 
     @abstractmethod
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         """The tensors that take a weight's place."""
 
-    def pack(self, q: QuantizedArray) -> list[np.ndarray]:
-        """The bytes of each of `fields`, in order."""
+    def pack(self, q: QuantizedArray, input_amax: float | None) -> list[np.ndarray]:
+        """The bytes of each of `fields`, in order. `input_amax` is what calibration measured."""
         return list(q._arrays)
-
-    def input_fields(self, module: str) -> dict[str, Field]:
-        """The tensors that a module gets for its activations."""
-        return {}
-
-    def pack_inputs(self, amax: float) -> list[np.ndarray]:
-        """The bytes of each of `input_fields`, in order."""
-        return []
 
     @classmethod
     @abstractmethod

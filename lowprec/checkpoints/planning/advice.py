@@ -4,14 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from lowprec.checkpoints.dialects import DEFAULT_TARGET
-from lowprec.checkpoints.planning.conversion import Conversion, Misfit, plan
-from lowprec.checkpoints.planning.loaders import (
-    LOADERS,
-    Effect,
-    Finding,
-    failures,
-    grounds_for_refusal,
-)
+from lowprec.checkpoints.dialects.target import LOADERS
+from lowprec.checkpoints.planning.conversion import Conversion, ShapeError, plan
+from lowprec.checkpoints.planning.loaders import Effect, Finding, failures, grounds_for_refusal
 from lowprec.checkpoints.planning.loaders.vllm import GROUP_SIZES
 from lowprec.checkpoints.planning.request import Request, Storage
 from lowprec.checkpoints.planning.selection import pattern_for
@@ -22,11 +17,11 @@ _FITS_ANY_SHAPE = FP8(block="row")
 
 
 def plan_with_advice(model: Model, request: Request) -> Conversion:
-    """The findings of the loaders that the output is for refuse it, or join its warnings."""
+    """Plan a conversion, and refuse or warn of what its loaders would do, with remedies."""
     adviser = _Adviser(model, request)
     try:
         conversion = plan(model, request)
-    except Misfit as misfit:
+    except ShapeError as misfit:
         raise ValueError(f"{misfit.cause}. {adviser.for_misfit(misfit)}") from None
     if grounds := grounds_for_refusal(conversion.findings, request.loader):
         raise ValueError("; ".join([grounds[0].text, *adviser.for_refusal(conversion)]))
@@ -41,7 +36,7 @@ class _Adviser:
         self._outcomes: dict[Request, set[str] | None] = {request: None}  # It is no advice.
 
     def _outcome(self, request: Request) -> set[str] | None:
-        """The loaders that it is for and that stop on it, or None if the request is refused."""
+        """The intended loaders that stop on a request's output, or None if it is refused."""
         if request not in self._outcomes:
             try:
                 findings = plan(self._model, request).findings
@@ -83,10 +78,12 @@ class _Adviser:
         if options := options or self._first(remedies, lambda stopping: stopping <= others):
             yield f"{options} works"
 
-    def for_misfit(self, misfit: Misfit) -> str:
+    def for_misfit(self, misfit: ShapeError) -> str:
         request = self._request
         kinds = dict.fromkeys(pattern_for(step.weight) for step in misfit.steps)
-        near = dict.fromkeys(f for step in misfit.steps for f in _near(step.record.format))
+        near = dict.fromkeys(
+            f for step in misfit.steps for f in _similar_formats(step.record.format)
+        )
         partly = [
             request._replace(overrides=(*request.overrides, *((kind, format) for kind in kinds)))
             for format in near
@@ -118,7 +115,7 @@ def _remedies(request: Request, findings: list[Finding]) -> Iterator[Request]:
     yield request._replace(target=request.target and DEFAULT_TARGET)
     yield skipping
     if any(each.is_of_expert_format for each in findings):
-        for format in _near(request.format):
+        for format in _similar_formats(request.format):
             yield skipping._replace(overrides=(*request.overrides, ("experts", format)))
     if isinstance(request.format, Format):  # Else nothing would be quantized.
         yield skipping._replace(overrides=())
@@ -127,7 +124,7 @@ def _remedies(request: Request, findings: list[Finding]) -> Iterator[Request]:
     yield from _in_other_formats(skipping._replace(overrides=()))
 
 
-def _near(format: Storage) -> list[Format]:
+def _similar_formats(format: Storage) -> list[Format]:
     """Formats to try in its place, the most alike first."""
     near: list[Format] = []
     if isinstance(format, Int):
@@ -143,6 +140,6 @@ def _near(format: Storage) -> list[Format]:
 def _in_other_formats(request: Request) -> Iterator[Request]:
     if isinstance(request.format, str):
         return
-    for format in [request.format, *_near(request.format)]:
+    for format in [request.format, *_similar_formats(request.format)]:
         for target in dict.fromkeys([request.target, request.target and DEFAULT_TARGET]):
             yield request._replace(format=format, target=target)

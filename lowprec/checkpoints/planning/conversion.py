@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lowprec.checkpoints import configs, experts, families, names, reasons
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
-from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
+from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
 from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.planning import loaders, selection, steps
 from lowprec.checkpoints.planning.loaders import Finding, transformers, vllm
@@ -44,7 +44,7 @@ class Conversion(NamedTuple):
         return sum(step.nbytes for step in self.steps)
 
 
-class Misfit(Unheld):
+class ShapeError(TargetError):
     """The shapes of some weights do not suit their format."""
 
     def __init__(self, target_name: str | None, misfits: list[Step]) -> None:
@@ -63,7 +63,7 @@ def plan(model: Model, request: Request) -> Conversion:
 
 
 def plan_unchanged(model: Model, target: str, loader: str | None) -> Conversion:
-    """Each weight keeps its codes, or it is refused with advice for `save_pretrained`."""
+    """Plan `save_pretrained`, in which each weight keeps its codes or the model is refused."""
     check_loader(loader, target)
     formats = Counter(weight.format for weight in model.weights if weight.format)
     overrides = tuple(("", format) for format, _ in formats.most_common())
@@ -72,10 +72,10 @@ def plan_unchanged(model: Model, target: str, loader: str | None) -> Conversion:
     own = 'target="lowprec"' + (" with no loader" if loader not in (None, "lowprec") else "")
     try:
         planner = _Planner(model, request, keeps_codes=True)
-        conversion = planner.plan(planner.as_they_are())
+        conversion = planner.plan(planner.select_existing())
         kept = [steps.unchanged(step) for step in conversion.steps]
     except ValueError as error:
-        cause = error.cause if isinstance(error, Unheld) else str(error)
+        cause = error.cause if isinstance(error, TargetError) else str(error)
         raise ValueError(cause if target == "lowprec" else f"{cause}; use {own}") from None
     findings = conversion.findings
     if grounds := loaders.grounds_for_refusal(findings, loader):
@@ -144,7 +144,7 @@ class _Planner:
         is_few = sum(sizes[name] for name in found) <= _SMALL_SHARE * sum(sizes.values())
         return found if is_few else set()
 
-    def as_they_are(self) -> Selection:
+    def select_existing(self) -> Selection:
         weights, chosen = self.model.weights, Selection({}, {}, {}, [], [])
         usual = selection.defaults(weights, self.family, modules=self.has_modules)
         for weight in weights:
@@ -154,7 +154,7 @@ class _Planner:
                     default.reason if default else Reason("dense in the model")
                 )
                 continue
-            is_barred = self.needs_config and default and not default.unnamed
+            is_barred = self.needs_config and default and not default.name_without_cause
             reason = self._declines(weight, default) or (
                 default.reason if default and is_barred else None
             )
@@ -171,16 +171,16 @@ class _Planner:
         model, request, modules = self.model, self.request, self.has_modules
         planned = self._steps(chosen)
         if misfits := [step for step in planned if not step.fits]:
-            raise Misfit(self.target_name, misfits)
+            raise ShapeError(self.target_name, misfits)
         steps.check_names(planned)
 
         warnings = [*model.warnings, *(each.text() for each in chosen.idle_patterns)]
-        warnings += [*self._dense_experts(planned), *self._unimproved(planned)]
+        warnings += [*self._dense_experts(planned), *self._idle_rounding_options(planned)]
         config, findings = configs.dense(model.config, model.dtype, self.dtype), []
         contents = self._contents(planned, chosen)
         if self.dialect and not contents.quantized:
             if self.needs_config and not model.config:
-                raise Unheld(
+                raise TargetError(
                     f"{self.target_name} holds Linear layers, and no matrix here is named like one "
                     "(MODULE.weight)",
                     "use --target lowprec",
@@ -221,7 +221,7 @@ class _Planner:
         return self.targets[format, for_experts]
 
     def _activations(self, format: Format) -> str | None:
-        """Where only some of the formats can have them quantized, the others go without."""
+        """The activations setting for a format. One that cannot have them may go without."""
         dialect, asked = self.dialect, self.request.activations
         assert dialect is not None
 
@@ -290,8 +290,8 @@ class _Planner:
                 f"asks for {contents.first.dtype}"
             )
 
-    def _unimproved(self, planned: list[Step]) -> Iterator[str]:
-        """Where searching or calibrating was asked for, and can do nothing."""
+    def _idle_rounding_options(self, planned: list[Step]) -> Iterator[str]:
+        """Warnings for where searching or calibrating was asked for, and can do nothing."""
         quantized = [step for step in planned if step.target and self.searches]
         if kept := [step.weight for step in quantized if step.weight.format == step.storage]:
             yield (

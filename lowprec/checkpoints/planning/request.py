@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lowprec.checkpoints import names
 from lowprec.checkpoints.dialects import TARGETS
-from lowprec.checkpoints.planning.loaders import LOADERS
+from lowprec.checkpoints.dialects.target import LOADERS
 from lowprec.core.arguments import check_choice, check_flag
 from lowprec.formats import Format, as_format
 
@@ -28,19 +28,19 @@ class Request(NamedTuple):
 
     def options_since(self, earlier: "Request") -> str:
         """What to add to the command line of `earlier`, or take from it, to ask for this."""
-        words = []
+        options = []
         for option in ("format", "target", "activations"):
             if getattr(self, option) != getattr(earlier, option):
-                words += [f"--{option}", storage_name(getattr(self, option))]
+                options += [f"--{option}", storage_name(getattr(self, option))]
         if self.loader != earlier.loader:
-            words += ["--for", str(self.loader)]
+            options += ["--for", str(self.loader)]
         for pattern in self.skip[len(earlier.skip) :]:
-            words += ["--skip", pattern]
+            options += ["--skip", pattern]
         for pattern, format in self.overrides[len(earlier.overrides) :]:
-            words += ["--override", f"{pattern}={storage_name(format)}"]
+            options += ["--override", f"{pattern}={storage_name(format)}"]
         if earlier.overrides and not self.overrides:
-            return f"{shlex.join(words) or 'the same'} without --override"
-        return shlex.join(words)
+            return f"{shlex.join(options) or 'the same'} without --override"
+        return shlex.join(options)
 
 
 def storage_name(storage: Storage) -> str:

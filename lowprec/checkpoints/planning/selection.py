@@ -12,8 +12,6 @@ from lowprec.checkpoints.planning.request import Request, Storage, storage_name
 from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight
 
-# Bare wordings, for callers that do not take a `Reason` yet.
-EMBEDDING, ROUTER, HEAD = reasons.EMBEDDING.wording, reasons.ROUTER.wording, reasons.HEAD.wording
 # What transformers, PEFT and PyTorch put before a name.
 _WRAPPERS = r"((model|base_model|module|_orig_mod)\.)*"
 
@@ -22,8 +20,8 @@ class Default(NamedTuple):
     """Why a weight stays dense if nobody says otherwise."""
 
     reason: Reason
-    # For one that an override may ask for: its name, less the part that gives the reason.
-    unnamed: str | None = None
+    # Only if an override may ask for it: its name, less the part that causes the default.
+    name_without_cause: str | None = None
 
 
 class IdlePattern(NamedTuple):
@@ -52,17 +50,9 @@ class Selection(NamedTuple):
     notes: list[str]
     idle_patterns: list[IdlePattern]
 
-    @property
-    def reasons(self) -> dict[str, str]:
-        return {name: why.text() for name, why in self.left.items()}
-
-    @property
-    def warnings(self) -> list[str]:
-        return [each.text() for each in self.idle_patterns]
-
 
 def defaults(weights: Sequence[Weight], family: Family, *, modules: bool) -> dict[str, Default]:
-    """Without `modules`, tensors that are not named as a module's are taken to be matrices."""
+    """The weights that stay dense by default. Without `modules`, names need no `.weight`."""
     found = {w.name: why for w in weights if (why := _by_own_name(w, family, modules))}
     rest = [weight for weight in weights if weight.name not in found]
     towers = {weight.name: match for weight in rest if (match := _in_tower(weight.module, family))}
@@ -128,21 +118,30 @@ def select(
     *,
     modules: bool,
     dtype: str,
-    declines: Callable[[Weight, Default | None], Reason | str | None],
+    declines: Callable[[Weight, Default | None], Reason | None],
 ) -> Selection:
-    """`declines` gives the reason why the output cannot hold a weight quantized, if it cannot."""
+    """Give each weight a format or a reason. `declines` says why the output cannot hold one."""
     usual = defaults(weights, family, modules=modules)
     for weight in weights:
         default = usual.get(weight.name)
-        if (not default or default.unnamed) and (reason := declines(weight, default)):
-            usual[weight.name] = Default(Reason(reason) if isinstance(reason, str) else reason)
-    finder = _Finder(weights, family, request)
-    selection = Selection({}, {}, {}, [], finder.unmatched)
+        if (not default or default.name_without_cause) and (reason := declines(weight, default)):
+            usual[weight.name] = Default(reason)
+    selection = Selection({}, {}, {}, [], [])
+    aliases = [(weight.name, weight.name) for weight in weights]
+    if request.skip or request.overrides:  # Fused experts also match as if they were apart.
+        for name, stack in experts.stacks(weights, family.experts).items():
+            aliases += [(alias, name) for alias in stack.split_names()]
+
+    def find(pattern: str, option: Literal["skip", "override"]) -> set[str]:
+        found = {name for alias, name in aliases if names.matches(pattern, alias)}
+        if not found:
+            selection.idle_patterns.append(IdlePattern(option, pattern))
+        return found
 
     asked: set[str] = set()
     latest: dict[str, int] = {}
     for place, (pattern, format) in enumerate(request.overrides):
-        found = finder.find(pattern, "override")
+        found = find(pattern, "override")
         if not isinstance(format, str):
             ordinary = {name for name in found if name not in usual}
             wanted = _asked_for(pattern, found - ordinary, usual, is_sole=not ordinary)
@@ -154,10 +153,14 @@ def select(
         latest |= dict.fromkeys(found, place)
     skipped: dict[str, Reason] = {}
     for pattern in reversed(request.skip):
-        skipped |= dict.fromkeys(finder.find(pattern, "skip"), reasons.skipped_by(pattern))
+        skipped |= dict.fromkeys(find(pattern, "skip"), reasons.skipped_by(pattern))
 
-    for members in bound_sets([w for w in weights if w.name not in usual or w.name in asked]):
-        _bind([member.name for member in members], skipped, latest, request, selection.notes)
+    for members in _same_format_sets(
+        [w for w in weights if w.name not in usual or w.name in asked]
+    ):
+        _share_choice(
+            [member.name for member in members], skipped, latest, request, selection.notes
+        )
 
     for weight in weights:
         name = weight.name
@@ -181,23 +184,6 @@ def select(
     return selection._replace(notes=list(dict.fromkeys(selection.notes)))
 
 
-class _Finder:
-    """Fused experts also answer to the names that they would have apart."""
-
-    def __init__(self, weights: Sequence[Weight], family: Family, request: Request) -> None:
-        self.unmatched: list[IdlePattern] = []
-        self._names = [(weight.name, weight.name) for weight in weights]
-        if request.skip or request.overrides:
-            for name, stack in experts.stacks(weights, family.experts).items():
-                self._names += [(alias, name) for alias in stack.split_names()]
-
-    def find(self, pattern: str, option: Literal["skip", "override"]) -> set[str]:
-        found = {name for alias, name in self._names if names.matches(pattern, alias)}
-        if not found:
-            self.unmatched.append(IdlePattern(option, pattern))
-        return found
-
-
 def pattern_for(weight: Weight) -> str:
     """A pattern for a weight and its like in the other layers."""
     if experts.module_of(weight):
@@ -206,15 +192,15 @@ def pattern_for(weight: Weight) -> str:
 
 
 def _asked_for(pattern: str, found: set[str], usual: dict[str, Default], is_sole: bool) -> set[str]:
-    """`down_proj` asks for no tower, unless the towers alone have such a module."""
-    return {
-        name
-        for name in found
-        if (unnamed := usual[name].unnamed) and (is_sole or not names.matches(pattern, unnamed))
-    }
+    """The weights, dense by default, that an override asks for.
+
+    `down_proj` asks for no tower, unless the towers alone have such a module.
+    """
+    rests = {name: rest for name in found if (rest := usual[name].name_without_cause)}
+    return {name for name, rest in rests.items() if is_sole or not names.matches(pattern, rest)}
 
 
-def _bind(
+def _share_choice(
     members: list[str],
     skipped: dict[str, Reason],
     latest: dict[str, int],
@@ -236,7 +222,7 @@ def _bind(
         )
 
 
-def bound_sets(weights: Sequence[Weight]) -> list[list[Weight]]:
+def _same_format_sets(weights: Sequence[Weight]) -> list[list[Weight]]:
     """The sets that a server holds in one format: joined projections, and each layer's experts."""
     by_layer = defaultdict(list)
     for weight in weights:

@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
     @property
     def batch_dims(self) -> int:
-        """Each expert of a fused tensor has a tensor-wide scale of its own."""
+        """1 for fused experts, each of which has a tensor-wide scale of its own; else 0."""
         return int(experts.is_fused(self.weight))
 
     @property
@@ -61,20 +61,20 @@ class Step(NamedTuple):
         return sum(stored_bytes(*field) for field in self.fields.values())
 
     def finite_amax(self, values: Any) -> float:
-        """That of what is rounded, which in a rotated format is not the values themselves."""
+        """The amax of what is rounded, which in a rotated format is the rotated values."""
         run = self.record.format.hadamard
         return finite_amax(self.weight.name, values.swapaxes(self.axis, -1), run)
 
 
 class Observed(NamedTuple):
-    """What calibration saw of one weight's inputs."""
+    """The statistics of one weight's inputs that calibration measured."""
 
     hessian: Callable[[int], np.ndarray | None]  # Of its nth matrix; None if no token reached it.
     input_amax: float
 
 
 class Stage(NamedTuple):
-    """Steps that are carried out together."""
+    """Steps that are ready to be written, with what calibration measured for them."""
 
     steps: Sequence[Step]
     observed: Mapping[str, Observed]  # By the weight's name.
@@ -85,7 +85,7 @@ def dense(weight: Weight, dtype: str, skipped: Reason | None) -> Step:
 
 
 def quantized(weight: Weight, target: Target, stack: Stack | None, search: bool) -> Iterator[Step]:
-    """One step, unless the weight is a stack of experts that the target holds apart."""
+    """The step for a weight, or one for each matrix of experts that the target holds apart."""
     if stack and target.splits_experts:
         steps = [Step(each, {}, target=target) for each in stack.split()]
     else:
@@ -94,10 +94,7 @@ def quantized(weight: Weight, target: Target, stack: Stack | None, search: bool)
         steps = [Step(weight, {}, target=target, axis=own or (stack.axis if stack else -1))]
     for step in steps:
         fields = target.fields(step.weight.name, step.record, step.batch_dims)
-        yield step._replace(
-            fields=fields | target.input_fields(step.weight.module),
-            search=search and can_search(target.format),
-        )
+        yield step._replace(fields=fields, search=search and can_search(target.format))
 
 
 def unchanged(step: Step) -> Step:
@@ -121,7 +118,7 @@ def with_shared_amaxes(steps: list[Step]) -> list[Step]:
 
 
 def with_dense_experts_fused(steps: list[Step], form: FusedExperts) -> list[Step]:
-    """For a family whose loaders read dense experts in no other form."""
+    """The steps, with dense experts fused for loaders that read them in no other form."""
     layers, others = defaultdict(list), []
     for step in steps:
         if not step.target and (layer := experts.fused_into(step.weight)):

@@ -50,7 +50,7 @@ def is_named(path: Path, patterns: Iterable[str]) -> bool:
 
 
 def is_read_by_loaders(place: Path) -> bool:
-    """`place` is relative to the model's folder."""
+    """Whether loaders read a file, given by its path relative to the model's folder."""
     is_template = place.parent.name == CHAT_TEMPLATES and place.suffix == ".jinja"
     return is_template or is_named(place, _READ_BY_LOADERS)
 

@@ -14,7 +14,7 @@ def is_model_id(text: str) -> bool:
 
 
 def download(model_id: str, options: dict[str, Any]) -> tuple[Path, tuple[Path, ...]]:
-    """Its folder in the cache and, where the hub cannot be asked, the files that it lacks."""
+    """Fetch a model: its folder in the cache and, when offline, the files that this lacks."""
     try:
         import huggingface_hub as hub
     except ImportError:

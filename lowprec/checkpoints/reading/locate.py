@@ -39,7 +39,7 @@ class Location(NamedTuple):
 
 
 def read_config(folder: Path | None, name: str = CONFIG) -> dict[str, Any]:
-    """Empty if there is none."""
+    """A folder's config file, or an empty config if there is none."""
     return read_json(folder / name, _CONFIG_LIMIT) if folder and (folder / name).exists() else {}
 
 
@@ -48,7 +48,7 @@ def has_suffix(path: Path | str, *suffixes: str) -> bool:
 
 
 def locate(model: str) -> Location:
-    """`model` is a file, a folder or a Hugging Face model id."""
+    """Find the shards of a file, a folder or a Hugging Face model id."""
     path, uncached = _fetch(model, {})
     if path.is_dir():
         return _in_folder(path)._replace(uncached=uncached)
@@ -63,12 +63,12 @@ def locate(model: str) -> Location:
 
 
 def fetch(model: str, **hub_options: Any) -> Path:
-    """An absolute path, so that nothing below it is taken for a model id."""
+    """A model's path, downloaded if need be. It is absolute, so is never taken for an id."""
     return _fetch(model, hub_options)[0].absolute()
 
 
 def _fetch(model: str, hub_options: dict[str, Any]) -> tuple[Path, tuple[Path, ...]]:
-    """As in transformers, a file or folder of that name comes before a model id."""
+    """A model's path and uncached files. As in transformers, a path comes before an id."""
     if not os.path.lexists(model) and hub.is_model_id(model):
         return hub.download(model, {"ignore_patterns": _SECOND_COPIES, **hub_options})
     Path(model).stat()
@@ -76,7 +76,7 @@ def _fetch(model: str, hub_options: dict[str, Any]) -> tuple[Path, tuple[Path, .
 
 
 def _in_folder(folder: Path) -> Location:
-    """The files that transformers would choose."""
+    """The shards that transformers would choose in a folder."""
     config = read_config(folder)
     with blaming(folder / CONFIG):
         if chosen := entry(config, "transformers_weights", str, None):
@@ -134,7 +134,7 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def indexed_shards(folder: Path) -> set[str]:
-    """Those that its index names, if it has one that can be read."""
+    """The shards that a folder's index names, if it has one that can be read."""
     try:
         return set(read_index(folder / INDEX).values())
     except (OSError, ValueError):

@@ -74,7 +74,7 @@ def open_model(model: str) -> Model:
 
 
 def _drop_calibration(tensors: dict[str, Stored], settings: dict[str, Any]) -> list[str]:
-    """A weight's own scale or zero point that nothing used means that the config was misread."""
+    """Drop activation scales. An unused weight scale is an error: the config was misread."""
     unused = [*filter(_WEIGHT_PARAMETERS.search, tensors)]
     for name in unused:
         is_dense = f"{name.rpartition('.')[0]}.weight" in tensors
@@ -117,7 +117,7 @@ def _read_shards(
 
 
 def _refuse_unread_codes(tensors: dict[str, Stored]) -> None:
-    """Codes that were copied or cast without their scales would be garbage."""
+    """Refuse leftover codes, which would be garbage if copied or cast without scales."""
     for name, stored in tensors.items():
         is_codes = stored.dtype in ("int8", "uint8", *FP8_ELEMENTS)
         if name.endswith(_NEEDS_CONFIG) or (is_codes and name.endswith((".weight", "_proj"))):
@@ -155,5 +155,5 @@ def _commonest_dtype(weights: list[Weight]) -> str:
 
 
 def _natural_order(name: str) -> str:
-    """Puts layer 2 before layer 10."""
+    """A sort key that puts layer 2 before layer 10."""
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), name)

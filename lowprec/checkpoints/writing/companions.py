@@ -37,7 +37,7 @@ class Companions(NamedTuple):
     warnings: list[str]
 
 
-class _Left(Enum):
+class _Excluded(Enum):
     """Why a file or folder is left out."""
 
     UNREAD = "these hold weights that are not read, and are left out"
@@ -49,11 +49,11 @@ class _Left(Enum):
     UNRELATED = f"with no {CONFIG}, these are not taken for the model's, and are left out"
 
 
-_WARNED_OF = (_Left.UNREAD, _Left.UNREADABLE, _Left.OUTSIDE)
+_WARNED_OF = (_Excluded.UNREAD, _Excluded.UNREADABLE, _Excluded.OUTSIDE)
 
 
 def find(location: Location, out: Path) -> Companions:
-    """`out` is passed over, since it may be inside the model's folder."""
+    """The files to copy with a model, never including `out`, which may be in its folder."""
     if (top := location.folder) is None:
         return Companions({}, [], [])
     files, left = {}, defaultdict(list)
@@ -86,7 +86,7 @@ class _Walk:
         elif any(shard.resolve().parent == config.parent for shard in shards):
             self._homes.add(config.parent)
 
-    def through(self, folder: Path, above: set[Path]) -> Iterator[tuple[Path, _Left | None]]:
+    def through(self, folder: Path, above: set[Path]) -> Iterator[tuple[Path, _Excluded | None]]:
         """Each place, and why it is left out if it is."""
         for path in swapping.entries(folder):
             place = path.relative_to(self._top)
@@ -99,25 +99,25 @@ class _Walk:
             elif path.resolve() not in above:
                 yield from self.through(path, above | {path.resolve()})
 
-    def _why_left(self, place: Path) -> _Left | None:
+    def _why_left(self, place: Path) -> _Excluded | None:
         path = self._top / place
         if is_hidden(place):
-            return _Left.HIDDEN
+            return _Excluded.HIDDEN
         if is_private(place):
-            return _Left.PRIVATE
+            return _Excluded.PRIVATE
         if not (path.is_dir() or path.is_file()) or not os.access(path, os.R_OK):
-            return _Left.UNREADABLE
+            return _Excluded.UNREADABLE
         if not _is_in_module(place, path.is_dir()):
             if _holds_another_model(path) if path.is_dir() else has_suffix(path, ".safetensors"):
-                return _Left.UNREAD
+                return _Excluded.UNREAD
             is_description = place.parent == Path() and is_named(path, (*DESCRIPTIONS, *_INDEXES))
             if is_description or (path.is_file() and is_named(path, OTHER_WEIGHTS)):
-                return _Left.OTHER_FORM
+                return _Excluded.OTHER_FORM
         if path.is_symlink() and not self._may_follow(place):
-            return _Left.OUTSIDE
+            return _Excluded.OUTSIDE
         # Such a folder may be anything, down to a user's home.
         is_known = is_read_by_loaders(place) or is_named(place, (*PROSE, "licen?e*", "params.json"))
-        return None if self._has_config or is_known else _Left.UNRELATED
+        return None if self._has_config or is_known else _Excluded.UNRELATED
 
     def _may_follow(self, place: Path) -> bool:
         path = self._top / place
@@ -136,7 +136,7 @@ def _is_loaded(place: Path) -> bool:
 
 
 def _is_in_module(place: Path, is_folder: bool) -> bool:
-    """sentence-transformers numbers the further modules of a model, which have weights too."""
+    """Whether it is in a numbered sentence-transformers module, which has weights too."""
     return bool(re.match(r"[0-9]+_", place.parts[0])) and (is_folder or len(place.parts) > 1)
 
 

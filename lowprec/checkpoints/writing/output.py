@@ -19,7 +19,7 @@ from lowprec.files import atomic, swapping
 
 
 class Output:
-    """The constructor makes every check, and changes nothing.
+    """The place that a conversion goes to. The constructor makes every check, and writes nothing.
 
     With `keeps_tokenizer`, one that the user saved in the folder stays. So does one that was copied
     there, if `origin`, the folder that the model was loaded from, has the same.
@@ -95,7 +95,7 @@ class Output:
         return planned
 
     def _check_stands_alone(self) -> None:
-        """A single file would be read with the config, or in place of the shards, of another."""
+        """Refuse a single file that would be read as part of a checkpoint beside it."""
         folder, name = self._out.parent, Path(self._out.name)
         there = replacement.checkpoint_in(folder)
         is_described = Path(INDEX) in there or (there and (folder / CONFIG).exists())
@@ -118,9 +118,9 @@ class Output:
         stages: Iterable[Stage],
         device: Device,
         shard_bytes: int,
-        advance: Callable[[int], Any],
+        advance: Callable[[int], object],
     ) -> None:
-        """The stages hold every step. `advance` is told of each number of bytes that is done."""
+        """Write the stages, which hold every step, and report bytes done to `advance`."""
         conversion, out, pipeline = self._conversion, self._out, Pipeline(device)
         shards = sharding.split(conversion.steps, shard_bytes)
 

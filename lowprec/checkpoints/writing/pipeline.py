@@ -14,6 +14,7 @@ from lowprec.checkpoints import bands
 from lowprec.checkpoints.devices import Device, finite_amax, map_arrays
 from lowprec.checkpoints.planning.steps import Observed, Stage, Step
 from lowprec.checkpoints.weight import Value
+from lowprec.checkpoints.writing.sharding import Write
 from lowprec.core import dtypes
 from lowprec.cpu import elements
 from lowprec.formats import Format
@@ -24,19 +25,17 @@ class Pipeline:
         self._device = device
         self._amaxes: dict[str, float | None] = {}
 
-    def run(
-        self, stage: Stage, write: Callable[[str, np.ndarray], None], advance: Callable[[int], Any]
-    ) -> None:
+    def run(self, stage: Stage, write: Write, advance: Callable[[int], object]) -> None:
         def store(step: Step, result: Any) -> None:
-            arrays = step.target.pack(result) if step.target else [result]
-            if step.target and (observed := stage.observed.get(step.weight.name)):
-                arrays += step.target.pack_inputs(observed.input_amax)
+            observed = stage.observed.get(step.weight.name)
+            input_amax = observed.input_amax if observed else None
+            arrays = step.target.pack(result, input_amax) if step.target else [result]
             for name, array in zip(step.fields, arrays, strict=True):
                 write(name, array)
 
         steps, device = stage.steps, self._device
         with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
-            reads = _one_ahead(device.submit(reader, self._read, step) for step in steps)
+            reads = _prefetched(reader.submit(self._read, step) for step in steps)
             stored: Future[None] | None = None
             for step, read in zip(steps, reads, strict=True):
                 observed = stage.observed.get(step.weight.name)
@@ -54,9 +53,6 @@ class Pipeline:
 
     def keeps_codes(self, step: Step) -> bool:
         """Whether a weight that is to be quantized will be written without being rounded."""
-        return self._device.call(self._keeps_codes, step)
-
-    def _keeps_codes(self, step: Step) -> bool:
         if step.weight.format != step.storage or not _already_quantized(step, self._read(step)):
             return False
         return not step.joined or self._shared_amax(step) is None
@@ -118,7 +114,7 @@ class Pipeline:
         return map_arrays(self._device.download, q)
 
     def _spans(self, value: Value, *formats: Format) -> list[tuple[int, int]]:
-        """Only a quantized value gets a float32 copy, so only that is taken a band at a time."""
+        """The bands to work in. Only a quantized value gets a float32 copy, and so is cut."""
         if isinstance(value, np.ndarray):
             return [(0, len(value))]
         return bands.spans(value, self._device.band_values, formats)
@@ -128,11 +124,11 @@ class Pipeline:
         return uploaded.dequantize("float32") if isinstance(value, QuantizedArray) else uploaded
 
     def _amax(self, step: Step, value: Value) -> float:
-        """Of a quantized value, few bands have scales so large that they must be dequantized."""
-        ceilings = [(_ceiling(bands.cut(value, *span)), span) for span in self._spans(value)]
+        """A value's amax, dequantizing only the bands whose scales could give the largest."""
+        bounds = [(_amax_bound(bands.cut(value, *span)), span) for span in self._spans(value)]
         amax = 0.0
-        for ceiling, span in sorted(ceilings, reverse=True):
-            if ceiling > amax or step.record.format.hadamard:  # Rotating may raise a value.
+        for bound, span in sorted(bounds, reverse=True):
+            if bound > amax or step.record.format.hadamard:  # Rotating may raise a value.
                 amax = max(amax, step.finite_amax(self._on_device(bands.cut(value, *span))))
         return amax
 
@@ -151,8 +147,8 @@ class Pipeline:
         return self._amaxes[key]
 
 
-def _ceiling(value: Value) -> float:
-    """No magnitude in it is larger, to judge by its scales alone."""
+def _amax_bound(value: Value) -> float:
+    """An upper bound on a value's magnitudes, from its scales alone."""
     if isinstance(value, np.ndarray) or value.offset is not None or value.format.hadamard:
         return math.inf
     scheme = value.format._scheme
@@ -160,12 +156,12 @@ def _ceiling(value: Value) -> float:
     with np.errstate(all="ignore"):
         step = np.abs(value.scale.view(scheme.scale_dtype).astype(np.float32)).max()
         step *= 1 if value.global_scale is None else np.abs(value.global_scale).max()
-        ceiling = float(codes[np.isfinite(codes)].max() * step)
-    return math.inf if math.isnan(ceiling) else ceiling
+        bound = float(codes[np.isfinite(codes)].max() * step)
+    return math.inf if math.isnan(bound) else bound
 
 
 def _already_quantized(step: Step, value: Value) -> QuantizedArray | None:
-    """Codes that are in the right format are kept, since rounding again could only lose."""
+    """The value, if its codes are in the step's format, since rounding again only loses."""
     record = step.record
     if isinstance(value, np.ndarray) or (value.format, value.axis) != (record.format, record.axis):
         return None
@@ -175,6 +171,6 @@ def _already_quantized(step: Step, value: Value) -> QuantizedArray | None:
     return value.with_scale_layout("compact")
 
 
-def _one_ahead(futures: Iterable[Future[Value]]) -> Iterator[Any]:
+def _prefetched(futures: Iterable[Future[Value]]) -> Iterator[Any]:
     """Each future, once the one after it has been submitted too."""
     return (future for future, _ in pairwise(chain(futures, [None])))

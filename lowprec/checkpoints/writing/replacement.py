@@ -40,7 +40,7 @@ _CODE_IS_NAMED_IN = (CONFIG, "tokenizer_config.json", "*processor_config.json")
 
 
 class Replacement(NamedTuple):
-    """Each path is relative to the folder."""
+    """What happens to the files of an existing folder, by their paths relative to it."""
 
     old: set[Path]  # The files that go.
     present: list[Path]  # The user's own files that equal the model's, and so need no copy.
@@ -55,12 +55,12 @@ def record_of(folder: Path, places: Iterable[Path]) -> dict[str, str]:
 def plan(
     out: Path, copies: Mapping[Path, Path], keeps_tokenizer: bool, origin: Path | None
 ) -> Replacement:
-    """What goes for a checkpoint with these copies, or why it cannot be written."""
+    """Decide which files make way for a checkpoint with these copies, or refuse to write it."""
     old, inherited = checkpoint_in(out), set[Path]()
     in_the_way = set(filter(_is_read_as_checkpoint, _files(out)))
     if old:
         loaded, recorded = _loaded_files(out), _recorded(out)
-        copied = _presumed(loaded) if recorded is None else recorded
+        copied = _presumed_copies(loaded) if recorded is None else recorded
         if _is_models(out / CONFIG) or Path(CONFIG) in copied or not (out / CONFIG).exists():
             old |= {place for place in in_the_way if is_named(place, DESCRIPTIONS)}
         if keeps_tokenizer:
@@ -115,12 +115,12 @@ def _is_read_as_checkpoint(place: Path) -> bool:
 
 
 def _is_models(config: Path) -> bool:
-    """Other programs have a config.json too."""
+    """Whether a config.json is a model's, since other programs have one too."""
     return bool(_MODEL_KEYS & _json(config).keys())
 
 
 def _loaded_files(out: Path) -> set[Path]:
-    """Those besides the weights and their descriptions that a loader reads."""
+    """The files that a loader reads, besides the weights and their descriptions."""
     places = filter(is_read_by_loaders, [*_files(out), *_files(out, CHAT_TEMPLATES)])
     return {*places, *_remote_code(out), *_module_files(out)}
 
@@ -139,7 +139,7 @@ def _remote_code(out: Path) -> set[Path]:
 
 
 def _module_files(out: Path) -> set[Path]:
-    """Those of the further modules of a sentence-transformers model."""
+    """The files of the further modules of a sentence-transformers model."""
     modules = _json(out / "modules.json", list)
     listed = [module.get("path") for module in modules if isinstance(module, dict)]
     places = [p for path in _entries(out) if path.name in listed for p in _files(out, path.name)]
@@ -147,8 +147,8 @@ def _module_files(out: Path) -> set[Path]:
     return {place for place in places if place.name in own or is_read_by_loaders(place)}
 
 
-def _presumed(loaded: set[Path]) -> set[Path]:
-    """lowprec copies no adapter's weights, so an adapter that has them is the user's."""
+def _presumed_copies(loaded: set[Path]) -> set[Path]:
+    """The files taken as copied where there is no record. A whole adapter is the user's."""
     adapter = set(map(Path, ADAPTER)) & loaded
     return loaded if adapter == {Path(ADAPTER_CONFIG)} else loaded - adapter
 

@@ -33,7 +33,7 @@ def split(steps: Sequence[Step], limit: int) -> dict[str, list[Step]]:
 
 @contextmanager
 def writing(shards: Mapping[Path, Sequence[Step]], dialect: type[Target] | None) -> Iterator[Write]:
-    """Tensors may come in any order. A file is open only from its first tensor to its last."""
+    """A function that writes tensors in any order, keeping open only the unfinished files."""
     fields = {
         path: {name: field for step in steps for name, field in step.fields.items()}
         for path, steps in shards.items()

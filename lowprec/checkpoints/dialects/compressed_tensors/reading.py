@@ -7,7 +7,7 @@ import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.dialects import parts
-from lowprec.checkpoints.dialects.compressed_tensors import words
+from lowprec.checkpoints.dialects.compressed_tensors import int32
 from lowprec.checkpoints.dialects.parts import take, take_matrix
 from lowprec.checkpoints.expressions import Expressions
 from lowprec.checkpoints.weight import Weight
@@ -45,7 +45,7 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
 
 
 def _drop_zero_zero_point(tensors: dict[str, Stored], name: str) -> None:
-    """Older versions wrote one for symmetric weights too. Packed, a zero would be a raised code."""
+    """Drop the all-zero, unpacked zero point that older writers gave symmetric weights."""
     if name in tensors and tensors[name].dtype != "int32" and not tensors[name].read().any():
         del tensors[name]
 
@@ -66,7 +66,7 @@ class _Groups:
         self._class = "Linear" if "Linear" in classes else next(iter(classes), None)
 
     def of(self, module: str) -> dict[str, Any]:
-        """As in compressed-tensors: its own name, then expressions alphabetically, then a class."""
+        """A module's group: by its own name, then expressions alphabetically, then a class."""
         if module in self._by_target:
             return self._by_target[module]
         if not (target := self._expressions.first_match(module) or self._class):
@@ -123,7 +123,7 @@ def _take_codes(
     rows, columns = sizes.read().tolist()
     if columns < 0:
         raise ValueError(f"{sizes.name} holds a negative size")
-    data = take(tensors, f"{name}_packed", ["int32"], (rows, words.word_count(columns, bits)))
+    data = take(tensors, f"{name}_packed", ["int32"], (rows, int32.length(columns, bits)))
     return {"data": data, "sizes": sizes}, (rows, columns)
 
 
@@ -138,7 +138,7 @@ def _integer_weight(
     stored_grid = () if block == "tensor" else grid
     stored["scale"] = take(tensors, f"{name}_scale", dtypes.FLOATS, stored_grid)
     if not symmetric and is_packed and block != "tensor":
-        packed_grid = (words.word_count(rows, bits), grid[1])
+        packed_grid = (int32.length(rows, bits), grid[1])
         stored["zero"] = take(tensors, f"{name}_zero_point", ["int32"], packed_grid)
     elif not symmetric:
         stored["zero"] = take(tensors, f"{name}_zero_point", ["int8"], stored_grid)
@@ -151,15 +151,15 @@ def _integer_weight(
     record = Record(format, (rows, columns), dtype)
 
     def assemble(
-        data: np.ndarray, scale: np.ndarray, zero: np.ndarray | None = None, sizes: Any = None
+        data: np.ndarray, scale: np.ndarray, zero: np.ndarray | None = None, **_: np.ndarray
     ) -> QuantizedArray:
         scale = np.broadcast_to(scale, grid).astype(format.scale_dtype, order="C")
         offset = None
         if zero is not None:
             if zero.dtype == np.int32:
-                zero = words.zero_points_from_words(zero, rows, bits)
+                zero = int32.unpack_zero_points(zero, rows, bits)
             offset = np.ascontiguousarray(0 - zero * scale.astype(np.float32))
-        data = words.from_words(data, columns, bits) if is_packed else data
+        data = int32.unpack(data, columns, bits) if is_packed else data
         return record.assemble(data=data, scale=scale, offset=offset)
 
     return Weight(name, (rows, columns), dtype, format, stored, assemble)

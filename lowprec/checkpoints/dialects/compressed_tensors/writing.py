@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
-from lowprec.checkpoints.dialects.compressed_tensors import config, words
+from lowprec.checkpoints.dialects.compressed_tensors import config, int32
 from lowprec.checkpoints.dialects.parts import NVFP4_RANGE
-from lowprec.checkpoints.dialects.target import Contents, Target, Unheld
+from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
 from lowprec.core.dtypes import FLOAT32_MAX
 from lowprec.core.layout import Field
 from lowprec.files.manifest import Record
@@ -59,14 +59,14 @@ class CompressedTensors(Target):
         needs += "" if format.symmetric else " and integer zero points"
         is_adaptable = format.scale_dtype in ("float32", self.dtype)
         if format.rule not in ("standard", rule) or not is_adaptable:
-            raise Unheld(f"{needs}, which {format} lacks", f"use {self.format} in its place")
+            raise TargetError(f"{needs}, which {format} lacks", f"use {self.format} in its place")
         self.notes.append(f"writing {self.format} for {format}: {needs}")
 
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         scheme, (rows, columns), plan = self.format._scheme, record.shape, record.plan
         bits = scheme.element.bits
         if self.storage == PACKED_INTEGERS:
-            fields = {"_packed": Field((rows, words.word_count(columns, bits)), "int32")}
+            fields = {"_packed": Field((rows, int32.length(columns, bits)), "int32")}
         elif bits == 4:
             fields = {"_packed": plan.data}
         else:
@@ -77,37 +77,32 @@ class CompressedTensors(Target):
         if self.storage == PACKED_INTEGERS:
             fields["_shape"] = Field((2,), "int64")
         if scheme.has_offset:
-            fields["_zero_point"] = Field(
-                (words.word_count(rows, bits), plan.grid.columns), "int32"
-            )
+            fields["_zero_point"] = Field((int32.length(rows, bits), plan.grid.columns), "int32")
         if scheme.has_global_scale:
             fields["_global_scale"] = Field((1,), "float32")
-        return {name + suffix: field for suffix, field in fields.items()}
+        named = {name + suffix: field for suffix, field in fields.items()}
+        if self.needs_input_amax:
+            named[f"{name.removesuffix('.weight')}.input_global_scale"] = Field((1,), "float32")
+        return named
 
-    def pack(self, q: QuantizedArray) -> list[np.ndarray]:
+    def pack(self, q: QuantizedArray, input_amax: float | None) -> list[np.ndarray]:
         if q.global_scale is not None:
             with np.errstate(over="ignore", divide="ignore"):
                 divisor = np.minimum(np.float32(1) / q.global_scale, np.float32(FLOAT32_MAX))
-            return [q.data, q.scale, np.asarray(divisor)]
+            arrays = [q.data, q.scale, np.asarray(divisor)]
+            if self.needs_input_amax and input_amax is not None:
+                arrays.append(np.array(min(NVFP4_RANGE / input_amax, FLOAT32_MAX), np.float32))
+            return arrays
         if self.storage != PACKED_INTEGERS:
-            return super().pack(q)
+            return super().pack(q, input_amax)
         bits = q.format._scheme.element.bits
-        arrays = [words.to_words(q.data, q.shape[-1], bits), q.scale, np.array(q.shape, np.int64)]
+        arrays = [int32.pack(q.data, q.shape[-1], bits), q.scale, np.array(q.shape, np.int64)]
         if q.offset is not None:
             step = q.scale.astype(np.float32)
             zero = np.full_like(step, -(1 << (bits - 1)))
             np.divide(-q.offset, step, out=zero, where=step != 0)
-            arrays.append(words.zero_points_to_words(np.rint(zero), bits))
+            arrays.append(int32.pack_zero_points(np.rint(zero), bits))
         return arrays
-
-    def input_fields(self, module: str) -> dict[str, Field]:
-        field = Field((1,), "float32")
-        return {f"{module}.input_global_scale": field} if self.needs_input_amax else {}
-
-    def pack_inputs(self, amax: float) -> list[np.ndarray]:
-        if not self.needs_input_amax:
-            return []
-        return [np.array(min(NVFP4_RANGE / amax, FLOAT32_MAX), np.float32)]
 
     @classmethod
     def settings(cls, contents: Contents) -> dict[str, Any]:
@@ -170,7 +165,7 @@ def _storage_of(format: Format, is_dynamic: bool) -> str:
             return "mxfp4-pack-quantized"
         case NVFP4(block=(1, 16)):
             return "nvfp4-pack-quantized"
-    raise Unheld(
+    raise TargetError(
         f"compressed-tensors cannot hold {format}",
         "use int4, int4-asym, int8, fp8, fp8-row, fp8-128x128, mxfp8, mxfp4 or nvfp4, or "
         "--target lowprec",

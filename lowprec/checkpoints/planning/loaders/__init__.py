@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
 
-# What a request calls each loader, and what a message does.
-LOADERS = {"transformers": "transformers", "vllm": "vLLM", "lowprec": "lowprec"}
+from lowprec.checkpoints.dialects.target import LOADERS
 
 
 class Effect(Enum):
@@ -30,10 +29,10 @@ class Finding(NamedTuple):
 
 
 def failures(findings: Iterable[Finding], loader: str | None) -> list[Finding]:
-    """Those after which a loader, or with None any loader, does not run the stored weights."""
+    """The findings after which a loader, or with None any, does not run the stored weights."""
     return [f for f in findings if f.effect is not Effect.REMARK and loader in (None, f.loader)]
 
 
 def grounds_for_refusal(findings: Iterable[Finding], loader: str | None) -> list[Finding]:
-    """An output for one loader must load there. One for all may stop in some, but not mislead."""
+    """The findings that forbid an output: any failure of a named loader, else a misreading."""
     return [f for f in failures(findings, loader) if loader or f.effect is Effect.MISREADS]

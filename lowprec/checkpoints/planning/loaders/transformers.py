@@ -99,7 +99,7 @@ def _unread_experts(contents: Contents) -> Iterator[Finding]:
 
 
 def _partial_blocks(contents: Contents) -> Iterator[Finding]:
-    """Where it dequantizes, it divides each side evenly among the scales, or raises."""
+    """Findings on partial blocks: it divides each side evenly among the scales, or raises."""
     side = contents.first.format._scheme.block_rows
     weights = chain.from_iterable(contents.quantized.values())
     ragged = [(w, size) for w in weights for size in w.shape if size > side and size % side]
@@ -121,7 +121,7 @@ def _mistaken_scales(contents: Contents) -> Iterator[Finding]:
 
 
 def _regrouping_target(contents: Contents) -> CompressedTensors:
-    """The one by which it unpacks whatever it merges or splits, even if that is dense."""
+    """The target by which it unpacks whatever it merges or splits, even if that is dense."""
     targets = _targets(contents)
     return next((target for target in targets if target.for_experts), targets[0])
 

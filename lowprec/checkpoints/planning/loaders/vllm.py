@@ -50,14 +50,14 @@ def _of_format(target: Target, weights: list[Weight]) -> Iterator[Finding]:
 
 
 def _has_kernel(format: Int, for_experts: bool) -> bool:
-    """Its Triton kernel adds the larger powers of two, for four bits."""
+    """Whether vLLM runs this group size. Triton adds larger powers of two, for four bits."""
     size = format.group_size
     is_larger = isinstance(size, int) and size > 128 and size.bit_count() == 1
     return size in GROUP_SIZES or (is_larger and format.bits == 4 and not for_experts)
 
 
 def _of_joined_sets(contents: Contents) -> Iterator[Finding]:
-    """It holds each set in one format, and NVFP4 under one global scale."""
+    """Findings on joined projections, which vLLM holds in one format and global scale."""
     quantized = [weight for weights in contents.quantized.values() for weight in weights]
     formats = {w.name: target.format for target, its in contents.quantized.items() for w in its}
     for members in joined_sets([*quantized, *(w for w in contents.dense if len(w.shape) == 2)]):
