@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from lowprec.core.arguments import check_choice, check_flag, is_integer
 from lowprec.formats import Format, as_format
 
-_OPERANDS = ("input", "weight", "gradient")
+ROLES = ("input", "weight", "gradient")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Recipe:
     history: int | None = None
 
     def __post_init__(self) -> None:
-        formats = {n: as_format(own) for n in _OPERANDS if (own := getattr(self, n)) is not None}
+        formats = {n: as_format(own) for n in ROLES if (own := getattr(self, n)) is not None}
         for name, format in formats.items():
             object.__setattr__(self, name, format)
         check_flag("stochastic", self.stochastic)
@@ -52,13 +52,20 @@ class Recipe:
         }
         return f"Recipe({', '.join(formats + [f'{n}={own}' for n, own in options.items() if own])})"
 
+    def _column_format(self, role: str) -> Format | None:
+        """An operand's format along its columns, which for the input and gradient are tokens."""
+        format = getattr(self, role)
+        if self.hadamard is None or role == "weight":
+            return format
+        return dataclasses.replace(format, hadamard=self.hadamard)
+
     def _check_rotation(self, formats: dict[str, Format]) -> None:
         for name in ("input", "gradient"):
             if name not in formats:
                 raise ValueError(f"hadamard is {self.hadamard!r}, but {name} is None; give both")
             if formats[name].hadamard:
                 raise ValueError(f"hadamard is given, but {formats[name]} has its own rotation")
-            dataclasses.replace(formats[name], hadamard=self.hadamard)  # type: ignore[call-arg]
+            self._column_format(name)  # Raises if its blocks do not fit such runs.
 
     def _check_delay(self, formats: dict[str, Format]) -> None:
         if not is_integer(self.history) or self.history < 1:  # type: ignore[operator]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import PartitionSpec
 
 from lowprec import ops
@@ -22,21 +23,21 @@ Dims = tuple[int, ...]
 _NOISE = (("draw", None), ("tensor_index", None))
 
 
-class Matrix(NamedTuple):
-    """An array's dimensions by their part. Each index of `batch` is a tensor of its own."""
+class MatrixDims(NamedTuple):
+    """Which dimensions of an array are a matrix's rows and columns, and which stack matrices."""
 
     batch: Dims
     rows: Dims
     columns: Dims
 
     @property
-    def T(self) -> "Matrix":
-        return Matrix(self.batch, self.columns, self.rows)
+    def T(self) -> "MatrixDims":
+        return MatrixDims(self.batch, self.columns, self.rows)
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Blocked:
+class MatrixCast:
     """Casts arrays of one type, with blocks along the rows of a matrix that they hold.
 
     The values are those of flattening the array to that matrix. But only dimensions that a block
@@ -50,7 +51,7 @@ class Blocked:
     axis: int
 
     @classmethod
-    def of(cls, like: Any, matrix: Matrix, format: Format) -> "Blocked":
+    def of(cls, like: Array, matrix: MatrixDims, format: Format) -> "MatrixCast":
         scheme, shape = format._scheme, like.shape
         along = _spanned(matrix.columns, shape, span_of(scheme))
         across = _spanned(matrix.rows, shape, scheme.block_rows)
@@ -66,34 +67,34 @@ class Blocked:
     def _order(self) -> list[int]:
         return [dim for group in self.groups for dim in group]
 
-    def fake_quantize(self, x: Any, key: Any = None) -> Any:
+    def fake_quantize(self, x: Array, key: Array | None = None) -> Array:
         """Stochastically if there is a key, and then with no gradient."""
-        x, format, dims = self._joined(x), self.format, self.batch_dims
+        x, format, dims = self._grouped(x), self.format, self.batch_dims
         if key is None:
-            return self._parted(ops.fake_quantize(x, format, axis=self.axis, batch_dims=dims))
+            return self._ungrouped(ops.fake_quantize(x, format, axis=self.axis, batch_dims=dims))
         view, axes = FRAMEWORK.describe(x), (self.axis,)
         cast = plan_cast(FRAMEWORK, view, format, axes, "compact", _NOISE, view, dims)
         call = JaxCall([cast.request], is_noise_local=True)
-        return self._parted(call.run([x, FRAMEWORK.draw_from(key)], numbers=[0])[0])
+        return self._ungrouped(call.run([x, FRAMEWORK.draw_from(key)], numbers=[0])[0])
 
-    def quantize(self, x: Any) -> QuantizedArray:
+    def quantize(self, x: Array) -> QuantizedArray:
         return ops.quantize(
-            self._joined(x), self.format, axis=self.axis, batch_dims=self.batch_dims
+            self._grouped(x), self.format, axis=self.axis, batch_dims=self.batch_dims
         )
 
-    def dequantize(self, q: QuantizedArray) -> Any:
-        return self._parted(ops.dequantize(q))
+    def dequantize(self, q: QuantizedArray) -> Array:
+        return self._ungrouped(ops.dequantize(q))
 
-    def _joined(self, x: Any) -> Any:
+    def _grouped(self, x: Array) -> Array:
         shape = [math.prod(x.shape[dim] for dim in group) for group in self.groups]
         return self._reshaped(x.transpose(self._order), shape, self.groups)
 
-    def _parted(self, x: Any) -> Any:
+    def _ungrouped(self, x: Array) -> Array:
         shape = [self.type.shape[dim] for dim in self._order]
         x = self._reshaped(x, shape, [(dim,) for dim in self._order])
         return x.transpose(np.argsort(self._order).tolist())
 
-    def _reshaped(self, x: Any, shape: list[int], groups: Sequence[Dims]) -> Any:
+    def _reshaped(self, x: Array, shape: list[int], groups: Sequence[Dims]) -> Array:
         """Under explicit sharding, each group is spread over devices as its first dimension was."""
         sharding = self.type.sharding
         if not any(sharding.spec):

@@ -1,30 +1,34 @@
 """A general product whose forward and backward operands are cast as a recipe says."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.lax import DotDimensionNumbers, PrecisionLike
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
 from lowprec.core import dtypes
+from lowprec.formats import Format
 from lowprec.formats.recipes import Recipe, as_recipe
 from lowprec.interop.jax import FRAMEWORK, as_bits, varying_along
-from lowprec.jax.matrices import Blocked, Dims, Matrix
+from lowprec.jax.matrices import Dims, MatrixCast, MatrixDims
 
 
 def dot_general(
-    lhs: Any,
-    rhs: Any,
-    dimension_numbers: Any,
-    precision: Any = None,
-    preferred_element_type: Any = None,
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: DotDimensionNumbers,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
     *,
-    out_sharding: Any = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     recipe: Recipe | str = "fp8-blockwise",
-    seed: Any = None,
-) -> Any:
+    seed: Array | None = None,
+) -> Array:
     """`jax.lax.dot_general` of an input `lhs` and a weight `rhs`, in low precision.
 
     The operands of this product and of both of its gradients' are quantized as `recipe` says, in
@@ -55,41 +59,38 @@ def dot_general(
 
 
 class _Layer(NamedTuple):
+    """The arguments of `dot_general` that are no arrays, and so are static under `jit`."""
+
     recipe: Any
     dimension_numbers: Any
     precision: Any
     dtype: Any
     out_sharding: Any
 
-    def product(self, x: Any, w: Any) -> Any:
+    def product(self, x: Array, w: Array) -> Array:
         settings = self.dimension_numbers, self.precision, self.dtype
         return jax.lax.dot_general(x, w, *settings, out_sharding=self.out_sharding)
 
-    def matrices(self, x_rank: int, w_rank: int) -> tuple[Matrix, Matrix, Matrix]:
+    def matrices(self, x_rank: int, w_rank: int) -> tuple[MatrixDims, MatrixDims, MatrixDims]:
         """x as tokens by inputs, w as outputs by inputs, and y as tokens by outputs."""
         (x_summed, w_summed), (x_batch, w_batch) = self.dimension_numbers
-        x = Matrix(x_batch, _others(x_rank, x_summed + x_batch), x_summed)
-        w = Matrix(w_batch, _others(w_rank, w_summed + w_batch), w_summed)
+        x = MatrixDims(x_batch, _others(x_rank, x_summed + x_batch), x_summed)
+        w = MatrixDims(w_batch, _others(w_rank, w_summed + w_batch), w_summed)
         dims = tuple(range(len(x_batch) + len(x.rows) + len(w.rows)))
         start, end = len(x_batch), len(x_batch) + len(x.rows)
-        return x, w, Matrix(dims[:start], dims[start:end], dims[end:])
-
-    def rotated(self, format: Any) -> Any:
-        """The format for an operand of the weight's gradient."""
-        run = self.recipe.hadamard
-        return dataclasses.replace(format, hadamard=run) if run else format
+        return x, w, MatrixDims(dims[:start], dims[start:end], dims[end:])
 
 
 def _others(rank: int, dims: Dims) -> Dims:
     return tuple([dim for dim in range(rank) if dim not in dims])
 
 
-def _cast(x: Any, matrix: Matrix, format: Any, key: Any = None) -> Any:
-    return x if format is None else Blocked.of(x, matrix, format).fake_quantize(x, key)
+def _cast(x: Array, matrix: MatrixDims, format: Format | None, key: Array | None = None) -> Array:
+    return x if format is None else MatrixCast.of(x, matrix, format).fake_quantize(x, key)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(layer: _Layer, x: Any, w: Any, draw: Any) -> Any:
+def _apply(layer: _Layer, x: Array, w: Array, draw: Array | None) -> Array:
     # A gradient must vary over the devices of a `shard_map` just as its value does.
     leaves = jax.tree.leaves((x, w, draw))
     varying = frozenset().union(*[jax.typeof(leaf).manual_axis_type.varying for leaf in leaves])
@@ -100,7 +101,7 @@ def _apply(layer: _Layer, x: Any, w: Any, draw: Any) -> Any:
     return _with_cast_gradients(layer, x, w, draw)
 
 
-def _forward(layer: _Layer, x: Any, w: Any, draw: Any) -> Any:
+def _forward(layer: _Layer, x: Array, w: Array, draw: Array | None) -> Array:
     """JAX's own gradient of this passes straight through the casts, and uses what they gave."""
     of_x, of_w, _ = layer.matrices(x.ndim, w.ndim)
     return layer.product(_cast(x, of_x, layer.recipe.input), _cast(w, of_w, layer.recipe.weight))
@@ -109,42 +110,42 @@ def _forward(layer: _Layer, x: Any, w: Any, draw: Any) -> Any:
 _with_cast_gradients = jax.custom_vjp(_forward, nondiff_argnums=(0,))
 
 
-def _save(layer: _Layer, x: Any, w: Any, draw: Any) -> tuple[Any, Any]:
+def _save(layer: _Layer, x: Array, w: Array, draw: Array | None) -> tuple[Array, Any]:
     """The input is kept quantized, and the weight as it is unless one cast serves both ways."""
     recipe, (of_x, of_w, _) = layer.recipe, layer.matrices(x.ndim, w.ndim)
-    kept, blocked, words = x, None, []
+    kept, x_cast, entropy = x, None, []
     if recipe.input is not None:
-        blocked = Blocked.of(x, of_x.T, layer.rotated(recipe.input))
-        kept = blocked.quantize(x)
+        x_cast = MatrixCast.of(x, of_x.T, recipe._column_format("input"))
+        kept = x_cast.quantize(x)
     if recipe.stochastic:
-        words = [_fingerprint(x), _fingerprint(w), *([] if draw is None else draw[:2])]
+        entropy = [_fingerprint(x), _fingerprint(w), *([] if draw is None else draw[:2])]
     weight = _cast(w, of_w, recipe.weight)
     y = layer.product(_cast(x, of_x, recipe.input), weight)
-    return y, (kept, blocked, w if _has_direction(recipe.weight) else weight, words)
+    return y, (kept, x_cast, w if _has_direction(recipe.weight) else weight, entropy)
 
 
-def _has_direction(format: Any) -> bool:
+def _has_direction(format: Format | None) -> bool:
     """Whether a matrix gets other values when it is cast along its other axis."""
     scheme = format and format._scheme
     return bool(scheme and (scheme.hadamard or not (scheme.is_square or scheme.is_per_tensor)))
 
 
-def _gradients(layer: _Layer, saved: Any, dy: Any) -> tuple[Any, Any, None]:
-    (x, blocked, w, words), recipe = saved, layer.recipe
-    x = x if blocked is None else blocked.dequantize(x)
+def _gradients(layer: _Layer, saved: Any, dy: Array) -> tuple[Array, Array, None]:
+    (x, x_cast, w, entropy), recipe = saved, layer.recipe
+    x = x if x_cast is None else x_cast.dequantize(x)
     _, of_w, of_y = layer.matrices(x.ndim, w.ndim)
     keys = [None, None]
     if recipe.stochastic:
-        words = [*words, _fingerprint(dy)]
-        keys = jax.random.split(functools.reduce(jax.random.fold_in, words, jax.random.key(0)))
+        entropy = [*entropy, _fingerprint(dy)]
+        keys = jax.random.split(functools.reduce(jax.random.fold_in, entropy, jax.random.key(0)))
     w = _cast(w, of_w.T, recipe.weight) if _has_direction(recipe.weight) else w
     _, transpose = jax.vjp(layer.product, x, w)
     dx, _ = transpose(_cast(dy, of_y, recipe.gradient, keys[0]))
-    _, dw = transpose(_cast(dy, of_y.T, layer.rotated(recipe.gradient), keys[1]))
+    _, dw = transpose(_cast(dy, of_y.T, recipe._column_format("gradient"), keys[1]))
     return dx, dw, None
 
 
-def _fingerprint(x: Any) -> Any:
+def _fingerprint(x: Array) -> Array:
     """32 bits that change with x. A sum of integers is the same however x is sharded."""
     bits = as_bits(x.astype(np.float32))
     bits = (bits ^ bits >> 15) * np.uint32(0x9E3779B1)  # Or changes would often cancel.

@@ -7,9 +7,8 @@ from lowprec.torch.hf.saving import save_pretrained
 from lowprec.torch.matmul import scaled_mm
 from lowprec.torch.serving.modules import QuantizedLinear
 from lowprec.torch.serving.quantizing import quantize_model
+from lowprec.torch.training.controls import reuse_weights, share_scales, update_scales
 from lowprec.torch.training.linear import Linear
-from lowprec.torch.training.parallel import share_scales
-from lowprec.torch.training.steps import reuse_weights, update_scales
 from lowprec.torch.training.swapping import swap_linear
 
 __all__ = [

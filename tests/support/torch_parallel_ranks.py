@@ -34,7 +34,7 @@ from torch_qat_ranks import trains_what_is_served
 import lowprec as lp
 import lowprec.torch as lpt
 from lowprec.torch import Recipe
-from lowprec.torch.training import autograd, steps
+from lowprec.torch.training import autograd, stateful
 
 ROTATED = Recipe("nvfp4", "nvfp4-16x16", "nvfp4", hadamard=16)  # Each rank has its own noise.
 RECIPES = ["fp8-blockwise", "fp8-current", "fp8-delayed", ROTATED]
@@ -157,7 +157,7 @@ def takes_a_sharded_input_and_one_on_its_way(mesh):
 def delayed_scales_take_one_message_a_step(mesh, rank):
     model = with_ddp("fp8-delayed", mesh)
     zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.0)
-    with mock.patch.object(steps, "largest_among", wraps=steps.largest_among) as reduce:
+    with mock.patch.object(stateful, "largest_among", wraps=stateful.largest_among) as reduce:
         assert_alike(train(model, None, own_rows, 2, zero), "fp8-delayed", own_rows)
     assert [len(call.args[0]) for call in reduce.call_args_list] == [6, 6]
     with mock.patch.object(autograd, "largest_among", side_effect=AssertionError):
@@ -192,7 +192,7 @@ def scales_are_shared_as_told(mesh, rank):
     assert_alike((train(model, part=own_rows)[0], alone("fp8-current")[1]), "fp8-current", own_rows)
     lpt.share_scales(model, None)
     assert_same(DistributedDataParallel(model)(x), own)
-    by_format = lpt.swap_linear(model_of("mxfp8"), "fp8")  # As before there were recipes.
+    by_format = lpt.swap_linear(model_of("mxfp8"), "fp8")
     assert_same(DistributedDataParallel(by_format)(x), own)
     model, x = with_ddp("nvfp4", mesh), randn(32, 128).requires_grad_()
     model(x).square().sum().backward()

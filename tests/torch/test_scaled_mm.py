@@ -17,7 +17,7 @@ from lowprec.dispatch.direct import DirectCall
 from lowprec.interop.numpy import array_at
 from lowprec.torch import Linear, Recipe, scaled_mm
 from lowprec.torch.bridge import cublas, native
-from lowprec.torch.training import stages
+from lowprec.torch.training import passes
 
 HOPPER, ADA, BLACKWELL = (native.Gpu(sm, (13, 0)) for sm in [(9, 0), (8, 9), (10, 0)])
 FP8_PAIRS = [
@@ -198,11 +198,11 @@ def test_a_layer_hands_the_right_addresses_on(kernel_patch, recipe, tokens):
 
     layer, x = Linear(640, 128, False, recipe=recipe), randn(tokens, 640).requires_grad_()
     expected = step(copy.deepcopy(layer))
-    stages._prepare.cache_clear(), stages._recent.cache_clear()
+    passes._prepare.cache_clear(), passes._recent.cache_clear()
     kernel_patch.setattr(native, "gpu_of", lambda device: HOPPER)
     kernel_patch.setattr(cublas, "gemm_for", gemm_for)
-    kernel_patch.setattr(stages, "DirectCall", host_call)
-    kernel_patch.setattr(type(stages.FRAMEWORK), "stream", lambda self, device: 0)
+    kernel_patch.setattr(passes, "DirectCall", host_call)
+    kernel_patch.setattr(type(passes.FRAMEWORK), "stream", lambda self, device: 0)
     assert max(map(relative_error, step(layer), expected)) < 1e-5
     assert (len(products), len(by_address)) == (3, 2 * (tokens == 256))
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from lowprec.ops import engine
+from lowprec import fused
+from lowprec.interop.torch.internals import is_traced_and_unwritten, saved_operand
 
 # In values. For fewer, one more launch costs the host more than their memory is worth.
 _LEAST_CAST_AGAIN = 1 << 26
@@ -19,48 +19,28 @@ _LEAST_CAST_AGAIN = 1 << 26
 
 def factors_of(x: Tensor) -> list[Tensor]:
     """`[gate, up]`, or nothing where x is not known to be their product."""
-    product: Any = x.grad_fn
     # In float32 the fused cast's last few places would differ from those of an eager layer.
-    if not (_is(product, "MulBackward0") and x.itemsize == 2 and _is_untouched(x)):
+    if not (_is_made_by(x, "MulBackward0") and x.itemsize == 2 and is_traced_and_unwritten(x)):
         return []
-    operands = _saved(product, "self"), _saved(product, "other")
+    operands: Any = saved_operand(x.grad_fn, "self"), saved_operand(x.grad_fn, "other")
     if all(_is_like(each, x) for each in operands):
         for activated, up in (operands, operands[::-1]):
-            if _is(activated.grad_fn, "SiluBackward0"):
-                gate = _saved(activated.grad_fn, "self")
+            if _is_made_by(activated, "SiluBackward0"):
+                gate: Any = saved_operand(activated.grad_fn, "self")
                 return [gate, up] if _is_like(gate, x) else []
     return []
 
 
-def _is(node: Any, name: str) -> bool:
-    return type(node).__name__ == name
+def _is_made_by(tensor: Tensor, node: str) -> bool:
+    return type(tensor.grad_fn).__name__ == node
 
 
-def _is_untouched(tensor: Any) -> bool:
-    """Only the compiler's own tensors know of writes through `.data`."""
-    return isinstance(tensor, FunctionalTensor) and not (
-        torch._functionalize_has_data_mutation(tensor.elem)  # type: ignore[attr-defined]
-        or torch._functionalize_was_storage_changed(tensor.elem)  # type: ignore[attr-defined]
-    )
+def _is_like(tensor: Tensor, x: Tensor) -> bool:
+    is_plain = is_traced_and_unwritten(tensor) and tensor.dtype == x.dtype
+    return is_plain and statically_known_true(sym_eq(tensor.shape, x.shape))
 
 
-def _is_like(tensor: Any, x: Tensor) -> bool:
-    if not _is_untouched(tensor) or tensor.dtype != x.dtype:
-        return False
-    return statically_known_true(sym_eq(tensor.shape, x.shape))
-
-
-def _saved(node: Any, name: str) -> Any:
-    """None if it is not there as it was. A hook is not run, since it may recompute a block."""
-    if getattr(node, f"_raw_saved_{name}").unpack_hook is not None:
-        return None
-    try:
-        return getattr(node, f"_saved_{name}")
-    except RuntimeError:  # It was changed in place.
-        return None
-
-
-def cast_again(x: Tensor) -> bool:
+def is_cast_again(x: Tensor) -> bool:
     """Whether the backward pass makes the columns, so that they need not be saved."""
     return statically_known_true(x.numel() >= _LEAST_CAST_AGAIN)
 
@@ -68,6 +48,5 @@ def cast_again(x: Tensor) -> bool:
 def cast(factors: Sequence[Tensor], format: str, axis: int | None) -> list[Tensor]:
     """The arrays of the input as a matrix, along an axis, or with None its rows and its columns."""
     gate, up = [torch.atleast_2d(each).flatten(0, -2) for each in factors]
-    options = {"axis": axis, "scale_layout": "gemm"}
-    result = engine.gated(gate, up, format, "silu", axis is None, options)
+    result = fused.gated(gate, up, format, both=axis is None, axis=axis, scale_layout="gemm")
     return [array for q in (result if axis is None else [result]) for array in q._arrays]

@@ -1,20 +1,21 @@
 """A linear layer whose three matrix products run in low precision."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lowprec.arrays.fields import Blocks
 from lowprec.formats import FP8, Format, as_format
 from lowprec.formats.recipes import Recipe, as_recipe
+from lowprec.interop.torch.internals import constant_while_compiling
 from lowprec.ops import amax, fake_quantize
 from lowprec.torch.distributed.dtensors import arrived, from_shard, largest_among
-from lowprec.torch.training import autograd, parallel, steps
-from lowprec.torch.training.outlines import DENSE
-from lowprec.torch.training.stateful import ROLES, Stateful
+from lowprec.torch.training import autograd, hooks, parallel, plans
+from lowprec.torch.training.plans import Groups
+from lowprec.torch.training.stateful import Stateful
 
 
 class _Default(str):
@@ -43,7 +44,7 @@ def choose_recipe(
     return Recipe(format, weight_format, format if gradient_format is None else gradient_format)
 
 
-def _product_dtype(input: Tensor, weight: Tensor) -> Any:
+def _product_dtype(input: Tensor, weight: Tensor) -> torch.dtype:
     """Autocast sets only this: quantizing reads any float dtype, so nothing is cast first."""
     device, dtype = "cuda" if input.is_cuda else input.device.type, input.dtype
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
@@ -69,8 +70,8 @@ class Linear(nn.Linear, Stateful):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.types.Device = None,
+        dtype: torch.dtype | None = None,
         *,
         format: Format | str = DEFAULT_FORMAT,
         weight_format: Format | str | None = None,
@@ -92,15 +93,18 @@ class Linear(nn.Linear, Stateful):
 
     def _set_recipe(self, recipe: Recipe, *, shares_scales: bool) -> None:
         """A layer that was given formats shares no scales with data-parallel ranks."""
-        if (recipe, shares_scales) == (vars(self).get("_recipe"), self._shares_scales):
-            return
-        self._clear()
-        self._recipe, self._shares_scales = recipe, shares_scales
-        self._formats = tuple(str(getattr(recipe, role) or DENSE) for role in ROLES.values())
-        words = {"stochastic": recipe.stochastic, "delayed": recipe.history}
-        words[f"hadamard={recipe.hadamard}"] = recipe.hadamard
-        self._options = tuple([word for word, is_set in words.items() if is_set])
-        self._start(recipe)
+        if (recipe, shares_scales) != (getattr(self, "_recipe", None), self._shares_scales):
+            self._start(recipe, shares_scales)
+            self._install_hooks()
+
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        super().__setstate__(members)
+        self._install_hooks()
+
+    def _install_hooks(self) -> None:
+        hooks.watch_parents()
+        if self._recipe.history:
+            hooks.watch_optimizers(self)
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
@@ -116,65 +120,67 @@ class Linear(nn.Linear, Stateful):
             raise ValueError(
                 f"input has shape {tuple(input.shape)}; its last size must be {weight.shape[1]}"
             )
-        is_delayed, kept = self._takes_steps(), self._kept
+        state = self._state_tensors() if self._state else {}
+        is_delayed, kept = bool(state) and self._takes_steps(), self._kept
         if is_delayed and not (self.training or torch.is_grad_enabled()):
             is_delayed, kept = False, None  # No step follows an evaluation to correct a scale.
-        is_usual = is_delayed and not torch.compiler.is_compiling() and steps.begin_call(self)
-        settings = self._settings(is_delayed) + ("usual",) * is_usual
-        state = self._state_tensors()
-        cast = () if kept is None else kept.fresh(self)
+        is_overdue = is_delayed and (torch.compiler.is_compiling() or self._count_call())
+        cast = () if kept is None else kept.fresh(weight, self._cast_weight)
         if self._is_straight_through():
             weight = _with_gradient_of(weight, cast[0]) if cast else self._round_weight()
             return functional.linear(self._round_input(input), weight, bias)
         if bias is not None and bias.dtype != dtype:
             bias = bias.to(dtype)
         if not hasattr(weight, "placements"):
-            return autograd.linear(input, weight, settings, dtype, state, cast, bias)
-        y = parallel.on_shards(
-            lambda x, w, more: autograd.linear(x, w, (*settings, *more), dtype, state, cast),
-            input,
-            weight,
-        )
+            config = self._config_for(is_delayed) if state or self._peers.groups else self._config
+            return autograd.linear(input, weight, config, dtype, state, cast, bias, is_overdue)
+
+        def multiply(x: Tensor, w: Tensor, *groups: Any) -> Tensor:
+            config = self._config_for(is_delayed, *groups)
+            return autograd.linear(x, w, config, dtype, state, cast, None, is_overdue)
+
+        y = parallel.on_shards(multiply, input, weight)
         return y if bias is None else y + bias
 
     def _is_straight_through(self) -> bool:
         """With a dense gradient, the backward pass uses the values that the forward pass did."""
-        return self._formats[2] == DENSE and not self._options
+        return self._formats[2] is None and not self._state
 
     def _round_weight(self) -> Tensor:
         format = self._formats[1]
         if self._roundings:
             return self._roundings["weight"](self.weight, bool(self._peers.groups))
-        return self.weight if format == DENSE else fake_quantize(self.weight, format)
+        return self.weight if format is None else fake_quantize(self.weight, format)
 
     def _round_input(self, input: Tensor) -> Tensor:
         format, shared = self._formats[0], None
-        if format == DENSE:
+        if format is None:
             return input
-        blocks = Blocks.of(format)
-        rows, has_amax, run = blocks.rows, blocks.tensor_wide_field, blocks.hadamard
-        x = input.reshape(-1, input.shape[-1]) if rows > 1 else input
+        is_square, has_amax, run = _blocks_of(format)
+        x = input.reshape(-1, input.shape[-1]) if is_square else input
         if has_amax and (groups := self._lockstep_groups()):
             local: Any = x.detach()
             if hasattr(local, "placements"):
                 groups, local = groups + parallel.mesh_groups(local), local.to_local()
-            shared = largest_among(amax(arrived(local), hadamard=run or None), groups)
+            shared = largest_among(amax(arrived(local), hadamard=run), groups)
         x = fake_quantize(x, format, amax=shared)
-        return x.view(input.shape) if rows > 1 else x
+        return x.view(input.shape) if is_square else x
 
     def _cast_weight(self) -> list[Tensor]:
         """What `reuse_weights` keeps."""
         weight: Any = self.weight
-        if self._formats[1] == DENSE:
+        if self._formats[1] is None:
             return []
         if self._is_straight_through():
             return [self._round_weight().detach()]
-        settings = self._settings(self._takes_steps())
+        groups: Groups = ()
         if hasattr(weight, "placements"):
-            weight, settings = weight.to_local(), settings + parallel.weight_settings(weight)
-        return autograd.cast_weight(weight, settings, self._state_tensors())
+            groups = parallel.shard_groups(weight.device_mesh, weight.placements)
+            weight = weight.to_local()
+        config = self._config_for(self._takes_steps(), [(), groups, ()])
+        return autograd.cast_weight(weight, config, self._state_tensors())
 
-    def _lockstep_groups(self) -> tuple[str, ...]:
+    def _lockstep_groups(self) -> Groups:
         """As for `SyncBatchNorm`, a layer in `eval()` mode may run on one rank alone."""
         peers = self._peers
         is_sharing = peers.groups and peers.in_lockstep and self._shares_scales and self.training
@@ -182,21 +188,20 @@ class Linear(nn.Linear, Stateful):
 
     def _takes_steps(self) -> bool:
         """Nothing would update the delayed scales of a frozen layer, so it measures instead."""
-        return "delayed" in self._options and self.weight.requires_grad
+        return bool(self._state and self._recipe.history) and self.weight.requires_grad
 
-    def _settings(self, is_delayed: bool) -> tuple[str, ...]:
-        words, groups = [*self._formats, *self._options], self._lockstep_groups()
-        if is_delayed:
-            if (groups or hasattr(self.weight, "placements")) and not self._has_stepped:
-                words.append("starting")
-        elif "delayed" in words:
-            words.remove("delayed")
-            groups = ()  # Such a layer may run on some ranks alone.
-        if "stochastic" in self._options:
-            words += self._peers.noise
-        for group in groups:
-            words += ["x=" + group, "dy=" + group]
-        return tuple(words)
+    def _config_for(
+        self, is_delayed: bool, splits: Sequence[Groups] = ((), (), ()), replicas: Groups = ()
+    ) -> str:
+        """The text of this call's `LinearConfig`, with the groups that `on_shards` gives."""
+        # A layer that measures in place of its delayed scales may run on some ranks alone.
+        batch = self._lockstep_groups() if is_delayed or not self._recipe.history else ()
+        groups = batch + splits[0], splits[1], batch + splits[2]
+        if is_delayed and groups != ((), (), ()) and self._has_stepped:
+            groups = (), (), ()  # The scales are set, and ranks share amaxes when the step ends.
+        return plans.changed(
+            self._config, is_delayed=is_delayed, amax_groups=groups, replicas=replicas
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A subclass may keep its own arguments under these names.
@@ -206,6 +211,13 @@ class Linear(nn.Linear, Stateful):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self._recipe}"
+
+
+@constant_while_compiling
+def _blocks_of(format: str) -> tuple[bool, bool, int | None]:
+    """Whether its blocks span rows, whether it needs a tensor-wide amax, and its rotated run."""
+    scheme = Format.parse(format)._scheme
+    return scheme.is_square, scheme.needs_tensor_amax, scheme.hadamard or None
 
 
 def _with_gradient_of(weight: Any, rounded: Any) -> Tensor:

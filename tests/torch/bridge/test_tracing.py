@@ -18,6 +18,7 @@ from torch_helpers import assert_same, fields, on_each_device, randn, relative_e
 
 import lowprec as lp
 import lowprec.torch as lpt
+from lowprec.core.text import from_text
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -118,7 +119,9 @@ def test_a_dispatch_mode_changes_no_result(device):
     with FlopCounterMode(display=False) as counter:
         watched = step()
     assert_same(watched, step())
-    assert counter.get_flop_counts()["Global"][torch.ops.lowprec.stage] == 3 * 2 * 40 * 64 * 32
+    assert (
+        counter.get_flop_counts()["Global"][torch.ops.lowprec.linear_pass] == 3 * 2 * 40 * 64 * 32
+    )
 
 
 def test_the_operator_checks_arrays_that_nothing_else_has():
@@ -177,8 +180,13 @@ def test_projections_quantize_and_save_their_input_once_and_save_no_weight(forma
     model, x = Projections(format), randn(2, 96, 128).requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = torch.compile(model, backend=backend, fullgraph=True)(x)
-    calls = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.lowprec.stage.default)
-    assert [node.args[0].partition("=")[0] for node in calls] == ["x", *["x.rows"] * 3]
+    calls = graphs[0].graph.find_nodes(
+        op="call_function", target=torch.ops.lowprec.linear_pass.default
+    )
+    assert [from_text(node.args[0]).inputs[0].is_quantized for node in calls] == [
+        False,
+        *[True] * 3,
+    ]
     assert [t.shape for t in saved if t.dtype == torch.uint8] == [(128, 192)]
     wanted = [x, *(layer.weight for layer in model.layers)]
     actual, expected = (torch.autograd.grad(each.square().sum(), wanted) for each in (y, model(x)))

@@ -117,7 +117,7 @@ def test_steps_that_update_no_scale_leave_none_stale(device, is_compiled, has_sc
 
 
 def test_a_step_that_never_ends_gives_up_its_scales(monkeypatch):
-    monkeypatch.setattr("lowprec.torch.training.steps._MOST_CALLS_IN_STEP", 3)
+    monkeypatch.setattr("lowprec.torch.training.stateful._MOST_CALLS_IN_STEP", 3)
     (model, current), x = stepped(), 100 * randn(32, 64)
     assert [torch.equal(model(x), current(x)) for _ in range(4)] == [False, False, True, True]
 

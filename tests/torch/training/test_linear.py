@@ -155,6 +155,19 @@ def test_swapping_keeps_parameters_hooks_and_subclasses():
         assert_same(clone(x), inner(x))
 
 
+def test_hooks_on_the_process_wait_for_a_layer_that_needs_them(tmp_path):
+    torch.save(Linear(8, 8, recipe="fp8-delayed"), tmp_path / "layer.pt")
+    script = """
+import torch, lowprec.torch as lpt
+from torch.nn.modules.module import _global_module_registration_hooks as modules
+from torch.optim.optimizer import _global_optimizer_post_hooks as optimizers
+for make in (object, lambda: lpt.Linear(8, 8), lambda: torch.load("layer.pt", weights_only=False)):
+    make()
+    print(len(modules), len(optimizers))
+"""
+    assert run_python("-c", script, cwd=tmp_path).splitlines() == ["0 0", "1 0", "1 1"]
+
+
 def test_a_skip_that_matches_nothing_changes_nothing():
     model = nn.Sequential(nn.Linear(8, 8))
     with pytest.raises(ValueError, match="'lm_head', which matches no"):

@@ -125,6 +125,27 @@ def test_a_compiled_model_trains_alike(device, recipe):
     assert_same(train(model, compiled(model)), train(model_of(recipe, device)))
 
 
+def test_layers_of_one_graph_keep_their_own_recipes():
+    outcomes = []
+    for wrap in (compiled, lambda model: model):
+        model = model_of("nvfp4")
+        model[2].recipe = "fp8-delayed"
+        forward = wrap(model)
+        outcomes.append(train(model, forward))
+        model[0].recipe = "fp8-delayed"
+        outcomes[-1] += train(model, forward)
+    assert_same(*outcomes)
+
+
+def test_compiled_autograd_follows_an_eager_layer():
+    model, x = model_of(ALL_STATE), randn(32, 128)
+    eager, loss = copy.deepcopy(model), model(x).sum()
+    with torch._dynamo.compiled_autograd._enable(compiled):
+        loss.backward()
+    eager(x).sum().backward()
+    assert_same(*([*each.buffers(), each[0].weight.grad] for each in (model, eager)))
+
+
 @pytest.mark.parametrize("is_reentrant", [False, True])
 @pytest.mark.parametrize("graph", [None, "inside", "outside"])
 def test_checkpointing_recomputes_the_same_bytes(is_reentrant, graph):
