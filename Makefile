@@ -17,15 +17,15 @@ TEST_PYTHON := .venv-test/bin/python
 TEST_ENVIRONMENT := .venv-test/installed
 endif
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test test-slow lint sanitize
 
 demo: .venv-demo/installed
 	.venv-demo/bin/lowprec compare
 
 # Tests start many interpreters, and under PYTHONDONTWRITEBYTECODE each would compile lowprec anew.
-test: $(TEST_ENVIRONMENT)
+test test-slow: $(TEST_ENVIRONMENT)
 	$(TEST_PYTHON) -m compileall -q lowprec
-	$(TEST_PYTHON) -m pytest $(PYTEST_FLAGS)
+	$(TEST_PYTHON) -m pytest $(PYTEST_FLAGS) -m "$(if $(filter test,$@),not )slow"
 
 lint: $(TEST_ENVIRONMENT)
 	$(TEST_PYTHON) -m ruff check

@@ -11,7 +11,7 @@ from typing import Any
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.placement import Header
 from lowprec.arrays.quantized import QuantizedArray, unpickle
-from lowprec.arrays.state import DelayedScaling, RandomState
+from lowprec.arrays.state import DelayedScaling, RandomState, is_unset
 from lowprec.formats.recipes import Recipe
 
 
@@ -21,7 +21,7 @@ class _Members:
 
 def _restore_state(state: Any, kind: type, members: dict[str, Any]) -> None:
     state.__class__ = kind
-    if "_is_bound" in members:  # 6fe8276 names the framework and device in place of this flag.
+    if "_is_bound" in members:  # Later ones name the framework and device instead.
         members["_home"] = members.pop("_is_bound")
     state.__setstate__(members)
 
@@ -38,6 +38,14 @@ class _StoredDelayedScaling(DelayedScaling):
         _restore_state(self, DelayedScaling, members)
         if "_mirror" not in members:  # Scales then started at 1, and not unset.
             self._restore(*self._read())
+
+
+def migrate_layer_state(buffers: dict[str, Any]) -> None:
+    """A training layer's state dict held 1, and not 0, for a delayed scale that no step had set."""
+    for name, multiplier in buffers.items():
+        if name.endswith("_multiplier"):
+            history = buffers[name.replace("multiplier", "amaxes")]
+            multiplier.masked_fill_(is_unset(multiplier, history), 0)
 
 
 _STORED_NAMES: dict[str, dict[str, object]] = {

@@ -2,13 +2,13 @@
 
 import functools
 import gc
-import inspect
 import os
 import sys
 from importlib import metadata
 
 import pytest
 from backends import CUPY, NUMPY, OTHERS
+from caches import forget_what_was_prepared
 from stand_in import StandIn
 
 from lowprec import kernels
@@ -91,15 +91,6 @@ def any_backend(request):
     if backend.on_gpu and backend.framework == "jax" and module.default_backend() != "gpu":
         pytest.skip("this JAX has no CUDA plugin")
     return backend
-
-
-def forget_what_was_prepared():
-    for name, module in list(sys.modules.items()):
-        if name.startswith("lowprec.") and module:
-            for value in list(vars(module).values()):
-                if inspect.isfunction(value) and "remembered" in value.__code__.co_freevars:
-                    value = inspect.getclosurevars(value).nonlocals["remembered"]
-                getattr(value, "cache_clear", lambda: None)()
 
 
 @pytest.fixture

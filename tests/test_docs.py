@@ -48,6 +48,7 @@ def write_stand_in(folder):
 
 
 @each_page(python_of)
+@pytest.mark.slow
 def test_code_runs(page, tmp_path):
     code = python_of(page)
     if HUB_MODEL in code:
@@ -61,6 +62,20 @@ def test_code_runs(page, tmp_path):
     command = [sys.executable, "-c", code]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checker", ["mypy", "pyright"])
+def test_type_checkers_accept_the_code(checker, tmp_path):
+    """As a user's own files, with the checker's defaults and the frameworks' real types."""
+    pytest.importorskip(checker)
+    for page in filter(python_of, PAGES):
+        (tmp_path / f"page_{page.stem}.py").write_text(python_of(page), encoding="utf-8")
+    options = {"mypy": ["--follow-imports=silent"], "pyright": ["--pythonpath", sys.executable]}
+    command = [sys.executable, "-m", checker, *options[checker], "."]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "MYPYPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @each_page(commands_of)

@@ -1,8 +1,11 @@
-"""Imports point one way, those inside functions too, apart from the three in UPWARD."""
+"""Imports point one way, inside functions too, and each framework's code stays in its place."""
 
 import ast
 import graphlib
+import re
 from pathlib import Path
+
+import pytest
 
 import lowprec
 
@@ -10,16 +13,12 @@ PACKAGE = Path(lowprec.__file__).parent
 
 # Lowest first. A part may import only from the lines above its own.
 LAYERS = [
-    {"core", "operations", "version"},
+    {"core", "registry"},
     {"cpu", "kernels", "formats"},
     {"interop"},
     {"dispatch"},
-    {"results"},
-    {"quantized", "state", "blocked"},
-    {"pair", "shards"},
-    {"engine", "files"},
-    {"products", "feedback", "recipes", "dtensors"},
-    {"api"},
+    {"arrays"},
+    {"ops", "files", "migrations"},
     {"checkpoints", "compat", "fused", "jax"},
     {"torch"},
     {"cli", "__init__"},
@@ -29,8 +28,12 @@ LAYERS = [
 UPWARD = {
     ("lowprec.formats.base", "lowprec"),
     ("lowprec.arrays.quantized", "lowprec"),
-    ("lowprec.interop.jax", "lowprec.jax"),  # Results become pytrees with the first JAX array.
+    ("lowprec.registry", "lowprec.jax.bridge"),
+    ("lowprec.registry", "lowprec.torch.bridge"),
+    ("lowprec.registry", "lowprec.torch.bridge.dynamo"),
+    ("lowprec.registry", "lowprec.torch.calibration.calibrator"),
 }
+OWNERS = ("lowprec.formats", "lowprec.arrays.quantized")
 HEIGHTS = {part: height for height, parts in enumerate(LAYERS) for part in parts}
 
 
@@ -43,7 +46,7 @@ def module_name(path):
 MODULES = {module_name(path): path for path in PACKAGE.rglob("*.py")}
 
 
-def imports_of(module):
+def imports_of(module, own_only=True):
     found = set()
     for node in ast.walk(ast.parse(MODULES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
@@ -52,7 +55,7 @@ def imports_of(module):
             assert node.level == 0, f"{module} has a relative import"
             names = (f"{node.module}.{alias.name}" for alias in node.names)
             found |= {name if name in MODULES else node.module for name in names}
-    return found & MODULES.keys()
+    return found & MODULES.keys() if own_only else found
 
 
 def part_of(module):
@@ -79,6 +82,30 @@ def test_no_other_modules_import_each_other():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_a_framework_is_imported_only_by_its_package_and_its_adapter(framework):
+    homes = (f"lowprec.{framework}", f"lowprec.interop.{framework}")
+    users = [m for m in MODULES if framework in {to.split(".")[0] for to in imports_of(m, False)}]
+    assert users
+    assert [module for module in users if not module.startswith(homes)] == []
+
+
+def test_pytorchs_private_names_are_in_one_file():
+    private = re.compile(
+        r"\b(torch|Tensor|nn|dist)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_\w"
+    )
+    users = [name for name, path in MODULES.items() if private.search(path.read_text("utf-8"))]
+    assert users == ["lowprec.interop.torch.internals"]
+
+
+def test_only_the_boundary_asks_whether_pytorch_is_compiling():
+    askers = [name for name, path in MODULES.items() if "compiling(" in path.read_text("utf-8")]
+    outside = [
+        name for name in askers if not name.startswith(("lowprec.torch", "lowprec.interop.torch"))
+    ]
+    assert outside == ["lowprec.interop.boundary"]
+
+
 def test_planning_needs_nothing_of_the_runtime():
     planning = [module for module in MODULES if module.startswith("lowprec.kernels.planning")]
     assert planning
@@ -88,8 +115,8 @@ def test_planning_needs_nothing_of_the_runtime():
 def test_results_and_formats_are_reached_through_the_package_interface():
     """The underscored members that docs/architecture.md lists, and no others."""
     interface = {"_scheme", "_family", "_header", "_arrays", "_wrap", "_field"}
-    interface |= {"_placed", "_placement", "_is_writable"}
-    owners = [path for name, path in MODULES.items() if part_of(name) in ("formats", "quantized")]
+    interface |= {"_placed", "_placement", "_is_writable", "_column_format"}
+    owners = [path for name, path in MODULES.items() if name.startswith(OWNERS)]
 
     def underscored(path, of_self):
         nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))

@@ -1,27 +1,32 @@
 """cuBLAS's swizzle of one-byte scales, as operations of their own."""
 
-from typing import Any
-
 from lowprec import dispatch, interop
-from lowprec.core.arguments import is_integer
+from lowprec.core.arguments import as_size, is_size
 from lowprec.core.elements import E4M3
 from lowprec.core.layout import ScaleGrid
 from lowprec.core.operations import RearrangeScales
 from lowprec.core.scheme import Scheme
-from lowprec.dispatch.caching import constant
+from lowprec.core.types import Array, ArrayT
+from lowprec.interop import in_graph
+
+_SCHEME = Scheme(E4M3, (1, 1), "mx", "float8_e8m0fnu")  # A one-byte scale for each value.
+_TO_BLOCKED = RearrangeScales(_SCHEME, (-1, -1), ("compact", "gemm"))
+_FROM_BLOCKED = RearrangeScales(_SCHEME, (-1, -1), ("gemm", "compact"))
 
 
-def to_blocked(scale: Any) -> Any:
+@in_graph
+def to_blocked(scale: ArrayT) -> ArrayT:
     """Lay out one-byte values `[..., R, C]` as zero-padded tiles `[..., 32·⌈R/128⌉, 16·⌈C/4⌉]`."""
     rows, columns = _matrix_shape(scale, "scale")
-    return _rearrange(scale, rows, columns, "compact", "gemm")
+    return _rearrange(scale, rows, columns, _TO_BLOCKED)
 
 
-def from_blocked(blocked: Any, rows: int, cols: int) -> Any:
+@in_graph
+def from_blocked(blocked: ArrayT, rows: int, cols: int) -> ArrayT:
     """Undo `to_blocked`, giving `[..., rows, cols]`. A flattened matrix is accepted too."""
-    if not all(is_integer(size) and size >= 0 for size in (rows, cols)):
+    if not all(is_size(size) and size >= 0 for size in (rows, cols)):
         raise ValueError(f"rows and cols are {rows!r} and {cols!r}; they must be sizes")
-    grid = ScaleGrid.blocked(int(rows), int(cols))
+    grid = ScaleGrid.blocked(as_size(rows), as_size(cols))
     _, blocked = interop.adopt(blocked, "blocked")
     if tuple(blocked.shape) == (grid.size,):
         blocked = blocked.reshape(grid.shape)
@@ -29,10 +34,10 @@ def from_blocked(blocked: Any, rows: int, cols: int) -> Any:
         raise ValueError(
             f"blocked has shape {tuple(blocked.shape)}; {rows} × {cols} scales need {grid.shape}"
         )
-    return _rearrange(blocked, grid.rows, grid.columns, "gemm", "compact")
+    return _rearrange(blocked, grid.rows, grid.columns, _FROM_BLOCKED)
 
 
-def _matrix_shape(array: Any, argument: str) -> tuple[int, int]:
+def _matrix_shape(array: Array, argument: str) -> tuple[int, int]:
     _, array = interop.adopt(array, argument)
     if array.dtype.itemsize != 1:
         raise TypeError(
@@ -45,17 +50,10 @@ def _matrix_shape(array: Any, argument: str) -> tuple[int, int]:
     return array.shape[-2], array.shape[-1]
 
 
-@constant
-def _operation(old: str, new: str) -> RearrangeScales:
-    """As for a result with a one-byte scale for each value."""
-    scheme = Scheme(E4M3, (1, 1), "mx", "float8_e8m0fnu")
-    return RearrangeScales(scheme, (-1, -1), (old, new))
-
-
-def _rearrange(array: Any, rows: int, columns: int, old: str, new: str) -> Any:
+def _rearrange(array: ArrayT, rows: int, columns: int, operation: RearrangeScales) -> ArrayT:
     framework, array = interop.adopt(array)
     view = framework.describe(array)
     as_bytes = framework.contiguous(framework.reinterpret(array, "uint8"))
     shape = (*view.shape[:-2], rows, columns)
-    (result,) = dispatch.run(framework, view.device, _operation(old, new), shape, as_bytes)
+    (result,) = dispatch.run(framework, view.device, operation, shape, as_bytes)
     return framework.reinterpret(result, view.dtype)

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from lowprec.arrays.fields import Blocks
 from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core.arguments import check_flag
+from lowprec.core.cuts import grain_name, grains
 from lowprec.core.layout import Plan
-from lowprec.dispatch.caching import name_of
+from lowprec.core.types import ArrayT
+from lowprec.interop import in_graph
 
 
-def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> QuantizedArray:
+@in_graph
+def concatenate(
+    qs: Iterable[QuantizedArray[ArrayT]], *, check: bool = True
+) -> QuantizedArray[ArrayT]:
     """Join shards along the first dimension of their inputs, to the bytes of quantizing the whole.
 
     Only the last shard may end inside a block. Tensor-wide scales must be equal; comparing them
@@ -49,13 +53,14 @@ def concatenate(qs: Iterable[QuantizedArray], *, check: bool = True) -> Quantize
     return QuantizedArray._wrap(header, arrays).with_scale_layout(first.scale_layout)
 
 
-def stack(qs: Iterable[QuantizedArray]) -> QuantizedArray:
+@in_graph
+def stack(qs: Iterable[QuantizedArray[ArrayT]]) -> QuantizedArray[ArrayT]:
     """Join results of one shape along a new first axis. Each keeps its tensor-wide scale."""
     results = _alike(qs, lambda q: {"shape": q.shape, "batch_dims": q._placed().stacked_dims})
     first = results[0]
     framework, layout = first._placed().framework, first.scale_layout
     if first.ndim == 1:  # They become the rows of one matrix.
-        if Blocks.of(first.format).rows > 1:
+        if first._header.scheme.is_square:
             raise ValueError(
                 f"vectors of {first.format} cannot be stacked, since rows share its square blocks; "
                 "reshape each to (1, -1) first"
@@ -86,7 +91,7 @@ def _alike(
     def traits(q: QuantizedArray) -> dict[str, object]:
         placement = q._placed()
         return {
-            "format": name_of(q.format),
+            "format": q.format,
             "dtype": q.dtype,
             "axis": q.axis,
             "scale_layout": q.scale_layout,
@@ -106,20 +111,17 @@ def _alike(
 
 
 def _check_cuts(shards: Sequence[QuantizedArray], plan: Plan) -> None:
-    blocks, rank = Blocks.of(shards[0].format), len(plan.shape)
-    block: int | None = blocks.rows if rank == 2 else 1
-    if plan.axis == -rank:
-        block = blocks.grain if blocks.span else None
-    unit = blocks.grain_name if plan.axis == -rank else "block"
+    scheme, rank = plan.scheme, len(plan.shape)
+    grain, is_blocked_axis = grains(scheme, rank, plan.axis)[0], plan.axis == -rank
     filled = [(index, q.shape[0]) for index, q in enumerate(shards) if q.shape[0]]
     for index, size in filled[:-1]:
-        if block is None:
+        if is_blocked_axis and scheme.block == "row":
             raise ValueError(
                 f"the shards cut a block: {shards[0].format} has one scale along the whole first "
                 "dimension. Quantize along another axis, or in groups"
             )
-        if size % block:
+        if size % grain:
             raise ValueError(
-                f"qs[{index}] cuts a {unit}: its first dimension is {size}, and in every shard but "
-                f"the last it must be a multiple of {block}"
+                f"qs[{index}] cuts a {grain_name(scheme, is_blocked_axis)}: its first dimension is "
+                f"{size}, and in every shard but the last it must be a multiple of {grain}"
             )

@@ -1,29 +1,37 @@
 """One tensor quantized along both of its last two axes, as training needs it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Generic
 
 from lowprec import dispatch
 from lowprec.arrays.quantized import Header, QuantizedArray, check_quantized
 from lowprec.core.layout import FIELD_NAMES
 from lowprec.core.operations import RearrangeScales, TransposeCodes
+from lowprec.core.types import Array, ArrayT, DTypeLike
+from lowprec.interop import in_graph
 
 _DIRECTIONS = {"rowwise": -1, "columnwise": -2}
 
 
-def _other_direction(q: QuantizedArray) -> QuantizedArray:
+@in_graph
+def _other_direction(q: QuantizedArray, name: str) -> QuantizedArray:
     """Square blocks and a per-tensor scale cover the same values either way: move the codes."""
+    scheme, axes = q._header.scheme, (q.axis, -3 - q.axis)
+    if scheme.hadamard or not (scheme.is_square or scheme.is_per_tensor):
+        raise ValueError(
+            f"the {name} half of {q.format} cannot be derived: only square blocks and per-tensor "
+            "scales, unrotated, are the same both ways. Quantize the input again"
+        )
     compact = q.with_scale_layout("compact")
     _, shape, framework, device, _ = compact._placed()
-    scheme, axes = q.format._scheme, (q.axis, -3 - q.axis)
     if scheme.is_per_tensor and compact.scale.ndim == len(shape) - 1:
         raise ValueError(
             "the other direction cannot be derived: this is a stack of vectors, each with its own "
             "scale. Quantize the input again"
         )
     arrays = [*dispatch.run(framework, device, TransposeCodes(scheme, axes), shape, compact.data)]
-    for name, array in zip(compact._header.names[1:], compact._arrays[1:], strict=True):
-        if name == scheme.tensor_wide_field:  # Copied, so that `out=` can write one direction.
+    for field, array in zip(compact._header.names[1:], compact._arrays[1:], strict=True):
+        if field == scheme.tensor_wide_field:  # Copied, so that `out=` can write one direction.
             arrays.append(framework.copy(array))
         else:
             move = RearrangeScales(scheme, axes, ("compact", "compact"))
@@ -36,11 +44,13 @@ def _summary(q: QuantizedArray) -> dict[str, Any]:
     return {"format": q.format, "shape": q.shape, "dtype": q.dtype, "scale_layout": q.scale_layout}
 
 
-class QuantizedPair:
+class QuantizedPair(Generic[ArrayT]):
     """A rowwise and a columnwise result, either of which may be dropped: `row, col = pair`."""
 
     def __init__(
-        self, rowwise: QuantizedArray | None = None, columnwise: QuantizedArray | None = None
+        self,
+        rowwise: QuantizedArray[ArrayT] | None = None,
+        columnwise: QuantizedArray[ArrayT] | None = None,
     ) -> None:
         summaries = []
         for (name, axis), half in zip(_DIRECTIONS.items(), (rowwise, columnwise), strict=True):
@@ -58,7 +68,7 @@ class QuantizedPair:
         self._hold([rowwise, columnwise])
 
     @staticmethod
-    def _wrap(rowwise: Any, columnwise: Any) -> "QuantizedPair":
+    def _wrap(rowwise: QuantizedArray | None, columnwise: QuantizedArray | None) -> "QuantizedPair":
         self = object.__new__(QuantizedPair)
         self._hold([rowwise, columnwise])
         return self
@@ -88,19 +98,20 @@ class QuantizedPair:
             )
         return half
 
+    # A dropped half is None. Typing that as Any spares callers a check for what they never drop.
     @property
-    def rowwise(self) -> QuantizedArray | None:
+    def rowwise(self) -> QuantizedArray[ArrayT] | Any:
         return self._halves[0]
 
     @property
-    def columnwise(self) -> QuantizedArray | None:
+    def columnwise(self) -> QuantizedArray[ArrayT] | Any:
         return self._halves[1]
 
-    def __iter__(self) -> Iterator[QuantizedArray | None]:
+    def __iter__(self) -> Iterator[QuantizedArray[ArrayT] | Any]:
         self._any_half()
         return iter(self._halves)
 
-    def dequantize(self, dtype: Any = None, *, out: Any = None) -> Any:
+    def dequantize(self, dtype: DTypeLike = None, *, out: Array | None = None) -> ArrayT:
         """The values, from the rowwise half if there is one."""
         return self._any_half().dequantize(dtype, out=out)
 
@@ -122,14 +133,7 @@ class QuantizedPair:
             if hasattr(wanted, "__len__") or wanted not in (None, True, False):
                 raise TypeError(f"{name} is {wanted!r}; it must be True, False or None")
             if wanted and halves[index] is None:
-                scheme = source.format._scheme
-                if scheme.hadamard or not (scheme.is_square or scheme.is_per_tensor):
-                    raise ValueError(
-                        f"the {name} half of {source.format} cannot be derived: only square blocks "
-                        "and per-tensor scales, unrotated, are the same both ways. Quantize the "
-                        "input again"
-                    )
-                halves[index] = _other_direction(source)
+                halves[index] = _other_direction(source, name)
             elif wanted is not None and not wanted:
                 halves[index] = None
         if any(halves):
@@ -137,9 +141,9 @@ class QuantizedPair:
         else:
             self._let_go()
 
-    def prepare_for_saving(self) -> list[Any]:
+    def prepare_for_saving(self) -> list[ArrayT | None]:
         """Hand over data, scale, offset and global scale, rowwise first, with None where absent."""
-        arrays = [half and half._field(name) for half in self for name in FIELD_NAMES]
+        arrays: list[Any] = [half and half._field(name) for half in self for name in FIELD_NAMES]
         headers = [half and half._header for half in self._halves]
         self._let_go()
         self._saved = headers  # type: ignore[assignment]

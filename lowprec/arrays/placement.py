@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from lowprec.arrays.fields import Blocks
 from lowprec.core.arguments import is_integer
-from lowprec.core.layout import Plan, Shape, View, plan_for
-from lowprec.dispatch.caching import constant, name_of
-from lowprec.formats import Format, as_format
+from lowprec.core.layout import Plan, Shape, View, make_plan, move_to_end, plan_for
+from lowprec.core.operations import Factor
+from lowprec.core.scheme import Scheme
+from lowprec.core.types import Array
+from lowprec.formats import Format
 from lowprec.interop import Framework, device_label
 
 
@@ -24,11 +25,21 @@ class Header(NamedTuple):
 
     @classmethod
     def of(cls, format: Format, dtype: str, shape: Shape, axis: int, scale_layout: str) -> "Header":
-        return cls(format, dtype, axis, scale_layout, shape[axis], field_names(format))
+        return cls(format, dtype, axis, scale_layout, shape[axis], format._scheme.field_names)
 
-    def settings(self) -> tuple[str, str, int, str]:
-        """All but the length, as plain values."""
-        return name_of(self.format), self.dtype, self.axis, self.scale_layout
+    @classmethod
+    def of_factor(cls, factor: Factor, length: int) -> "Header":
+        settings = factor.dtype, factor.axis, factor.scale_layout
+        return cls(Format.parse(factor.format), *settings, length, factor.scheme.field_names)
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.format._scheme
+
+    def factor(self, stacked_dims: int = 0) -> Factor:
+        """As an operand of a product."""
+        settings = self.dtype, self.axis, self.scale_layout, stacked_dims
+        return Factor(str(self.format), self.scheme, *settings)
 
     def along(self, axis: int, length: int) -> "Header":
         return Header(self.format, self.dtype, axis, self.scale_layout, length, self.names)
@@ -46,11 +57,6 @@ class Header(NamedTuple):
         return (*others[:place], self.length, *others[place:])
 
 
-@constant
-def field_names(format: Format | str) -> tuple[str, ...]:
-    return as_format(format)._scheme.field_names
-
-
 class Placement(NamedTuple):
     """Where a result's arrays are, once they are known to fit their plan."""
 
@@ -62,13 +68,13 @@ class Placement(NamedTuple):
 
     @property
     def plan(self) -> Plan:
-        header = self.header
-        return plan_for(header.format._scheme, self.shape, header.axis, header.scale_layout)
+        header, planner = self.header, make_plan if self.framework.is_traced else plan_for
+        return planner(header.scheme, self.shape, header.axis, header.scale_layout)
 
     @property
     def tensors(self) -> int:
         """How many tensor-wide scales there are."""
-        return math.prod(self.plan.data.shape[: self.stacked_dims]) if self.stacked_dims else 1
+        return math.prod(move_to_end(self.shape, self.header.axis)[: self.stacked_dims])
 
     def transposed(self) -> "Placement":
         header, (*batch, rows, columns), framework, device, dims = self
@@ -84,11 +90,11 @@ class Placement(NamedTuple):
         )
 
 
-def stacked_dims_of(header: Header, scale: Any, last: Any) -> int:
+def stacked_dims_of(header: Header, scale: Array | View, last: Array | View) -> int:
     """From a result's scale and its last field, or from their views."""
     if "global_scale" in header.names:
         return len(last.shape)
-    return len(scale.shape) if Blocks.of(header.format).is_per_tensor else 0
+    return len(scale.shape) if header.scheme.is_per_tensor else 0
 
 
 @functools.lru_cache(maxsize=4096)
@@ -100,7 +106,7 @@ def placement_of(header: Header, shape: Shape, framework: Framework, *views: Vie
     fields = plan.stacked_fields(dims if dims <= plan.most_stacked_dims else 0)
     for (name, field), view in zip(fields.items(), views, strict=True):
         if view.device != device and framework.mutable:
-            raise apart(name, framework, view, framework, device)
+            raise misplaced(name, framework, view, framework, device)
         if (view.shape, view.dtype) != field:
             is_mapped = not framework.mutable and view.shape != field.shape
             field = plan.fields[name]
@@ -115,14 +121,16 @@ def placement_of(header: Header, shape: Shape, framework: Framework, *views: Vie
     return placement
 
 
-def apart(name: str, owner: Framework, view: View, framework: Framework, device: int) -> Exception:
+def misplaced(
+    name: str, owner: Framework, view: View, framework: Framework, device: int
+) -> Exception:
     return ValueError(
         f"{name} is in {owner.name} on {device_label(view.device)}, but data is in "
         f"{framework.name} on {device_label(device)}; they must be together"
     )
 
 
-def negative_axis(axis: Any, shape: Shape) -> int:
+def negative_axis(axis: int, shape: Shape) -> int:
     if not is_integer(axis):
         raise TypeError(f"axis is {axis!r}; it must be an integer")
     if not -len(shape) <= axis < len(shape):

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import EllipsisType
+from typing import Any, Generic, Self, cast
 
 import numpy as np
 
@@ -13,9 +14,8 @@ from lowprec.arrays.derived import Derived, relaid
 from lowprec.arrays.placement import (
     Header,
     Placement,
-    apart,
     check_axis,
-    field_names,
+    misplaced,
     negative_axis,
     placement_of,
     stacked_dims_of,
@@ -23,12 +23,14 @@ from lowprec.arrays.placement import (
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_choice, is_integer, read_shape
 from lowprec.core.layout import FIELD_NAMES, HOST, SCALE_LAYOUTS, Shape, View
-from lowprec.dispatch.caching import format_of
-from lowprec.formats import Format
-from lowprec.interop import is_compiling
+from lowprec.core.types import Array, ArrayT, DTypeLike
+from lowprec.formats import Format, as_format
+from lowprec.interop import in_graph, outside_graph
+
+_Index = int | slice | EllipsisType
 
 
-class QuantizedArray:
+class QuantizedArray(Generic[ArrayT]):
     """Codes and scales: `x ≈ decode(data) · (decode(scale) · global_scale) + offset`.
 
     Storage has the blocked axis last. It is immutable and compares by identity. The constructor
@@ -38,42 +40,33 @@ class QuantizedArray:
     __slots__ = ("__weakref__", "_arrays", "_header", "_is_writable", "_placement", "_transpose")
     __array_priority__ = 1000  # So that NumPy's and CuPy's `@` give way to `__rmatmul__`.
     __contains__ = None  # Or `in` would compare a value with each row.
-    _arrays: Sequence[Any]
+    _arrays: Sequence[ArrayT]
     _header: Header
     _is_writable: bool  # False where `out=` would miss the result that it came from, or spoil it.
     _placement: Placement | None
-    _transpose: "QuantizedArray | None"
+    _transpose: Self | None
 
     def __init__(
         self,
         *,
-        data: Any,
-        scale: Any,
+        data: ArrayT,
+        scale: Array,
         format: Format | str,
         shape: Sequence[int],
-        dtype: Any,
-        offset: Any = None,
-        global_scale: Any = None,
+        dtype: DTypeLike,
+        offset: Array | None = None,
+        global_scale: Array | None = None,
         axis: int = -1,
         scale_layout: str = "compact",
     ) -> None:
-        format = format_of(format)
-        check_choice("scale_layout", scale_layout, SCALE_LAYOUTS)
-        shape = read_shape(shape)
-        check_axis(axis := negative_axis(axis, shape), format)
-        header = Header.of(format, dtypes.float_name(dtype), shape, axis, scale_layout)
-        given = dict(zip(FIELD_NAMES, (data, scale, offset, global_scale), strict=True))
-        for name, array in given.items():
-            if (array is None) == (name in header.names):
-                raise ValueError(f"{format} {'needs' if array is None else 'has no'} {name}")
-        self._header, self._placement, self._transpose, self._is_writable = header, None, None, True
-        self._arrays = [typed.as_stored(name, given[name], header, shape) for name in header.names]
-        if self._placed(shape).shape != shape:
-            raise ValueError(f"data has shape {tuple(data.shape)}, which does not fit {shape}")
+        fields = data, scale, offset, global_scale
+        q = _checked(fields, shape, format=format, dtype=dtype, axis=axis, layout=scale_layout)
+        self._header, self._arrays, self._placement = q._header, q._arrays, q._placement
+        self._transpose, self._is_writable = None, True
 
     @staticmethod
     def _wrap(
-        header: Header, arrays: Sequence[Any], placement: Placement | None = None
+        header: Header, arrays: Sequence[Array], placement: Placement | None = None
     ) -> "QuantizedArray":
         """Without a placement, the arrays are checked when they are first used."""
         self = object.__new__(QuantizedArray)
@@ -81,13 +74,14 @@ class QuantizedArray:
         self._transpose, self._is_writable = None, True
         return self
 
-    def _derive(self, derived: Derived, placement: Placement | None = None) -> "QuantizedArray":
-        result = QuantizedArray._wrap(derived.header, derived.arrays, placement)
+    def _derive(self, derived: Derived, placement: Placement | None = None) -> Self:
+        result: Any = QuantizedArray._wrap(derived.header, derived.arrays, placement)
         result._is_writable = self._is_writable and derived.is_view
         return result
 
     def _placed(self, shape: Shape | None = None) -> Placement:
-        known = None if is_compiling() else self._placement
+        """Where its arrays are. They are checked against the plan once, and `shape` if given."""
+        known = self._placement
         if known is not None and known.framework.current() is known.framework:
             return known
         header, arrays = self._header, self._arrays
@@ -104,7 +98,7 @@ class QuantizedArray:
                 owner, array = interop.adopt(array, name)
                 views.append(owner.describe(array))
                 if owner is not framework:
-                    raise apart(name, owner, views[-1], framework, views[0].device)
+                    raise misplaced(name, owner, views[-1], framework, views[0].device)
                 if not getattr(array.dtype, "isnative", True):
                     raise ValueError(f"{name} is not in native byte order; pass a contiguous copy")
             self._placement = placement_of(header, shape or self.shape, framework, *views)
@@ -115,19 +109,21 @@ class QuantizedArray:
         return self._arrays[names.index(name)] if name in names else None
 
     @property
-    def data(self) -> Any:
+    def data(self) -> ArrayT:
         return self._arrays[0]
 
     @property
-    def scale(self) -> Any:
+    def scale(self) -> ArrayT:
         return self._arrays[1]
 
     @property
-    def offset(self) -> Any:
+    def offset(self) -> ArrayT | Any:
+        """None unless the format is asymmetric."""
         return self._field("offset")
 
     @property
-    def global_scale(self) -> Any:
+    def global_scale(self) -> ArrayT | Any:
+        """None unless the format has two levels of scales."""
         return self._field("global_scale")
 
     @property
@@ -157,23 +153,25 @@ class QuantizedArray:
     @property
     def device(self) -> Any:
         """That of its arrays, as their framework gives it."""
-        return "cpu" if isinstance(self.data, np.ndarray) else self.data.device
+        return getattr(self.data, "device", "cpu")
 
     @property
     def nbytes(self) -> int:
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in self._arrays)
 
     @property
-    def T(self) -> "QuantizedArray":
+    @in_graph
+    def T(self) -> Self:
         """The transpose of a matrix, over the same arrays."""
         if self._arrays[0].ndim != 2:
             raise ValueError(f"T is for matrices, but the shape is {self.shape}; see mT")
-        return self.mT
+        return self._transpose if self._transpose is not None else self.mT
 
     @property
-    def mT(self) -> "QuantizedArray":
+    @in_graph
+    def mT(self) -> Self:
         """The last two axes swapped, over the same arrays. It is kept, for `x @ q.T` in a loop."""
-        if not is_compiling() and self._transpose is not None:
+        if self._transpose is not None:
             return self._transpose
         if self.ndim < 2 or self.axis < -2:
             raise ValueError(
@@ -187,19 +185,21 @@ class QuantizedArray:
         self._transpose = self._derive(derived, placement)
         return self._transpose
 
-    def reshape(self, *shape: Any) -> "QuantizedArray":
+    @in_graph
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
         """The same values in another shape, which must cut no block. One size may be -1."""
         return self._derive(reshaping.reshaped(self._placed(), self._arrays, shape))
 
-    def __getitem__(self, key: Any) -> "QuantizedArray":
+    @in_graph
+    def __getitem__(self, key: _Index | tuple[_Index, ...]) -> Self:
         """A part, by integers, unit-step slices and `...`, which must cut no block or byte."""
         return self._derive(indexing.part(self._placed(), self._arrays, key))
 
-    def __matmul__(self, other: Any) -> Any:
-        return lowprec.matmul(self, other)
+    def __matmul__(self, other: "Array | QuantizedArray") -> ArrayT:
+        return lowprec.matmul(cast(Any, self), other)
 
-    def __rmatmul__(self, other: Any) -> Any:
-        return lowprec.matmul(other, self)
+    def __rmatmul__(self, other: "Array | QuantizedArray") -> ArrayT:
+        return lowprec.matmul(cast(Any, other), self)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
@@ -210,10 +210,6 @@ class QuantizedArray:
                 f"PyTorch's {name} takes no QuantizedArray. To multiply, write x @ q.T or call "
                 "lowprec.matmul; for anything else, use q.dequantize()"
             )
-        if is_compiling():
-            import lowprec.torch.bridge.dynamo as dynamo
-
-            dynamo.mend_reflected_matmul()
         a, b = args[::-1] if name == "__rmatmul__" else args
         return lowprec.matmul(a, b, **kwargs) if kwargs else lowprec.matmul(a, b)
 
@@ -223,9 +219,10 @@ class QuantizedArray:
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator["QuantizedArray"]:
+    def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(self.shape[0]))
 
+    @outside_graph
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("copy is False, but the values of a result must be computed")
@@ -235,19 +232,22 @@ class QuantizedArray:
         values = self.to("numpy").dequantize(name if name in dtypes.FLOATS else None)
         return np.asarray(values, dtype)
 
-    def dequantize(self, dtype: Any = None, *, out: Any = None) -> Any:
+    def dequantize(self, dtype: DTypeLike = None, *, out: Array | None = None) -> ArrayT:
         """The values, in the input's framework, device and shape, and by default its dtype."""
         return lowprec.dequantize(self, dtype, out=out)
 
-    def with_scale_layout(self, layout: str) -> "QuantizedArray":
+    @in_graph
+    def with_scale_layout(self, layout: str) -> Self:
         """The same result with "compact" or "gemm" scales. It shares `data` with this one."""
         check_choice("layout", layout, SCALE_LAYOUTS)
         placement = self._placed()
-        header = Header.of(self.format, self.dtype, placement.shape, self.axis, layout)
-        arrays = relaid(placement, self._arrays, self.scale_layout, layout)
+        format, dtype, axis, old, length, names = self._header
+        header = Header(format, dtype, axis, layout, length, names)
+        arrays = relaid(placement, self._arrays, old, layout)
         return self._derive(Derived(header, arrays, True))
 
-    def to(self, framework: Any, device: Any = None) -> "QuantizedArray":
+    @in_graph
+    def to(self, framework: Any, device: object = None) -> "QuantizedArray[Any]":
         """This result in "numpy", "cupy", "torch" or "jax", sharing memory where it can.
 
         `device` is "cpu", "cuda", "cuda:N", a GPU's index or a framework's device object. Given
@@ -258,15 +258,16 @@ class QuantizedArray:
         arrays = [interop.convert(array, framework, device) for array in self._arrays]
         return self._derive(Derived(self._header, arrays, True))
 
-    def typed(self) -> tuple[Any, Any]:
+    @in_graph
+    def typed(self) -> tuple[ArrayT, ArrayT]:
         """`(data, scale)` viewed as the framework's own float8 or packed float4 dtypes."""
         return typed.as_typed(self._placed(), self.data, self.scale)
 
-    def __copy__(self) -> "QuantizedArray":
+    def __copy__(self) -> Self:
         return self._derive(Derived(self._header, self._arrays, True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpickle, (*self._header.settings(), self._header.length, list(self._arrays))
+        return unpickle, (str(self.format), *self._header[1:-1], list(self._arrays))
 
     def __repr__(self) -> str:
         shape = self.shape if hasattr(self.data, "shape") else "?"
@@ -276,16 +277,55 @@ class QuantizedArray:
         )
 
 
+@in_graph
+def _checked(
+    fields: Sequence[Array | None],
+    shape: Sequence[int],
+    *,
+    format: Format | str,
+    dtype: DTypeLike,
+    axis: int,
+    layout: str,
+) -> QuantizedArray:
+    """A result over a caller's own arrays."""
+    format, shape = as_format(format), read_shape(shape)
+    check_choice("scale_layout", layout, SCALE_LAYOUTS)
+    check_axis(axis := negative_axis(axis, shape), format)
+    header, arrays = Header.of(format, dtypes.float_name(dtype), shape, axis, layout), []
+    for name, array in zip(FIELD_NAMES, fields, strict=True):
+        if (array is None) == (name in header.names):
+            raise ValueError(f"{format} {'needs' if array is None else 'has no'} {name}")
+        if array is not None:
+            arrays.append(typed.as_stored(name, array, header, shape))
+    q = QuantizedArray._wrap(header, arrays)
+    if q._placed(shape).shape != shape:
+        raise ValueError(f"data has shape {tuple(q.data.shape)}, which does not fit {shape}")
+    return q
+
+
+def wrap(placements: Sequence[Placement], arrays: Sequence[Array]) -> list[QuantizedArray]:
+    """A result for each placement, out of the arrays of them all, which are known to fit."""
+    results, end = [], 0
+    for placement in placements:
+        header, start = placement.header, end
+        end += len(header.names)
+        known = None if placement.framework.is_traced else placement
+        results.append(QuantizedArray._wrap(header, arrays[start:end], known))
+    return results
+
+
 def unpickle(
-    name: str, dtype: str, axis: int, scale_layout: str, length: int, arrays: list[Any]
+    name: str, dtype: str, axis: int, scale_layout: str, length: int, arrays: list[Array]
 ) -> QuantizedArray:
     """Pickles name this. It takes plain values, so it is all that `weights_only` has to trust."""
-    format, names = Format.parse(name), field_names(name)
+    format = Format.parse(name)
     check_choice("scale_layout", scale_layout, SCALE_LAYOUTS)
     if not (is_integer(axis) and is_integer(length) and axis < 0 <= length):
         raise ValueError(f"a pickled result has axis {axis!r} of length {length!r}")
     check_axis(axis, format)
-    header = Header(format, dtypes.float_name(dtype), axis, scale_layout, length, names)
+    header = Header(
+        format, dtypes.float_name(dtype), axis, scale_layout, length, format._scheme.field_names
+    )
     return QuantizedArray._wrap(header, arrays)
 
 

@@ -1,5 +1,6 @@
 """State that kernels update in place: delayed scaling, and the counter of stochastic rounding."""
 
+import functools
 import math
 import threading
 from collections.abc import Mapping
@@ -8,22 +9,25 @@ from typing import Any
 import numpy as np
 
 from lowprec import dispatch, interop, kernels
-from lowprec.core.arguments import check_choice, is_integer
+from lowprec.core.arguments import as_size, check_choice, is_integer, is_size
 from lowprec.core.layout import HOST
 from lowprec.core.operations import UpdateScale
-from lowprec.dispatch.caching import constant
+from lowprec.core.types import Array
 from lowprec.formats import FP8, Format, as_format
-from lowprec.interop import Framework, device_label, is_compiling
+from lowprec.interop import Framework, device_label, in_graph, outside_graph
 
 _BINDING = threading.Lock()  # Threads that race to a first use must end with the same arrays.
+Fresh = list[
+    tuple["State", list[np.ndarray]]
+]  # States that a call has bound, and their old arrays.
 
 
-def check_seed(seed: Any, argument: str = "seed") -> int:
-    if not is_integer(seed):
+def check_seed(seed: int, argument: str = "seed") -> int:
+    if not is_size(seed):
         raise TypeError(f"{argument} is {seed!r}; it must be an integer")
     if not 0 <= seed < 1 << 64:
         raise ValueError(f"{argument} is {seed}; it must be from 0 to 2**64 - 1")
-    return int(seed)
+    return as_size(seed)
 
 
 def is_unset(scale: Any, history: Any) -> Any:
@@ -32,17 +36,21 @@ def is_unset(scale: Any, history: Any) -> Any:
     return (scale == 1) & ~((past > 0) & (past < math.inf)).any()
 
 
-class _State:
+class State:
     """Arrays that stay in NumPy until `like=` or a first use gives them a framework and device."""
 
     _instead_in_jax: str
 
-    def __init__(self, arrays: list[np.ndarray], like: Any) -> None:
+    def __init__(self, arrays: list[np.ndarray], like: Array | None) -> None:
         self._arrays: list[Any] = arrays
         self._home: tuple[str, int] | None = None  # A framework's name and a device.
         if like is not None:
-            framework, like = interop.adopt(like, "like")
-            self._bind(framework, framework.describe(like).device, [])
+            self._bind_beside(like)
+
+    @outside_graph
+    def _bind_beside(self, like: Array) -> None:
+        framework, like = interop.adopt(like, "like")
+        self._bind(framework, framework.describe(like).device, [])
 
     def __setstate__(self, members: dict[str, Any]) -> None:
         """The arrays may have been loaded onto another device."""
@@ -54,11 +62,9 @@ class _State:
         framework, array = interop.adopt(self._arrays[0])
         return framework, framework.describe(array).device
 
-    def _bind(self, framework: Framework, device: int, fresh: list[Any]) -> list[Any]:
+    def _bind(self, framework: Framework, device: int, fresh: Fresh) -> list[Any]:
         """The arrays, for use beside one of this framework on this device."""
-        if self._home is None and is_compiling():
-            self._move(framework, device, fresh)
-        elif self._home is None:
+        if self._home is None:
             with _BINDING:
                 if self._home is None:
                     self._move(framework, device, fresh)
@@ -78,9 +84,9 @@ class _State:
                 f"JAX arrays cannot be changed, so {name} cannot; {self._instead_in_jax}"
             )
 
-    def _move(self, framework: Framework, device: int, fresh: list[Any]) -> None:
+    def _move(self, framework: Framework, device: int, fresh: Fresh) -> None:
         self._check_mutable(framework)
-        is_live = device != HOST and not is_compiling()
+        is_live = device != HOST and not framework.is_traced
         if is_live and kernels.is_capturing(framework.stream(device)):
             raise RuntimeError(
                 f"this {type(self).__name__} is first used during graph capture; make it with "
@@ -97,7 +103,7 @@ class _State:
         for array, value in zip(self._arrays, values, strict=True):
             self._place()[0].assign(array, value)
 
-    def _entries(self, state: Any, *keys: str) -> list[Any]:
+    def _entries(self, state: object, *keys: str) -> list[Any]:
         if not isinstance(state, Mapping) or not all(key in state for key in keys):
             raise ValueError(
                 f"state must be a {type(self).__name__}.state_dict(), with keys {keys}"
@@ -105,27 +111,27 @@ class _State:
         return [state[key] for key in keys]
 
 
-def unbind(fresh: list[Any]) -> None:
+def unbind(fresh: Fresh) -> None:
     """Undo first uses, after the call that made them was refused."""
     for state, arrays in fresh:
         state._home, state._arrays = None, arrays
 
 
-_updating = constant(UpdateScale)
+_updating = functools.lru_cache(UpdateScale)
 
 
-@constant
+@functools.lru_cache(maxsize=4096)
 def float32_bits(magnitude: float) -> int:
     with np.errstate(over="ignore"):
         return int(np.float32(abs(magnitude)).view(np.uint32))
 
 
-class RandomState(_State):
+class RandomState(State):
     """A seed for stochastic rounding that gives fresh noise at each call and each graph replay."""
 
     _instead_in_jax = "pass a JAX key as seed="
 
-    def __init__(self, seed: int, *, like: Any = None) -> None:
+    def __init__(self, seed: int, *, like: Array | None = None) -> None:
         super().__init__([self._pack(seed, 0)], like)
 
     @staticmethod
@@ -133,16 +139,18 @@ class RandomState(_State):
         words = check_seed(seed), check_seed(calls, "calls")
         return np.array([word - (word >> 63 << 64) for word in words], np.int64)  # The same bits.
 
+    @outside_graph
     def state_dict(self) -> dict[str, int]:
         """The seed and the count of calls so far. Reading them waits for the device."""
         seed, calls = self._read()[0].view(np.uint64).tolist()
         return {"seed": seed, "calls": calls}
 
+    @outside_graph
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._write([self._pack(*self._entries(state, "seed", "calls"))])
 
 
-class DelayedScaling(_State):
+class DelayedScaling(State):
     """Per-tensor FP8 in one pass: cast with a scale from earlier steps, and record the new amax.
 
     It is accepted wherever a format is. Call `update()` once a step. `algorithm` takes the "max" of
@@ -160,7 +168,7 @@ class DelayedScaling(_State):
         margin: float = 0,
         algorithm: str = "max",
         *,
-        like: Any = None,
+        like: Array | None = None,
     ) -> None:
         self._format = as_format(format)
         scheme = self._format._scheme
@@ -209,6 +217,7 @@ class DelayedScaling(_State):
         """Entry 0 is this step's amax; all-reduce it in place before `update()` to share it."""
         return self._arrays[1]
 
+    @in_graph
     def update(self) -> None:
         """Take a new scale from the history and start a new step, with no synchronization.
 
@@ -225,7 +234,7 @@ class DelayedScaling(_State):
     def _operation(self) -> UpdateScale:
         return _updating(*self._settings)
 
-    def _operands(self, framework: Framework, device: int, fresh: list[Any]) -> dict[str, Any]:
+    def _operands(self, framework: Framework, device: int, fresh: Fresh) -> dict[str, Any]:
         """Those of a cast. The device decides whether to measure, which takes a launch.
 
         That is spared once the host has seen a scale, but not in a graph, whose state may be reset.
@@ -237,6 +246,7 @@ class DelayedScaling(_State):
         headroom = float32_bits(self._settings[1])
         return {"multiplier": scale, "history": history, "headroom_bits": headroom}
 
+    @outside_graph
     def state_dict(self) -> dict[str, Any]:
         """The scale and history as Python floats. Reading them waits for the device.
 
@@ -245,6 +255,7 @@ class DelayedScaling(_State):
         scale, history = self._read()
         return {"scale": scale.tolist() or 1.0, "amax_history": history.tolist()}
 
+    @outside_graph
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         entries = self._entries(state, "scale", "amax_history")
         scale, history = (np.array(entry, np.float32) for entry in entries)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
+from lowprec import registry
 from lowprec.checkpoints.devices import Device, choose_device
 from lowprec.checkpoints.dialects import TARGETS
 from lowprec.checkpoints.notices import needing, warn
@@ -147,5 +148,5 @@ def _has_use_for_calibration(steps: list[Step], device: Device) -> bool:
 def _calibration(path: Path, device: Device) -> Callable[[Conversion], Any]:
     text = read_text(path)
     with needing("--calibrate", 'torch "transformers>=5.17"'):
-        from lowprec.torch.calibration.calibrator import Calibrator
-    return lambda conversion: Calibrator(conversion, text, len(text) == MOST_CHARACTERS, device)
+        calibrator = registry.calibrator()
+    return lambda conversion: calibrator(conversion, text, len(text) == MOST_CHARACTERS, device)

@@ -1,5 +1,7 @@
 """The text that a model is run on: a user's, or one that is built in."""
 
+import io
+import json
 from pathlib import Path
 
 from lowprec.files.documents import blaming
@@ -37,15 +39,12 @@ Please let us know if there is anything else that we can do.
 
 
 def read_text(path: Path) -> str:
-    """Read a user's UTF-8 text file, up to `MOST_CHARACTERS` of it."""
-    advice = "if it is in another encoding, such as UTF-16, save it as UTF-8"
-    with blaming(path), path.open(encoding="utf-8-sig") as file:
+    """Read a user's UTF-8 or UTF-16 text file, up to `MOST_CHARACTERS` of it."""
+    with blaming(path), path.open("rb") as file:
         try:
-            text = file.read(MOST_CHARACTERS)
+            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4))).read(MOST_CHARACTERS)
         except UnicodeDecodeError:
-            raise ValueError(f"it is not UTF-8 text; {advice}") from None
-        if "\0" in text:
-            raise ValueError(f"it is not text, since it has zero bytes; {advice}")
-        if not text.strip():
-            raise ValueError("it holds no text")
+            raise ValueError("it is not UTF-8 or UTF-16 text; save it as UTF-8") from None
+        if "\0" in text or not text.strip():
+            raise ValueError("it is not text" if text.strip() else "it holds no text")
     return text

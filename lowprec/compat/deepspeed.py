@@ -10,7 +10,7 @@ from lowprec import interop
 from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core.arguments import is_integer
 from lowprec.core.layout import ceil_div
-from lowprec.core.types import Array, DTypeLike
+from lowprec.core.types import Array, ArrayT, DTypeLike
 from lowprec.formats import Int, Int4, Int8
 from lowprec.interop import Framework
 
@@ -22,7 +22,8 @@ _KINDS = {
 }
 
 
-def to_deepspeed(q: QuantizedArray) -> tuple[Any, Any]:
+@interop.in_graph
+def to_deepspeed(q: QuantizedArray[ArrayT]) -> tuple[ArrayT, ArrayT]:
     """The `(data, params)` that DeepSpeed dequantizes to q's values, in q's framework."""
     check_quantized(q)
     format, length = q.format, q.shape[-1]
@@ -54,6 +55,7 @@ def to_deepspeed(q: QuantizedArray) -> tuple[Any, Any]:
     return framework.reinterpret(data, "int8"), framework.concatenate(columns, 1)
 
 
+@interop.in_graph
 def from_deepspeed(
     data: Array, params: Array, bits: int, dtype: DTypeLike = "float16"
 ) -> QuantizedArray:

@@ -14,6 +14,7 @@ from lowprec.formats import FP8, Format, as_format
 _AXES = {"rowwise": -1, "columnwise": -2}
 
 
+@interop.in_graph
 def to_transformer_engine(q: QuantizedArray | QuantizedPair) -> dict[str, Any]:
     """The storage arguments of a `Float8BlockwiseQTensor`, with None for a missing direction."""
     storage: dict[str, Any] = {
@@ -33,6 +34,7 @@ def to_transformer_engine(q: QuantizedArray | QuantizedPair) -> dict[str, Any]:
     return storage
 
 
+@interop.in_graph
 def from_transformer_engine(
     storage: Mapping[str, Any], format: Format | str, dtype: DTypeLike = "bfloat16"
 ) -> QuantizedPair:
@@ -92,7 +94,7 @@ def _half(
     try:
         return QuantizedArray(
             data=data.reshape(stored),
-            scale=storage.get(f"{direction}_scale_inv"),
+            scale=storage.get(f"{direction}_scale_inv"),  # type: ignore[arg-type]
             format=format,
             shape=stored if axis == -1 else stored[::-1],
             dtype=dtype,

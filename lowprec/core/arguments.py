@@ -1,8 +1,13 @@
 """Checks of plain arguments, whose errors name the argument and what would work."""
 
 import numbers
+from abc import ABC
 from collections.abc import Collection, Sequence
 from typing import Any
+
+
+class Symbol(ABC):  # noqa: B024
+    """An integer whose value a tracer leaves open. An adapter registers its framework's class."""
 
 
 def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
@@ -20,11 +25,15 @@ def is_integer(value: object) -> bool:
 
 
 def is_size(value: object) -> bool:
-    """An integer, or the symbol that `torch.export` puts in place of one."""
-    return is_integer(value) or type(value).__name__ == "SymInt"
+    return is_integer(value) or isinstance(value, Symbol)
 
 
-def read_shape(shape: Any) -> tuple[int, ...]:
+def as_size(value: Any) -> int:
+    """A Python integer, but a symbol stays one, since `int` would fix its value."""
+    return int(value) if is_integer(value) else value
+
+
+def read_shape(shape: object) -> tuple[int, ...]:
     if not isinstance(shape, Sequence) or not all(is_size(n) and n >= 0 for n in shape):
         raise ValueError(f"shape is {shape!r}; it must be a tuple of sizes")
-    return tuple([int(n) if is_integer(n) else n for n in shape])
+    return tuple(map(as_size, shape))

@@ -17,7 +17,7 @@ def grains(scheme: Scheme, rank: int, axis: int = -1) -> Shape:
     steps = [1] * rank
     codes_in_bytes = 8 // math.gcd(8, scheme.element.bits)
     steps[axis] = math.lcm(scheme.block_columns or 1, scheme.hadamard or 1, codes_in_bytes)
-    if scheme.is_square and rank > 1:
+    if scheme.is_square and rank > 1 and axis >= -2:
         steps[-3 - axis] = scheme.block_rows
     return tuple(steps)
 
@@ -45,6 +45,11 @@ def shard_grains(
 def is_clean(start: int, stop: int, size: int, grain: int) -> bool:
     """Whether a range of an axis starts and stops on its grain, or stops at its end."""
     return grain == 1 or (start % grain == 0 and (stop == size or stop % grain == 0))
+
+
+def has_free_codes(scheme: Scheme) -> bool:
+    """Whether each code is a byte that belongs to no block, so any axis may be stored last."""
+    return scheme.is_per_tensor and grains(scheme, 1) == (1,)
 
 
 def grain_name(scheme: Scheme, is_blocked_axis: bool = True) -> str:

@@ -1,10 +1,11 @@
 """Array dtypes by name, which is how they pass between frameworks."""
 
 import functools
-from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names "bfloat16" and "float8_*")
 import numpy as np
+
+from lowprec.core.types import DTypeLike
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -23,12 +24,12 @@ def itemsize(name: str) -> int:
     return np.dtype(name).itemsize
 
 
-def float_name(dtype: Any, argument: str = "dtype") -> str:
+def float_name(dtype: DTypeLike, argument: str = "dtype") -> str:
     """The name of a float dtype given as a string or as any framework's dtype."""
-    name = str(dtype).removeprefix("torch.")
+    name = str(dtype).rpartition(".")[2]  # Without any module, as in "torch.float16".
     if name not in FLOATS and dtype is not None:
         try:
-            name = np.dtype(dtype).name
+            name = np.dtype(dtype).name  # type: ignore[call-overload]
         except (TypeError, ValueError):
             name = repr(dtype)
     if name not in FLOATS:

@@ -1,7 +1,5 @@
 """The rotation of runs of values, which spreads an outlier over its neighbours."""
 
-from typing import Any
-
 from lowprec.core.arguments import is_integer
 
 RUNS = (16, 32, 64, 128)
@@ -19,7 +17,7 @@ def rotated_dtype(dtype: str) -> str:
     return "float32" if dtype == "float16" else dtype
 
 
-def read_run(hadamard: Any) -> int | None:
+def read_run(hadamard: int | None) -> int | None:
     if hadamard is not None and not (is_integer(hadamard) and hadamard in RUNS):
         raise ValueError(f"hadamard is {hadamard!r}; it must be None, 16, 32, 64 or 128")
     return hadamard and int(hadamard)

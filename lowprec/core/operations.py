@@ -4,13 +4,9 @@ An operation names its operands from the table in `operands`: `inputs` exist, `o
 filled, and `numbers` come last. Sizes join it in a `Task`.
 """
 
-import dataclasses
-import functools
-import json
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from lowprec.core.elements import FloatElement, IntElement, TableElement
 from lowprec.core.fusion import Fusion
@@ -18,10 +14,11 @@ from lowprec.core.hadamard import rotated_dtype
 from lowprec.core.layout import Field, Plan, Shape, make_plan
 from lowprec.core.operands import NUMBERS, OPERANDS, Given, field_operand
 from lowprec.core.scheme import Scheme
+from lowprec.core.text import has_text, to_text
 
 
 class Operation:
-    """Its text says all there is to it, and is how it crosses into a compiled program."""
+    """The base of all operations. Two are equal if their texts are."""
 
     given: Given = ()
     stacked_dims: int = 0  # Each index of this many dimensions has its own tensor-wide scale.
@@ -77,7 +74,7 @@ class Operation:
 
     @cached_property
     def _text(self) -> str:
-        return json.dumps(self, default=_as_json, separators=(",", ":"))
+        return to_text(self)
 
     def __str__(self) -> str:
         return self._text
@@ -141,8 +138,7 @@ class Quantize(Operation):
         else:
             named |= plans[0].stacked_fields(self.stacked_dims)
             for plan in plans[1:]:
-                own = plan.stacked_fields(self.stacked_dims)
-                named |= {field_operand(name, 1): field for name, field in own.items()}
+                named |= _second(plan, self.stacked_dims)
         if self.fusion:
             named |= self.fusion.fields(named)
         if self.is_of_delayed_layer:
@@ -181,31 +177,53 @@ class Dequantize(Operation):
         }
 
 
+@dataclass(frozen=True)
+class Factor:
+    """How a quantized operand of a product is stored."""
+
+    format: str  # The name of the scheme's format.
+    scheme: Scheme
+    dtype: str  # That of the values that were quantized.
+    axis: int
+    scale_layout: str = "compact"
+    stacked_dims: int = 0
+
+    def plan(self, shape: Shape) -> Plan:
+        return make_plan(self.scheme, shape, self.axis, self.scale_layout)
+
+
 @dataclass(frozen=True, eq=False)
 class Multiply(Operation):
-    """`x @ weights + bias`, for weights `[K, N]`, or `[E, K, N]` with `offsets`.
+    """`a @ b + bias`, for a quantized b of shape `[K, N]`, or `[E, K, N]` with `offsets`.
 
-    Its shape is E if there are offsets, then the shape of x, and then N.
+    Its shape is E if there are offsets, then the shape of a, and then N. A dense a is the operand
+    `x`, and a quantized one has the fields of a second result.
     """
 
-    scheme: Scheme
-    axis: int
-    scale_layout: str
-    dtype: str
+    a: Factor | str  # The dtype of a dense one.
+    b: Factor
     product: str
-    stacked_dims: int = 0
     given: Given = ()
     is_bias_stacked: bool = False  # Whether each expert has its own.
 
     outputs = ("product",)
 
+    @property
+    def dtype(self) -> str:
+        """That of the values of a."""
+        return self.a if isinstance(self.a, str) else self.a.dtype
+
     @cached_property
     def inputs(self) -> tuple[str, ...]:
-        return ("x", *self.scheme.field_names, *dict(self.given))
+        a = ["x"]
+        if isinstance(self.a, Factor):
+            a = [field_operand(name, 1) for name in self.a.scheme.field_names]
+        return (*a, *self.b.scheme.field_names, *dict(self.given))
 
     @cached_property
     def wide(self) -> tuple[str, ...]:
-        return ("x", "data", "scale", *["offset"] * self.scheme.has_offset, "product")
+        read_singly = ("global_scale", "second_global_scale", *dict(self.given))
+        return tuple(name for name in self.operands if name not in read_singly)
 
     @cached_property
     def has_offsets(self) -> bool:
@@ -217,17 +235,18 @@ class Multiply(Operation):
         return experts, math.prod(shape[self.has_offsets : -2]), shape[-2], shape[-1]
 
     def plans(self, shape: Shape) -> tuple[Plan, ...]:
-        weights = (*shape[: self.has_offsets], *shape[-2:])
-        return (make_plan(self.scheme, weights, self.axis, self.scale_layout),)
+        b = self.b.plan((*shape[: self.has_offsets], *shape[-2:]))
+        return (b,) if isinstance(self.a, str) else (b, self.a.plan(shape[self.has_offsets : -1]))
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
-        experts, x, rows = shape[: self.has_offsets], shape[self.has_offsets : -1], shape[-1]
+        experts, a, rows = shape[: self.has_offsets], shape[self.has_offsets : -1], shape[-1]
         shapes = {"offsets": experts, "bias": (*experts[: self.is_bias_stacked], rows)}
         return {
-            "x": Field(x, self.dtype),
-            **plans[0].stacked_fields(self.stacked_dims),
+            **(_second(plans[1], self.a.stacked_dims) if isinstance(self.a, Factor) else {}),
+            **plans[0].stacked_fields(self.b.stacked_dims),
             **{name: Field(shapes[name], str(dtype)) for name, dtype in self.given},
-            "product": Field((*x[:-1], rows), self.product),
+            "x": Field(a, self.dtype),
+            "product": Field((*a[:-1], rows), self.product),
         }
 
 
@@ -250,8 +269,8 @@ class Rotate(Operation):
     With no `restored` dtype, it gives the very values that such a format quantizes.
     """
 
-    hadamard: int
     dtype: str
+    hadamard: int
     restored: str | None = None
     is_inverse: bool = False
 
@@ -343,24 +362,11 @@ class UpdateScale(Operation):
         return self._given_fields | {"history": Field(shape, "float32")}
 
 
-_PARTS = Scheme, Fusion, FloatElement, IntElement, TableElement
-_KINDS = {kind.__name__: kind for kind in (*Operation.__subclasses__(), *_PARTS)}
+def _second(plan: Plan, stacked_dims: int) -> dict[str, Field]:
+    """The fields of an operation's second result, by the names of their operands."""
+    return {field_operand(name, 1): own for name, own in plan.stacked_fields(stacked_dims).items()}
 
 
-def _as_json(value: Any) -> dict[str, Any]:
-    """Defaults are left out, so that a text stays good when a field is added."""
-    members = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-    changed = {field.name: member for field, member in members if member != field.default}
-    return {"is": type(value).__name__, **changed}
-
-
-def _from_json(members: dict[str, Any]) -> Any:
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-    return _KINDS[members.pop("is")](**{key: frozen(value) for key, value in members.items()})
-
-
-@functools.lru_cache(maxsize=4096)
-def parse_operation(text: str) -> Operation:
-    return json.loads(text, object_hook=_from_json)
+_PARTS = Scheme, Fusion, Factor, FloatElement, IntElement, TableElement
+for _kind in (*Operation.__subclasses__(), *_PARTS):
+    has_text(_kind)

@@ -3,11 +3,13 @@
 import functools
 import math
 from itertools import zip_longest
-from typing import Any
+from typing import TypeVar
 
 from lowprec.core.dtypes import itemsize
 from lowprec.core.layout import Field, Plan, Shape, contiguous_strides, reach_of
 from lowprec.core.operations import Operation
+
+T = TypeVar("T")
 
 
 class Task:
@@ -52,7 +54,7 @@ class Slots:
         for place, (index, name) in enumerate(self.all):
             self.places[index][name] = place
 
-    def named(self, row: list[Any]) -> list[dict[str, Any]]:
+    def named(self, row: list[T]) -> list[dict[str, T]]:
         """Each task's operands, out of a whole row."""
         return [{name: row[place] for name, place in own.items()} for own in self.places]
 

@@ -41,7 +41,7 @@ def multiply(task: Task, operands: dict[str, Any]) -> None:
     _, tokens, length, rows = operation.sizes(task.shape)
     x, product = np.atleast_2d(operands["x"]), operands["product"].reshape(tokens, rows)
     dtype = np.dtype("float64" if operation.dtype == "float64" else "float32")
-    weights, order = Restorer(task.plans[0], operands), 1 if operation.axis == -2 else -1
+    weights, order = Restorer(task.plans[0], operands), 1 if operation.b.axis == -2 else -1
     row_block, length_block = weights.blocking[::order]
     along = _spans(length, length_block, _PANEL_ROW_BYTES // dtype.itemsize)
 

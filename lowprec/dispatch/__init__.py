@@ -1,41 +1,35 @@
 """The one way from operations to a backend: `prepare` gives a `Call`, for the caller to keep."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+from lowprec import registry
 from lowprec.core.layout import Shape
 from lowprec.core.operations import Operation
-from lowprec.core.tasks import Task
-from lowprec.dispatch.caching import prepared
+from lowprec.core.types import Array
 from lowprec.dispatch.call import Call, Request
 from lowprec.dispatch.direct import DirectCall
 from lowprec.interop import Framework
 
-__all__ = ["Call", "Request", "allocate", "prepare", "run"]
+__all__ = ["SIGNATURES", "Call", "DirectCall", "Request", "prepare", "prepared", "run"]
+
+T = TypeVar("T")
+SIGNATURES = 4096  # Beyond these, the least recently used is prepared again when it comes back.
+
+
+def prepared(function: Callable[..., T]) -> dict[bool, Callable[..., T]]:
+    """A function of sizes, by `framework.is_traced`: cached, unless those may be symbols."""
+    return {False: functools.lru_cache(SIGNATURES)(function), True: function}
 
 
 def prepare(
     framework: Framework, device: int, requests: Sequence[Request], indices: Sequence[int] = ()
 ) -> Call:
     """`indices` are the requests' places in the caller's lists, for errors to name."""
-    if framework.is_traced:
-        import lowprec.torch.bridge.operators as operators
-
-        return operators.TracedCall(requests)
-    if not framework.mutable:
-        from lowprec.jax.bridge.primitive import JaxCall
-
-        return JaxCall(requests)
+    if framework.is_traced or not framework.mutable:
+        return registry.bridge(framework.name).RecordedCall(requests)
     return DirectCall(framework, device, requests, indices)
-
-
-def allocate(framework: Framework, device: int, request: Request, like: Any) -> Sequence[Any]:
-    """The outputs of a request, unfilled. `like` is any array on the device."""
-    if framework.is_traced:
-        import lowprec.torch.bridge.operators as operators
-
-        return operators.TracedCall([request]).allocate(like)
-    return framework.allocator(Task(*request).outputs, device)()
 
 
 @prepared
@@ -44,7 +38,7 @@ def _call_for(framework: Framework, device: int, operation: Operation, shape: Sh
 
 
 def run(
-    framework: Framework, device: int, operation: Operation, shape: Shape, *inputs: Any
+    framework: Framework, device: int, operation: Operation, shape: Shape, *inputs: Array
 ) -> Sequence[Any]:
     """The outputs of one operation on contiguous arrays."""
-    return _call_for(framework, device, operation, shape).run(inputs)
+    return _call_for[framework.is_traced](framework, device, operation, shape).run(inputs)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from lowprec.core.layout import Shape
 from lowprec.core.operations import Operation
+from lowprec.core.types import Array
 
 
 class Request(NamedTuple):
-    """The arguments of a `Task`. While `torch.compile` traces, the operation is only its text."""
+    """The arguments of a `Task`."""
 
     operation: Operation
     shape: Shape
@@ -25,11 +26,11 @@ class Call(ABC):
     @abstractmethod
     def run(
         self,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any] | None = None,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array] | None = None,
         numbers: Sequence[int] = (),
     ) -> Sequence[Any]:
         """Fill the outputs, which are allocated if none are given, and return them."""
 
-    def check(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> None:  # noqa: B027
+    def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> None:  # noqa: B027
         """Raise now whatever `run` would refuse."""

@@ -1,26 +1,29 @@
 """Calls that hand a backend the arrays' own memory."""
 
 import functools
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import starmap
 from typing import Any
 
 from lowprec import cpu, kernels
 from lowprec.core.layout import HOST
 from lowprec.core.tasks import Task, slots_for
+from lowprec.core.types import Array
 from lowprec.dispatch.call import Call, Request
 from lowprec.dispatch.memory import MemoryCheck
-from lowprec.interop import Framework, is_compiling, untraced
+from lowprec.interop import Framework
 
 
 class DirectCall(Call):
+    """Runs on the NumPy backend or on lowprec's kernels, unless it is given cuBLAS's."""
+
     def __init__(
         self,
         framework: Framework,
         device: int,
         requests: Sequence[Request],
         indices: Sequence[int] = (),
+        launcher: kernels.Gemm | None = None,
     ) -> None:
         self._framework, self._device, self._indices = framework, device, indices
         self._tasks = tasks = list(starmap(Task, requests))
@@ -29,13 +32,15 @@ class DirectCall(Call):
         self._allocate = framework.allocator(
             [tasks[index].fields[name] for index, name in slots.outputs], device
         )
-        self.launcher = None if device == HOST else kernels.Launcher(tasks, slots, device)
+        self.launcher = (
+            launcher if launcher or device == HOST else kernels.Launcher(tasks, slots, device)
+        )
 
     @functools.cached_property
     def _memory(self) -> MemoryCheck:
         return MemoryCheck(self._framework, self._tasks, self._slots, self._indices)
 
-    def check(self, inputs: Sequence[Any], outputs: Sequence[Any] | None) -> None:
+    def check(self, inputs: Sequence[Array], outputs: Sequence[Array] | None) -> None:
         if outputs is None:
             self._memory.refuse_freed(inputs)
         else:
@@ -43,12 +48,10 @@ class DirectCall(Call):
 
     def run(
         self,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any] | None = None,
+        inputs: Sequence[Array],
+        outputs: Sequence[Array] | None = None,
         numbers: Sequence[int] = (),
-    ) -> Sequence[Any]:
-        if is_compiling():  # After a graph break. A graph cannot see writes through a pointer.
-            return untraced(self.run, inputs, outputs, numbers)
+    ) -> Sequence[Array]:
         framework = self._framework
         if outputs is not None:
             row: Any = self._memory.claim(inputs, outputs)
@@ -62,12 +65,5 @@ class DirectCall(Call):
             self.launcher.run(row, framework.stream(self._device), framework)
         else:
             row = [*map(framework.to_numpy, (*inputs, *outputs)), *numbers]
-            run = _hidden_from_dynamo() if "torch._dynamo" in sys.modules else cpu.run
-            run(self._tasks, self._slots.named(row), framework.host_matmul)
+            cpu.run(self._tasks, self._slots.named(row), framework.host_matmul)
         return outputs
-
-
-@functools.cache
-def _hidden_from_dynamo() -> Callable[..., None]:
-    """`torch.compile` rewrites any NumPy code it meets as PyTorch, whose arithmetic differs."""
-    return sys.modules["torch"].compiler.disable(lambda *arguments: cpu.run(*arguments))

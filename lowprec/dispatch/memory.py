@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from lowprec.core import dtypes
 from lowprec.core.layout import HOST, View, contiguous_strides, reach_of
 from lowprec.core.tasks import Slots, Task
+from lowprec.core.types import Array
 from lowprec.interop import Framework
 from lowprec.interop.numpy import array_at
 
@@ -32,7 +32,7 @@ class MemoryCheck:
                 refuse_shared_elements(_view(tasks[index], name))
         self._cleared: list[int] = []  # The addresses that last passed.
 
-    def claim(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[int]:
+    def claim(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[int]:
         """The addresses of them all, once it is safe to overwrite the caller's outputs."""
         addresses = list(map(self._framework.address, (*inputs, *outputs)))
         if addresses != self._cleared:  # A storage that shrinks also moves.
@@ -42,7 +42,7 @@ class MemoryCheck:
         self._framework.claim(outputs)
         return addresses
 
-    def refuse_freed(self, arrays: Sequence[Any]) -> None:
+    def refuse_freed(self, arrays: Sequence[Array]) -> None:
         if self._framework.addresses(arrays, self._bytes) is not None:
             return
         for place, (array, nbytes) in enumerate(zip(arrays, self._bytes, strict=False)):
@@ -109,7 +109,7 @@ def _reach_back(view: View) -> int:
 # The arrays below have real addresses, perhaps a GPU's. They are reasoned about and never read.
 
 
-def _walk(array: np.ndarray) -> tuple[Any, ...]:
+def _walk(array: np.ndarray) -> tuple[np.dtype, list[int]]:
     steps = zip(array.shape, array.strides, strict=True)
     return array.dtype, [step for size, step in steps if size > 1]
 

@@ -16,6 +16,7 @@ from lowprec.files.documents import blaming
 from lowprec.files.manifest import Record
 
 
+@interop.outside_graph
 def save(path: str | os.PathLike[str], arrays: Mapping[str, Array | QuantizedArray]) -> None:
     """Write quantized and plain arrays, of any framework and device, to one safetensors file.
 
@@ -68,6 +69,7 @@ def _field_of(name: str, array: Array) -> Field:
     return Field(tuple(shape), dtype)
 
 
+@interop.outside_graph
 def load(
     path: str | os.PathLike[str], *, framework: str = "numpy", device: object = None
 ) -> dict[str, Any]:

@@ -55,6 +55,9 @@ class Format:
 
     @property
     def _scheme(self) -> Scheme:
+        return _scheme_of(self)
+
+    def _declare(self) -> Scheme:
         raise TypeError("Format is a base class; use one such as lowprec.FP8() or Format.parse()")
 
     def _usual(self) -> "Format":
@@ -113,6 +116,11 @@ class Format:
         if not isinstance(name, str):
             raise TypeError(f"a format name must be a string such as 'mxfp4', not {name!r}")
         return _parse(name)
+
+
+@functools.lru_cache(maxsize=512)
+def _scheme_of(format: Format) -> Scheme:
+    return format._declare()
 
 
 @functools.lru_cache(maxsize=512)

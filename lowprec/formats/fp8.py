@@ -53,8 +53,7 @@ class FP8(Format):
         object.__setattr__(self, "epsilon", abs(float(self.epsilon)))
         self._check_rotation(self.block)
 
-    @property
-    def _scheme(self) -> Scheme:
+    def _declare(self) -> Scheme:
         return Scheme(
             ELEMENTS[self.element],
             self.block,

@@ -62,24 +62,23 @@ class Int(Format):
             )
         self._check_rotation(block_of_groups(self.group_size))
 
-    def _settings(self) -> tuple[Any, ...]:
+    def _arguments(self) -> tuple[Any, ...]:
         return self.group_size, self.symmetric, self.rule, self.scale_dtype, self.hadamard
 
     def _usual(self) -> "Int":
         if type(self) is Int and self.bits in (4, 8):
-            return (Int4 if self.bits == 4 else Int8)(*self._settings())
+            return (Int4 if self.bits == 4 else Int8)(*self._arguments())
         return self
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Int) or type(self._usual()) is not type(other._usual()):
             return NotImplemented
-        return (self.bits, self._settings()) == (other.bits, other._settings())
+        return (self.bits, self._arguments()) == (other.bits, other._arguments())
 
     def __hash__(self) -> int:
         return hash((self.bits, self.group_size, self.rule, self.scale_dtype))
 
-    @property
-    def _scheme(self) -> Scheme:
+    def _declare(self) -> Scheme:
         return Scheme(
             IntElement(self.bits),
             block_of_groups(self.group_size),

@@ -46,8 +46,7 @@ class _MX(Format):
     def _element(self) -> Element:
         return ELEMENTS[self.element]
 
-    @property
-    def _scheme(self) -> Scheme:
+    def _declare(self) -> Scheme:
         element = self._element
         carry, run = _CARRIES[self.rule](element), self.hadamard or 0
         return Scheme(element, (1, 32), "mx", "float8_e8m0fnu", exponent_carry=carry, hadamard=run)

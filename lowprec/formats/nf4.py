@@ -31,8 +31,7 @@ class NF4(Format):
         object.__setattr__(self, "group_size", read_group_size(self.group_size, ("row",)))
         self._check_rotation(block_of_groups(self.group_size))
 
-    @property
-    def _scheme(self) -> Scheme:
+    def _declare(self) -> Scheme:
         block = block_of_groups(self.group_size)
         return Scheme(TableElement(_LEVELS), block, "standard", hadamard=self.hadamard or 0)
 

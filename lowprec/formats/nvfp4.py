@@ -26,8 +26,7 @@ class NVFP4(Format):
         object.__setattr__(self, "block", block)
         self._check_rotation(self.block)
 
-    @property
-    def _scheme(self) -> Scheme:
+    def _declare(self) -> Scheme:
         return Scheme(
             E2M1,
             self.block,

@@ -2,26 +2,28 @@
 
 import importlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from lowprec.core.layout import HOST
+from lowprec.core.types import Array
 from lowprec.interop import dlpack
-from lowprec.interop.base import Framework, device_label
+from lowprec.interop.base import Framework, WrappedArray, device_label
+from lowprec.interop.boundary import in_graph, outside_graph
 
 __all__ = [
     "Framework",
+    "WrappedArray",
     "adopt",
     "common_framework",
     "convert",
     "device_label",
     "framework_named",
-    "is_compiling",
+    "in_graph",
     "is_device",
-    "leaves_graph",
-    "untraced",
+    "outside_graph",
 ]
 
 _NAMES = ("numpy", "cupy", "torch", "jax")
@@ -36,33 +38,8 @@ def framework_named(name: str) -> Framework:
     return importlib.import_module(f"lowprec.interop.{name}").FRAMEWORK
 
 
-def is_compiling() -> bool:
-    """Whether `torch.compile` is following this Python. Asking must not import PyTorch."""
-    return False
-
-
-is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]  # Followed instead.
-
-
-def leaves_graph(array: Any) -> bool:
-    """While compiling: whether it is no tensor, so that work on it must run eagerly."""
-    import torch
-
-    return not isinstance(array, torch.Tensor)
-
-
-def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
-    import lowprec.torch.bridge.dynamo as dynamo
-
-    return dynamo.untraced(function, *arguments)
-
-
-def adopt(array: Any, argument: str = "x") -> tuple[Framework, Any]:
+def adopt(array: object, argument: str = "x") -> tuple[Framework, Any]:
     """An array's framework, and the array as that framework's own. Nothing is copied."""
-    if is_compiling():
-        import lowprec.interop.torch as adapter
-
-        return untraced(adopt, array, argument) if leaves_graph(array) else (adapter.TRACED, array)
     known = _BY_TYPE.get(type(array))
     if known is not None:
         return known.current(), array
@@ -88,28 +65,22 @@ def adopt(array: Any, argument: str = "x") -> tuple[Framework, Any]:
     )
 
 
-def common_framework(arrays: Sequence[Any]) -> Framework | None:
+def common_framework(arrays: Sequence[object]) -> Framework | None:
     """The framework of them all, if a look at their types shows that none needs adopting."""
-    known = set() if is_compiling() else set(map(_BY_TYPE.get, set(map(type, arrays))))
+    known = set(map(_BY_TYPE.get, set(map(type, arrays))))
     framework = known.pop() if len(known) == 1 else None
     return framework and framework.current()
 
 
-def convert(array: Any, framework: str, device: Any = None) -> Any:
+def convert(array: Array, framework: str, device: object = None) -> Any:
     """The array in another framework or on another device; shared where the device stays."""
-    if is_compiling():
-        import torch
-
-        if framework == "torch" and not leaves_graph(array):
-            return array if device is None else array.to(torch.device(device))
-        return untraced(convert, array, framework, device)
     source, array = adopt(array)
     target = framework_named(framework)
     here = source.describe(array).device
     there = target.default_device(here) if device is None else _read_device(device)
     target.check_device(there)
-    if there == here and target.name == source.name:
-        return array
+    if target.name == source.name:
+        return array if there == here else source.move(array, there)
     if there == here != HOST and 0 not in array.shape:  # Importers differ on null pointers.
         with source.selecting(here), target.selecting(here):
             return target.from_dlpack(source.exportable(array))
@@ -117,7 +88,7 @@ def convert(array: Any, framework: str, device: Any = None) -> Any:
     return target.from_numpy(source.share(array) if shares else source.to_numpy(array), there)
 
 
-def is_device(value: Any) -> bool:
+def is_device(value: object) -> bool:
     """Whether it is meant as a device, and not as the name of a framework."""
     if isinstance(value, str):
         return value.lower().startswith(_DEVICE_PREFIXES)

@@ -4,28 +4,40 @@ import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
 from lowprec.core.layout import HOST, Field, View
+from lowprec.core.tasks import Task
+from lowprec.core.types import Array, ArrayT
+from lowprec.kernels import Cublas
 
 
 def device_label(device: int) -> str:
     return "cpu" if device == HOST else f"cuda:{device}"
 
 
-class Framework(ABC):
+class WrappedArray(TypeError):
+    """Refuses an array that only holds others, such as a tensor that is sharded among ranks."""
+
+    def __init__(self, array: object, framework: str) -> None:
+        kind = type(array).__name__
+        super().__init__(f"a {kind} has no memory of its own; pass the plain tensor in it")
+        self.framework = framework
+
+
+class Framework(ABC, Generic[ArrayT]):
     """The caller's framework allocates every array, and its current stream runs every kernel."""
 
     name: str
     namespace: Any  # The module that has its `where` and the like.
     mutable = True  # Whether its arrays can be written to.
     has_quick_product = False  # Whether its own product on a GPU is there to be relied on.
-    is_traced = False  # Whether PyTorch is recording calls, whose sizes may then be symbols.
+    is_traced = False  # Whether calls are being recorded, and their sizes may then be symbols.
 
     @abstractmethod
-    def adapter_for(self, array: Any) -> "Framework | None":
+    def adapter_for(self, array: object) -> "Framework | None":
         """None for another framework's array; raises for a kind of its own that cannot be used."""
 
     def current(self) -> "Framework":
@@ -33,33 +45,35 @@ class Framework(ABC):
         return self
 
     @abstractmethod
-    def describe(self, array: Any) -> View: ...
+    def describe(self, array: ArrayT) -> View: ...
 
-    def describe_all(self, arrays: Sequence[Any]) -> Sequence[tuple]:
+    def describe_all(self, arrays: Sequence[ArrayT]) -> Sequence[tuple]:
         """Tuples that equal the arrays' views."""
         return [self.describe(array) for array in arrays]
 
     @abstractmethod
-    def contiguous(self, array: Any) -> Any: ...
+    def contiguous(self, array: ArrayT) -> ArrayT: ...
 
     @abstractmethod
-    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any: ...
+    def concatenate(self, arrays: Sequence[ArrayT], axis: int) -> ArrayT: ...
 
-    def copy(self, array: Any) -> Any:
+    def copy(self, array: ArrayT) -> ArrayT:
         return self.concatenate([array.reshape(-1)], 0).reshape(array.shape)
 
-    def astype(self, array: Any, dtype: str) -> Any:
+    def astype(self, array: Any, dtype: str) -> ArrayT:
         """The array itself, if it is of that dtype."""
         return array.astype(dtype, copy=False)
 
-    def arange(self, count: int, like: Any) -> Any:
+    def arange(self, count: int, like: ArrayT) -> ArrayT:
         return self.namespace.arange(count)
 
-    def product(self, a: Any, b: Any, bias: Any = None, out: Any = None) -> Any:
+    def product(
+        self, a: Any, b: Any, bias: ArrayT | None = None, out: ArrayT | None = None
+    ) -> ArrayT:
         """`a @ b + bias` for matrices of one dtype, summed in float32 or more. It may use `out`."""
         return a @ b if bias is None else a @ b + bias
 
-    def cholesky(self, matrix: Any) -> Any:
+    def cholesky(self, matrix: ArrayT) -> ArrayT | None:
         """The lower factor. Unless the matrix is positive definite, None or one that holds NaN."""
         linalg = self.namespace.linalg
         try:
@@ -67,51 +81,62 @@ class Framework(ABC):
         except getattr(linalg, "LinAlgError", np.linalg.LinAlgError):
             return None
 
-    def backed(self, array: Any) -> Any:
+    def backed(self, array: ArrayT) -> ArrayT:
         """The array, once its memory is known to be there."""
         return array
 
-    def detached(self, array: Any) -> Any:
+    def detached(self, array: ArrayT) -> ArrayT:
         """The same values, as no view to automatic differentiation."""
         return array
 
-    def take(self, array: Any, key: Any) -> Any:
+    def take(self, array: ArrayT, key: object) -> ArrayT:
         return array[key]
 
-    def reshape(self, array: Any, shape: Sequence[int]) -> Any:
+    def reshape(self, array: ArrayT, shape: Sequence[int]) -> ArrayT:
         return array.reshape(shape)
 
-    def repeat(self, vector: Any, times: int) -> Any:
+    def repeat(self, vector: Any, times: int) -> ArrayT:
         """Each entry that many times in a row."""
         return vector.repeat(times)
 
     @abstractmethod
-    def reinterpret(self, array: Any, dtype: str) -> Any:
+    def reinterpret(self, array: ArrayT, dtype: str) -> ArrayT:
         """A view of one-byte values as another one-byte dtype; TypeError if there is none such."""
 
     @abstractmethod
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: ArrayT) -> np.ndarray:
         """A view of a host array, for use within this call, or a copy of a GPU array."""
 
-    def share(self, array: Any) -> np.ndarray:
+    def share(self, array: ArrayT) -> np.ndarray:
         """The same, to be kept: the framework may then not free the memory under it."""
         return self.to_numpy(array)
 
     @abstractmethod
-    def from_numpy(self, array: np.ndarray, device: int) -> Any: ...
+    def from_numpy(self, array: np.ndarray, device: int) -> ArrayT: ...
 
     @abstractmethod
-    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]: ...
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[ArrayT]]: ...
 
-    def new_state(self, array: np.ndarray, device: int) -> Any:
+    def allocate(self, fields: Sequence[Field], like: ArrayT) -> list[ArrayT]:
+        """The same just once, on an array's device. Sizes may be symbolic."""
+        return self.allocator(fields, self.describe(like).device)()
+
+    def zeros(self, field: Field, like: ArrayT) -> ArrayT:
+        return self.namespace.zeros_like(*self.allocate([field], like))
+
+    def move(self, array: ArrayT, device: int) -> ArrayT:
+        """A copy on another device."""
+        return self.from_numpy(self.to_numpy(array), device)
+
+    def new_state(self, array: np.ndarray, device: int) -> ArrayT:
         """An array that later calls, in whatever mode, may change in place."""
         return self.from_numpy(array, device)
 
-    def from_dlpack(self, producer: Any) -> Any:
+    def from_dlpack(self, producer: object) -> ArrayT:
         """A view of another framework's GPU array."""
         raise NotImplementedError
 
-    def exportable(self, array: Any) -> Any:
+    def exportable(self, array: ArrayT) -> ArrayT:
         """The array in a form that DLPack can hand over."""
         return array
 
@@ -123,14 +148,16 @@ class Framework(ABC):
         """Where an array that is now on `device` goes when it moves to this framework."""
         return device
 
-    def check_device(self, device: int) -> None:  # noqa: B027
+    def check_device(self, device: int) -> None:
         """Raise if this framework cannot hold arrays there."""
 
-    def is_followed(self, *arrays: Any) -> bool:
+    def is_followed(self, *arrays: ArrayT | None) -> bool:
         """Whether a gradient or a tracer must see what is made of these. Any may be None."""
         return False
 
-    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
+    def straight_through(
+        self, function: Callable[[Any], ArrayT], x: ArrayT, out: ArrayT | None
+    ) -> ArrayT:
         """`function(out)`, a function of x that fills any `out`, with the identity as gradient."""
         return function(out)
 
@@ -138,14 +165,14 @@ class Framework(ABC):
 
     address: Callable[[Any], int]
 
-    def addresses(self, arrays: Sequence[Any], needed: Sequence[int]) -> list[int] | None:
+    def addresses(self, arrays: Sequence[ArrayT], needed: Sequence[int]) -> list[int] | None:
         """None if one has fewer bytes than it needs, since its memory was freed or shrunk."""
         return list(map(self.address, arrays))
 
-    def claim(self, arrays: Sequence[Any]) -> None:  # noqa: B027
+    def claim(self, arrays: Sequence[ArrayT]) -> None:
         """Announce that the caller's arrays will be overwritten; raise if they cannot be."""
 
-    def scratch(self, nbytes: int, device: int) -> tuple[int, Any]:
+    def scratch(self, nbytes: int, device: int) -> tuple[int, object]:
         (array,) = _scratch_allocator(self, nbytes, device)()
         return self.address(array), array
 
@@ -153,17 +180,25 @@ class Framework(ABC):
         """On the threads that its other work uses. Two pools would spin in each other's way."""
         return a @ b
 
-    def write(self, array: Any, index: Any, values: Any) -> None:
+    def write(self, array: Any, index: object, values: ArrayT) -> None:
         """`values` are this framework's."""
         array[index] = values
 
-    def assign(self, array: Any, values: np.ndarray) -> None:
+    def assign(self, array: ArrayT, values: np.ndarray) -> None:
         raise NotImplementedError
 
     def stream(self, device: int) -> int:
         raise NotImplementedError
 
+    def cublas(self, device: int) -> Cublas | None:
+        """None unless the framework has loaded cuBLAS, and the device is an NVIDIA GPU."""
+        return None
+
+    def scaled_product(self, task: Task) -> Callable[[Sequence[ArrayT]], Sequence[ArrayT]]:
+        """Its own call of cuBLAS, for a `Multiply` of two results in the GEMM layout."""
+        raise NotImplementedError
+
 
 @functools.lru_cache
-def _scratch_allocator(framework: Framework, nbytes: int, device: int) -> Callable[[], list[Any]]:
+def _scratch_allocator(framework: Framework, nbytes: int, device: int) -> Callable[[], list[Array]]:
     return framework.allocator([Field((nbytes,), "uint8")], device)

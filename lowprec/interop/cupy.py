@@ -2,7 +2,8 @@
 
 import importlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,83 +13,84 @@ from lowprec.interop.base import Framework
 from lowprec.interop.numpy import dtype_name
 
 cupy = kernels.import_cupy()
+CuPyArray: TypeAlias = Any  # CuPy ships no types.
 
 
-def _as_bits(array: Any) -> Any:
+def _as_bits(array: CuPyArray) -> CuPyArray:
     """CuPy's kernels for bfloat16 need CUDA's headers, which copying it should not."""
     return array.view(np.uint16) if dtype_name(array.dtype) == "bfloat16" else array
 
 
-class CuPy(Framework):
+class CuPy(Framework[CuPyArray]):
     name = "cupy"
     namespace = cupy
 
     def __init__(self) -> None:
         self._captured_scratch: list[Any] = []
 
-    def adapter_for(self, array: Any) -> Framework | None:
+    def adapter_for(self, array: object) -> Framework | None:
         return self if isinstance(array, cupy.ndarray) else None
 
-    def describe(self, array: Any) -> View:
+    def describe(self, array: CuPyArray) -> View:
         size = array.itemsize
         strides = tuple([stride // size for stride in array.strides])
         return View(dtype_name(array.dtype), array.shape, strides, array.data.device_id)
 
-    def contiguous(self, array: Any) -> Any:
+    def contiguous(self, array: CuPyArray) -> CuPyArray:
         if array.flags.c_contiguous:
             return array
         with array.device:
             return _as_bits(array).copy(order="C").view(array.dtype)
 
-    def astype(self, array: Any, dtype: str) -> Any:
+    def astype(self, array: CuPyArray, dtype: str) -> CuPyArray:
         if dtype_name(array.dtype) == dtype:
             return array
         with array.device:
             return array.astype(np.dtype(dtype))
 
-    def product(self, a: Any, b: Any, bias: Any = None, out: Any = None) -> Any:
+    def product(self, a: CuPyArray, b: CuPyArray, bias: Any = None, out: Any = None) -> CuPyArray:
         """CuPy has no product in bfloat16."""
         if dtype_name(a.dtype) != "bfloat16":
             return super().product(a, b, bias)
         wide = [None if each is None else self.astype(each, "float32") for each in (a, b, bias)]
         return self.astype(super().product(*wide), "bfloat16")
 
-    def cholesky(self, matrix: Any) -> Any:
+    def cholesky(self, matrix: CuPyArray) -> CuPyArray:
         with importlib.import_module("cupyx").errstate(linalg="raise"):  # Or a failure is silent.
             return super().cholesky(matrix)
 
-    def write(self, array: Any, index: Any, values: Any) -> None:
+    def write(self, array: CuPyArray, index: Any, values: CuPyArray) -> None:
         with array.device:
             _as_bits(array)[index] = _as_bits(values)
 
-    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
+    def concatenate(self, arrays: Sequence[CuPyArray], axis: int) -> CuPyArray:
         with arrays[0].device:
             return self.contiguous(cupy.concatenate(arrays, axis))
 
-    def repeat(self, vector: Any, times: int) -> Any:
+    def repeat(self, vector: CuPyArray, times: int) -> CuPyArray:
         with vector.device:
             return vector.repeat(times)
 
-    def reinterpret(self, array: Any, dtype: str) -> Any:
+    def reinterpret(self, array: CuPyArray, dtype: str) -> CuPyArray:
         if dtype not in ("int8", "uint8"):
             raise TypeError(f"CuPy has no dtype {dtype}")
         return array.view(dtype)
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: CuPyArray) -> np.ndarray:
         with array.device:
             return array.get()
 
-    def from_numpy(self, array: np.ndarray, device: int) -> Any:
+    def from_numpy(self, array: np.ndarray, device: int) -> CuPyArray:
         (result,) = self.allocator([Field(array.shape, array.dtype.name)], device)()
         self.assign(result, array)
         return result
 
-    def from_dlpack(self, producer: Any) -> Any:
+    def from_dlpack(self, producer: Any) -> CuPyArray:
         # The producer orders its work before the current stream of its own device.
         with self.selecting(int(producer.__dlpack_device__()[1])):
             return cupy.from_dlpack(producer)
 
-    def selecting(self, device: int) -> Any:
+    def selecting(self, device: int) -> AbstractContextManager:
         return cupy.cuda.Device(device)
 
     def default_device(self, device: int) -> int:
@@ -98,7 +100,7 @@ class CuPy(Framework):
         if device == HOST:
             raise ValueError("CuPy arrays cannot be on the cpu; use numpy, torch or jax")
 
-    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[CuPyArray]]:
         wanted = [(shape, np.dtype(dtype)) for shape, dtype in fields]
 
         def allocate() -> list[Any]:
@@ -109,12 +111,12 @@ class CuPy(Framework):
 
         return allocate
 
-    def assign(self, array: Any, values: np.ndarray) -> None:
+    def assign(self, array: CuPyArray, values: np.ndarray) -> None:
         with array.device:
             array.set(np.asarray(values, array.dtype, order="C"))
 
     @staticmethod
-    def address(array: Any) -> int:
+    def address(array: CuPyArray) -> int:
         return array.data.ptr
 
     def stream(self, device: int) -> int:

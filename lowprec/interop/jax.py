@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import PartitionSpec
 
-from lowprec import kernels
+from lowprec import kernels, registry
 from lowprec.core.layout import HOST, Field, View, contiguous_strides
 from lowprec.interop import dlpack
 from lowprec.interop.base import Framework, device_label
@@ -20,7 +20,7 @@ _GPU_ALIGNMENT = 16  # XLA runs no program on an argument that is less aligned.
 
 
 @functools.cache
-def _ordinal(device: Any) -> int:
+def _ordinal(device: jax.Device) -> int:
     if device.platform == "cpu":
         return HOST
     if "cuda" not in device.client.platform_version.lower():
@@ -28,7 +28,7 @@ def _ordinal(device: Any) -> int:
     return device.local_hardware_id
 
 
-def _jax_device(ordinal: int) -> Any:
+def _jax_device(ordinal: int) -> jax.Device:
     devices = jax.local_devices(backend="cpu" if ordinal == HOST else None)
     for device in devices:
         if _ordinal(device) == ordinal:
@@ -36,14 +36,14 @@ def _jax_device(ordinal: int) -> Any:
     raise ValueError(f"JAX has no device {device_label(ordinal)}; its devices are {devices}")
 
 
-def _home(array: Any) -> Any:
+def _home(array: jax.Array) -> jax.Device:
     """The first device of an array. A tracer has none yet, and is taken to be on the default."""
     if isinstance(array, Tracer):
         return jax.local_devices()[0]
     return min(array.sharding.addressable_devices, key=lambda device: device.id)
 
 
-def _concrete(array: Any) -> Any:
+def _concrete(array: jax.Array) -> jax.Array:
     if isinstance(array, Tracer):
         raise TypeError(
             "a traced JAX array has no values to read. Inside jit, vmap or scan, keep every array "
@@ -61,7 +61,7 @@ def check_width(dtype: Any, what: str) -> None:
         )
 
 
-def gathered(array: Any, dims: Sequence[int] | None = None) -> Any:
+def gathered(array: jax.Array, dims: Sequence[int] | None = None) -> jax.Array:
     """Without explicit sharding, along which no loop can run, in these dimensions or in all."""
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
@@ -70,7 +70,7 @@ def gathered(array: Any, dims: Sequence[int] | None = None) -> Any:
     return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*spec)))
 
 
-def _gathering(function: Callable[..., Any], *arrays: Any) -> Any:
+def _gathering(function: Callable[..., Any], *arrays: Any) -> jax.Array:
     """Gather first if JAX finds no explicit sharding for the result, as a caller can name none."""
     try:
         return function(*arrays)
@@ -80,24 +80,24 @@ def _gathering(function: Callable[..., Any], *arrays: Any) -> Any:
     return function(*map(gathered, arrays))
 
 
-def as_bits(array: Any) -> Any:
+def as_bits(array: jax.Array) -> jax.Array:
     """Floats as unsigned integers of their width, whose subnormals XLA cannot flush."""
     return jax.lax.bitcast_convert_type(array, np.dtype(f"uint{8 * array.dtype.itemsize}"))
 
 
-def varying_along(array: Any, axes: frozenset[Any]) -> Any:
+def varying_along(array: jax.Array, axes: frozenset[Any]) -> jax.Array:
     """Inside `shard_map`, marked as differing from device to device along these axes too."""
     gained = axes - jax.typeof(array).manual_axis_type.varying
     return jax.lax.pcast(array, tuple(gained), to="varying") if gained else array
 
 
 @jax.jit
-def _draw_state(key: Any) -> Any:
+def _draw_state(key: Any) -> jax.Array:
     return jnp.pad(jax.random.bits(key, (2,), np.uint32), (0, 2))
 
 
 @jax.custom_jvp
-def _with_gradient_of(x: Any, y: Any) -> Any:
+def _with_gradient_of(x: jax.Array, y: jax.Array) -> jax.Array:
     """Exactly y, which `x + stop_gradient(y - x)` is not."""
     return y
 
@@ -107,38 +107,37 @@ def _pass_tangent(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[
     return _with_gradient_of(*primals), tangents[0]
 
 
-class Jax(Framework):
+class Jax(Framework[jax.Array]):
     name = "jax"
     namespace = jnp
     mutable = False
     has_quick_product = True
 
-    def adapter_for(self, array: Any) -> Framework | None:
-        import lowprec.jax  # noqa: F401  (from the first JAX array on, results are pytrees)
-
+    def adapter_for(self, array: object) -> Framework | None:
+        registry.bridge("jax")  # From the first JAX array on, results are pytrees.
         return self if isinstance(array, jax.Array | Tracer) else None
 
-    def describe(self, array: Any) -> View:
+    def describe(self, array: jax.Array) -> View:
         strides = contiguous_strides(array.shape)  # As XLA hands every buffer over.
         return View(dtype_name(array.dtype), array.shape, strides, _ordinal(_home(array)))
 
-    def contiguous(self, array: Any) -> Any:
+    def contiguous(self, array: jax.Array) -> jax.Array:
         return array
 
-    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
+    def concatenate(self, arrays: Sequence[jax.Array], axis: int) -> jax.Array:
         return _gathering(lambda *arrays: jnp.concatenate(arrays, axis), *arrays)
 
-    def take(self, array: Any, key: Any) -> Any:
+    def take(self, array: jax.Array, key: Any) -> jax.Array:
         return _gathering(lambda array: array[key], array)
 
-    def reshape(self, array: Any, shape: Sequence[int]) -> Any:
+    def reshape(self, array: jax.Array, shape: Sequence[int]) -> jax.Array:
         return _gathering(lambda array: array.reshape(shape), array)
 
-    def astype(self, array: Any, dtype: str) -> Any:
+    def astype(self, array: jax.Array, dtype: str) -> jax.Array:
         check_width(np.dtype(dtype), "the result's dtype")
         return array.astype(dtype)
 
-    def product(self, a: Any, b: Any, bias: Any = None, out: Any = None) -> Any:
+    def product(self, a: jax.Array, b: jax.Array, bias: Any = None, out: Any = None) -> jax.Array:
         matmul = functools.partial(jnp.matmul, precision="highest")
         if bias is None:
             return _gathering(matmul, a, b)
@@ -149,18 +148,18 @@ class Jax(Framework):
     def is_followed(self, *arrays: Any) -> bool:
         return any(isinstance(array, Tracer) for array in arrays)
 
-    def reinterpret(self, array: Any, dtype: str) -> Any:
+    def reinterpret(self, array: jax.Array, dtype: str) -> jax.Array:
         if not hasattr(jnp, dtype):
             raise TypeError(f"JAX has no dtype {dtype}")
         return array if dtype_name(array.dtype) == dtype else array.view(getattr(jnp, dtype))
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: jax.Array) -> np.ndarray:
         return np.asarray(_concrete(array))
 
-    def from_numpy(self, array: np.ndarray, device: int) -> Any:
+    def from_numpy(self, array: np.ndarray, device: int) -> jax.Array:
         return jax.device_put(array, _jax_device(device), may_alias=True)
 
-    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[jax.Array]]:
         def allocate() -> list[Any]:
             # Work on an array that is not committed to its device moves to the default one.
             place = _jax_device(device)
@@ -169,21 +168,21 @@ class Jax(Framework):
 
         return allocate
 
-    def from_dlpack(self, producer: Any) -> Any:
+    def from_dlpack(self, producer: Any) -> jax.Array:
         if dlpack.address(producer) % _GPU_ALIGNMENT:
             view = kernels.import_cupy().from_dlpack(producer)
             with view.device:
                 producer = view.copy()
         return jax.dlpack.from_dlpack(producer)
 
-    def exportable(self, array: Any) -> Any:
+    def exportable(self, array: jax.Array) -> jax.Array:
         is_whole = len(_concrete(array).devices()) == 1
         return array if is_whole else jax.device_put(array, _home(array))
 
     def check_device(self, device: int) -> None:
         _jax_device(device)
 
-    def draw_from(self, key: Any) -> Any:
+    def draw_from(self, key: Any) -> jax.Array:
         """Four 32-bit words: a 64-bit seed drawn from the key, then a count of zero calls."""
         if isinstance(key, jax.Array):
             is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
@@ -192,7 +191,7 @@ class Jax(Framework):
         given = jax.typeof(key) if isinstance(key, jax.Array) else repr(key)
         raise TypeError(f"seed is {given}; it must be one key, such as jax.random.key(0)")
 
-    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
+    def straight_through(self, function: Callable[[Any], Any], x: jax.Array, out: Any) -> jax.Array:
         y = function(out)
         # A tangent must have its value's type, which includes how it is spread over devices.
         x_type, y_type = jax.typeof(x), jax.typeof(y)

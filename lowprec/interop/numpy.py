@@ -31,32 +31,32 @@ def array_at(address: int, view: View, owner: Any = None) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
-class NumPy(Framework):
+class NumPy(Framework[np.ndarray]):
     name = "numpy"
     namespace = np
 
-    def adapter_for(self, array: Any) -> Framework | None:
+    def adapter_for(self, array: object) -> Framework | None:
         return self if isinstance(array, np.ndarray) else None
 
-    def describe(self, array: Any) -> View:
+    def describe(self, array: np.ndarray) -> View:
         strides = tuple([stride // (array.itemsize or 1) for stride in array.strides])
         return View(dtype_name(array.dtype), array.shape, strides, HOST)
 
-    def contiguous(self, array: Any) -> Any:
+    def contiguous(self, array: np.ndarray) -> np.ndarray:
         return np.asarray(array, array.dtype.name, order="C")
 
-    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
+    def concatenate(self, arrays: Sequence[np.ndarray], axis: int) -> np.ndarray:
         return self.contiguous(np.concatenate(arrays, axis))
 
-    def reinterpret(self, array: Any, dtype: str) -> Any:
+    def reinterpret(self, array: np.ndarray, dtype: str) -> np.ndarray:
         if dtype not in np.sctypeDict:
             raise TypeError(f"NumPy has no dtype {dtype}")
         return array.view(dtype)
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: np.ndarray) -> np.ndarray:
         return array
 
-    def from_numpy(self, array: np.ndarray, device: int) -> Any:
+    def from_numpy(self, array: np.ndarray, device: int) -> np.ndarray:
         return array
 
     def default_device(self, device: int) -> int:
@@ -68,18 +68,18 @@ class NumPy(Framework):
                 f"NumPy arrays cannot be on {device_label(device)}; use cupy, torch or jax"
             )
 
-    def claim(self, arrays: Sequence[Any]) -> None:
+    def claim(self, arrays: Sequence[np.ndarray]) -> None:
         if not all(array.flags.writeable for array in arrays):
             raise ValueError("out is read-only; pass writable arrays")
 
     @staticmethod
-    def address(array: Any) -> int:
+    def address(array: np.ndarray) -> int:
         return array.ctypes.data
 
-    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[np.ndarray]]:
         return lambda: [np.empty(*field) for field in fields]
 
-    def assign(self, array: Any, values: np.ndarray) -> None:
+    def assign(self, array: np.ndarray, values: np.ndarray) -> None:
         array[...] = values
 
 

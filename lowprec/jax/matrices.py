@@ -16,8 +16,8 @@ from lowprec.arrays.quantized import QuantizedArray
 from lowprec.formats import Format
 from lowprec.formats.base import span_of
 from lowprec.interop.jax import FRAMEWORK
-from lowprec.jax.bridge.primitive import JaxCall
-from lowprec.ops.quantizing import plan_cast
+from lowprec.jax.bridge.primitive import RecordedCall
+from lowprec.ops.casts import plan_cast
 
 Dims = tuple[int, ...]
 _NOISE = (("draw", None), ("tensor_index", None))
@@ -74,7 +74,7 @@ class MatrixCast:
             return self._ungrouped(ops.fake_quantize(x, format, axis=self.axis, batch_dims=dims))
         view, axes = FRAMEWORK.describe(x), (self.axis,)
         cast = plan_cast(FRAMEWORK, view, format, axes, "compact", _NOISE, view, dims)
-        call = JaxCall([cast.request], is_noise_local=True)
+        call = RecordedCall([cast.request], is_noise_local=True)
         return self._ungrouped(call.run([x, FRAMEWORK.draw_from(key)], numbers=[0])[0])
 
     def quantize(self, x: Array) -> QuantizedArray:

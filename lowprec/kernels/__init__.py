@@ -4,10 +4,13 @@ from lowprec.kernels.planning.products import is_quicker_packed
 from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.runtime.availability import device_name, import_cupy, why_unavailable
 from lowprec.kernels.runtime.compiler import gpu_of
+from lowprec.kernels.runtime.cublas import Cublas, Gemm
 from lowprec.kernels.runtime.launcher import Launcher, is_capturing
 from lowprec.kernels.runtime.mirror import Mirror
 
 __all__ = [
+    "Cublas",
+    "Gemm",
     "Launcher",
     "Mirror",
     "device_name",

@@ -1,20 +1,16 @@
-"""The public functions. Each checks its arguments, and runs a call that was prepared for them."""
+"""The public functions.
 
-from lowprec.ops.api import (
-    FormatLike,
-    amax,
-    dequantize,
-    empty,
-    fake_quantize,
-    gptq,
-    matmul,
-    quantize,
-    quantize_both,
-    quantize_many,
-)
+Each describes its arrays, looks up the call that was prepared for that signature, and runs it.
+Everything is checked before anything runs, so that a refused call changes nothing.
+"""
+
+from lowprec.ops.feedback import gptq
+from lowprec.ops.many import quantize_many
+from lowprec.ops.products import matmul
+from lowprec.ops.quantizing import empty, fake_quantize, quantize, quantize_both
+from lowprec.ops.values import amax, dequantize
 
 __all__ = [
-    "FormatLike",
     "amax",
     "dequantize",
     "empty",

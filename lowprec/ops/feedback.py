@@ -15,18 +15,37 @@ from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core import dtypes
 from lowprec.core.layout import round_up
 from lowprec.core.operations import RoundWithFeedback
-from lowprec.formats import as_format
+from lowprec.core.types import Array, ArrayT
+from lowprec.formats import Format, as_format
 from lowprec.formats.base import unrotated
-from lowprec.interop import Framework
-from lowprec.ops import engine, operands
-from lowprec.ops.engine import Options
+from lowprec.interop import Framework, outside_graph
+from lowprec.ops import operands, values
+from lowprec.ops.quantizing import quantize
 
 _RETRIED_DAMPINGS = (1e-6, 1e-4, 1e-2, 1e-1, 1.0)
 
 
-def gptq(w: Any, format: Any, hessian: Any, damping: Any, amax: Any) -> QuantizedArray:
-    if interop.is_compiling():
-        return interop.untraced(gptq, w, format, hessian, damping, amax)
+@outside_graph
+def gptq(
+    w: ArrayT,
+    format: Format | str,
+    hessian: Array,
+    *,
+    damping: float = 0.01,
+    amax: float | Array | None = None,
+) -> QuantizedArray[ArrayT]:
+    """Quantize a weight so that `x @ w.T` changes least, by feeding each column's error forward.
+
+    The result is an ordinary one along axis -1. This cannot be traced, and waits for the device.
+
+    Args:
+        w: A matrix `[N, K]`.
+        format: A format or a name.
+        hessian: `x.T @ x` at any scale, `[K, K]`, in the framework of w and on its device.
+        damping: The part of its mean diagonal to add to the diagonal. It is raised if the Hessian
+            is too near to singular.
+        amax: As for `quantize`.
+    """
     format, (framework, w) = as_format(format), interop.adopt(w, "w")
     dtype, shape, _, device = framework.describe(w)
     dtypes.float_name(dtype, "the dtype of w")
@@ -40,13 +59,13 @@ def gptq(w: Any, format: Any, hessian: Any, damping: Any, amax: Any) -> Quantize
     if framework.is_followed(w, hessian) and (framework.is_traced or not framework.mutable):
         raise TypeError("gptq cannot be traced, since it reads the Hessian; call it eagerly")
     if 0 in shape:
-        return engine.quantize(w, format, (-1,), Options(amax=amax))[0]
+        return quantize(w, format, amax=amax)
 
     with framework.selecting(device):
         hessian = _normalized(framework, hessian)
         if run := format.hadamard:
-            w = engine.rotate(framework, w, run)
-            hessian = engine.rotate(framework, engine.rotate(framework, hessian, run).T, run)
+            w = values.rotate(framework, w, run)
+            hessian = values.rotate(framework, values.rotate(framework, hessian, run).T, run)
         plain = unrotated(format)
         q = _Rounding(framework, device, w, plain, hessian, float(damping), amax).result()
     return QuantizedArray._wrap(q._header._replace(format=format, dtype=dtype), q._arrays)
@@ -72,11 +91,11 @@ class _Rounding:
         self,
         framework: Framework,
         device: int,
-        w: Any,
-        format: Any,
+        w: Array,
+        format: Format,
         hessian: Any,
         damping: float,
-        amax: Any,
+        amax: float | Array | None,
     ) -> None:
         self._framework, self._device, self._shape = framework, device, tuple(w.shape)
         self._operation, scheme = RoundWithFeedback(format._scheme), format._scheme
@@ -86,12 +105,10 @@ class _Rounding:
         ordered = hessian[self._columns][:, self._columns]
         self._feedback, added = self._factor(ordered, diagonal[order], damping)
 
-        self._amax = engine.amax(w) if amax is None and scheme.needs_tensor_amax else amax
-        options = Options(amax=self._amax)
-        if not scheme.is_per_tensor:
-            importance = self._array(diagonal + np.float32(added))
-            options = Options(amax=self._amax, search=True, importance=importance)
-        (self._scaled,) = engine.quantize(w, format, (-1,), options)
+        self._amax = values.amax(w) if amax is None and scheme.needs_tensor_amax else amax
+        search = not scheme.is_per_tensor
+        importance = self._array(diagonal + np.float32(added)) if search else None
+        self._scaled = quantize(w, format, amax=self._amax, search=search, importance=importance)
         self._originals = framework.contiguous(framework.astype(w, "float32").T[self._columns])
 
     def _array(self, values: np.ndarray) -> Any:
@@ -114,19 +131,19 @@ class _Rounding:
         raise ValueError("hessian is far from positive semidefinite; it must be x.T @ x")
 
     def result(self) -> QuantizedArray:
-        values, _ = self._round(0, self._shape[1], self._originals)
+        rounded, _ = self._round(0, self._shape[1], self._originals)
         scaled = self._scaled
         amax = None if scaled.format._scheme.is_per_tensor else self._amax
-        options = Options(amax=amax, scale=scaled.scale, offset=scaled.offset)
-        return engine.quantize(values[self._places].T, scaled.format, (-1,), options)[0]
+        w = rounded[self._places].T
+        return quantize(w, scaled.format, amax=amax, scale=scaled.scale, offset=scaled.offset)
 
     def _round(self, start: int, stop: int, wanted: Any) -> Any:
         """The rounded values of some columns, and their errors."""
         framework, most = self._framework, RoundWithFeedback.MOST_COLUMNS
         if stop - start <= most:
             own = slice(start, stop)
-            inputs = wanted, self._originals[own], self._feedback[own, own], self._columns[own]
-            inputs = *map(framework.contiguous, inputs), *self._scaled._arrays[1:]
+            parts = wanted, self._originals[own], self._feedback[own, own], self._columns[own]
+            inputs = *map(framework.contiguous, parts), *self._scaled._arrays[1:]
             shape = (*self._shape, stop - start)
             return dispatch.run(framework, self._device, self._operation, shape, *inputs)
         middle = start + round_up((stop - start) // 2, most)

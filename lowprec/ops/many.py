@@ -5,16 +5,84 @@ from typing import Any, NamedTuple
 
 from lowprec import dispatch, interop
 from lowprec.arrays.pair import QuantizedPair
-from lowprec.arrays.quantized import Placement
-from lowprec.arrays.state import DelayedScaling, unbind
+from lowprec.arrays.placement import Placement
+from lowprec.arrays.quantized import QuantizedArray, wrap
+from lowprec.arrays.state import DelayedScaling, Fresh, unbind
+from lowprec.core.arguments import check_flag
 from lowprec.core.layout import View
-from lowprec.dispatch import Call
-from lowprec.dispatch.caching import prepared
-from lowprec.interop import Framework, is_compiling, untraced
+from lowprec.core.types import Array
+from lowprec.dispatch import Call, prepared
+from lowprec.formats import as_format
+from lowprec.interop import Framework, in_graph
 from lowprec.ops import outputs
-from lowprec.ops.graphs import must_leave
-from lowprec.ops.options import NO_OPERANDS, Options, plain_format, read_operands
-from lowprec.ops.quantizing import BOTH, check_noop, plan_cast, wrap
+from lowprec.ops.casts import BOTH, check_noop, plan_cast
+from lowprec.ops.options import (
+    NO_OPERANDS,
+    FormatLike,
+    Options,
+    Seed,
+    both_axes,
+    one_axis,
+    plain_format,
+    read_operands,
+)
+
+
+@in_graph
+def quantize_many(
+    xs: Iterable[Array],
+    formats: FormatLike | Iterable[FormatLike],
+    *,
+    both: bool = False,
+    axis: int | None = None,
+    scale_layout: str = "compact",
+    batch_dims: int = 0,
+    amax: Iterable[float | Array | None] | None = None,
+    search: bool = False,
+    importance: Iterable[Array | None] | None = None,
+    scale: Iterable[Array | None] | None = None,
+    offset: Iterable[Array | None] | None = None,
+    rounding: str = "nearest",
+    seed: Seed | None = None,
+    out: Iterable[QuantizedArray | QuantizedPair] | None = None,
+    noop: bool | Array | None = None,
+) -> list[Any]:
+    """Quantize several arrays in a few launches, to results or, with `both`, to pairs.
+
+    `formats` is one format or one for each array; `amax`, `importance`, `scale`, `offset` and `out`
+    have an entry for each. Other options are those of `quantize`.
+    """
+    check_flag("both", both)
+    if both:
+        both_axes(axis)
+    axes = BOTH if both else (-1 if axis is None else one_axis(axis),)
+    xs = _listed(xs, "xs")
+    if isinstance(formats, str) or not isinstance(formats, Iterable):
+        as_format(plain_format(formats))  # So that even an empty list refuses a bad one.
+        formats = [formats]
+    else:
+        formats = _listed(formats, "formats", len(xs))
+    given = {"amax": amax, "importance": importance, "scale": scale, "offset": offset}
+    own = {name: _listed(each, name, len(xs)) for name, each in given.items() if each is not None}
+    out = None if out is None else _listed(out, "out", len(xs))
+    options = Options(scale_layout, None, rounding, seed, noop, batch_dims, search)
+    fresh: Fresh = []
+    try:
+        return _quantize_many(xs, formats, axes, options, own, out, fresh)
+    except Exception:
+        unbind(fresh)
+        raise
+
+
+def _listed(items: object, argument: str, count: int | None = None) -> list[Any]:
+    if not isinstance(items, Iterable) or hasattr(items, "shape"):
+        raise TypeError(f"{argument} is of type {type(items).__name__}; it must be a list")
+    items = list(items)
+    if count is not None and len(items) != count:
+        raise ValueError(
+            f"{argument} has {len(items)} entries; it needs {count}, one for each of xs"
+        )
+    return items
 
 
 class _Group(NamedTuple):
@@ -40,7 +108,6 @@ def _each(function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
 
 @prepared
 def _prepare(
-    first: Framework,
     frameworks: tuple[Framework, ...],
     views: tuple[tuple, ...],
     *settings: tuple[Any, ...],
@@ -61,7 +128,7 @@ def _prepare(
     return groups, [cast.placements for cast in casts]
 
 
-def _describe(xs: list[Any]) -> tuple[tuple[Framework, ...], Sequence[Any], tuple[tuple, ...]]:
+def _describe(xs: list[Array]) -> tuple[tuple[Framework, ...], Sequence[Any], tuple[tuple, ...]]:
     if (framework := interop.common_framework(xs)) is not None:
         try:
             return (framework,) * len(xs), xs, tuple(framework.describe_all(xs))
@@ -77,9 +144,7 @@ def _out_arrays(
 ) -> list[Any]:
     """`results` are the group's. Unless they are known to fit, every one of `outs` is checked."""
     framework = group.framework
-    known = None
-    if not framework.is_traced:
-        known = [q._placement for q in results if getattr(q, "_is_writable", False)]
+    known = [q._placement for q in results if getattr(q, "_is_writable", False)]
     if not framework.mutable or known != group.placements:
 
         def check(out: Any, wanted: Sequence[Placement]) -> None:
@@ -90,37 +155,16 @@ def _out_arrays(
     return [array for result in results for array in result._arrays]
 
 
-def quantize_many(
-    xs: list[Any],
-    formats: list[Any],
-    axes: tuple[int, ...],
-    options: Options,
-    own_options: dict[str, list[Any]],
-    out: list[Any] | None,
-) -> list[Any]:
-    """`formats` has one entry, or one for each of xs as all `own_options` have.
-
-    Results are pairs if `axes` are BOTH.
-    """
-    if is_compiling() and must_leave(xs, formats, options, out):
-        return untraced(quantize_many, xs, formats, axes, options, own_options, out)
-    fresh: list[Any] = []
-    try:
-        return _quantize_many(xs, formats, axes, options, own_options, out, fresh)
-    except Exception:
-        unbind(fresh)
-        raise
-
-
 def _quantize_many(
-    given_xs: list[Any],
-    formats: list[Any],
+    given_xs: list[Array],
+    formats: list[FormatLike],
     axes: tuple[int, ...],
     options: Options,
     own_options: dict[str, list[Any]],
     out: list[Any] | None,
-    fresh: list[Any],
+    fresh: Fresh,
 ) -> list[Any]:
+    """`formats` has one entry, or one for each of xs as all `own_options` have."""
     has_options, count, both = options.check(), len(given_xs), axes == BOTH
     if not count:
         return []
@@ -139,8 +183,7 @@ def _quantize_many(
         operands = _each(read, range(count))
     outs = _each(outputs.kept_halves, out) if both and out else out
     kept = [tuple([q.axis for q in halves]) for halves in outs] if both and outs else [axes]
-    groups, placements = _prepare(
-        frameworks[0],
+    groups, placements = _prepare[frameworks[0].is_traced](
         frameworks,
         views,
         tuple(_each(plain_format, formats)),

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lowprec import interop
-from lowprec.arrays.fields import Blocks
 from lowprec.arrays.placement import negative_axis
 from lowprec.core import dtypes
-from lowprec.core.layout import Shape, View, move_to_end
-from lowprec.dispatch.caching import constant, format_of, name_of
+from lowprec.core.layout import Shape, View, make_plan, move_to_end
+from lowprec.core.types import Array
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, device_label
 
@@ -19,13 +18,15 @@ class Expected(NamedTuple):
     wording: str = ""  # For an error to give before the shape, in place of the dtypes.
 
 
-def read(value: Any, argument: str, expected: Expected, framework: Framework, device: int) -> Any:
+def read(
+    value: object, argument: str, expected: Expected, framework: Framework, device: int
+) -> Array:
     """A contiguous array of this framework on this device."""
     return framework.contiguous(checked(value, argument, expected, framework, device)[0])
 
 
 def checked(
-    value: Any,
+    value: object,
     argument: str,
     expected: Expected,
     framework: Framework,
@@ -55,40 +56,35 @@ def _stored_shape(argument: str, x: View, axes: tuple[int, ...]) -> Shape:
     return move_to_end(tuple(x.shape), negative_axis(axes[0], x.shape))
 
 
-def read_importance(value: Any, framework: Framework, x: View, axes: tuple[int, ...]) -> Any:
+def read_importance(value: object, framework: Framework, x: View, axes: tuple[int, ...]) -> Array:
     expected = Expected(_stored_shape("importance", x, axes)[-1:], dtypes.FLOATS)
     return read(value, "importance", expected, framework, x.device)
 
 
-@constant
-def _field_dtypes(format: Format | str) -> tuple[tuple[str, tuple[str, ...]], ...]:
-    """For `scale` and any `offset`: the dtype that it is stored in, then any that it means."""
-    scheme = as_format(format)._scheme
-    scale = "scale", tuple(dict.fromkeys((scheme.scale_storage, scheme.scale_dtype)))
-    return (scale, ("offset", ("float32",)))[: 1 + scheme.has_offset]
-
-
 def read_fields(
-    fields: dict[str, Any],
+    fields: dict[str, Array | None],
     format: Format | str,
     framework: Framework,
     x: View,
     axes: tuple[int, ...],
     batch_dims: int,
-) -> dict[str, Any]:
+) -> dict[str, Array]:
     """The operands for `scale=` and `offset=`."""
-    format = format_of(format)
-    blocks, wanted = Blocks.of(format), dict(_field_dtypes(format))
+    format = as_format(format)
+    scheme = format._scheme
+    # For each, the dtype that it is stored in, and then any that it means.
+    wanted = {"scale": tuple(dict.fromkeys((scheme.scale_storage, scheme.scale_dtype)))}
+    wanted |= {"offset": ("float32",)} if scheme.has_offset else {}
     for name, value in fields.items():
         if (value is None) == (name in wanted):
             raise ValueError(
-                f"{name} is {'missing' if value is None else 'given'}, but {name_of(format)} takes "
+                f"{name} is {'missing' if value is None else 'given'}, but {format} takes "
                 f"{'scale and offset together' if len(wanted) > 1 else 'only a scale'}"
             )
-    if blocks.tensor_wide_field == "scale":
+    if scheme.is_per_tensor:
         shape = tuple(x.shape)[: max(batch_dims, 0)]
     else:
-        shape = blocks.scale_shape(_stored_shape("scale", x, axes))
+        shape = make_plan(scheme, _stored_shape("scale", x, axes), -1, "compact").scale.shape
     operands = {}
     for name, own in wanted.items():
         array = read(fields[name], name, Expected(shape, own), framework, x.device)

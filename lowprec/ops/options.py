@@ -9,14 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowprec import interop
-from lowprec.arrays.state import DelayedScaling, RandomState, check_seed, float32_bits
+from lowprec.arrays.state import DelayedScaling, Fresh, RandomState, check_seed, float32_bits
 from lowprec.core import dtypes
-from lowprec.core.arguments import check_choice, check_flag, is_integer
+from lowprec.core.arguments import check_choice, check_flag, is_integer, is_size
 from lowprec.core.layout import HOST, SCALE_LAYOUTS, Shape, View
 from lowprec.core.operands import NUMBERS, TYPED, Given
+from lowprec.core.types import Array
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, device_label
 from lowprec.ops import operands as array_options
+
+FormatLike = Format | str | DelayedScaling
+Seed = int | RandomState | Array  # The array is a JAX key.
 
 _INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 _SCALAR_DTYPES = (*dtypes.FLOATS, "bool", *_INTEGERS)
@@ -27,15 +31,15 @@ class Options:
     """The keywords that the quantizing functions share, as the caller gave them."""
 
     scale_layout: str = "compact"
-    amax: Any = None
+    amax: float | Array | None = None
     rounding: str = "nearest"
-    seed: Any = None
-    noop: Any = None
+    seed: Seed | None = None
+    noop: bool | Array | None = None
     batch_dims: int = 0
     search: bool = False
-    importance: Any = None
-    scale: Any = None
-    offset: Any = None
+    importance: Array | None = None
+    scale: Array | None = None
+    offset: Array | None = None
 
     def changed(self, own: dict[str, Any]) -> "Options":
         """With one tensor's own amax, importance, scale and offset."""
@@ -72,7 +76,7 @@ class Operands(NamedTuple):
     """What the options add to one tensor's operation."""
 
     given: Given = ()
-    arrays: Sequence[Any] = ()
+    arrays: Sequence[Array] = ()
     numbers: Sequence[int] = ()
     is_skipped: bool = False  # By a `noop` whose value the host knows.
 
@@ -91,7 +95,7 @@ def both_axes(axis: int | None) -> None:
         raise TypeError(f"axis is {axis!r}, but both directions are always axes -1 and -2; drop it")
 
 
-def plain_format(format: Any) -> Format | str:
+def plain_format(format: FormatLike) -> Format | str:
     """A format or a name, of which only a name is yet to be checked."""
     if isinstance(format, str):
         return format
@@ -100,12 +104,12 @@ def plain_format(format: Any) -> Format | str:
 
 def read_operands(
     options: Options,
-    format: Any,
+    format: FormatLike,
     framework: Framework,
     x: View,
     axes: tuple[int, ...],
     index: int,
-    fresh: list[Any],
+    fresh: Fresh,
 ) -> Operands:
     """State that this gives its first home is noted in `fresh`, so that a refusal can undo it."""
     named: dict[str, Any] = {}
@@ -137,16 +141,16 @@ def read_operands(
         named.update(_read_seed(options.seed, framework, device, index, fresh), tensor_index=index)
 
     given = []
-    arrays: list[Any] = []
+    arrays: list[Array] = []
     integers: list[int] = []
     for name, value in named.items():
-        given.append((name, str(value.dtype).removeprefix("torch.") if name in TYPED else None))
+        given.append((name, str(value.dtype).rpartition(".")[2] if name in TYPED else None))
         (integers if name in NUMBERS else arrays).append(value)
     return Operands(tuple(given), arrays, integers, is_skipped)
 
 
 def _read_amax(
-    amax: Any, format: Any, framework: Framework, device: int, stack: Shape
+    amax: Any, format: FormatLike, framework: Framework, device: int, stack: Shape
 ) -> dict[str, Any]:
     """`stack` holds the sizes of the batch dimensions. A number serves all of their indices."""
     if isinstance(format, DelayedScaling):
@@ -167,14 +171,10 @@ def _read_amax(
 
 
 def as_float(number: Any) -> float:
-    if interop.is_compiling():
-        import lowprec.torch.bridge.dynamo as dynamo
-
-        number = dynamo.fixed(number)
     return math.inf if isinstance(number, int) and abs(number) >> 1000 else float(number)
 
 
-def _read_scalar(value: Any, argument: str, framework: Framework, device: int) -> Any:
+def _read_scalar(value: object, argument: str, framework: Framework, device: int) -> float | Array:
     """A float, or a one-element array of this framework on this device."""
     if isinstance(value, numbers.Real):
         return as_float(value)
@@ -188,7 +188,7 @@ def _read_scalar(value: Any, argument: str, framework: Framework, device: int) -
     if owner.name == framework.name and (where == device or not framework.mutable):
         return array
     if owner.is_traced and framework.is_traced and HOST in (where, device):
-        return array.to(device_label(device))  # Its value is not known yet.
+        return framework.move(array, device)  # Its value is not known yet.
     if HOST in (where, device):
         return float(owner.to_numpy(array).reshape(()))
     if where != device:
@@ -199,12 +199,12 @@ def _read_scalar(value: Any, argument: str, framework: Framework, device: int) -
 
 
 def _read_seed(
-    seed: Any, framework: Framework, device: int, index: int, fresh: list[Any]
+    seed: Any, framework: Framework, device: int, index: int, fresh: Fresh
 ) -> dict[str, Any]:
     if isinstance(seed, RandomState):
         (state,) = seed._bind(framework, device, fresh)
         return {} if index else {"random_state": state}
-    if is_integer(seed):
+    if is_size(seed):
         seed = check_seed(seed)
         if framework.mutable:
             return {"seed": seed}

@@ -7,6 +7,7 @@ from lowprec import interop
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.quantized import Placement, QuantizedArray
 from lowprec.core.layout import Shape, View
+from lowprec.core.types import Array
 from lowprec.interop import Framework, device_label
 
 
@@ -18,16 +19,15 @@ def check_mutable(framework: Framework) -> None:
         )
 
 
-def kept_halves(out: Any) -> list[QuantizedArray]:
+def kept_halves(out: object) -> list[QuantizedArray]:
     if not isinstance(out, QuantizedPair):
         raise TypeError(f"out is of type {type(out).__name__}; it must be a QuantizedPair")
     return [half for half in out if half is not None]
 
 
-def result_arrays(out: Any, wanted: Placement) -> Sequence[Any]:
+def result_arrays(out: Any, wanted: Placement) -> Sequence[Array]:
     framework = wanted.framework
-    is_eager = framework.mutable and not framework.is_traced
-    if is_eager and getattr(out, "_placement", 0) == wanted and out._is_writable:
+    if framework.mutable and getattr(out, "_placement", 0) == wanted and out._is_writable:
         return out._arrays
     check_mutable(framework)
     if not isinstance(out, QuantizedArray):
@@ -38,17 +38,12 @@ def result_arrays(out: Any, wanted: Placement) -> Sequence[Any]:
             "scale with other values, so writing it would leave that result wrong. Write whole "
             "rows, whole matrices of the GEMM layout, or whole tensors of a stack"
         )
-    if _plainly(out._placed()) != _plainly(wanted):
+    if out._placed() != wanted:
         raise ValueError(f"out is {out._placed()}; it must be {wanted}")
     return out._arrays
 
 
-def _plainly(q: Placement) -> tuple[Any, ...]:
-    """PyTorch 2.11's compiler cannot compare formats."""
-    return (*q.header.settings(), *q.shape, q.framework.name, q.device, q.stacked_dims)
-
-
-def plain_array(out: Any, shape: Shape, framework: Framework, device: int) -> tuple[Any, View]:
+def plain_array(out: object, shape: Shape, framework: Framework, device: int) -> tuple[Any, View]:
     check_mutable(framework)
     owner, array = interop.adopt(out, "out")
     view = owner.describe(array)

@@ -1,84 +1,91 @@
 """The functions that give plain arrays and take no options: `dequantize`, `amax` and `rotate`."""
 
-from typing import Any
+import functools
 
 from lowprec import dispatch, interop
-from lowprec.arrays.quantized import Placement, QuantizedArray
+from lowprec.arrays.pair import QuantizedPair
+from lowprec.arrays.placement import Placement
+from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core import dtypes
 from lowprec.core.hadamard import read_run
 from lowprec.core.layout import View
-from lowprec.core.operations import Amax, Dequantize, Rotate
-from lowprec.dispatch import Call, Request
-from lowprec.dispatch.caching import constant, prepared
-from lowprec.formats import Format, as_format
-from lowprec.interop import Framework, is_compiling, leaves_graph, untraced
+from lowprec.core.operations import Amax, Dequantize, Operation, Rotate
+from lowprec.core.types import Array, ArrayT, DTypeLike
+from lowprec.dispatch import Call, Request, prepared
+from lowprec.interop import Framework, in_graph
 from lowprec.ops import outputs
 
 
-@constant
-def _dequantizing(format: Format | str, *settings: Any) -> Dequantize:
-    return Dequantize(as_format(format)._scheme, *settings)
+@in_graph
+def dequantize(
+    q: QuantizedArray[ArrayT] | QuantizedPair[ArrayT],
+    dtype: DTypeLike = None,
+    *,
+    out: Array | None = None,
+) -> ArrayT:
+    """The values of a result, in its framework and on its device.
+
+    The dtype is the input's, unless `dtype` or `out` (a plain array to fill) gives another.
+    """
+    if not isinstance(q, QuantizedArray):
+        if isinstance(q, QuantizedPair):
+            return q.dequantize(dtype, out=out)
+        check_quantized(q)
+    placement = q._placed()
+    framework, name = placement.framework, None if dtype is None else dtypes.float_name(dtype)
+    prepare = _prepare_dequantize[framework.is_traced]
+    if out is None:
+        return prepare(framework, placement, name, None).run(q._arrays)[0]
+    array, view = outputs.plain_array(out, placement.shape, framework, placement.device)
+    prepare(framework, placement, name, view).run(q._arrays, [array])
+    return out  # type: ignore[return-value]
+
+
+@in_graph
+def amax(x: ArrayT, *, hadamard: int | None = None) -> ArrayT:
+    """The largest magnitude in x, as a float32 scalar array on x's device; NaN if x holds one.
+
+    With `hadamard` it is that of a copy rotated along the last axis, as such a format's `amax=` is.
+    """
+    framework, x = interop.adopt(x)
+    if x.ndim == 0:
+        x = x.reshape(1)
+    if hadamard is not None and (run := read_run(hadamard)):
+        x = rotate(framework, x, run)
+    return _prepare_on_values[framework.is_traced](framework, framework.describe(x), Amax).run([x])[
+        0
+    ]
+
+
+def rotate(
+    framework: Framework, x: ArrayT, run: int, dtype: str | None = None, is_inverse: bool = False
+) -> ArrayT:
+    """Along the last axis. With no `dtype`, the values that a format with `hadamard=run` sees."""
+    prepare, view = _prepare_on_values[framework.is_traced], framework.describe(x)
+    return prepare(framework, view, Rotate, run, dtype, is_inverse).run([x])[0]
 
 
 @prepared
-def _prepare_dequantize(framework: Framework, q: Placement, dtype: str | None, out: Any) -> Call:
+def _prepare_dequantize(
+    framework: Framework, q: Placement, dtype: str | None, out: View | None
+) -> Call:
     header, strides = q.header, () if out is None else (out.strides,)
     if out is not None:
         if dtype not in (None, dtypes.float_name(out.dtype, "the dtype of out")):
             raise ValueError(f"dtype is {dtype}, but out is {out.dtype}; out alone sets the dtype")
         dtype = out.dtype
     settings = header.axis, header.scale_layout, dtype or header.dtype, q.stacked_dims
-    request = Request(_dequantizing(header.format, *settings), q.shape, strides)
-    return dispatch.prepare(framework, q.device, [request])
-
-
-def dequantize(q: QuantizedArray, dtype: Any, out: Any) -> Any:
-    if is_compiling() and leaves_graph(q.data):
-        return untraced(dequantize, q, dtype, out)
-    placement = q._placed()
-    framework, name = placement.framework, None if dtype is None else dtypes.float_name(dtype)
-    if out is None:
-        return _prepare_dequantize(framework, placement, name, None).run(q._arrays)[0]
-    array, view = outputs.plain_array(out, placement.shape, framework, placement.device)
-    _prepare_dequantize(framework, placement, name, view).run(q._arrays, [array])
-    return out
-
-
-@constant
-def _measuring(dtype: str) -> Amax:
-    return Amax(dtypes.float_name(dtype, "the dtype of x"))
+    operation = _operation(Dequantize, header.scheme, *settings)
+    return dispatch.prepare(framework, q.device, [Request(operation, q.shape, strides)])
 
 
 @prepared
-def _prepare_amax(framework: Framework, x: View) -> Call:
-    request = Request(_measuring(x.dtype), x.shape, (x.strides,))
-    return dispatch.prepare(framework, x.device, [request])
+def _prepare_on_values(framework: Framework, x: View, kind: type, *settings: object) -> Call:
+    operation = _operation(kind, dtypes.float_name(x.dtype, "the dtype of x"), *settings)
+    return dispatch.prepare(framework, x.device, [Request(operation, x.shape, (x.strides,))])
 
 
-def amax(x: Any, hadamard: int | None = None) -> Any:
-    if is_compiling() and leaves_graph(x):
-        return untraced(amax, x, hadamard)
-    framework, x = interop.adopt(x)
-    if x.ndim == 0:
-        x = x.reshape(1)
-    if run := read_run(hadamard):
-        x = rotate(framework, x, run)
-    return _prepare_amax(framework, framework.describe(x)).run([x])[0]
-
-
-@constant
-def _rotating(run: int, dtype: str, restored: str | None, is_inverse: bool) -> Rotate:
-    return Rotate(run, dtypes.float_name(dtype, "the dtype of x"), restored, is_inverse)
-
-
-@prepared
-def _prepare_rotate(framework: Framework, x: View, run: int, *settings: Any) -> Call:
-    request = Request(_rotating(run, x.dtype, *settings), x.shape, (x.strides,))
-    return dispatch.prepare(framework, x.device, [request])
-
-
-def rotate(
-    framework: Framework, x: Any, run: int, dtype: str | None = None, is_inverse: bool = False
-) -> Any:
-    """Along the last axis. With no `dtype`, the values that a format with `hadamard=run` sees."""
-    return _prepare_rotate(framework, framework.describe(x), run, dtype, is_inverse).run([x])[0]
+@functools.lru_cache(maxsize=512)
+def _operation(kind: type, *settings: object) -> Operation:
+    """One object for all sizes, since each works out its text and its operands once."""
+    return kind(*settings)

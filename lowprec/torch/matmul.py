@@ -1,20 +1,21 @@
 """The product of two quantized matrices."""
 
-from typing import Any
-
 from torch import Tensor
 
+from lowprec.arrays.placement import Placement
 from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_flag
-from lowprec.torch.bridge import (
-    gradient,  # noqa: F401  (exported programs name both)
-    scaled,
-)
+from lowprec.core.types import DTypeLike
+from lowprec.dispatch import Call, prepared
+from lowprec.interop import Framework, in_graph
+from lowprec.ops.products import routes, tensor_cores
+from lowprec.ops.products.problem import Problem
 
 
+@in_graph
 def scaled_mm(
-    a: QuantizedArray, b: QuantizedArray, out_dtype: Any = None, *, native: bool = False
+    a: QuantizedArray, b: QuantizedArray, out_dtype: DTypeLike = None, *, native: bool = False
 ) -> Tensor:
     """`a @ b.T`, for `a` of shape `[..., K]` and `b` of shape `[N, K]`. It has no gradient.
 
@@ -26,7 +27,25 @@ def scaled_mm(
     check_tensors(a, "a")
     check_tensors(b, "b")
     dtype = a.dtype if out_dtype is None else dtypes.float_name(out_dtype, "out_dtype")
-    return scaled.multiply(a, b, dtype, native)
+    left, right = a._placed(), b._placed()
+    framework = right.framework if right.framework.is_traced else left.framework
+    call = _prepare[framework.is_traced](framework, left, right, dtype, native)
+    return call.run([*a._arrays, *b._arrays])[0]
+
+
+def product_of(
+    framework: Framework, a: Placement, b: Placement, dtype: str, native: bool = False
+) -> Call:
+    """The call for `a @ b.T`, which takes the arrays of a and then those of b."""
+    if len(b.shape) != 2 or a.shape[-1] != b.shape[-1]:
+        raise ValueError(f"a is {a.shape} and b is {b.shape}; a @ b.T needs [..., K] and [N, K]")
+    problem = Problem(framework, a, b.transposed(), None, None, dtype, None)
+    if native and (obstacle := tensor_cores.obstacle(problem)):
+        raise ValueError(f"native is True, but {obstacle}")
+    return routes.call_for(problem)
+
+
+_prepare = prepared(product_of)
 
 
 def check_tensors(q: QuantizedArray, argument: str) -> None:

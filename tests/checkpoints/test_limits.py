@@ -109,6 +109,7 @@ def test_bands_change_no_figure_of_compare(tmp_path, request, shape, device):
 @pytest.mark.parametrize(
     ("shape", "axis"), [((8192, 256), -1), ((8192, 256), 0), ((32, 65536), -1), ((1 << 23,), 0)]
 )
+@pytest.mark.slow
 def test_comparing_and_requantizing_hold_less_than_twice_the_tensor(
     tmp_path, small_bands, monkeypatch, shape, axis
 ):
@@ -196,6 +197,7 @@ def tiny_entries(entry, nbytes):
     ],
     ids=["header", "index", "config"],
 )
+@pytest.mark.slow
 def test_json_of_too_many_entries_is_refused_before_it_is_parsed(tmp_path, name, entry, nbytes):
     text = tiny_entries(entry, nbytes).encode()
     length = len(text).to_bytes(8, "little") if name == "model.safetensors" else b""

@@ -8,22 +8,14 @@ TEXT = "Naïve café, 世界.\nThe second line.\n"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("repeats", [1, 40_000])
 def test_a_mark_and_line_ends_change_nothing(tmp_path, encoding, newline, repeats):
     (tmp_path / "text").write_text(TEXT * repeats, encoding=encoding, newline=newline)
     assert read_text(tmp_path / "text") == (TEXT * repeats)[:MOST_CHARACTERS]
 
 
-@pytest.mark.parametrize("text", ["Plain words.", "Naïve café."])
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-def test_wide_encodings_are_refused_with_advice(tmp_path, encoding, text):
-    (tmp_path / "text").write_text(text, encoding=encoding)
-    with pytest.raises(ValueError, match=r"text: it is not .* save it as UTF-8"):
-        read_text(tmp_path / "text")
-
-
 def test_a_code_page_is_refused_with_advice(tmp_path):
     (tmp_path / "text").write_text("Naïve café.", encoding="cp1252")
-    with pytest.raises(ValueError, match=r"not UTF-8 text; .* save it as UTF-8"):
+    with pytest.raises(ValueError, match=r"not UTF-8 or UTF-16 text; save it as UTF-8"):
         read_text(tmp_path / "text")

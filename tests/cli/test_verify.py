@@ -44,7 +44,7 @@ def test_the_figures_are_those_of_the_two_models(llama, tmp_path):
     noisy = write_llama(
         tmp_path / "noisy", **{DOWN: llama_tensors()[DOWN] + matrix(128, 256, size=0.02)}
     )
-    (tmp_path / "text").write_text("0123456789" * 4, encoding="utf-8-sig")
+    (tmp_path / "text").write_text("0123456789" * 4, encoding="utf-16")
     found = report("verify", llama, noisy, "--text", tmp_path / "text")
     tokens = torch.tensor([list(b"0123456789" * 4)])
     p, q = (
@@ -134,6 +134,7 @@ def test_without_the_extra_it_says_what_to_install(llama):
 
 
 @pytest.mark.parametrize("model", ["openai/whisper-tiny", "google-bert/bert-base-uncased"])
+@pytest.mark.slow
 def test_published_models_pass_in_fp8(tmp_path, model):
     pytest.importorskip("compressed_tensors")
     pytest.importorskip("huggingface_hub")

@@ -15,6 +15,7 @@ from lowprec.core import operations as ops
 from lowprec.core.elements import ELEMENTS, Element, IntElement
 from lowprec.core.fusion import Fusion
 from lowprec.core.tasks import Task
+from lowprec.core.text import from_text
 from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning import programs, source
 from lowprec.kernels.planning.gpu import Gpu, capability_of
@@ -52,7 +53,9 @@ def dequantize(name, dtype="bfloat16", axis=-1):
 
 
 def multiply(name, dtype, tokens, length=4096, axis=-2, layout="compact", **given):
-    operation = ops.Multiply(scheme(name), axis, layout, dtype, dtype, 0, (*given.items(),))
+    operation = ops.Multiply(
+        dtype, ops.Factor(name, scheme(name), dtype, axis, layout), dtype, (*given.items(),)
+    )
     return Task(operation, (*[8] * ("offsets" in given), tokens, length, 8192))
 
 
@@ -81,7 +84,7 @@ EVERYWHERE = [
     quantize("fp8-1x128", fusion=Fusion("silu"), up=None),
     quantize("nvfp4", fusion=Fusion("rms_norm", 1e-6), weight="float32", residual=None),
     quantize("int8", "float16", (2, 20001), fusion=Fusion("rms_norm"), weight="float64"),
-    Task(ops.Rotate(64, "float16", "float32", is_inverse=True), SHAPE),
+    Task(ops.Rotate("float16", 64, "float32", is_inverse=True), SHAPE),
     Task(ops.RoundWithFeedback(scheme("nvfp4")), (*SHAPE, 128)),
     dequantize("fp8-1x128", "float16"),
     dequantize("nvfp4", "float32", axis=-2),
@@ -109,7 +112,7 @@ SOMEWHERE = [
     quantize("fp8-e5m2", axes=(-1, -2), multiplier=None, headroom_bits=None),
     quantize("fp8", multiplier=None, history=None),
     quantize("nvfp4-had16", "float16", axes=(-1, -2)),
-    Task(ops.Rotate(32, "float16"), SHAPE),
+    Task(ops.Rotate("float16", 32), SHAPE),
 ]
 TASKS = SOMEWHERE + EVERYWHERE
 each_gpu = pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.architecture)
@@ -140,6 +143,7 @@ def test_the_sample_has_every_kernel_rule_and_element():
 
 
 @each_gpu
+@pytest.mark.slow
 def test_every_kind_of_kernel_compiles(gpu):
     tasks = EVERYWHERE + SOMEWHERE[GPUS.index(gpu) :: len(GPUS)]
     kernels = [kernel for task in tasks for kernel in kernels_of(task, gpu)]
@@ -149,6 +153,7 @@ def test_every_kind_of_kernel_compiles(gpu):
 
 
 @each_gpu
+@pytest.mark.slow
 def test_products_compile_for_each_generation(gpu):
     for task in PRODUCTS:
         (launch,) = programs.program_for(task, gpu=gpu).launches
@@ -226,7 +231,7 @@ def test_python_packs_the_bytes_that_each_kernel_asserts():
 
 def test_an_operation_is_its_text():
     for task in TASKS + PRODUCTS:
-        parsed = ops.parse_operation(str(task.operation))
+        parsed = from_text(str(task.operation))
         assert dataclasses.astuple(parsed) == dataclasses.astuple(task.operation)
 
 

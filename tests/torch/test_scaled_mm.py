@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from caches import forget_what_was_prepared
 from torch.nn.functional import ScalingType
 from torch_helpers import on_each_device, randn, relative_error
 
@@ -15,11 +16,12 @@ import lowprec as lp
 from lowprec import cpu
 from lowprec.dispatch.direct import DirectCall
 from lowprec.interop.numpy import array_at
+from lowprec.interop.torch import PyTorch, internals
+from lowprec.kernels.runtime import cublas
 from lowprec.torch import Linear, Recipe, scaled_mm
-from lowprec.torch.bridge import cublas, native
 from lowprec.torch.training import passes
 
-HOPPER, ADA, BLACKWELL = (native.Gpu(sm, (13, 0)) for sm in [(9, 0), (8, 9), (10, 0)])
+HOPPER, ADA, BLACKWELL = (cublas.Cublas(sm, (13, 0)) for sm in [(9, 0), (8, 9), (10, 0)])
 FP8_PAIRS = [
     ("fp8", "fp8"),
     ("fp8-e5m2", "fp8"),
@@ -53,7 +55,7 @@ def test_native_products(kernel_patch, formats, shape, through):
     if through == "pytorch":
         kernel_patch.setattr(cublas, "gemm_for", lambda *arguments: None)
     elif formats in FP8_PAIRS:
-        kernel_patch.setattr(torch, "_scaled_mm_v2", None)
+        kernel_patch.setattr(internals, "scaled_mm", None)
     if (major := torch.cuda.get_device_capability()[0]) != 9 and formats in FP8_PAIRS:
         pytest.skip("needs a Hopper GPU")
     if major < 10 and formats in BLACKWELL_PAIRS:
@@ -139,9 +141,9 @@ def test_operands_are_handed_over_in_pytorchs_layout(kernel_patch, formats, shap
     if formats[0] == "fp8-128x128" and shape[0] == (3, 7):
         shape = (21, *shape[1:])
     gpu = HOPPER if formats in FP8_PAIRS else BLACKWELL
-    kernel_patch.setattr(native, "gpu_of", lambda device: gpu)
+    kernel_patch.setattr(PyTorch, "cublas", lambda self, device: gpu)
     kernel_patch.setattr(cublas, "gemm_for", lambda *arguments: None)
-    kernel_patch.setattr(torch, "_scaled_mm_v2", multiply)
+    kernel_patch.setattr(internals, "scaled_mm", multiply)
     a, b = operands(formats, shape, scale_layout="gemm")
     assert relative_error(scaled_mm(a, b, torch.float32, native=True), exact(a, b)) < 1e-6
     assert not scaled_mm(a, b)._is_view()  # Which `Linear`'s callers could not change in place.
@@ -150,10 +152,10 @@ def test_operands_are_handed_over_in_pytorchs_layout(kernel_patch, formats, shap
         assert [array.data_ptr() for array in handed] == [array.data_ptr() for array in own]
 
 
-def read_factor(factor, length, data, scales):
-    """The values at the addresses that cuBLAS is given."""
-    format = lp.FP8("e5m2" if "e5m2" in factor.dtype else "e4m3", factor.block)
-    like = lp.quantize(np.ones((factor.rows, length), "float32"), format, scale_layout="gemm")
+def read_factor(plan, data, scales):
+    """The values at the addresses that cuBLAS is given, with the summed axis last."""
+    format = lp.FP8("e5m2" if plan.scheme.element.exponent_bits == 5 else "e4m3", plan.scheme.block)
+    like = lp.quantize(np.ones(plan.stored_shape, "float32"), format, scale_layout="gemm")
     for array, address in ((like.data, data), (like.scale, scales)):
         assert address % 16 == 0
         ctypes.memmove(array.ctypes.data, address, array.nbytes)
@@ -172,15 +174,21 @@ def read_factor(factor, length, data, scales):
 def test_a_layer_hands_the_right_addresses_on(kernel_patch, recipe, tokens):
     by_address, products = [], []
 
-    def gemm_for(a, b, length, dtype, device):
-        def run(addresses):
+    def gemm_for(task, library, device):
+        (b, a), dtype = task.plans, task.operation.product
+
+        def launch(addresses):
             a_data, a_scales, b_data, b_scales, out, workspace, _ = addresses
             ctypes.memset(workspace, 255, 1000)
-            left = read_factor(a, length, a_data, a_scales)
-            products.append((left @ read_factor(b, length, b_data, b_scales).T).astype(dtype))
+            left = read_factor(a, a_data, a_scales)
+            products.append((left @ read_factor(b, b_data, b_scales).T).astype(dtype))
             ctypes.memmove(out, products[-1].ctypes.data, products[-1].nbytes)
 
-        return SimpleNamespace(run=run, workspace_bytes=1000)
+        def run(row, stream, memory):
+            workspace, _kept = memory.scratch(1000, device)
+            launch([*row, workspace, stream])
+
+        return SimpleNamespace(run=run, launch=launch, workspace_bytes=1000)
 
     def host_call(*arguments):
         def launch(row, stream, memory):
@@ -198,8 +206,8 @@ def test_a_layer_hands_the_right_addresses_on(kernel_patch, recipe, tokens):
 
     layer, x = Linear(640, 128, False, recipe=recipe), randn(tokens, 640).requires_grad_()
     expected = step(copy.deepcopy(layer))
-    passes._prepare.cache_clear(), passes._recent.cache_clear()
-    kernel_patch.setattr(native, "gpu_of", lambda device: HOPPER)
+    forget_what_was_prepared()
+    kernel_patch.setattr(PyTorch, "cublas", lambda self, device: HOPPER)
     kernel_patch.setattr(cublas, "gemm_for", gemm_for)
     kernel_patch.setattr(passes, "DirectCall", host_call)
     kernel_patch.setattr(type(passes.FRAMEWORK), "stream", lambda self, device: 0)
@@ -220,25 +228,25 @@ def test_threads_keep_their_scales_apart():
     ("format", "dtype", "gpu", "reason"),
     [
         ("fp8", torch.float32, None, "not on an NVIDIA GPU"),
-        ("fp8", torch.float32, native.Gpu((8, 0), (13, 0)), "Ada"),
+        ("fp8", torch.float32, cublas.Cublas((8, 0), (13, 0)), "Ada"),
         ("fp8", torch.float64, HOPPER, "out_dtype"),
         ("fp8-row", torch.float32, ADA, "Hopper"),
         ("fp8-1x128", torch.bfloat16, BLACKWELL, "Hopper"),
-        ("fp8-1x128", torch.bfloat16, native.Gpu((9, 0), (12, 8)), "12.9"),
+        ("fp8-1x128", torch.bfloat16, cublas.Cublas((9, 0), (12, 8)), "12.9"),
         ("nvfp4", torch.bfloat16, HOPPER, "Blackwell"),
         ("mxfp4", torch.bfloat16, BLACKWELL, "no kernel"),
     ],
 )
 def test_native_says_what_is_missing(kernel_patch, format, dtype, gpu, reason):
-    kernel_patch.setattr(native, "gpu_of", lambda device: gpu)
+    kernel_patch.setattr(PyTorch, "cublas", lambda self, device: gpu)
     with pytest.raises(ValueError, match=reason):
         scaled_mm(*operands((format, format), (16, 16, 128)), dtype, native=True)
 
 
-@pytest.mark.parametrize("gpu", [ADA, BLACKWELL, native.Gpu((9, 0), (12, 8))], ids=str)
+@pytest.mark.parametrize("gpu", [ADA, BLACKWELL, cublas.Cublas((9, 0), (12, 8))], ids=str)
 def test_rows_fall_back_on_windows(kernel_patch, gpu):
-    kernel_patch.setattr(native, "gpu_of", lambda device: gpu._replace(is_on_windows=True))
-    kernel_patch.setattr(torch, "_scaled_mm_v2", None)
+    kernel_patch.setattr(PyTorch, "cublas", lambda self, device: gpu._replace(has_own_rows=False))
+    kernel_patch.setattr(internals, "scaled_mm", None)
     a, b = operands(("fp8-row", "fp8-row"), (16, 16, 128))
     assert relative_error(scaled_mm(a, b), exact(a, b)) < 6e-3
 

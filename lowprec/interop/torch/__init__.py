@@ -3,41 +3,39 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import starmap
 from operator import attrgetter
 from types import MethodType
-from typing import Any
 
 import numpy as np
 import torch
-from torch import _C, Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch import Tensor
 
+from lowprec.core.arguments import Symbol
 from lowprec.core.layout import HOST, Field, Shape, View, contiguous_strides, reach_of
-from lowprec.interop.base import Framework, device_label
+from lowprec.interop.base import Framework, WrappedArray, device_label
 from lowprec.interop.numpy import array_at
+from lowprec.interop.torch import gradients, internals, scaled
+from lowprec.interop.torch.internals import (
+    count_of_modes,
+    current_device,
+    is_any_mode_active,
+    is_jit_tracing,
+)
+
+Symbol.register(torch.SymInt)
 
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SAME_SIZE_INTEGER = {1: "uint8", 2: "int16"}
 _STRIDED = torch.strided
 _SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
-_dispatch_modes, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
-_guards: Any = _C._dynamo.guards
 _new_view = functools.partial(tuple.__new__, View)  # Half the time of View(...).
 
 
 def is_current(device: int) -> bool:
-    return device == HOST or _C._cuda_getDevice() == device
-
-
-def signature_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Dynamo's own test that tensors are like these in all but their values and addresses."""
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return device == HOST or current_device() == device
 
 
 def _is_foreign_to_numpy(dtype: str) -> bool:
@@ -45,7 +43,7 @@ def _is_foreign_to_numpy(dtype: str) -> bool:
     return dtype == "bfloat16" or dtype.startswith("float8")
 
 
-def _ordinal(device: Any) -> int:
+def _ordinal(device: torch.device) -> int:
     if device.type not in ("cpu", "cuda"):
         raise TypeError(f"the tensor is on {device}; move it to the CPU or to CUDA")
     return HOST if device.type == "cpu" else device.index
@@ -57,82 +55,46 @@ def _strides_of(inner: Shape) -> Shape:
     return contiguous_strides((1, *inner))
 
 
-def _allocate(order: tuple[int, Sequence[tuple[Shape, Shape, torch.dtype]]]) -> list[Any]:
+def _allocate(order: tuple[int, Sequence[tuple[Shape, Shape, torch.dtype]]]) -> list[Tensor]:
     device, wanted = order
-    if device != HOST and _C._cuda_getDevice() == device:
+    if device != HOST and current_device() == device:
         # Inductor's own way, in half the time. It takes no device but the current one.
-        return list(starmap(_guards._empty_strided_cuda, wanted))
+        return list(starmap(internals.empty_on_current_device, wanted))
     where = device_label(device)
     return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]
 
 
-def _wants_gradient(x: Any, out: Any) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    if isinstance(out, Tensor) and out.requires_grad:
-        if out.is_leaf:
-            raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
-        return True
-    return x.requires_grad
-
-
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, out: Any, x: Any, function: Callable[[], Any]) -> Any:
-        if out is not None:
-            ctx.mark_dirty(out)
-        return function()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[Any, Any, None]:
-        return torch.zeros_like(gradient) if ctx.needs_input_grad[0] else None, gradient, None
-
-    @staticmethod
-    def jvp(ctx: Any, of_out: Any, of_x: Any, _: None) -> Any:
-        return of_x.clone() if of_out is None else of_out.copy_(of_x)
-
-
-# As an operator, it keeps its gradient in an exported program. Compiling leaves nothing of it.
-LIBRARY = torch.library.Library("lowprec", "FRAGMENT")
-LIBRARY.define("with_gradient_of(Tensor x, Tensor y) -> Tensor")
-LIBRARY.impl(
-    "with_gradient_of",
-    lambda x, y: _StraightThrough.apply(None, x, y.detach),
-    "CompositeImplicitAutograd",
-)
-
-
-class PyTorch(Framework):
+class PyTorch(Framework[Tensor]):
     name = "torch"
     namespace = torch
     has_quick_product = True
     address = staticmethod(Tensor.data_ptr)
-    claim = staticmethod(_C._increment_version)
-    if hasattr(_C, "_cuda_getCurrentRawStream"):  # The public way takes as long as a launch.
-        stream = staticmethod(_C._cuda_getCurrentRawStream)
+    claim = staticmethod(internals.count_writes)
+    stream = staticmethod(internals.current_stream)
+    straight_through = staticmethod(gradients.straight_through)
+    cublas = staticmethod(scaled.cublas_of)
+    scaled_product = staticmethod(scaled.product_for)
 
-    def adapter_for(self, array: Any) -> Framework | None:
-        if isinstance(array, FakeTensor | FunctionalTensor):
+    def adapter_for(self, array: object) -> Framework | None:
+        if isinstance(array, internals.FakeTensor | internals.FunctionalTensor):
             return TRACED
         if not isinstance(array, Tensor):
             return None
         if type(array).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(
-                f"a {type(array).__name__} has no memory of its own; pass the plain tensor in it"
-            )
+            raise WrappedArray(array, self.name)
         return self
 
     def current(self) -> Framework:
         """Whatever watches PyTorch's operators would miss what is written through a pointer."""
-        if _dispatch_modes() or (is_in_torch_dispatch_mode() and _records_before_dispatch()):
+        if count_of_modes() or (is_any_mode_active() and internals.has_mode_before_dispatch()):
             return TRACED
-        if _is_jit_tracing():
+        if is_jit_tracing():
             raise RuntimeError(
                 "torch.jit.trace cannot record lowprec's calls; use torch.export or torch.compile"
             )
         return self
 
-    def describe(self, array: Any) -> View:
+    def describe(self, array: Tensor) -> View:
         device = array.get_device() if array.is_cuda else _ordinal(array.device)
         if array.layout is not _STRIDED or array.is_neg():
             raise TypeError(
@@ -140,7 +102,7 @@ class PyTorch(Framework):
             )
         return _new_view((_NAMES[array.dtype], array.shape, array.stride(), device))
 
-    def describe_all(self, arrays: Sequence[Any]) -> Sequence[tuple]:
+    def describe_all(self, arrays: Sequence[Tensor]) -> Sequence[tuple]:
         """Attribute by attribute, which runs no Python for each tensor."""
         devices = list(map(_DEVICE, arrays))
         is_plain = set(map(attrgetter("layout"), arrays)) == {_STRIDED}
@@ -154,62 +116,64 @@ class PyTorch(Framework):
         shapes, strides = map(_SHAPE, arrays), map(Tensor.stride, arrays)
         return list(zip(names, shapes, strides, device * len(arrays), strict=True))
 
-    def contiguous(self, array: Any) -> Any:
+    def contiguous(self, array: Tensor) -> Tensor:
         return array if array.is_contiguous() else self.backed(array).contiguous()
 
-    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
+    def concatenate(self, arrays: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat([self.backed(array) for array in arrays], axis).contiguous()
 
-    def copy(self, array: Any) -> Any:
+    def copy(self, array: Tensor) -> Tensor:
         return self.backed(array).clone(memory_format=torch.contiguous_format)
 
-    def astype(self, array: Any, dtype: str) -> Any:
+    def astype(self, array: Tensor, dtype: str) -> Tensor:
         return array if array.dtype == DTYPES[dtype] else self.backed(array).to(DTYPES[dtype])
 
-    def arange(self, count: int, like: Any) -> Any:
+    def arange(self, count: int, like: Tensor) -> Tensor:
         return torch.arange(count, device=like.device)
 
-    def product(self, a: Any, b: Any, bias: Any = None, out: Any = None) -> Any:
+    def product(
+        self, a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
         with torch.autocast(a.device.type, enabled=False):
             return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
 
-    def detached(self, array: Any) -> Any:
+    def detached(self, array: Tensor) -> Tensor:
         return array.detach()
 
-    def is_followed(self, *arrays: Any) -> bool:
+    def is_followed(self, *arrays: Tensor | None) -> bool:
         for array in arrays:
             if array is not None and array.requires_grad and torch.is_grad_enabled():
                 return True
-        return forward_ad._current_level >= 0
+        return internals.is_in_forward_mode()
 
-    def repeat(self, vector: Any, times: int) -> Any:
+    def repeat(self, vector: Tensor, times: int) -> Tensor:
         return vector[:, None].expand(-1, times).reshape(-1)
 
-    def reinterpret(self, array: Any, dtype: str) -> Any:
+    def reinterpret(self, array: Tensor, dtype: str) -> Tensor:
         if dtype not in DTYPES:
             raise TypeError(f"PyTorch {torch.__version__} has no dtype {dtype}")
         return array.view(DTYPES[dtype])
 
-    def backed(self, array: Any) -> Any:
+    def backed(self, array: Tensor) -> Tensor:
         """With no look at its address, which a meta or a fake tensor lacks."""
         reach, nbytes = reach_of(array.shape, array.stride()), array.untyped_storage().nbytes()
         if reach and (array.storage_offset() + reach) * array.itemsize > nbytes:
             raise ValueError("the tensor's storage was freed or shrunk, so its values are gone")
         return array
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def to_numpy(self, array: Tensor) -> np.ndarray:
         """By address, because `Tensor.numpy` forbids ever resizing the storage, as FSDP does."""
         if not array.is_cpu or array.is_conj():
             return self.share(array)
         return array_at(self.backed(array).data_ptr(), self.describe(array), array.detach())
 
-    def share(self, array: Any) -> np.ndarray:
+    def share(self, array: Tensor) -> np.ndarray:
         dtype, array = _NAMES[array.dtype], self.exportable(array).resolve_conj()
         if _is_foreign_to_numpy(dtype):
             return array.view(DTYPES[_SAME_SIZE_INTEGER[array.itemsize]]).cpu().numpy().view(dtype)
         return array.cpu().numpy()
 
-    def from_numpy(self, array: np.ndarray, device: int) -> Any:
+    def from_numpy(self, array: np.ndarray, device: int) -> Tensor:
         dtype = array.dtype.name
         if _is_foreign_to_numpy(dtype):
             array = array.view(_SAME_SIZE_INTEGER[array.itemsize])
@@ -217,28 +181,26 @@ class PyTorch(Framework):
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             return torch.from_numpy(array).view(DTYPES[dtype]).to(device_label(device))
 
-    def new_state(self, array: np.ndarray, device: int) -> Any:
+    def move(self, array: Tensor, device: int) -> Tensor:
+        return self.backed(array).detach().to(device_label(device))
+
+    def new_state(self, array: np.ndarray | Tensor, device: int) -> Tensor:
+        """A compiled graph hands NumPy's array over as a tensor."""
         with torch.inference_mode(False):
-            state = self.from_numpy(array, device).clone()
-        # What torch._dynamo.mark_static_address does. CUDA graphs change no other input in place.
-        state._dynamo_static_input_type = "unguarded"
+            state = torch.as_tensor(array).to(device_label(device), copy=True)
+        internals.mark_static_address(state)
         return state
 
-    def from_dlpack(self, producer: Any) -> Any:
+    def from_dlpack(self, producer: object) -> Tensor:
         return torch.from_dlpack(producer)
 
-    def exportable(self, array: Any) -> Any:
+    def exportable(self, array: Tensor) -> Tensor:
         return self.backed(array).detach()
 
-    def selecting(self, device: int) -> Any:
-        return super().selecting(device) if device == HOST else torch.cuda.device(device)
+    def selecting(self, device: int) -> AbstractContextManager:
+        return super().selecting(device) if is_current(device) else torch.cuda.device(device)
 
-    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
-        if _wants_gradient(x, out) or forward_ad._current_level >= 0:
-            return _StraightThrough.apply(out, x, functools.partial(function, out))
-        return function(out)
-
-    def addresses(self, arrays: Sequence[Any], needed: Sequence[int]) -> list[int] | None:
+    def addresses(self, arrays: Sequence[Tensor], needed: Sequence[int]) -> list[int] | None:
         found = []
         for place, array in enumerate(arrays):
             found.append(address := array.data_ptr())
@@ -249,20 +211,22 @@ class PyTorch(Framework):
                 return None
         return found
 
-    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Any]]:
+    def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Tensor]]:
         wanted = [(shape, shape and _strides_of(shape[1:]), DTYPES[name]) for shape, name in fields]
         return MethodType(_allocate, (device, tuple(wanted)))  # Lighter to make than a closure.
+
+    def allocate(self, fields: Sequence[Field], like: Tensor) -> list[Tensor]:
+        return [like.new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in fields]
+
+    def zeros(self, field: Field, like: Tensor) -> Tensor:
+        return like.new_zeros(field.shape, dtype=DTYPES[field.dtype])
 
     def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return self.product(torch.from_numpy(a), torch.from_numpy(b)).numpy()
 
-    def assign(self, array: Any, values: np.ndarray) -> None:
+    def assign(self, array: Tensor, values: np.ndarray) -> None:
         with torch.inference_mode(array.is_inference()):
             array.copy_(self.from_numpy(values, HOST))
-
-
-def _records_before_dispatch() -> bool:
-    return _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
 
 
 class TracedPyTorch(PyTorch):
@@ -273,38 +237,37 @@ class TracedPyTorch(PyTorch):
     def current(self) -> Framework:
         return self
 
-    def describe(self, array: Any) -> View:
+    def describe(self, array: Tensor) -> View:
         """Strides are left to the operator, which sees the real ones when it runs."""
         dtype = str(array.dtype).removeprefix("torch.")
         return View(dtype, tuple(array.shape), (), _ordinal(array.device))
 
     describe_all = Framework.describe_all
     selecting = Framework.selecting
+    straight_through = staticmethod(gradients.recorded_straight_through)
 
-    def contiguous(self, array: Any) -> Any:
+    def contiguous(self, array: Tensor) -> Tensor:
         return array.contiguous()
 
-    def is_followed(self, *arrays: Any) -> bool:
+    def is_followed(self, *arrays: Tensor | None) -> bool:
         return True
 
-    def backed(self, array: Any) -> Any:
+    def backed(self, array: Tensor) -> Tensor:
         return array
 
-    def to_numpy(self, array: Any) -> np.ndarray:
+    def exportable(self, array: Tensor) -> Tensor:
+        if internals.is_fake(array):
+            raise TypeError("a tensor that is being traced has no values to read or to share")
+        return array.detach()
+
+    def to_numpy(self, array: Tensor) -> np.ndarray:
         return self.share(array.clone())
 
-    def new_state(self, array: np.ndarray, device: int) -> Any:
-        if is_dynamo_compiling():
-            return torch.from_numpy(array).to(device_label(device), copy=True)
-        with torch.utils._python_dispatch._disable_current_modes():  # Or it would be fake for good.
+    def new_state(self, array: np.ndarray | Tensor, device: int) -> Tensor:
+        if isinstance(array, Tensor):
+            return array.to(device_label(device), copy=True)
+        with internals.without_dispatch_modes():  # Or it would be fake for good.
             return super().new_state(array, device)
-
-    def straight_through(self, function: Callable[[Any], Any], x: Any, out: Any) -> Any:
-        if out is None:  # An exported program may later be given an x that wants one.
-            return torch.ops.lowprec.with_gradient_of(x, function(None))
-        if not _wants_gradient(x, out):
-            return function(out)
-        return out.copy_(torch.ops.lowprec.with_gradient_of(x, function(out.detach().clone())))
 
 
 FRAMEWORK, TRACED = PyTorch(), TracedPyTorch()

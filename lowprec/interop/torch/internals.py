@@ -7,7 +7,6 @@ import contextlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
 from typing import Any
 
 import torch
@@ -95,15 +94,13 @@ def is_traced_and_unwritten(tensor: object) -> bool:
 # Tracers other than Dynamo.
 is_jit_tracing = _C._is_tracing
 without_dispatch_modes = _disable_current_modes
-_count_of_modes = _C._len_torch_dispatch_stack
+count_of_modes = _C._len_torch_dispatch_stack  # In this thread, less those before dispatch.
+is_any_mode_active = is_in_torch_dispatch_mode  # In any thread.
 
 
-def has_dispatch_mode() -> bool:
-    """Whether something watches this thread's operators, as export and the compiler do."""
-    if _count_of_modes():
-        return True
-    is_included = _C._dispatch_tls_is_dispatch_key_included
-    return is_in_torch_dispatch_mode() and is_included(_C.DispatchKey.PreDispatch)
+def has_mode_before_dispatch() -> bool:
+    """Whether something watches this thread's operators as `torch.export` does."""
+    return _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch)
 
 
 @contextlib.contextmanager
@@ -135,21 +132,35 @@ def constant_while_compiling(function: Any) -> Any:
     return function
 
 
-def hide_from_dynamo(code: CodeType) -> None:
-    """Never compile a frame of this code, nor one that it calls. Eager calls cost no more."""
+def hide_from_dynamo(function: Any, may_inline: bool = False) -> None:
+    """Never compile a frame of a function, nor one that it calls. Eager calls cost no more."""
+    function._torchdynamo_disable = not may_inline
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(reason)
+
+
+def without_nested_graph_breaks(function: Any) -> Any:
+    """A break within it then undoes all of its call, and leaves that to run eagerly."""
+    return torch._dynamo.disable_nested_graph_breaks(function)
+
+
+def is_faking() -> bool:
+    """Whether operators only work out shapes at present."""
+    return torch._guards.active_fake_mode() is not None
 
 
 def _translator() -> Any:
-    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
 
 
-@constant_while_compiling
 def may_recompute() -> bool:
     """Whether Dynamo is within a checkpoint or another nested graph, or under a memory budget."""
-    is_nested = _translator().output.current_tracer.parent is not None
+    is_nested = _translator() is not None and _translator().output.current_tracer.parent is not None
     has_budget = torch._functorch.config.activation_memory_budget < 1
     return torch.is_grad_enabled() and (is_nested or has_budget)
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lowprec.core.cuts import shard_grains
 from lowprec.core.layout import Plan, Shape, move_to_end
 from lowprec.core.operands import field_operand
 from lowprec.core.operations import Dequantize, Operation, Quantize, Rotate
-from lowprec.formats.base import span_of
 
 Dims = tuple[int | None, ...]  # For each dimension of an array, that of the values it runs along.
 _KNOWN_SETTINGS = "scheme", "dtype", "axes", "scale_layout", "given", "restored", "stacked_dims"
@@ -45,8 +45,8 @@ def cuts_of(operation: Operation, shape: Shape, is_noise_local: bool) -> Cuts | 
         grains[-1] = operation.hadamard
     for direction, plan in enumerate(operation.plans(shape)):
         stored = move_to_end(every, plan.axis)
-        for dim, grain in zip(reversed(stored), _grains(plan), strict=False):
-            grains[dim] = math.lcm(grains[dim], grain)
+        layout = "compact" if plan.is_compact else "gemm"
+        grains = list(map(math.lcm, grains, shard_grains(plan.scheme, shape, plan.axis, layout)))
         fields = _field_dims(plan, stored, operation.stacked_dims)
         dims |= {field_operand(name, direction): own for name, own in fields.items()}
         stack = stored[: operation.stacked_dims]
@@ -69,20 +69,6 @@ def _is_known(operation: Operation) -> bool:
         return False
     # With a scale already, it measures only to find a NaN, which one part cannot tell the others.
     return not operation.measures_tensor or {"amax", "given_scale"}.isdisjoint(operation.inputs)
-
-
-def _grains(plan: Plan) -> tuple[int, int]:
-    """Along stored rows and across them, steps that keep bytes, runs, blocks and tiles whole."""
-    scheme, length = plan.scheme, plan.stored_shape[-1]
-    columns, rows = span_of(scheme) or length, 1
-    if plan.grid.order == "blocked" or (not plan.is_compact and len(plan.shape) == 1):
-        columns, rows = length, 128
-    elif plan.grid.order == "column_major":
-        rows = 4
-    elif not plan.is_compact:  # Square blocks, whose scales lie in fours.
-        columns = math.lcm(columns, 4 * scheme.block_rows)
-    in_bytes = 8 // math.gcd(8, scheme.element.bits)
-    return math.lcm(columns, in_bytes), math.lcm(rows, scheme.block_rows)
 
 
 def _field_dims(plan: Plan, stored: Dims, stacked_dims: int) -> dict[str, Dims]:

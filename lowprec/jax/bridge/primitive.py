@@ -25,7 +25,7 @@ _primitive = Primitive("lowprec")
 _primitive.multiple_results = True
 
 
-class JaxCall(Call):
+class RecordedCall(Call):
     """JAX arrays cannot be written to, so each task is a step of a program.
 
     With `is_noise_local` each shard draws its own noise, so the bytes depend on the sharding.

@@ -106,7 +106,7 @@ class _Spread(NamedTuple):
             values = x
             if run:
                 values = jnp.moveaxis(x, axes[0], -1)
-                rotation = Step(Rotate(run, operation.dtype), values.shape)
+                rotation = Step(Rotate(operation.dtype, run), values.shape)
                 (values,) = _typed(rotation, [values], self.run(rotation, [values]))
             own = step._replace(operation=dataclasses.replace(operation, axes=axes, given=given))
             cuts = step._replace(operation=dataclasses.replace(operation, axes=axes)).cuts

@@ -49,7 +49,7 @@ def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu)
         row_tiles, turns = ceil_div(rows, tile_rows), ceil_div(tokens, tile_tokens)
         if operation.has_offsets:  # Each expert, and what lies past the last, may leave a part.
             turns = min(turns + experts, tokens)
-        tensors = math.prod(plan.data.shape[: operation.stacked_dims])
+        tensors = math.prod(plan.data.shape[: operation.b.stacked_dims])
         packed = _SIZES.pack(
             *divisor(row_tiles),
             *divisor(experts * lines // (tensors or 1) or 1),

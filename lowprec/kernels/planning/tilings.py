@@ -83,17 +83,17 @@ class Staging(NamedTuple):
 
 def group_of(operation: Multiply) -> int:
     """A block's length, or 0 where one scale for each row can wait until the end."""
-    scheme = operation.scheme
+    scheme = operation.b.scheme
     return min(scheme.block_columns or LONGEST * scheme.has_offset, LONGEST)
 
 
 def suits_tensor_cores(operation: Multiply, length: int, gpu: Gpu) -> bool:
-    scheme = operation.scheme
+    scheme = operation.b.scheme
     has_whole_steps = group_of(operation) % 32 == 0 or scheme.has_global_scale
     return (
         gpu.capability >= 80
         and dtypes.itemsize(operation.dtype) == 2
-        and operation.axis == -2
+        and operation.b.axis == -2
         and scheme.element in _PAIRED_ELEMENTS
         and has_whole_steps
         and length < LONGEST
@@ -115,7 +115,7 @@ def _scales_weights(operation: Multiply, tokens: int) -> bool:
     A one-byte scale times a code is exact, unless it is subnormal in bfloat16. int4's is rounded,
     so it needs a result that is rounded as much, and too many tokens for a second set of sums.
     """
-    scheme = operation.scheme
+    scheme = operation.b.scheme
     if scheme.scale_storage == "uint8":
         return operation.dtype == "bfloat16" or scheme.has_global_scale
     is_rounded = operation.dtype == operation.product == "bfloat16"
@@ -124,7 +124,7 @@ def _scales_weights(operation: Multiply, tokens: int) -> bool:
 
 def most_packed_tokens(operation: Multiply, gpu: Gpu) -> int:
     """The count of tokens beyond which dequantizing for a dense 16-bit product is quicker."""
-    is_best_case = operation.scheme.element.bits == 4 and _scales_weights(operation, 128)
+    is_best_case = operation.b.scheme.element.bits == 4 and _scales_weights(operation, 128)
     return 768 if gpu.has_warpgroups and is_best_case else 320
 
 
@@ -140,8 +140,8 @@ def _stages(
     operation: Multiply, tiling: Tiling, depth: int, gpu: Gpu, groups: int | None
 ) -> _Stages:
     """As many pipeline stages of this depth as fit in shared memory."""
-    scheme, group = operation.scheme, group_of(operation)
-    is_compact = operation.scale_layout == "compact" or not scheme.has_gemm_layout
+    scheme, group = operation.b.scheme, group_of(operation)
+    is_compact = operation.b.scale_layout == "compact" or not scheme.has_gemm_layout
 
     def staged(size: int) -> Staging:
         alignment = 0 if groups is None else math.gcd(16, groups * size) if is_compact else 4
@@ -169,14 +169,14 @@ def _registers(tiling: Tiling, scales_sums: bool, has_offset: bool) -> int:
 
 
 def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> Fitted | None:
-    group, bits = group_of(operation), operation.scheme.element.bits
+    group, bits = group_of(operation), operation.b.scheme.element.bits
     scales_weights = _scales_weights(operation, tiling.tokens)
     scales_sums = group > 0 and not scales_weights
     if scales_sums and tiling.has_one_set_of_sums:
         return None
     run = math.gcd(128 // bits, group // 4 * scales_sums)
 
-    registers = _registers(tiling, scales_sums, operation.scheme.has_offset)
+    registers = _registers(tiling, scales_sums, operation.b.scheme.has_offset)
     at_launch = min(512 // ceil_div(tiling.threads, 128) // 8 * 8, 255)
     kept, taken = _SHARED_REGISTERS if tiling.by_warpgroups and registers > 144 else (0, 0)
     if registers + 24 * (not tiling.by_warpgroups) > (taken or at_launch):  # Warps load x too.

@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+from lowprec.core.types import Array
 from lowprec.interop import Framework
 
 
-def as_ends(framework: Framework, offsets: Any) -> Any:
+def as_ends(framework: Framework, offsets: Array) -> Any:
     """In one of the two dtypes that the kernels take."""
     ends = framework.astype(offsets, ends_dtype(offsets.dtype.itemsize))
     if ends is offsets or "uint" not in str(offsets.dtype):
@@ -19,18 +20,20 @@ def ends_dtype(itemsize: int) -> str:
     return "int64" if itemsize == 8 else "int32"
 
 
-def shifted(framework: Framework, offsets: Any, first: int) -> Any:
+def shifted(framework: Framework, offsets: Array, first: int) -> Any:
     """The offsets of the rows from `first` on."""
     return as_ends(framework, offsets).clip(first, None) - first
 
 
-def _owners(framework: Framework, offsets: Any, tokens: int) -> Any:
+def _owners(framework: Framework, offsets: Array, tokens: int) -> Any:
     """`[E, T]`: whether an expert is the first to end beyond a row."""
     is_beyond = as_ends(framework, offsets)[:, None] > framework.arange(tokens, offsets)
     return is_beyond & (is_beyond.cumsum(0) == 1)
 
 
-def dense_product(framework: Framework, x: Any, weights: Any, bias: Any, offsets: Any) -> Any:
+def dense_product(
+    framework: Framework, x: Array, weights: Array, bias: Array | None, offsets: Array
+) -> Any:
     """Every expert multiplies every row, so it takes E times the work."""
     where, (experts, _, columns) = framework.namespace.where, weights.shape
     owners = _owners(framework, offsets, x.shape[0])[:, :, None]
@@ -42,7 +45,9 @@ def dense_product(framework: Framework, x: Any, weights: Any, bias: Any, offsets
     return product
 
 
-def bias_gradient(framework: Framework, gradient: Any, rank: int, dtype: str, offsets: Any) -> Any:
+def bias_gradient(
+    framework: Framework, gradient: Any, rank: int, dtype: str, offsets: Array | None
+) -> Any:
     """Given the product's gradient, that of a bias of this rank and dtype."""
     summed_in = "float64" if dtype == "float64" else "float32"
     gradient = framework.astype(gradient, summed_in)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from lowprec.arrays.fields import Blocks
 from lowprec.arrays.quantized import QuantizedArray
+from lowprec.core.cuts import grains
 from lowprec.core.layout import HOST, Field, Shape, ceil_div, round_up
+from lowprec.core.types import Array
 from lowprec.ops.products.problem import Problem
 
 _HOST_VALUES, _GPU_VALUES = 1 << 21, 1 << 26
@@ -17,17 +18,20 @@ def spans(problem: Problem, q: QuantizedArray, axis: int, values_each: int) -> l
     """Even parts of the first or last axis, each index of which takes so many values of memory."""
     if problem.framework.is_traced:  # Sizes may be symbols.
         return [slice(None)]
-    size, blocks = q.shape[axis], Blocks.of(q.format)
+    size, grain = q.shape[axis], grains(q._header.scheme, q.ndim, q.axis)[axis]
     most = _HOST_VALUES if problem.device == HOST else _GPU_VALUES
     step = ceil_div(size, ceil_div(size * values_each, most) or 1) or 1
-    grain = blocks.grain if (axis - q.axis) % q.ndim == 0 else blocks.rows
     step = round_up(step, math.lcm(grain, _TIDY if step > 4 * _TIDY else 1))
     return [slice(start, start + step) for start in range(0, size or 1, step)]
 
 
 def joined(
-    problem: Problem, shape: Shape, axis: int, parts: list[slice], work: Callable[[slice, Any], Any]
-) -> Any:
+    problem: Problem,
+    shape: Shape,
+    axis: int,
+    parts: list[slice],
+    work: Callable[[slice, Any], Array],
+) -> Array:
     """`work` gives the product's part for a slice of axis 0 or 1. It may fill the array given."""
     framework = problem.framework
     if len(parts) == 1:

@@ -1,13 +1,16 @@
 """Checking a product's arguments, once for each signature."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lowprec.arrays.placement import Placement
-from lowprec.arrays.quantized import QuantizedArray
+from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, View
-from lowprec.dispatch.caching import prepared
+from lowprec.core.operations import Multiply
+from lowprec.core.types import Array, DTypeLike
+from lowprec.dispatch import Call, prepared
 from lowprec.dispatch.memory import refuse_shared_elements
 from lowprec.interop import Framework, adopt, device_label
 from lowprec.ops import outputs
@@ -32,7 +35,7 @@ Side = Dense | Placement
 
 
 class Problem:
-    """A product whose operands fit together. It compares by identity, which is quick."""
+    """A product whose operands fit together."""
 
     def __init__(
         self,
@@ -59,52 +62,82 @@ class Problem:
                 raise ValueError(f"out is {out.shape}, but the product is {self.shape}")
             if not framework.is_traced:
                 refuse_shared_elements(out.view)
-        self.is_packed = False
+        if isinstance(a, Dense) and isinstance(b, Dense):
+            raise TypeError("neither a nor b is quantized; use their framework's own product")
+        self.is_of_results = isinstance(a, Placement) and isinstance(b, Placement)
+        self.is_packed = False  # Whether a dense a can meet the codes of b, as they are stored.
         # Blocks that run across experts leave no expert whole, and rotating is done in float32.
         if isinstance(a, Dense) and isinstance(b, Placement) and len(b.shape) > 1:
             is_too_fine = a.view.dtype == "float64" and b.header.format.hadamard
             self.is_packed = b.header.axis > -3 and not is_too_fine
+        self.fills_out = out is not None and out.view.is_contiguous
+        self.call: Call | None = None  # Its route's, from the first time that it is run.
+
+    @property
+    def operation(self) -> Multiply:
+        """Of a and a quantized b alone."""
+        a, b = self.a, self.b
+        assert isinstance(b, Placement)
+        left = a.view.dtype if isinstance(a, Dense) else a.header.factor(a.stacked_dims)
+        return Multiply(left, b.header.factor(b.stacked_dims), self.dtype)
+
+    def operands(self, inputs: Sequence[Array]) -> list[Any]:
+        """a, b, the bias and the offsets, out of the inputs that `read` gave."""
+        operands: list[Any] = []
+        for side in (self.a, self.b, self.bias, self.offsets):
+            if isinstance(side, Placement):
+                operands += wrap([side], inputs)
+                inputs = inputs[len(side.header.names) :]
+            else:
+                operands.append(None if side is None else inputs[0])
+                inputs = inputs[side is not None :]
+        return operands
 
 
 @prepared
-def _problem_for(framework: Framework, dtype: Any, *sides: Any) -> Problem:
+def _problem_for(framework: Framework, dtype: str | None, *sides: Any) -> Problem:
     """Dense sides come as plain pairs, which are quicker to make."""
     a, b, bias, offsets, out = [Dense(*side) if type(side) is tuple else side for side in sides]
     return Problem(framework, a, b, bias, offsets, dtype, out)
 
 
 def read(
-    a: Any, b: Any, bias: Any, offsets: Any, dtype: Any, out: Any = None
-) -> tuple[Problem, Any, Any, Any, Any, Any]:
-    """The problem, and its arrays as their framework's own."""
+    a: object,
+    b: object,
+    bias: Array | None,
+    offsets: Array | None,
+    dtype: DTypeLike,
+    out: Array | None = None,
+) -> tuple[Problem, list[Array], Any]:
+    """The problem, its inputs in the order of a `Multiply`, and `out` as its framework's own."""
     left: Any
     right: Any
     if isinstance(a, QuantizedArray):
-        framework = (left := a._placed()).framework
+        framework, inputs = (left := a._placed()).framework, [*a._arrays]
     else:
-        framework, a = adopt(a, "a")
-        left = framework, framework.describe(a)
+        framework, x = adopt(a, "a")
+        left, inputs = (framework, framework.describe(x)), [x]
     if isinstance(b, QuantizedArray):
         other = (right := b._placed()).framework
+        inputs += b._arrays
     else:
-        other, b = adopt(b, "b")
-        right = other, other.describe(b)
-    added = routed = written = None
-    if bias is not None:
-        added, bias = _read_array(bias, "bias")
-    if offsets is not None:
-        routed, offsets = _read_array(offsets, "offsets")
-    if out is not None:
-        written, out = _read_array(out, "out")
+        other, _ = right = _described(b, "b", inputs)
+    added = None if bias is None else _described(bias, "bias", inputs)
+    routed = None if offsets is None else _described(offsets, "offsets", inputs)
+    written = None if out is None else _described(out, "out", inputs)
     name = None if dtype is None else dtypes.float_name(dtype, "out_dtype")
     framework = other if other.is_traced else framework
-    problem = _problem_for(framework, name, left, right, added, routed, written)
-    return problem, a, b, bias, offsets, out
+    problem = _problem_for[framework.is_traced](
+        framework, name, left, right, added, routed, written
+    )
+    return problem, inputs, written and inputs.pop()
 
 
-def _read_array(value: Any, argument: str) -> tuple[tuple[Framework, View], Any]:
+def _described(value: object, argument: str, arrays: list[Array]) -> tuple[Framework, View]:
+    """The array itself is added to `arrays`."""
     framework, array = adopt(value, argument)
-    return (framework, framework.describe(array)), array
+    arrays.append(array)
+    return framework, framework.describe(array)
 
 
 def _check_together(name: str, side: Side, a: Side) -> None:

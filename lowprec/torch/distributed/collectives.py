@@ -2,7 +2,6 @@
 
 import itertools
 import zlib
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,7 @@ from torch import Tensor
 from lowprec.arrays.joining import concatenate
 from lowprec.arrays.quantized import Header, QuantizedArray
 from lowprec.core.layout import Plan, plan_for, round_up
+from lowprec.interop import outside_graph
 from lowprec.interop.torch import DTYPES
 from lowprec.ops import amax
 from lowprec.torch.distributed.dtensors import largest_among
@@ -19,7 +19,9 @@ from lowprec.torch.matmul import check_tensors
 _ALIGNMENT = 16  # Of each field in a message, so that it can be viewed as its own dtype.
 
 
-def all_reduce_amax(x: Tensor, group: Any = None, *, hadamard: int | None = None) -> Tensor:
+def all_reduce_amax(
+    x: Tensor, group: dist.ProcessGroup | None = None, *, hadamard: int | None = None
+) -> Tensor:
     """The largest of the ranks' `lowprec.amax`, or NaN if one holds a NaN. Pass it as `amax=`."""
     if not isinstance(x, Tensor):
         raise TypeError(f"x is of type {type(x).__name__}; it must be a PyTorch tensor")
@@ -28,7 +30,8 @@ def all_reduce_amax(x: Tensor, group: Any = None, *, hadamard: int | None = None
     return largest_among(amax(x, hadamard=hadamard), [name])
 
 
-def all_gather(q: QuantizedArray, group: Any = None) -> QuantizedArray:
+@outside_graph
+def all_gather(q: QuantizedArray, group: dist.ProcessGroup | None = None) -> QuantizedArray:
     """Every rank's shard, joined along the first dimension as `lowprec.concatenate` joins them.
 
     Shards may differ in that dimension. Only their sizes, codes and compact scales are sent.
@@ -52,12 +55,12 @@ def all_gather(q: QuantizedArray, group: Any = None) -> QuantizedArray:
     return concatenate(shards).with_scale_layout(q.scale_layout)
 
 
-def _check_member(group: Any) -> None:
+def _check_member(group: dist.ProcessGroup | None) -> None:
     if dist.get_rank(group) < 0:
         raise ValueError("this process is not in group; only its members may call")
 
 
-def _exchange_sizes(q: QuantizedArray, group: Any) -> list[int]:
+def _exchange_sizes(q: QuantizedArray, group: dist.ProcessGroup | None) -> list[int]:
     """Each rank's first dimension. All ranks raise if they disagree on anything else."""
     traits = f"{q.format} of {q.dtype}, axis {q.axis}, trailing shape {q.shape[1:]}"
     mine = torch.tensor([q.shape[0], zlib.crc32(traits.encode())], device=q.data.device)
@@ -68,7 +71,7 @@ def _exchange_sizes(q: QuantizedArray, group: Any) -> list[int]:
     return [size for size, _ in everyone]
 
 
-def _exchange(mine: Tensor, plans: list[Plan], group: Any) -> list[Tensor]:
+def _exchange(mine: Tensor, plans: list[Plan], group: dist.ProcessGroup | None) -> list[Tensor]:
     lengths = [_offsets(plan)[-1] for plan in plans]
     if min(lengths) == max(lengths) > 0:
         return list(_gather_equal(mine, group))
@@ -81,7 +84,7 @@ def _exchange(mine: Tensor, plans: list[Plan], group: Any) -> list[Tensor]:
     return messages
 
 
-def _gather_equal(mine: Tensor, group: Any) -> Tensor:
+def _gather_equal(mine: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     gathered = mine.new_empty(dist.get_world_size(group), len(mine))
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # Renamed in 2.13.
     gather(gathered.view(-1), mine, group)

@@ -1,5 +1,6 @@
-"""PyTorch's `DTensor`, whose shards are rounded where they lie. Importing this imports PyTorch."""
+"""PyTorch's `DTensor`, whose shards are rounded where they lie."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.arrays.fields import Blocks
 from lowprec.arrays.placement import negative_axis
 from lowprec.arrays.state import DelayedScaling
+from lowprec.core.cuts import shard_grains
 from lowprec.core.layout import contiguous_strides
-from lowprec.interop import is_compiling
-from lowprec.ops import engine
-from lowprec.ops.engine import Options
-from lowprec.ops.options import plain_format
+from lowprec.formats import as_format
+from lowprec.interop import WrappedArray
+from lowprec.interop.torch import internals
+from lowprec.ops import amax, fake_quantize
+from lowprec.ops.options import FormatLike, Options, plain_format
 
 
 def arrived(tensor: Any) -> Tensor:
@@ -22,14 +24,13 @@ def arrived(tensor: Any) -> Tensor:
     return tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
 
 
-def largest_among(amax: Tensor, groups: Sequence[str]) -> Tensor:
+def largest_among(own: Tensor, groups: Sequence[str]) -> Tensor:
     """Over the ranks of each named process group in turn, entry by entry."""
     # A maximum may drop a NaN, so it travels as infinity, and infinity as a number beyond float32.
     # Comparing bits would be shorter, but Inductor loses a collective's result through such a view.
-    largest = amax.double().nan_to_num(nan=math.inf, posinf=1e300)
-    collectives = torch.ops._c10d_functional
+    largest = own.double().nan_to_num(nan=math.inf, posinf=1e300)
     for group in groups:
-        largest = collectives.wait_tensor(collectives.all_reduce(largest, "max", group))
+        largest = internals.all_reduce_max(largest, group)
     return largest.masked_fill(largest == math.inf, math.nan).float()
 
 
@@ -65,26 +66,27 @@ def _whole_blocks(x: Any, grains: list[int]) -> list[Any]:
     return placements if all(known) else [Replicate() for _ in placements]
 
 
-def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) -> Any:
+def fake_quantize_wrapped(
+    x: Any, format: FormatLike, axis: int, options: Options, out: Tensor | None
+) -> Tensor:
     """The values of rounding the whole tensor, placed as x is."""
+    if hasattr(x, "trigger_wait"):
+        return _fake_quantize(_Arrived.apply(x), format, axis, options, out)
     if not hasattr(x, "placements"):
-        if is_compiling():
-            return engine.fake_quantize(x, format, axis, options, out)
-        return engine.fake_quantize(_Arrived.apply(x), format, axis, options, out)
-    from torch.distributed.tensor import Replicate
+        raise WrappedArray(x, "torch")
+    from torch.distributed.tensor import DTensor, Replicate
 
     options.check()
     others = {"out": out, "scale": options.scale, "offset": options.offset, "noop": options.noop}
     for name, value in others.items():
         if value is not None:
             raise TypeError(f"{name} is given with a DTensor; drop it, or pass x.to_local()")
-    blocks = Blocks.of(plain_format(format))
-    has_amax = blocks.tensor_wide_field is not None
-    axis, mesh = negative_axis(axis, tuple(x.shape)), x.device_mesh
-    grains = [1] * x.ndim
-    if blocks.rows > 1 and x.ndim > 1 and axis >= -2:
-        grains[-3 - axis] = blocks.rows
-    grains[axis] = (blocks.span or 0) if options.importance is None else 0
+    scheme = as_format(plain_format(format))._scheme
+    has_amax, shape = scheme.needs_tensor_amax, tuple(x.shape)
+    axis, mesh = negative_axis(axis, shape), x.device_mesh
+    grains = list(shard_grains(scheme, shape, axis))
+    if options.importance is not None or scheme.block == "row":
+        grains[axis] = 0
     # Noise follows the position in the whole tensor, and these scales cover more than a shard.
     is_stacked = has_amax and options.batch_dims > 0
     if options.seed is not None or isinstance(format, DelayedScaling) or is_stacked:
@@ -92,15 +94,20 @@ def fake_quantize(x: Any, format: Any, axis: int, options: Options, out: Any) ->
     placements = _whole_blocks(x, grains)
     local = x.redistribute(mesh, placements).to_local()
     groups = groups_of(mesh, [n for n, each in enumerate(placements) if each.is_shard()])
-    if hasattr(options.amax, "placements"):
-        options.amax = arrived(options.amax.detach().full_tensor())
+    if isinstance(given := options.amax, DTensor):
+        options.amax = arrived(given.detach().full_tensor())
     elif has_amax and groups and options.amax is None:
-        own = engine.amax(arrived(local.detach()).movedim(axis, -1), blocks.hadamard or None)
+        own = amax(arrived(local.detach()).movedim(axis, -1), hadamard=scheme.hadamard or None)
         options.amax = largest_among(own, groups)
     rounded = from_shard(
-        fake_quantize(local, format, axis, options, None), mesh, placements, x.shape
+        _fake_quantize(local, format, axis, options, None), mesh, placements, x.shape
     )
     return rounded.redistribute(mesh, [Replicate() if p.is_partial() else p for p in x.placements])
+
+
+def _fake_quantize(x: Tensor, format: FormatLike, axis: int, options: Options, out: Any) -> Tensor:
+    keywords = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    return fake_quantize(x, format, axis=axis, out=out, **keywords)
 
 
 class _Arrived(torch.autograd.Function):

@@ -1,65 +1,100 @@
 """Modules whose weights are packed. Each field of a weight is a buffer, as in `weight_scale`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from lowprec import ops
-from lowprec.arrays.quantized import Header, QuantizedArray
+from lowprec.arrays.placement import Header, stacked_dims_of
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core import dtypes
-from lowprec.dispatch.caching import constant
+from lowprec.core.operations import Factor, Multiply
+from lowprec.core.text import from_text, has_text, to_text
+from lowprec.dispatch import SIGNATURES
 from lowprec.files.manifest import Record
 from lowprec.formats import Format, as_format
-from lowprec.interop import is_compiling
-from lowprec.interop.torch import DTYPES
-from lowprec.torch.bridge import gradient
-from lowprec.torch.bridge.labels import label_of, read_label
+from lowprec.interop import in_graph
+from lowprec.interop.torch import DTYPES, internals
+from lowprec.torch.bridge.products import multiply_arrays
 from lowprec.torch.serving import parts as packed
 from lowprec.torch.serving.weights import READ_ONLY, PackedWeight, as_autocast
 
-# A packed weight is described by one text. Before each run a compiled graph checks every value that
-# it used, and it can pass over a module only if that holds nothing but tensors and plain values.
-# The text has the buffers, length and settings of each part, as the right operand of a product.
-_TRANSPOSED = "transposed;"  # Starts the text of a weight that is `[in, out]` itself.
+
+@has_text
+@dataclasses.dataclass(frozen=True)
+class Pack:
+    """A packed weight, apart from its buffers.
+
+    A module holds its text: a compiled graph checks every value that it used before each run, and
+    can pass over a module only if that holds nothing but tensors and plain values.
+    """
+
+    parts: tuple[
+        tuple[tuple[str, ...], int, Factor], ...
+    ]  # Buffers, length, and how it multiplies.
+    is_transposed: bool  # Whether the weight is `[in, out]` itself.
+
+    @property
+    def buffers(self) -> list[str]:
+        return [name for buffers, _, _ in self.parts for name in buffers]
+
+    @property
+    def formats(self) -> str:
+        return " ".join(factor.format for _, _, factor in self.parts)
 
 
-class _Pack(NamedTuple):
-    """Pickles of earlier releases hold this, in place of the text."""
-
-    text: str
-    is_transposed: bool
-    dtype: torch.dtype
-
-
-@constant
-def _read_parts(text: str, *before: Any) -> tuple[tuple[tuple[str, ...], int, str], ...]:
-    """Each part's buffers, length and label. A product's label starts with its dtype."""
-    words = [dtypes.float_name(dtype, "the dtype of input") for dtype in before]
-    parts = [part.split(" ", 2) for part in text.removeprefix(_TRANSPOSED).split(";")]
-    return tuple(
-        (tuple(buffers.split(",")), int(length), label_of(*words, settings))
-        for buffers, length, settings in parts
-    )
+@functools.lru_cache(SIGNATURES)
+def _products(text: str, dtype: torch.dtype) -> tuple[tuple[tuple[str, ...], int, str], ...]:
+    """Each part's buffers and length, and the text of its product with an input of this dtype."""
+    name, parts = dtypes.float_name(dtype, "the dtype of input"), from_text(text).parts
+    return tuple((buffers, length, str(Multiply(name, b, name))) for buffers, length, b in parts)
 
 
-def multiply(module: Any, name: str, x: Tensor, bias: Any = None, offsets: Any = None) -> Tensor:
+@internals.constant_while_compiling
+def _products_of(text: str, dtype: torch.dtype) -> tuple[tuple[tuple[str, ...], int, str], ...]:
+    return _products(text, dtype)
+
+
+def multiply(
+    module: "Packed",
+    name: str,
+    x: Tensor,
+    bias: Tensor | None = None,
+    offsets: Tensor | None = None,
+) -> Tensor:
     """By a packed weight. As a method, it would be one more check for each layer of a graph."""
     if x.is_meta:
-        columns = module._weight(name).shape[-1 if module._is_transposed(name) else -2]
+        columns = module._weight(name).shape[-1 if module._pack(name).is_transposed else -2]
         return x.new_empty(*x.shape[:-1], columns)
     x, held, outputs, start = as_autocast(x), module._buffers, [], 0
-    parts = _read_parts(module._packs[name], x.dtype)
-    for buffers, length, label in parts:
-        arrays = [held[each] for each in buffers]
+    parts = _products_of(module._packs[name], x.dtype)
+    for buffers, length, text in parts:
+        arrays = [x, *[held[each] for each in buffers]]
         if len(parts) == 1:
-            return gradient.multiply_fields(label, [length], x, arrays, bias, offsets)
-        stop = start + arrays[0].shape[-2]
+            return multiply_arrays(text, [length], arrays, bias, offsets)
+        stop = start + arrays[1].shape[-2]
         own_bias, start = None if bias is None else bias[..., start:stop], stop
-        outputs.append(gradient.multiply_fields(label, [length], x, arrays, own_bias, offsets))
+        outputs.append(multiply_arrays(text, [length], arrays, own_bias, offsets))
     return torch.cat(outputs, -1)
+
+
+def _weight_of(text: str, held: dict[str, Tensor]) -> PackedWeight:
+    pack: Pack = from_text(text)
+    parts = tuple(
+        QuantizedArray._wrap(Header.of_factor(factor, length), [held[each] for each in buffers])
+        for buffers, length, factor in pack.parts
+    )
+    dtype = DTYPES[parts[0].dtype]
+    return PackedWeight(parts if pack.is_transposed else packed.transposed(parts), dtype)
+
+
+@in_graph
+def _values_of(text: str, held: dict[str, Tensor]) -> Tensor:
+    return _weight_of(text, held).dequantize()
 
 
 class Packed(nn.Module):
@@ -67,24 +102,12 @@ class Packed(nn.Module):
 
     _packs: dict[str, str]  # The text of each.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for name, pack in state.get("_packs", {}).items():
-            if isinstance(pack, _Pack):
-                self._packs[name] = _TRANSPOSED * pack.is_transposed + pack.text
-
-    def _is_transposed(self, name: str) -> bool:
-        return self._packs[name].startswith(_TRANSPOSED)
+    def _pack(self, name: str) -> Pack:
+        return from_text(self._packs[name])
 
     def _weight(self, name: str) -> Tensor:
-        results = []
-        for buffers, length, label in _read_parts(self._packs[name]):
-            _, (header,) = read_label(label, [length])
-            results.append(QuantizedArray._wrap(header, [self._buffers[each] for each in buffers]))
-        parts = tuple(results) if self._is_transposed(name) else packed.transposed(tuple(results))
-        if is_compiling():
-            return packed.values_of(parts, DTYPES[header.dtype])
-        return PackedWeight(parts, DTYPES[header.dtype])
+        read = _values_of if torch.compiler.is_dynamo_compiling() else _weight_of
+        return read(self._packs[name], self._buffers)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self).get("_packs", ()):
@@ -96,7 +119,7 @@ class Packed(nn.Module):
             raise ValueError(f"{name} is {tuple(old.shape)}, but was given {tuple(value.shape)}")
         if isinstance(value, QuantizedArray):
             value = PackedWeight((value.to("torch", old.device),), old.dtype)
-        hold(self, name, value, self._is_transposed(name))
+        hold(self, name, value, self._pack(name).is_transposed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Codes and scales move with the module, but keep their dtypes."""
@@ -105,7 +128,7 @@ class Packed(nn.Module):
             weight = self._weight(name)
             dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
             if dtype != weight.dtype:
-                hold(self, name, PackedWeight(weight.parts, dtype), self._is_transposed(name))
+                hold(self, name, PackedWeight(weight.parts, dtype), self._pack(name).is_transposed)
 
         def sparing_fields(tensor: Tensor) -> Tensor:
             if id(tensor) in fields and (like := fn(tensor.new_empty(0))).dtype != tensor.dtype:
@@ -115,7 +138,7 @@ class Packed(nn.Module):
         return super()._apply(sparing_fields, recurse)
 
     def _field_names(self) -> list[str]:
-        return [name for text in self._packs.values() for name in _buffers_of(text)]
+        return [buffer for name in self._packs for buffer in self._pack(name).buffers]
 
     def packed_weights(self) -> dict[str, Tensor]:
         """By name, and as the model's checkpoints lay them out."""
@@ -125,14 +148,11 @@ class Packed(nn.Module):
         """Those in its state dict that take the place of the packed weights."""
         return [*self._field_names(), *(f"{name}_format" for name in self._packs)]
 
-    def _format_names(self, name: str) -> str:
-        return " ".join(label.split()[0] for *_, label in _read_parts(self._packs[name]))
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """With the format's name, since the fields of two formats may look alike."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self._packs:
-            text = list(self._format_names(name).encode())
+            text = list(self._pack(name).formats.encode())
             destination[f"{prefix}{name}_format"] = torch.tensor(
                 text, dtype=torch.uint8, device="cpu"
             )
@@ -154,10 +174,10 @@ class Packed(nn.Module):
         """Why a state dict cannot replace a packed weight, unless it has all of it or nothing."""
         if name in given:
             return "is packed, so it takes no dense values; load them before quantize_model"
-        text, own = given.get(f"{name}_format"), self._format_names(name)
+        text, own = given.get(f"{name}_format"), self._pack(name).formats
         if text is not None and (saved := bytes(map(int, text.tolist())).decode()) != own:
             return f"is {own}, but was saved as {saved}"
-        fields = _buffers_of(self._packs[name])
+        fields = self._pack(name).buffers
         others = {*self._parameters, *self._buffers, *self.state_names()} - {*fields}
         found = [key for key in given if key.startswith(f"{name}_") and "." not in key]
         if (found := [key for key in found if key not in others]) and {*found} != {*fields}:
@@ -173,12 +193,8 @@ class Packed(nn.Module):
         return None
 
     def extra_repr(self) -> str:
-        formats = [f"{name}={self._format_names(name)}" for name in self._packs]
+        formats = [f"{name}={self._pack(name).formats}" for name in self._packs]
         return ", ".join(filter(None, [super().extra_repr(), *formats]))
-
-
-def _buffers_of(text: str) -> list[str]:
-    return [name for buffers, _, _ in _read_parts(text) for name in buffers]
 
 
 def _weight_property(name: str) -> Any:
@@ -200,15 +216,15 @@ class QuantizedLinear(Packed, nn.Linear):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         *,
         format: Format | str = "int4",
     ) -> None:
         self.__setstate__(vars(nn.Linear(in_features, out_features, bias, device, dtype)))
         self._round(self._parameters["weight"], as_format(format))
 
-    def _round(self, weight: Any, format: Format) -> None:
+    def _round(self, weight: Tensor, format: Format) -> None:
         q = unfilled(weight, format) if weight.is_meta else ops.quantize(weight.detach(), format)
         hold(self, "weight", PackedWeight((q,), weight.dtype), False)
 
@@ -234,21 +250,21 @@ def unfilled(weight: Tensor, format: Format, axis: int = -1, batch_dims: int = 0
     return QuantizedArray._wrap(Header.of(format, dtype, shape, axis, "compact"), arrays)
 
 
-def hold(module: Any, name: str, weight: PackedWeight, is_transposed: bool) -> None:
+def hold(module: nn.Module, name: str, weight: PackedWeight, is_transposed: bool) -> None:
     """Put a weight's fields in the place of the parameter, or the packed weight, of that name."""
     packs = vars(module).setdefault("_packs", {})
     module._parameters.pop(name, None)
-    for buffer in _buffers_of(packs[name]) if name in packs else ():
+    for buffer in from_text(packs[name]).buffers if name in packs else ():
         del module._buffers[buffer]
     parts = []
     for index, q in enumerate(weight.parts if is_transposed else packed.transposed(weight.parts)):
         stem = name if len(weight.parts) == 1 else f"{name}_{index}"
-        buffers = tuple(f"{stem}_{field}" for field in q._header.names)
+        header = q._header._replace(dtype=dtypes.float_name(weight.dtype))
+        buffers = tuple(f"{stem}_{field}" for field in header.names)
         module._buffers.update(zip(buffers, q._arrays, strict=True))
-        format, _, *rest = q._header.settings()
-        settings = label_of(format, dtypes.float_name(weight.dtype), *rest)
-        parts.append(f"{','.join(buffers)} {q._header.length} {settings}")
-    packs[name] = _TRANSPOSED * is_transposed + ";".join(parts)
+        factor = header.factor(stacked_dims_of(header, q.scale, q._arrays[-1]))
+        parts.append((buffers, header.length, factor))
+    packs[name] = to_text(Pack(tuple(parts), is_transposed))
 
 
 @functools.cache

@@ -121,7 +121,7 @@ class Linear(nn.Linear, Stateful):
                 f"input has shape {tuple(input.shape)}; its last size must be {weight.shape[1]}"
             )
         state = self._state_tensors() if self._state else {}
-        is_delayed, kept = bool(state) and self._takes_steps(), self._kept
+        is_delayed, kept = len(state) > 0 and self._takes_steps(), self._kept
         if is_delayed and not (self.training or torch.is_grad_enabled()):
             is_delayed, kept = False, None  # No step follows an evaluation to correct a scale.
         is_overdue = is_delayed and (torch.compiler.is_compiling() or self._count_call())

@@ -13,21 +13,21 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from lowprec import interop
-from lowprec.arrays.quantized import Header, Placement, QuantizedArray, placement_of
+from lowprec.arrays.placement import Header, Placement, placement_of
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.arrays.state import float32_bits
 from lowprec.core.dtypes import itemsize
 from lowprec.core.layout import Field, View, make_plan, reach_of, round_up
 from lowprec.core.operands import OPERANDS
 from lowprec.core.text import from_text
-from lowprec.dispatch.caching import SIGNATURES
-from lowprec.dispatch.direct import DirectCall
+from lowprec.dispatch import SIGNATURES, DirectCall
 from lowprec.formats import Format
 from lowprec.interop.torch import DTYPES, FRAMEWORK, internals, is_current
-from lowprec.ops.quantizing import plan_cast
-from lowprec.torch.bridge.cublas import ALIGNMENT
+from lowprec.kernels.runtime.cublas import ALIGNMENT
+from lowprec.ops.casts import plan_cast
 from lowprec.torch.bridge.operators import define, detached
-from lowprec.torch.bridge.scaled import product_of
 from lowprec.torch.distributed.dtensors import arrived
+from lowprec.torch.matmul import product_of
 from lowprec.torch.training.plans import AXES, GEMMS, GemmInput
 
 _AMAX = Field((1,), "float32")
@@ -96,19 +96,21 @@ class _PreparedPass:
         self._cast = DirectCall(FRAMEWORK, self._device, requests) if requests else None
         self._kept = [n for factor in spec.kept() for n in _places(spans[factor])] + amaxes
 
+        self._gemms: Any = []  # Each product's cuBLAS launcher, or None if any has none.
         self._products, results = [], []
         for a, b in map(GEMMS.__getitem__, spec.gemms):
             if shapes[a][1] != shapes[b][1]:
                 raise ValueError(f"{a} is {shapes[a]} and {b} is {shapes[b]}, which do not fit")
             if a in placements and b in placements:
-                product = product_of(placements[a], placements[b], spec.dtype)
+                call = product_of(FRAMEWORK, placements[a], placements[b], spec.dtype)
+                product, gemm = call.run, getattr(call, "direct", None)
             else:
                 pair = [(factor, placements.get(factor)) for factor in (a, b)]
-                product = functools.partial(_multiply_dense, pair, spec.dtype)
+                product, gemm = functools.partial(_multiply_dense, pair, spec.dtype), None
+            self._gemms.append(gemm)
             self._products.append((product, spans[a], spans[b]))
             results.append(Field((shapes[a][0], shapes[b][0]), spec.dtype))
 
-        self._gemms: Any = [getattr(each, "direct", None) for each, _, _ in self._products]
         self._launcher = self._cast and self._cast.launcher
         if (self._launcher or not self._cast) and all(self._gemms):
             self._lay_out(views, arrays, results)
@@ -119,7 +121,7 @@ class _PreparedPass:
         row = list(tensors)
         if self._cast:
             row += self._cast.run([tensors[place] for place in self._read], None, self._numbers)
-        products = [multiply(row[a], row[b]) for multiply, a, b in self._products]
+        products = [multiply(row[a] + row[b])[0] for multiply, a, b in self._products]
         return products + [row[place] for place in self._kept]
 
     def _lay_out(self, views: Sequence[View], arrays: list[Any], results: list[Field]) -> None:
@@ -158,7 +160,7 @@ class _PreparedPass:
             slots = [*map(row.__getitem__, self._cast_row), *self._numbers]
             self._launcher.run(slots, stream, FRAMEWORK)
         for gemm, pick in zip(self._gemms, self._gemm_rows, strict=True):
-            gemm.run(pick(row))
+            gemm.launch(pick(row))
         return outputs[:-1]
 
 
@@ -186,15 +188,17 @@ def _plan_cast(each: GemmInput, views: Sequence[View], noise_index: int) -> tupl
     return cast.request, list(numbers.values())
 
 
-def _multiply_dense(factors: list[Any], dtype: str, *arrays: Sequence[Tensor]) -> Tensor:
+def _multiply_dense(factors: list[Any], dtype: str, arrays: list[Tensor]) -> list[Tensor]:
     """A product with a factor that is not quantized, for which the other is dequantized."""
     matrices = []
-    for (name, q), own in zip(factors, arrays, strict=True):
+    for name, q in factors:
+        count = len(q.header.names) if q else 1
+        own, arrays = arrays[:count], arrays[count:]
         if q is None:
             matrices.append(FRAMEWORK.astype(own[0] if name.endswith("rows") else own[0].T, dtype))
         else:
             matrices.append(QuantizedArray._wrap(q.header, own, q).dequantize(dtype))
-    return FRAMEWORK.product(*detached([matrices[0], matrices[1].T]))
+    return [FRAMEWORK.product(*detached([matrices[0], matrices[1].T]))]
 
 
 _prepare = functools.lru_cache(SIGNATURES)(_PreparedPass)

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from lowprec import dispatch
-from lowprec.arrays.state import DelayedScaling, is_unset
+from lowprec.arrays.state import DelayedScaling
 from lowprec.core.operations import UpdateScale
 from lowprec.formats.recipes import ROLES, Recipe
 from lowprec.interop.torch import FRAMEWORK
 from lowprec.interop.torch.internals import copy_each, is_in_backward_pass, local_tensor, version_of
+from lowprec.migrations import migrate_layer_state
 from lowprec.torch.arguments import check_model
 from lowprec.torch.distributed.dtensors import largest_among
 from lowprec.torch.training.autograd import State, unset_scales
@@ -195,13 +196,6 @@ def _first_state(recipe: Recipe) -> State:
         seed = int(torch.randint(2**63 - 1, (), device="cpu"))
         state["random_state"] = torch.tensor([seed, 0], device="cpu")
     return state
-
-
-def migrate_layer_state(state: dict[str, Any]) -> None:
-    """Earlier releases stored a layer's delayed scale that no step had set as 1, and not as 0."""
-    for role in ROLES:
-        if (multiplier := state.get(f"{role}_multiplier")) is not None:
-            multiplier.masked_fill_(is_unset(multiplier, state[f"{role}_amaxes"]), 0)
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from architectures import (
     write_small_model,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 PAGE = Path(__file__).parents[3] / "docs" / "architectures.md"
 FORMATS = ("fp8-row", "int4", "mxfp4", "nvfp4")

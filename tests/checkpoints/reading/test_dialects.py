@@ -300,6 +300,7 @@ def test_converting_between_formats_rounds_the_exact_values(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["int4-g32-asym", "fp8-128x128", "mxfp4", "nvfp4", "fp8-32x32"])
+@pytest.mark.slow
 def test_fuzzed_configs_and_indexes_work_or_are_refused_clearly(tmp_path, format):
     source, folder = write_model(tmp_path / "in", {"a.weight": matrix(32, 32)}, {}), tmp_path / "q"
     target = "hf-fp8" if format == "fp8-32x32" else "compressed-tensors"

@@ -16,7 +16,7 @@ import lowprec as lp
 from lowprec import checkpoints
 from lowprec.files.swapping import swapping
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 ONE, FEW, MANY = "5GB", "130KB", "80KB"
 LAYOUTS = [(FEW, FEW), (MANY, FEW), (ONE, FEW), (FEW, ONE)]  # FEW is two shards, and MANY three.

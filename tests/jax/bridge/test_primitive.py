@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from jax_helpers import assert_same, contents, every_verb, platform_devices, sharded, values
+from processes import ROOT, run_python
 
 import lowprec as lp
 from lowprec import cpu, kernels
@@ -510,6 +511,7 @@ def test_kernels_follow_xlas_stream_and_avoid_the_host(monkeypatch):
     assert_same(jax.jit(lambda x: lp.quantize(slowly(x), "nvfp4").dequantize())(on_gpu), expected)
 
 
+@pytest.mark.slow
 def test_the_training_example_beats_quantizing_afterwards():
     lines = run_python(str(ROOT / "examples" / "jax_qat.py")).splitlines()
     _, afterwards, aware = (float(line.split()[-1]) for line in lines)

@@ -186,7 +186,7 @@ def test_rearranging_stays_in_the_graph():
     assert_same(compiled(function)(q), function(q))
 
 
-def test_a_derived_direction_is_right_after_the_graph_breaks():
+def test_a_derived_direction_stays_in_the_graph():
     def function(x):
         pair = lp.quantize_both(x, "fp8-32x32")
         pair.update_usage(columnwise=False)
@@ -194,7 +194,7 @@ def test_a_derived_direction_is_right_after_the_graph_breaks():
         return pair.columnwise
 
     x = randn(40, 64)
-    assert_same(compiled(function, fullgraph=False)(x), function(x))
+    assert_same(compiled(function)(x), function(x))
 
 
 def test_the_backend_is_never_rewritten_by_the_compiler():
@@ -224,6 +224,66 @@ def test_fullgraph_names_what_cannot_be_compiled():
 def test_bad_arguments_are_still_refused(format, options, message):
     with pytest.raises(Exception, match=message):
         compiled(every_verb, "eager")(randn(4, 32), format, options)
+
+
+def test_a_refusal_is_the_eager_error_where_the_graph_may_break():
+    with pytest.raises(ValueError, match=r"^axis is 2"):
+        compiled(lambda x: lp.quantize(x + 1, "mxfp4", axis=2), fullgraph=False)(randn(4, 32))
+
+
+def test_dynamo_sees_one_step_for_each_call_and_follows_nothing_below_it():
+    graphs, x = [], randn(8, 64)
+
+    def function(x):
+        return x @ lp.quantize(x, "nvfp4")[4:].T
+
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    assert_same(compiled(function, backend)(x), function(x))
+    steps = [node.args[0] for node in graphs[0].graph.nodes if node.name.startswith("_step")]
+    assert [step.rpartition(".")[2] for step in steps] == ["quantize", "__getitem__", "T", "matmul"]
+    assert "torch.ops" not in graphs[0].code
+
+
+def test_out_comes_back_as_itself_and_lists_may_be_generators():
+    def function(x, out, scaling):
+        many = lp.quantize_many((x * n for n in (1, 2)), [scaling, scaling])
+        return lp.quantize(x, "mxfp4", out=out), many, scaling.amax_history
+
+    x, out = randn(8, 64), lp.quantize(randn(8, 64, seed=1), "mxfp4")
+    actual = compiled(function)(x, out, lp.DelayedScaling(history=2))
+    assert actual[0] is out
+    assert_same(actual, function(x, lp.quantize(-x, "mxfp4"), lp.DelayedScaling(history=2)))
+
+
+def test_new_state_objects_compile_nothing_new():
+    counter, x = CompileCounter(), randn(8, 64)
+    function = compiled(lambda x, scaling: lp.fake_quantize(x, scaling), counter)
+    for _ in range(4):
+        scaling = lp.DelayedScaling(history=2)
+        function(x, scaling), function(2 * x, scaling)
+        assert scaling.state_dict()["amax_history"] == [2 * x.abs().max(), 0]
+    assert counter.frame_count == 2  # For a first use, and for the rest.
+
+
+def test_what_reads_values_runs_between_graphs():
+    def function(x, random):
+        halves = [lp.quantize(half, "fp8", amax=9.0) for half in x.chunk(2)]
+        noisy = lp.fake_quantize(x, "int4", rounding="stochastic", seed=random)
+        calls = torch.tensor(random.state_dict()["calls"])
+        return lp.concatenate(halves), lp.gptq(x, "int4", x.T @ x), noisy, calls
+
+    x = randn(8, 64)
+    actual = compiled(function, fullgraph=False)(x, lp.RandomState(1))
+    assert_same(actual, function(x, lp.RandomState(1)))
+
+
+def test_a_first_call_with_no_tensor_is_not_rewritten_by_the_compiler():
+    program = """
+import lowprec as lp, numpy as np, torch
+q = lp.quantize(np.random.default_rng(0).normal(size=(4, 64)), "nvfp4")
+print(np.array_equal(torch.compile(lambda: q.dequantize(), backend="eager")(), q.dequantize()))
+"""
+    assert run_python("-c", program).split()[-1] == "True"
 
 
 def test_the_first_call_of_a_process_can_be_a_compiled_one():

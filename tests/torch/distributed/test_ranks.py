@@ -3,6 +3,8 @@
 import pytest
 from processes import ROOT, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_gloo_ranks():
     output = torchrun(2, ROOT / "tests/support/torch_ranks.py", "cpu")

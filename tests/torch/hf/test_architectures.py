@@ -16,7 +16,7 @@ from architectures import ARCHITECTURES, distance, load, logits_of, write_small_
 
 import lowprec.torch as lpt
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 FORMATS = ("nvfp4", "int4", "fp8-row", "mxfp4")
 MODELS = ARCHITECTURES | {"GPT-2": ("dense", "GPT2LMHeadModel", "h.0", {})}

@@ -414,6 +414,7 @@ except ImportError as error: print(error)"""
     assert str(checkpoints.load(tmp_path)["0.weight"].format).startswith("int8")
 
 
+@pytest.mark.slow
 def test_the_example_generates(folders):
     folder = write_tokenizer(folders["llama"])
     output = run_python(ROOT / "examples/generate.py", "w5 w6", "--model", folder, "--tokens", 4)

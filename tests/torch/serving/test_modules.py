@@ -234,15 +234,3 @@ def test_pytorchs_own_encoder_computes_with_the_packed_values(skip, has_gradient
         for mask in (None, padding):
             got, wanted = (m(x, src_key_padding_mask=mask)[~padding] for m in (packed, dense))
             assert relative_error(got, wanted) < 1e-5
-
-
-def test_a_weight_that_was_pickled_with_a_pack_still_multiplies():
-    packs = (
-        b"\x80\x02}Vweight\nclowprec.torch.models.modules\n_Pack\n"
-        b"Vweight_data,weight_scale 160 int4 float32 -2 compact\n\x89ctorch\nfloat32\n\x87\x81s."
-    )
-    layer, x = lpt.QuantizedLinear(160, 96), randn(3, 160)
-    wanted = layer(x), layer.weight.dequantize()
-    layer._packs = pickle.loads(packs)
-    layer = pickle.loads(pickle.dumps(layer, protocol=1))
-    assert_same([layer(x), layer.weight.dequantize()], wanted)

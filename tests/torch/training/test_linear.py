@@ -194,6 +194,7 @@ def test_a_training_step_can_be_captured():
     assert_same(captured, step())
 
 
+@pytest.mark.slow
 def test_the_training_example_follows_bfloat16(tmp_path):
     pytest.importorskip("matplotlib")
     output = run_python(ROOT / "examples/train_linear.py", "--steps=60", cwd=tmp_path)

@@ -342,6 +342,7 @@ def test_a_swap_says_what_it_leaves(name, message):
     lpt.swap_linear(dense(name), skip="re:.*(experts|c_attn|c_proj|c_fc)")
 
 
+@pytest.mark.slow
 def test_the_example_trains_under_every_recipe(tmp_path):
     pytest.importorskip("matplotlib")
     output = run_python(ROOT / "examples/train_recipes.py", "--steps=3", cwd=tmp_path)

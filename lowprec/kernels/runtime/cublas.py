@@ -1,4 +1,4 @@
-"""FP8 products on Hopper, handed straight to the cuBLASLt that PyTorch has loaded.
+"""FP8 products on Hopper, handed straight to the cuBLASLt that the caller's framework has loaded.
 
 PyTorch calls the same kernels, but needs a typed view of each array and chooses the kernel anew at
 every call. That is a quarter of a small layer's time. The numbers below are from cublasLt.h.
@@ -6,6 +6,7 @@ every call. That is a quarter of a small layer's time. The numbers below are fro
 
 import ctypes
 import functools
+import math
 import struct
 import sys
 import threading
@@ -14,13 +15,16 @@ from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-import torch
-
+from lowprec.core.elements import E4M3, E5M2, Element
 from lowprec.core.scheme import Block
+from lowprec.core.tasks import Task
+from lowprec.kernels.runtime.availability import import_cupy
+from lowprec.kernels.runtime.launcher import Scratch
 
 ALIGNMENT = 16  # cuBLAS wants this multiple of rows, of bytes in a row and of an address.
 
-_DTYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "float8_e4m3fn": 28, "float8_e5m2": 29}
+_DTYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+_CODES: dict[Element, int] = {E4M3: 28, E5M2: 29}
 _SCALE_MODES: dict[Block, int] = {"tensor": 0, "row": 3, (1, 128): 4, (128, 128): 5}
 _COMPUTE_FLOAT32, _NOT_SUPPORTED = 68, 15
 _TRANSPOSE_A, _A_SCALES, _B_SCALES, _A_SCALE_MODE, _B_SCALE_MODE = 3, 17, 18, 31, 32
@@ -30,12 +34,20 @@ _ONE, _ZERO = c_float(1), c_float(0)
 _pack_addresses = struct.Struct("7P").pack_into
 
 
-class Factor(NamedTuple):
-    """A matrix of codes whose rows are summed along, with scales in the GEMM layout."""
+class Cublas(NamedTuple):
+    """What decides which products a framework's cuBLAS has for a GPU."""
 
-    rows: int
-    dtype: str
-    block: Block
+    capability: tuple[int, int]
+    cuda: tuple[int, ...]  # The version that the framework was built with.
+    has_own_rows: bool = True  # Whether the framework adds a kernel for row scales, to bfloat16.
+
+    @property
+    def has_every_fp8_kernel(self) -> bool:
+        return self.capability[0] == 9 and self.cuda >= (12, 9)
+
+
+class Misaligned(Exception):
+    """An operand does not start at a multiple of ALIGNMENT, and nothing was launched."""
 
 
 class _Choice(ctypes.Structure):
@@ -50,8 +62,7 @@ _thread = _Thread()
 
 
 @functools.cache
-def _library() -> Any:
-    major = str(torch.version.cuda).partition(".")[0]
+def _library(major: int) -> ctypes.CDLL | None:
     name = f"cublasLt64_{major}.dll" if sys.platform == "win32" else f"libcublasLt.so.{major}"
     try:
         library = ctypes.CDLL(name)
@@ -66,29 +77,34 @@ def _check(status: int) -> None:
 
 
 @functools.cache
-def _handle(device: int) -> c_void_p:
+def _handle(library: ctypes.CDLL, device: int) -> c_void_p:
     handle = c_void_p()
-    _check(_library().cublasLtCreate(byref(handle)))
+    _check(library.cublasLtCreate(byref(handle)))
     return handle
 
 
 class Gemm:
-    """`a @ b.T` for any arrays of one signature. Its GPU must be the current one."""
+    """The launcher of a `Multiply` of two matrices whose sizes and scales suit cuBLAS."""
 
-    def __init__(self, a: Factor, b: Factor, length: int, dtype: str, device: int) -> None:
-        self._library, self._device = _library(), device
+    def __init__(self, library: ctypes.CDLL, task: Task, device: int) -> None:
+        self._library, self._device, self._runtime = library, device, import_cupy().cuda.runtime
         self._addresses, self._lock = (c_void_p * 7)(), threading.Lock()
-        # Its matrices are column-major, so cuBLAS is asked for b @ a.T, and b is its A.
+        (rows, length, columns), (b, a) = task.shape, [plan.scheme for plan in task.plans]
+        # Its matrices are column-major, so cuBLAS is asked for the transpose, and b is its A.
         self._plan = self._create("MatmulDesc", _COMPUTE_FLOAT32, _DTYPES["float32"])
         modes = {_A_SCALE_MODE: _SCALE_MODES[b.block], _B_SCALE_MODE: _SCALE_MODES[a.block]}
         for attribute, value in {_TRANSPOSE_A: 1, **modes}.items():
             self._set("MatmulDesc", self._plan, attribute, c_int(value))
         for attribute in (_A_SCALES, _B_SCALES):  # Choosing looks only at their alignment.
             self._set("MatmulDesc", self._plan, attribute, c_void_p(ALIGNMENT))
-        shapes = [(b.dtype, length, b.rows), (a.dtype, length, a.rows), (dtype, b.rows, a.rows)]
+        shapes = [
+            (_CODES[b.element], length, columns),
+            (_CODES[a.element], length, rows),
+            (_DTYPES[task.fields["product"].dtype], columns, rows),
+        ]
         self._layouts = [
-            self._create("MatrixLayout", _DTYPES[name], c_uint64(m), c_uint64(n), c_int64(m))
-            for name, m, n in shapes
+            self._create("MatrixLayout", kind, c_uint64(m), c_uint64(n), c_int64(m))
+            for kind, m, n in shapes
         ]
         wishes = self._create("MatmulPreference")
         self._set("MatmulPreference", wishes, _MOST_WORKSPACE, c_uint64(32 << 20))
@@ -96,7 +112,7 @@ class Gemm:
         for attribute in (_A_ALIGNMENT, _B_ALIGNMENT):
             self._set("MatmulPreference", wishes, attribute, c_uint32(ALIGNMENT))
 
-        self._handle, self._choice, count = _handle(device), _Choice(), c_int()
+        self._handle, self._choice, count = _handle(library, device), _Choice(), c_int()
         problem = (self._handle, self._plan, *self._layouts, self._layouts[2], wishes)
         status = self._library.cublasLtMatmulAlgoGetHeuristic(
             *problem, 1, byref(self._choice), byref(count)
@@ -129,11 +145,22 @@ class Gemm:
         function = getattr(self._library, f"cublasLt{kind}SetAttribute")
         _check(function(target, attribute, byref(value), c_size_t(ctypes.sizeof(value))))
 
-    def run(self, addresses: Sequence[int]) -> None:
+    def run(self, row: list[int], stream: int, memory: Scratch) -> None:
+        """As `Launcher.run`."""
+        if math.gcd(ALIGNMENT, *row) != ALIGNMENT:
+            raise Misaligned
+        if self._runtime.getDevice() != self._device:
+            with import_cupy().cuda.Device(self._device):
+                return self.run(row, stream, memory)
+        nbytes = self.workspace_bytes
+        workspace, _kept_until_queued = memory.scratch(nbytes, self._device) if nbytes else (0, 0)
+        self.launch((*row, workspace, stream))
+
+    def launch(self, addresses: Sequence[int]) -> None:
         """Those of a, its scales, b, its scales, the product, the workspace and the stream."""
         library = self._library
         if not _thread.has_context:  # cuBLAS gives a thread none.
-            torch.cuda.set_device(self._device)
+            self._runtime.setDevice(self._device)
             _thread.has_context = True
         with self._lock:
             _pack_addresses(self._addresses, 0, *addresses)
@@ -146,11 +173,10 @@ class Gemm:
             _check(status)
 
 
-@functools.lru_cache(maxsize=1024)
-def gemm_for(a: Factor, b: Factor, length: int, dtype: str, device: int) -> Gemm | None:
-    """None where PyTorch has no such library beside it, or the library no such kernel."""
-    if _library() is None:
+def gemm_for(task: Task, cublas: Cublas, device: int) -> Gemm | None:
+    """None where there is no such library, or it has no such kernel."""
+    if not cublas.has_every_fp8_kernel or (library := _library(cublas.cuda[0])) is None:
         return None
-    with torch.cuda.device(device):
-        gemm = Gemm(a, b, length, dtype, device)
+    with import_cupy().cuda.Device(device):
+        gemm = Gemm(library, task, device)
     return gemm if gemm.has_kernel else None
