@@ -38,8 +38,7 @@ class Header(NamedTuple):
 
     def factor(self, stacked_dims: int = 0) -> Factor:
         """As an operand of a product."""
-        settings = self.dtype, self.axis, self.scale_layout, stacked_dims
-        return Factor(str(self.format), self.scheme, *settings)
+        return _factor(self.format, self.dtype, self.axis, self.scale_layout, stacked_dims)
 
     def along(self, axis: int, length: int) -> "Header":
         return Header(self.format, self.dtype, axis, self.scale_layout, length, self.names)
@@ -55,6 +54,11 @@ class Header(NamedTuple):
         if place < 0:
             raise ValueError(f"axis {self.axis} does not exist in data of shape {data_shape}")
         return (*others[:place], self.length, *others[place:])
+
+
+@functools.lru_cache(maxsize=512)
+def _factor(format: Format, dtype: str, axis: int, scale_layout: str, stacked_dims: int) -> Factor:
+    return Factor(str(format), format._scheme, dtype, axis, scale_layout, stacked_dims)
 
 
 class Placement(NamedTuple):

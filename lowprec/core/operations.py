@@ -5,7 +5,7 @@ filled, and `numbers` come last. Sizes join it in a `Task`.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from lowprec.core.elements import FloatElement, IntElement, TableElement
@@ -182,7 +182,7 @@ class Factor:
     """How a quantized operand of a product is stored."""
 
     format: str  # The name of the scheme's format.
-    scheme: Scheme
+    scheme: Scheme = field(hash=False)
     dtype: str  # That of the values that were quantized.
     axis: int
     scale_layout: str = "compact"

@@ -1,5 +1,6 @@
 """Checking a product's arguments, once for each signature."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from lowprec.arrays.placement import Placement
 from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, View
+from lowprec.core.operands import Given
 from lowprec.core.operations import Multiply
 from lowprec.core.types import Array, DTypeLike
 from lowprec.dispatch import Call, prepared
@@ -73,13 +75,12 @@ class Problem:
         self.fills_out = out is not None and out.view.is_contiguous
         self.call: Call | None = None  # Its route's, from the first time that it is run.
 
-    @property
-    def operation(self) -> Multiply:
-        """Of a and a quantized b alone."""
+    def operation(self, given: Given = (), is_bias_stacked: bool = False) -> Multiply:
+        """That of a by a quantized b, with these further operands."""
         a, b = self.a, self.b
         assert isinstance(b, Placement)
         left = a.view.dtype if isinstance(a, Dense) else a.header.factor(a.stacked_dims)
-        return Multiply(left, b.header.factor(b.stacked_dims), self.dtype)
+        return _operation(left, b.header.factor(b.stacked_dims), self.dtype, given, is_bias_stacked)
 
     def operands(self, inputs: Sequence[Array]) -> list[Any]:
         """a, b, the bias and the offsets, out of the inputs that `read` gave."""
@@ -92,6 +93,9 @@ class Problem:
                 operands.append(None if side is None else inputs[0])
                 inputs = inputs[side is not None :]
         return operands
+
+
+_operation = functools.lru_cache(maxsize=512)(Multiply)  # Each works its text out once.
 
 
 @prepared

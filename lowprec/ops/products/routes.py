@@ -187,7 +187,7 @@ def _rotated(problem: Problem) -> Call | None:
 
 def _b_in_pieces(problem: Problem) -> Call | None:
     """With enough tokens, the framework's own product on some dequantized columns at a time."""
-    framework, operation = problem.framework, problem.operation
+    framework, operation = problem.framework, problem.operation()
     if problem.device == HOST or not framework.has_quick_product or problem.offsets:
         return None
     (length, columns), inner = problem.b.shape, operation.dtype
@@ -233,7 +233,7 @@ def _kernel(problem: Problem) -> Call:
         if not offsets.view.is_contiguous or offsets.view.dtype != given[-1][1]:
             mends[-1] = lambda ends: framework.contiguous(experts.as_ends(framework, ends))
     is_stacked = bias is not None and len(bias.shape) == 2
-    operation = dataclasses.replace(problem.operation, given=(*given,), is_bias_stacked=is_stacked)
+    operation = problem.operation(tuple(given), is_stacked)
     shape = (*problem.b.shape[:-2], *x.shape, problem.b.shape[-1])
     request = Request(operation, shape, () if 0 in mends else (x.strides,))
     call = dispatch.prepare(framework, problem.device, [request])

@@ -2,15 +2,14 @@
 
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from lowprec.arrays.derived import relaid
 from lowprec.arrays.placement import Placement
 from lowprec.core.elements import E4M3, E5M2
-from lowprec.core.layout import Field, Shape, packed_bytes, round_up
-from lowprec.core.operations import Factor, Multiply
+from lowprec.core.layout import Field, packed_bytes, round_up
+from lowprec.core.operations import Multiply
 from lowprec.core.tasks import Task
 from lowprec.core.types import Array
 from lowprec.dispatch import Call, DirectCall, Request
@@ -61,15 +60,19 @@ def obstacle(problem: Problem) -> str | None:
     return None if library.capability >= (8, 9) else "FP8 needs an Ada GPU or a later one"
 
 
+@functools.lru_cache(maxsize=512)
+def _in_gemm_layout(operation: Multiply) -> Multiply:
+    a, b = (
+        dataclasses.replace(factor, scale_layout="gemm", stacked_dims=0)  # type: ignore[type-var]
+        for factor in (operation.a, operation.b)
+    )
+    return dataclasses.replace(operation, a=a, b=b)  # type: ignore[arg-type]
+
+
 @functools.lru_cache(maxsize=1024)
-def _call_for(
-    framework: Framework, library: Cublas, device: int, operation: Multiply, shape: Shape
-) -> tuple[Task, Gemm | None, Any]:
-    """What multiplies matrices that suit cuBLAS: the library itself, or else the framework."""
-    task = Task(operation, shape)
-    if gemm := cublas.gemm_for(task, library, device):
-        return task, gemm, DirectCall(framework, device, [Request(operation, shape)], (), gemm).run
-    return task, None, framework.scaled_product(task)
+def _gemm_for(request: Request, library: Cublas, device: int) -> tuple[Task, Gemm | None]:
+    task = Task(*request)
+    return task, cublas.gemm_for(task, library, device)
 
 
 class TensorCoreCall(Call):
@@ -78,68 +81,68 @@ class TensorCoreCall(Call):
     direct: Gemm | None = None  # Where it is the whole product, given arrays at aligned addresses.
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, operation, framework = problem, problem.operation, problem.framework
-        assert isinstance(operation.a, Factor)
-        sizes, bits = (problem.tokens, *problem.b.shape), operation.b.scheme.element.bits
-        rows, length, columns = sizes
+        self._problem, operation, device = problem, problem.operation(), problem.device
+        scheme, sizes = operation.b.scheme, (problem.tokens, *problem.b.shape)
+        (rows, length, columns), bits = sizes, scheme.element.bits
         length = round_up(packed_bytes(length, bits), ALIGNMENT) * 8 // bits
         self._shape = round_up(rows, ALIGNMENT), length, round_up(columns, ALIGNMENT)
-        self._is_ready = False
         if 0 in sizes:
             return
-        a, b = (
-            dataclasses.replace(factor, scale_layout="gemm", stacked_dims=0)
-            for factor in (operation.a, operation.b)
-        )
-        library, in_layout = framework.cublas(problem.device), Multiply(a, b, problem.dtype)
-        task, gemm, self._run = _call_for(
-            framework, library, problem.device, in_layout, self._shape
-        )
-        self._fields = [task.fields[name] for name in in_layout.inputs]
+        self._request = request = Request(_in_gemm_layout(operation), self._shape)
+        self._task, self._gemm = _gemm_for(request, problem.framework.cublas(device), device)
         # Rows of any rank lie as a matrix's do, unless each matrix has its own tiles of scales.
-        is_in_layout = not b.scheme.has_gemm_layout or (operation, len(problem.shape)) == (
-            in_layout,
-            2,
-        )
-        self._is_ready = gemm is not None and is_in_layout and self._shape == sizes
-        self.direct = gemm if self._is_ready else None
+        is_laid_out = operation == request.operation and len(problem.shape) == 2
+        if self._shape == sizes and (is_laid_out or not scheme.has_gemm_layout):
+            self.direct = self._gemm
+
+    @functools.cached_property
+    def _run(self) -> Callable[[Sequence[Array]], Sequence[Any]]:
+        """For operands that suit cuBLAS: the library itself, or else the framework's call of it."""
+        framework, device = self._problem.framework, self._problem.device
+        if self._gemm is None:
+            return framework.scaled_product(self._task)
+        return DirectCall(framework, device, [self._request], launcher=self._gemm).run
 
     def run(self, inputs: Sequence[Array], outputs: Any = None, numbers: Any = ()) -> list[Array]:
-        problem, product = self._problem, None
-        if self._is_ready:
-            try:
-                (product,) = self._run(inputs)
-            except Misaligned:
-                pass
-            else:
-                if len(problem.shape) == 2:
-                    return [product]
-        framework = problem.framework
-        with framework.selecting(problem.device):
-            if 0 in self._shape:
-                return [framework.zeros(Field(problem.shape, problem.dtype), inputs[0])]
-            if product is None:
-                (product,) = self._run(self._suited(inputs))
-            product = framework.contiguous(product[: problem.tokens, : problem.shape[-1]])
+        problem, framework = self._problem, self._problem.framework
+        if 0 in self._shape:
+            return [framework.zeros(Field(problem.shape, problem.dtype), inputs[0])]
+        try:
+            (product,) = self._run(inputs if self.direct else self._suited(inputs))
+        except Misaligned:
+            (product,) = self._run(self._suited(inputs))
+        if problem.shape == self._shape[::2]:
+            return [product]
+        product = framework.contiguous(product[: problem.tokens, : problem.shape[-1]])
         # Detached so that it is no view, which autograd would not let a caller change in place.
         return [framework.detached(product.reshape(problem.shape))]
 
+    @functools.cached_property
+    def _sides(self) -> tuple[Placement, Placement, Placement, list[int]]:
+        """a, a as a matrix, b, and the bytes of their arrays."""
+        a, b = cast(tuple[Placement, Placement], (self._problem.a, self._problem.b))
+        needed = [field.nbytes for q in (a, b) for field in q.plan.fields.values()]
+        return a, a._replace(shape=(self._problem.tokens, a.shape[-1])), b, needed
+
     def _suited(self, inputs: Sequence[Array]) -> list[Array]:
-        framework, (a, b, _, _) = self._problem.framework, self._problem.operands(inputs)
-        if a.ndim != 2:
-            a = a.with_scale_layout("compact").reshape(self._problem.tokens, b.shape[0])
-        arrays = [
-            own for q in (a, b) for own in relaid(q._placed(), q._arrays, q.scale_layout, "gemm")
-        ]
-        return list(map(functools.partial(_padded, framework), arrays, self._fields))
+        framework, (a, matrix, b, needed) = self._problem.framework, self._sides
+        if framework.addresses(inputs, needed) is None:
+            raise ValueError("the storage of a or b was freed or shrunk, so its values are gone")
+        count, layout = len(a.header.names), a.header.scale_layout
+        left, right = inputs[:count], relaid(b, inputs[count:], b.header.scale_layout, "gemm")
+        if len(a.shape) != 2:  # Compact scales have the bytes of the matrix's.
+            left, layout = relaid(a, left, layout, "compact"), "compact"
+        arrays, task = [*relaid(matrix, left, layout, "gemm"), *right], self._task
+        named = zip(task.operation.inputs, arrays, strict=True)
+        return [_padded(framework, array, task.fields[name]) for name, array in named]
 
 
 def _padded(framework: Framework, array: Array, field: Field) -> Array:
     """The array at an aligned address, filled out with zeros, which add nothing to a product."""
-    if math.prod(framework.backed(array).shape) == math.prod(field.shape):
-        array = array if array.ndim == len(field.shape) else array.reshape(field.shape)
-        if framework.address(array) % ALIGNMENT == 0:
-            return array
+    if array.ndim != len(field.shape):
+        array = array.reshape((-1, array.shape[-1]) if field.shape else ())
+    if array.shape == field.shape and framework.address(array) % ALIGNMENT == 0:
+        return array
     padded = framework.zeros(field, array)
     framework.write(padded, tuple(map(slice, array.shape)), array)
     return padded

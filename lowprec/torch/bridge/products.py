@@ -60,7 +60,7 @@ def _operands(problem: Problem, inputs: Sequence[Tensor]) -> list[Any]:
 def _arguments(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
     bias, offsets, *arrays = _operands(problem, inputs)
     lengths = [side.header.length for side in (problem.a, problem.b) if isinstance(side, Placement)]
-    return str(problem.operation), lengths, arrays, bias, offsets
+    return str(problem.operation()), lengths, arrays, bias, offsets
 
 
 def _factors(text: str, lengths: Sequence[int], arrays: Sequence[Any]) -> tuple[Any, Any, str]:
