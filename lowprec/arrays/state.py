@@ -11,15 +11,14 @@ import numpy as np
 from lowprec import dispatch, interop, kernels
 from lowprec.core.arguments import as_size, check_choice, is_integer, is_size
 from lowprec.core.layout import HOST
-from lowprec.core.operations import UpdateScale
+from lowprec.core.operations import UpdateScale, interned
 from lowprec.core.types import Array
 from lowprec.formats import FP8, Format, as_format
 from lowprec.interop import Framework, device_label, in_graph, outside_graph
 
 _BINDING = threading.Lock()  # Threads that race to a first use must end with the same arrays.
-Fresh = list[
-    tuple["State", list[np.ndarray]]
-]  # States that a call has bound, and their old arrays.
+# States that a call has bound, and their old arrays.
+Fresh = list[tuple["State", list[np.ndarray]]]
 
 
 def check_seed(seed: int, argument: str = "seed") -> int:
@@ -115,9 +114,6 @@ def unbind(fresh: Fresh) -> None:
     """Undo first uses, after the call that made them was refused."""
     for state, arrays in fresh:
         state._home, state._arrays = None, arrays
-
-
-_updating = functools.lru_cache(UpdateScale)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -232,7 +228,7 @@ class DelayedScaling(State):
             self._mirror.refresh(stream)
 
     def _operation(self) -> UpdateScale:
-        return _updating(*self._settings)
+        return interned(UpdateScale, *self._settings)
 
     def _operands(self, framework: Framework, device: int, fresh: Fresh) -> dict[str, Any]:
         """Those of a cast. The device decides whether to measure, which takes a launch.

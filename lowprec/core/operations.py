@@ -6,7 +6,8 @@ filled, and `numbers` come last. Sizes join it in a `Task`.
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 from lowprec.core.elements import FloatElement, IntElement, TableElement
 from lowprec.core.fusion import Fusion
@@ -360,6 +361,12 @@ class UpdateScale(Operation):
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
         return self._given_fields | {"history": Field(shape, "float32")}
+
+
+@lru_cache(maxsize=1024)
+def interned(kind: type[Operation], *settings: object) -> Any:
+    """One object for all sizes, since each works out its text and its operands once."""
+    return kind(*settings)
 
 
 def _second(plan: Plan, stacked_dims: int) -> dict[str, Field]:

@@ -1,7 +1,5 @@
 """The functions that give plain arrays and take no options: `dequantize`, `amax` and `rotate`."""
 
-import functools
-
 from lowprec import dispatch, interop
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.placement import Placement
@@ -9,7 +7,7 @@ from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core import dtypes
 from lowprec.core.hadamard import read_run
 from lowprec.core.layout import View
-from lowprec.core.operations import Amax, Dequantize, Operation, Rotate
+from lowprec.core.operations import Amax, Dequantize, Rotate, interned
 from lowprec.core.types import Array, ArrayT, DTypeLike
 from lowprec.dispatch import Call, Request, prepared
 from lowprec.interop import Framework, in_graph
@@ -52,9 +50,8 @@ def amax(x: ArrayT, *, hadamard: int | None = None) -> ArrayT:
         x = x.reshape(1)
     if hadamard is not None and (run := read_run(hadamard)):
         x = rotate(framework, x, run)
-    return _prepare_on_values[framework.is_traced](framework, framework.describe(x), Amax).run([x])[
-        0
-    ]
+    prepare = _prepare_on_values[framework.is_traced]
+    return prepare(framework, framework.describe(x), Amax).run([x])[0]
 
 
 def rotate(
@@ -75,17 +72,11 @@ def _prepare_dequantize(
             raise ValueError(f"dtype is {dtype}, but out is {out.dtype}; out alone sets the dtype")
         dtype = out.dtype
     settings = header.axis, header.scale_layout, dtype or header.dtype, q.stacked_dims
-    operation = _operation(Dequantize, header.scheme, *settings)
+    operation = interned(Dequantize, header.scheme, *settings)
     return dispatch.prepare(framework, q.device, [Request(operation, q.shape, strides)])
 
 
 @prepared
 def _prepare_on_values(framework: Framework, x: View, kind: type, *settings: object) -> Call:
-    operation = _operation(kind, dtypes.float_name(x.dtype, "the dtype of x"), *settings)
+    operation = interned(kind, dtypes.float_name(x.dtype, "the dtype of x"), *settings)
     return dispatch.prepare(framework, x.device, [Request(operation, x.shape, (x.strides,))])
-
-
-@functools.lru_cache(maxsize=512)
-def _operation(kind: type, *settings: object) -> Operation:
-    """One object for all sizes, since each works out its text and its operands once."""
-    return kind(*settings)

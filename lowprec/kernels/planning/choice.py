@@ -148,9 +148,8 @@ class CastPasses(PassBuilder):
         }
         operands = [name for name in operation.operands if name != "random_state"]
         operands += ["draw"] * ("tensor_index" in operands and not {"seed", "draw"} & {*operands})
-        if (
-            self.needs_block_statistics or operation.measures_tensor
-        ) and "statistics" not in operands:
+        is_measured = self.needs_block_statistics or operation.measures_tensor
+        if is_measured and "statistics" not in operands:
             operands.append("statistics")
         return self.define(stage, walk, self.width, operands, constants, scheme.rule)
 

@@ -1,6 +1,5 @@
 """Checking a product's arguments, once for each signature."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, View
 from lowprec.core.operands import Given
-from lowprec.core.operations import Multiply
+from lowprec.core.operations import Multiply, interned
 from lowprec.core.types import Array, DTypeLike
 from lowprec.dispatch import Call, prepared
 from lowprec.dispatch.memory import refuse_shared_elements
@@ -80,7 +79,8 @@ class Problem:
         a, b = self.a, self.b
         assert isinstance(b, Placement)
         left = a.view.dtype if isinstance(a, Dense) else a.header.factor(a.stacked_dims)
-        return _operation(left, b.header.factor(b.stacked_dims), self.dtype, given, is_bias_stacked)
+        right = b.header.factor(b.stacked_dims)
+        return interned(Multiply, left, right, self.dtype, given, is_bias_stacked)
 
     def operands(self, inputs: Sequence[Array]) -> list[Any]:
         """a, b, the bias and the offsets, out of the inputs that `read` gave."""
@@ -93,9 +93,6 @@ class Problem:
                 operands.append(None if side is None else inputs[0])
                 inputs = inputs[side is not None :]
         return operands
-
-
-_operation = functools.lru_cache(maxsize=512)(Multiply)  # Each works its text out once.
 
 
 @prepared

@@ -33,9 +33,7 @@ class Pack:
     can pass over a module only if that holds nothing but tensors and plain values.
     """
 
-    parts: tuple[
-        tuple[tuple[str, ...], int, Factor], ...
-    ]  # Buffers, length, and how it multiplies.
+    parts: tuple[tuple[tuple[str, ...], int, Factor], ...]  # Each one's buffers, length and layout.
     is_transposed: bool  # Whether the weight is `[in, out]` itself.
 
     @property

@@ -102,9 +102,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
-        if (
-            internals.is_jit_tracing()
-        ):  # `torch.jit.trace` records this function whole, to call again.
+        if internals.is_jit_tracing():  # It records this function whole, to call again.
             with internals.without_jit_trace():
                 y = _Linear.forward(ctx, x, weight, bias, rest)
             return y.detach()  # The trace must see some operator give it.
