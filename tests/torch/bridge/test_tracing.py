@@ -129,6 +129,9 @@ def test_the_operator_checks_arrays_that_nothing_else_has():
     wrong = lp.QuantizedArray._wrap(q._header, [q.data, q.scale[:4]])
     with pytest.raises(ValueError, match=r"scale is uint8 \(4, 2\).*must be uint8 \(8, 2\)"):
         torch.compile(lp.dequantize, backend="aot_eager", fullgraph=True)(wrong)
+    # This backend runs the function itself, so there the result's own check refuses them.
+    with pytest.raises(ValueError, match=r"scale is uint8 \(4, 2\).*needs uint8 \(8, 2\)"):
+        torch.compile(lp.dequantize, backend="eager", fullgraph=True)(wrong)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
