@@ -9,12 +9,11 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from checkpoint_helpers import run
+from processes import ROOT, SUPPORT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -54,7 +53,7 @@ def test_code_runs(page, tmp_path):
     if HUB_MODEL in code:
         write_stand_in(tmp_path)
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/support")]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(SUPPORT)]),
         "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",
         "JAX_PLATFORMS": "cpu",

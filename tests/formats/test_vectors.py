@@ -10,10 +10,11 @@ import pytest
 import safetensors.numpy
 from backends import host
 from checks import FIELDS, assert_same_bits, assert_same_fields, fields_of
+from processes import ROOT
 
 import lowprec as lp
 
-FOLDER = Path(os.environ.get("LOWPREC_VECTORS") or Path(__file__).parents[3] / "shared" / "vectors")
+FOLDER = Path(os.environ.get("LOWPREC_VECTORS") or ROOT.parent / "shared" / "vectors")
 CASE_COUNT = 104
 
 

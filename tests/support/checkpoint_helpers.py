@@ -8,7 +8,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches NumPy "bfloat16" and "float8_*")
@@ -16,6 +15,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+from processes import ROOT
 
 from lowprec.cli import main
 
@@ -69,8 +69,7 @@ def run_after(setup, *arguments, **options):
     """The command in a process of its own, once `setup` has run there."""
     code = f"import sys\n{setup}\nfrom lowprec.cli import main\nsys.exit(main())"
     command = [sys.executable, "-c", code, *map(str, arguments), "--device", "cpu"]
-    root = Path(__file__).parents[2]
-    return subprocess.run(command, capture_output=True, text=True, cwd=root, **options)
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, **options)
 
 
 def report(*arguments, device="cpu"):

@@ -9,11 +9,11 @@ import json
 import os
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 from checkpoint_helpers import fatal_warnings, read_config, read_model, report, run, ways_in
+from processes import ROOT
 
 pytest.importorskip("transformers", minversion="5.27")  # The findings are about this version.
 pytest.importorskip("compressed_tensors")
@@ -32,7 +32,7 @@ from architectures import (
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-PAGE = Path(__file__).parents[3] / "docs" / "architectures.md"
+PAGE = ROOT / "docs" / "architectures.md"
 FORMATS = ("fp8-row", "int4", "mxfp4", "nvfp4")
 MODELS = ARCHITECTURES | {
     "Qwen3-VL-MoE": (
