@@ -25,6 +25,8 @@ PARTS = (
     "accurate",
     "fused",
     "products",
+    "one_operand",
+    "two_operands",
     "host",
     "cpu",
     "linear",

@@ -1,16 +1,14 @@
 """bfloat16 times packed weights, inside a CUDA graph, beside cuBLAS and PyTorch's tinygemm."""
 
 import functools
-import math
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import lowprec as lp
-from parts.gpu import ROTATED_BYTES, copy_speed, figures
+from parts.gpu import copy_speed, figures
+from parts.graphs import check, copies, microseconds, randn
 
 FORMATS = ("int4-bf16", "mxfp4", "nvfp4")
 TOKENS = (1, 16, 64, 256, 4096)
@@ -25,62 +23,30 @@ MOST = {1: 1.0, 16: 1.0, 64: 1.25, 256: 1.5, 4096: 1.15}  # Of the best peer's t
 WIDER_FORMATS = ("int8", "int8-asym", "fp8", "fp8-row", "fp8-128x128", "mxfp8", "int4-asym", "int4")
 
 
-def _randn(*shape: int, dtype: Any = torch.bfloat16) -> Any:
-    return torch.randn(shape, device="cuda", dtype=dtype)
-
-
-def _copies(make: Callable[[], Any]) -> list[Any]:
-    """So many that the L2 cache holds none when its turn comes."""
-    first = make()
-    return [first, *[make() for _ in range(max(math.ceil(ROTATED_BYTES / first.nbytes) - 1, 1))]]
-
-
-def _microseconds(call: Callable[[Any], Any], weights: Sequence[Any], launches: int = 24) -> float:
-    """The median of 5 replays of a graph that takes the weights in turn."""
-    turns = list(weights) * max(launches // len(weights), 1)
-    graph, events = torch.cuda.CUDAGraph(), [torch.cuda.Event(True) for _ in range(6)]
-    call(weights[0])
-    with torch.cuda.graph(graph):
-        for each in turns:
-            call(each)
-    time.sleep(0.05)  # Or the work before would still hold the clock down.
-    for event in events:
-        graph.replay()
-        event.record()
-    events[-1].synchronize()
-    times = map(torch.cuda.Event.elapsed_time, events, events[1:])
-    return statistics.median(times) * 1e3 / len(turns)
-
-
-def _check(product: Any, exact: Any) -> None:
-    if not (product.float() - exact).norm() < 4e-3 * exact.norm():
-        raise AssertionError("the product differs from that of the dequantized weights")
-
-
 def _ours(x: Any, weights: Any, format: str, then: Callable[[Any], Any] = id) -> float:
-    qs = _copies(lambda: lp.quantize(weights, format))
-    _check((x @ qs[0].T)[:16], x[:16].float() @ qs[0].dequantize("float32").T)
-    return _microseconds(lambda q: then(x @ q.T), qs, 24 if len(x) <= 256 else 4)
+    qs = copies(lambda: lp.quantize(weights, format))
+    check((x @ qs[0].T)[:16], x[:16].float() @ qs[0].dequantize("float32").T)
+    return microseconds(lambda q: then(x @ q.T), qs, 24 if len(x) <= 256 else 4)
 
 
 def _cublas(x: Any, weights: Any, then: Callable[[Any], Any] = id) -> float:
     launches = 24 if len(x) <= 256 else 4
-    return _microseconds(lambda w: then(x @ w.T), _copies(weights.clone), launches)
+    return microseconds(lambda w: then(x @ w.T), copies(weights.clone), launches)
 
 
 def _tinygemm(x: Any, weights: Any, then: Callable[[Any], Any] = id) -> float:
     rows, length = weights.shape
     codes = lp.quantize(weights, "int4").data
-    packed = _copies(lambda: torch._convert_weight_to_int4pack(codes, 8))
-    pairs = [(each, _randn(length // 128, rows, 2)) for each in packed]
-    return _microseconds(lambda w: then(torch._weight_int4pack_mm(x, w[0], 128, w[1])), pairs)
+    packed = copies(lambda: torch._convert_weight_to_int4pack(codes, 8))
+    pairs = [(each, randn(length // 128, rows, 2)) for each in packed]
+    return microseconds(lambda w: then(torch._weight_int4pack_mm(x, w[0], 128, w[1])), pairs)
 
 
 def _against_peers(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
     for (rows, length), peers in BEST_PEERS.items():
-        weights = _randn(rows, length)
+        weights = randn(rows, length)
         for tokens in TOKENS:
-            x = _randn(tokens, length)
+            x = randn(tokens, length)
             cublas = functools.cache(functools.partial(_cublas, x, weights))
             for place, format in enumerate(FORMATS):
                 if not wanted(job := f"{format} {rows}x{length} M={tokens}"):
@@ -92,7 +58,7 @@ def _against_peers(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[d
                 yield row | {"target us": target, "met": row["us"] <= target}
         # As in a model, where another kernel is in front and less of a product can start early.
         if wanted(job := f"int4-bf16 {rows}x{length} M=1, then relu"):
-            x, then = _randn(1, length), torch.relu_
+            x, then = randn(1, length), torch.relu_
             row = {"job": job, "us": _ours(x, weights, "int4-bf16", then)}
             row["cuBLAS us"] = _cublas(x, weights, then)
             yield row | ({"tinygemm us": _tinygemm(x, weights, then)} if with_peers else {})
@@ -100,25 +66,25 @@ def _against_peers(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[d
 
 def _experts(format: str, speed: float) -> dict:
     experts, tokens, rows, length = 128, 64, 1536, 2048
-    weights, x = _randn(experts, rows, length), _randn(tokens, length)
-    qs = _copies(lambda: lp.quantize(weights, format, batch_dims=1).mT)
+    weights, x = randn(experts, rows, length), randn(tokens, length)
+    qs = copies(lambda: lp.quantize(weights, format, batch_dims=1).mT)
     generator = torch.Generator().manual_seed(0)
     chosen = torch.randint(experts, (tokens,), generator=generator).sort().values.cuda()
     offsets = chosen.bincount(minlength=experts).cumsum(0).int()
     exact = x.float()[:, None] @ qs[0].mT.dequantize("float32")[chosen].mT
-    _check(lp.matmul(x, qs[0], offsets=offsets), exact[:, 0])
-    microseconds = _microseconds(lambda q: lp.matmul(x, q, offsets=offsets), qs * 2)
+    check(lp.matmul(x, qs[0], offsets=offsets), exact[:, 0])
+    time = microseconds(lambda q: lp.matmul(x, q, offsets=offsets), qs * 2)
     moved = qs[0].nbytes * len(chosen.unique()) // experts
-    return figures(f"{format} experts", microseconds, moved, speed, 0.70)
+    return figures(f"{format} experts", time, moved, speed, 0.70)
 
 
 def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
     yield from _against_peers(wanted, with_peers)
-    speed, weights = copy_speed((16384, 8192), "bfloat16"), _randn(28672, 8192)
+    speed, weights = copy_speed((16384, 8192), "bfloat16"), randn(28672, 8192)
     for format in WIDER_FORMATS:
         if wanted(job := f"{format} 28672x8192 M=1"):
             nbytes = lp.quantize(weights, format).nbytes
-            yield figures(job, _ours(_randn(1, 8192), weights, format), nbytes, speed, 0.85)
+            yield figures(job, _ours(randn(1, 8192), weights, format), nbytes, speed, 0.85)
     for format in FORMATS:
         if wanted(f"{format} experts"):
             yield _experts(format, speed)
@@ -126,5 +92,5 @@ def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
         for format in formats:
             for tokens in (16, 256):
                 if wanted(job := f"{format} 8192x8192 M={tokens} {dtype}"):
-                    x, own = (_randn(n, 8192, dtype=getattr(torch, dtype)) for n in (tokens, 8192))
+                    x, own = (randn(n, 8192, dtype=getattr(torch, dtype)) for n in (tokens, 8192))
                     yield {"job": job, "us": _ours(x, own, format), "cuBLAS us": _cublas(x, own)}

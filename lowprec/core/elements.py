@@ -17,6 +17,12 @@ class IntElement:
     def largest(self) -> float:
         return ((1 << (self.bits - 1)) - 1) / (1 << self.mantissa_bits)
 
+    @property
+    def values(self) -> tuple[float, ...]:
+        """What each code is worth."""
+        half = 1 << (self.bits - 1)
+        return tuple(math.ldexp((n ^ half) - half, -self.mantissa_bits) for n in range(2 * half))
+
 
 @dataclass(frozen=True)
 class FloatElement:
@@ -52,6 +58,13 @@ class FloatElement:
         return math.ldexp(significand, max(exponent, 1) - self.bias)
 
     @property
+    def values(self) -> tuple[float, ...]:
+        """What each code is worth, or NaN if that is not finite."""
+        every = map(self.magnitude, range(1 << (self.bits - 1)))
+        magnitudes = [each if each <= self.largest else math.nan for each in every]
+        return (*magnitudes, *[-each for each in magnitudes])
+
+    @property
     def largest_code(self) -> int:
         return max(n for n in range(1 << (self.bits - 1)) if self.magnitude(n) <= self.largest)
 
@@ -76,6 +89,10 @@ class TableElement:
     @property
     def largest(self) -> float:
         return self.levels[-1]
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        return self.levels
 
     @property
     def midpoints(self) -> tuple[float, ...]:

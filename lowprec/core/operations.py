@@ -4,7 +4,7 @@ An operation names its operands from the table in `operands`: `inputs` exist, `o
 filled, and `numbers` come last. Sizes join it in a `Task`.
 """
 
-import math
+import itertools
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -195,15 +195,16 @@ class Factor:
 
 @dataclass(frozen=True, eq=False)
 class Multiply(Operation):
-    """`a @ b + bias`, for a quantized b of shape `[K, N]`, or `[E, K, N]` with `offsets`.
+    """`a @ b + bias`, for a quantized b of shape `[..., K, N]`, as `product_shape` has it.
 
-    Its shape is E if there are offsets, then the shape of a, and then N. A dense a is the operand
-    `x`, and a quantized one has the fields of a second result.
+    Its shape is the leading dimensions of b or of `offsets`, then the shape of a, and then N. A
+    dense a is the operand `x`, and a quantized one has the fields of a second result.
     """
 
     a: Factor | str  # The dtype of a dense one.
     b: Factor
     product: str
+    b_rank: int = 2
     given: Given = ()
     is_bias_stacked: bool = False  # Whether each expert has its own.
 
@@ -230,25 +231,43 @@ class Multiply(Operation):
     def has_offsets(self) -> bool:
         return "offsets" in self.inputs
 
-    def sizes(self, shape: Shape) -> tuple[int, int, int, int]:
-        """The experts, the tokens, K and N."""
-        experts = shape[0] if self.has_offsets else 1
-        return experts, math.prod(shape[self.has_offsets : -2]), shape[-2], shape[-1]
+    @cached_property
+    def divides_length(self) -> bool:
+        """Whether offsets divide K, and not the rows of a."""
+        return self.has_offsets and self.b_rank == 2
+
+    def operand_shapes(self, shape: Shape) -> tuple[Shape, Shape]:
+        leading = self.b_rank - 2
+        return shape[leading + self.divides_length : -1], (*shape[:leading], *shape[-2:])
 
     def plans(self, shape: Shape) -> tuple[Plan, ...]:
-        b = self.b.plan((*shape[: self.has_offsets], *shape[-2:]))
-        return (b,) if isinstance(self.a, str) else (b, self.a.plan(shape[self.has_offsets : -1]))
+        a, b = self.operand_shapes(shape)
+        return (self.b.plan(b),) if isinstance(self.a, str) else (self.b.plan(b), self.a.plan(a))
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
-        experts, a, rows = shape[: self.has_offsets], shape[self.has_offsets : -1], shape[-1]
-        shapes = {"offsets": experts, "bias": (*experts[: self.is_bias_stacked], rows)}
+        (a, b), experts = self.operand_shapes(shape), shape[: self.has_offsets]
+        shapes = {"offsets": experts, "bias": (*experts[: self.is_bias_stacked], b[-1])}
         return {
             **(_second(plans[1], self.a.stacked_dims) if isinstance(self.a, Factor) else {}),
             **plans[0].stacked_fields(self.b.stacked_dims),
             **{name: Field(shapes[name], str(dtype)) for name, dtype in self.given},
             "x": Field(a, self.dtype),
-            "product": Field((*a[:-1], rows), self.product),
+            "product": Field(product_shape(a, b, experts), self.product),
         }
+
+
+def product_shape(a: Shape, b: Shape, offsets: Shape = ()) -> Shape:
+    """Of `a @ b`, whose sizes are known to fit. They may be symbolic.
+
+    Leading dimensions broadcast. Offsets instead divide the rows of a among b's matrices, or the
+    length of two matrices among as many products.
+    """
+    if len(b) <= 2:
+        return (*offsets, *a[:-1], *b[1:])
+    if offsets:
+        return a[0], b[-1]
+    pairs = itertools.zip_longest(a[-3::-1], b[-3::-1], fillvalue=1)
+    return (*[m if n == 1 else n for m, n in pairs][::-1], *a[-2:-1], b[-1])
 
 
 @dataclass(frozen=True, eq=False)

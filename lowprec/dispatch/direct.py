@@ -15,7 +15,7 @@ from lowprec.interop import Framework
 
 
 class DirectCall(Call):
-    """Runs on the NumPy backend or on lowprec's kernels, unless it is given cuBLAS's."""
+    """Runs on the NumPy backend, or on lowprec's kernels."""
 
     def __init__(
         self,
@@ -23,7 +23,6 @@ class DirectCall(Call):
         device: int,
         requests: Sequence[Request],
         indices: Sequence[int] = (),
-        launcher: kernels.Gemm | None = None,
     ) -> None:
         self._framework, self._device, self._indices = framework, device, indices
         self._tasks = tasks = list(starmap(Task, requests))
@@ -32,9 +31,7 @@ class DirectCall(Call):
         self._allocate = framework.allocator(
             [tasks[index].fields[name] for index, name in slots.outputs], device
         )
-        self.launcher = (
-            launcher if launcher or device == HOST else kernels.Launcher(tasks, slots, device)
-        )
+        self.launcher = None if device == HOST else kernels.Launcher(tasks, slots, device)
 
     @functools.cached_property
     def _memory(self) -> MemoryCheck:

@@ -4,14 +4,20 @@ import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from lowprec.core.layout import HOST, Field, View
 from lowprec.core.tasks import Task
 from lowprec.core.types import Array, ArrayT
-from lowprec.kernels import Cublas
+
+
+class Cublas(NamedTuple):
+    """What decides which scaled products a framework's cuBLAS has for a GPU."""
+
+    capability: tuple[int, int]
+    has_own_rows: bool = True  # Whether the framework adds a kernel for row scales, to bfloat16.
 
 
 def device_label(device: int) -> str:
@@ -70,7 +76,7 @@ class Framework(ABC, Generic[ArrayT]):
     def product(
         self, a: Any, b: Any, bias: ArrayT | None = None, out: ArrayT | None = None
     ) -> ArrayT:
-        """`a @ b + bias` for matrices of one dtype, summed in float32 or more. It may use `out`."""
+        """`a @ b + bias` for arrays of one dtype, summed in float32 or more. It may use `out`."""
         return a @ b if bias is None else a @ b + bias
 
     def cholesky(self, matrix: ArrayT) -> ArrayT | None:
@@ -123,6 +129,12 @@ class Framework(ABC, Generic[ArrayT]):
 
     def zeros(self, field: Field, like: ArrayT) -> ArrayT:
         return self.namespace.zeros_like(*self.allocate([field], like))
+
+    def padded(self, array: ArrayT, field: Field) -> ArrayT:
+        """A copy, with zeros at the end of each dimension. They add nothing to a product."""
+        padded = self.zeros(field, array)
+        self.write(padded, tuple(map(slice, array.shape)), self.backed(array))
+        return padded
 
     def move(self, array: ArrayT, device: int) -> ArrayT:
         """A copy on another device."""

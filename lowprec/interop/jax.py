@@ -145,6 +145,10 @@ class Jax(Framework[jax.Array]):
         product = _gathering(functools.partial(matmul, preferred_element_type=summed_in), a, b)
         return (product + bias).astype(a.dtype)
 
+    def padded(self, array: jax.Array, field: Field) -> jax.Array:
+        widths = [(0, wanted - size) for size, wanted in zip(array.shape, field.shape, strict=True)]
+        return _gathering(lambda array: jnp.pad(array, widths), array)
+
     def is_followed(self, *arrays: Any) -> bool:
         return any(isinstance(array, Tracer) for array in arrays)
 

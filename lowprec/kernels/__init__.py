@@ -1,16 +1,13 @@
 """The CUDA backend. Importing it imports no CUDA library."""
 
-from lowprec.kernels.planning.products import is_quicker_packed
+from lowprec.kernels.planning.products import is_quicker_packed, obstacle_to_both, padded_length
 from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.runtime.availability import device_name, import_cupy, why_unavailable
 from lowprec.kernels.runtime.compiler import gpu_of
-from lowprec.kernels.runtime.cublas import Cublas, Gemm
 from lowprec.kernels.runtime.launcher import Launcher, is_capturing
 from lowprec.kernels.runtime.mirror import Mirror
 
 __all__ = [
-    "Cublas",
-    "Gemm",
     "Launcher",
     "Mirror",
     "device_name",
@@ -18,6 +15,8 @@ __all__ = [
     "import_cupy",
     "is_capturing",
     "is_quicker_packed",
+    "obstacle_to_both",
+    "padded_length",
     "program_for",
     "why_unavailable",
 ]

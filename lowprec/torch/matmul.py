@@ -9,7 +9,7 @@ from lowprec.core.arguments import check_flag
 from lowprec.core.types import DTypeLike
 from lowprec.dispatch import Call, prepared
 from lowprec.interop import Framework, in_graph
-from lowprec.ops.products import routes, tensor_cores
+from lowprec.ops.products import routes
 from lowprec.ops.products.problem import Problem
 
 
@@ -40,9 +40,10 @@ def product_of(
     if len(b.shape) != 2 or a.shape[-1] != b.shape[-1]:
         raise ValueError(f"a is {a.shape} and b is {b.shape}; a @ b.T needs [..., K] and [N, K]")
     problem = Problem(framework, a, b.transposed(), None, None, dtype, None)
-    if native and (obstacle := tensor_cores.obstacle(problem)):
+    if native and (obstacle := routes.obstacle(problem)):
         raise ValueError(f"native is True, but {obstacle}")
-    return routes.call_for(problem)
+    is_forced = native and not framework.is_traced
+    return routes.native_call(problem) if is_forced else routes.call_for(problem)
 
 
 _prepare = prepared(product_of)

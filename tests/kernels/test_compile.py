@@ -52,11 +52,16 @@ def dequantize(name, dtype="bfloat16", axis=-1):
     return Task(ops.Dequantize(scheme(name), axis, "compact", dtype), SHAPE)
 
 
-def multiply(name, dtype, tokens, length=4096, axis=-2, layout="compact", **given):
-    operation = ops.Multiply(
-        dtype, ops.Factor(name, scheme(name), dtype, axis, layout), dtype, (*given.items(),)
+def multiply(name, a, tokens, length=4096, axis=-2, layout="compact", batch=(), rank=3, **given):
+    """`a` is a dtype or a format. b has this rank if there are offsets or a batch."""
+    dtype = a if "float" in a else "bfloat16"
+    a = a if "float" in a else ops.Factor(a, scheme(a), dtype, -1, layout)
+    b, leading = (
+        ops.Factor(name, scheme(name), dtype, axis, layout),
+        batch or (8,) * ("offsets" in given),
     )
-    return Task(operation, (*[8] * ("offsets" in given), tokens, length, 8192))
+    operation = ops.Multiply(a, b, dtype, rank if leading else 2, (*given.items(),))
+    return Task(operation, (*leading, *batch, tokens, length, 8192))
 
 
 PRODUCTS = [
@@ -65,6 +70,17 @@ PRODUCTS = [
     multiply("nvfp4", "bfloat16", 16, layout="gemm", offsets="int64"),
     multiply("fp8-128x128", "bfloat16", 64),
     multiply("mxfp6", "float64", 64, axis=-1, bias="bfloat16", offsets="int32"),
+    multiply("nf4", "float32", 16, batch=(3,)),
+    multiply("int3", "bfloat16", 128, axis=-1),
+]
+HOPPER_PRODUCTS = [
+    multiply("nf4", "float16", 4096),
+    multiply("fp8-128x128", "fp8-1x128", 4096, bias="bfloat16"),
+    multiply("fp8-1x128", "fp8-e5m2-1x128", 4096, layout="gemm", rank=2, offsets="int32"),
+    multiply("int8-row", "int8-row", 4096, offsets="int64"),
+    multiply("mxfp4", "fp8-row", 4096, batch=(3,)),
+    multiply("int4", "fp8-row", 8),
+    multiply("mxfp8", "mxfp8", 40, 1001),
 ]
 GPUS = [Gpu("sm_75"), Gpu("sm_80", 108, 163 << 10), Gpu("sm_89", 128, 99 << 10)]
 GPUS += [Gpu("sm_90a", 132, 227 << 10), Gpu("sm_100a", 148, 227 << 10)]
@@ -134,7 +150,8 @@ def compiled(text, architecture):
 
 
 def test_the_sample_has_every_kernel_rule_and_element():
-    names = {kernel.name for task in EVERYWHERE + PRODUCTS for kernel in kernels_of(task, GPUS[1])}
+    tasks = EVERYWHERE + PRODUCTS + HOPPER_PRODUCTS
+    names = {kernel.name for task in tasks for kernel in kernels_of(task, GPUS[3])}
     assert names == set(source._PIECES)
     assert {kernel.rule for kernel in KERNELS} == {None, *RULES}
     elements = {plan.scheme.element for task in TASKS for plan in task.plans}
@@ -155,7 +172,7 @@ def test_every_kind_of_kernel_compiles(gpu):
 @each_gpu
 @pytest.mark.slow
 def test_products_compile_for_each_generation(gpu):
-    for task in PRODUCTS:
+    for task in PRODUCTS + HOPPER_PRODUCTS * gpu.has_warpgroups:
         (launch,) = programs.program_for(task, gpu=gpu).launches
         assert launch.shared_bytes <= gpu.shared_bytes
         text = launch.step.kernel.source(gpu.architecture)
@@ -198,10 +215,13 @@ def test_codes_of_odd_widths_lie_end_to_end_for_eight_lanes(bits, group, shape):
 
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory():
     gpu = GPUS[3]
-    tasks = [task for task in EVERYWHERE if task.shape == SHAPE] + PRODUCTS[:1]
+    tasks = [task for task in EVERYWHERE if task.shape == SHAPE]
+    tasks += PRODUCTS[:1] + HOPPER_PRODUCTS[:2]
     steps = [each.step for task in tasks for each in programs.program_for(task, gpu=gpu).launches]
     early = {step.kernel.name: step.kernel for step in steps if step.starts_early}
-    assert set(early) == {name for name in source._PIECES if name.endswith("_tiles")}
+    assert set(early) == {
+        name for name in source._PIECES if name.endswith(("_tiles", "_results", "_tokens"))
+    }
     for name, kernel in early.items():
         ptx = compiled(kernel.source("compute_90a"), "compute_90a").decode()
         before, waits, _ = ptx.partition(".entry")[2].partition("griddepcontrol.wait")
@@ -222,7 +242,7 @@ def test_an_element_that_cannot_be_packed_is_refused_by_the_piece_that_packs():
 
 def test_python_packs_the_bytes_that_each_kernel_asserts():
     for task in TASKS:
-        for (kernel, operands, *_), _, sizes, _ in programs.program_for(task).launches:
+        for (kernel, operands, *_), _, sizes, *_ in programs.program_for(task).launches:
             assert f"ARGUMENT_BYTES = {8 * len(operands) + len(sizes)};" in kernel.constants
     wrong = KERNELS[0].source("sm_90").replace("ARGUMENT_BYTES = ", "ARGUMENT_BYTES = 8 + ")
     with pytest.raises(RuntimeError, match=r"job\.JOB\(\d+\).*Python packs another Job"):
@@ -230,7 +250,7 @@ def test_python_packs_the_bytes_that_each_kernel_asserts():
 
 
 def test_an_operation_is_its_text():
-    for task in TASKS + PRODUCTS:
+    for task in TASKS + PRODUCTS + HOPPER_PRODUCTS:
         parsed = from_text(str(task.operation))
         assert dataclasses.astuple(parsed) == dataclasses.astuple(task.operation)
 

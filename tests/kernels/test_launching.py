@@ -1,5 +1,6 @@
 """The way from a public function to the launch, against a stand-in for CuPy."""
 
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -186,3 +187,18 @@ def test_older_gpus_multiply_with_what_they_have(stand_in, monkeypatch, architec
     lp.matmul(array(64, 4096), lp.empty((4096, 4096), "int4", like=array(1)).T)
     (launched,) = stand_in.events
     assert (launched.name, launched.attributes) == (name, {})
+
+
+def test_two_results_are_described_anew_wherever_they_lie(stand_in):
+    for _ in range(2):
+        a, b = (lp.empty((rows, 4096), "fp8-row", like=array(1)) for rows in (2048, 8192))
+        y = lp.matmul(a, b.T, bias=Array(np.empty(8192, np.float32)))
+        launched = stand_in.events.pop()
+        assert (launched.name, launched.blocks, stand_in.events) == ("multiply_results", 132, [])
+        assert launched.jobs[0]["PRODUCT"] == y.data.ptr
+        end = int(launched.constants["ARGUMENT_BYTES"])
+        tall, wide = struct.iter_unpack("3Q2I96x", launched.parameters[end - 256 : end])
+        assert (tall[:4], wide[:4]) == (
+            (a.data.data.ptr, 4096, 2048, 128),
+            (b.data.data.ptr, 4096, 8192, 128),
+        )

@@ -22,6 +22,7 @@ from samples import sample
 
 import lowprec as lp
 from lowprec import fused
+from lowprec.kernels.planning import products
 
 pytestmark = pytest.mark.gpu
 
@@ -246,6 +247,7 @@ def test_to_blocked():
         ("int4-asym", "bfloat16", 60, (3, 2100, 1056), 0),
         ("fp8-1x128", "bfloat16", 50, (6500, 1152), 0),
         ("mxfp4", "bfloat16", 250, (14300, 640), 0),
+        ("nf4", "bfloat16", 300, (200, 544), 0),
         ("mxfp6", "float32", 19, (3, 35, 131), 1),
     ],
     ids=str,
@@ -257,3 +259,50 @@ def test_products(name, dtype, tokens, shape, shift):
     offsets = CUPY.array(np.int32([-4, 2 * tokens // 3, 9 * tokens])) if q.ndim == 3 else None
     y = lp.matmul(x, q, bias=bias, offsets=offsets)
     assert_product(y, x, q, bias, offsets, rounds=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "tokens", "shape"),
+    [
+        ("int4-bf16", "bfloat16", 3, (331, 288)),
+        ("nf4", "float16", 140, (200, 512)),
+        ("int3-g24-asym", "float32", 9, (2, 131, 147)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("walks", ["small"], indirect=True)
+def test_products_across_the_blocks(name, dtype, tokens, shape):
+    x, q = on_both((tokens, shape[-2]), dtype)[0], lp.quantize(sample(shape), name).to("cupy")
+    assert_product(x @ q, x, q, rounds=dtype != "float32")
+
+
+@pytest.mark.parametrize(
+    ("formats", "a_shape", "b_shape", "tiling"),
+    [
+        (("fp8-1x128", "fp8-128x128"), (300, 1024), (520, 1024), (False, 128, 256, 2)),
+        (("fp8-1x128", "fp8-1x128"), (140, 1040), (136, 1040), (False, 128, 160)),
+        (("fp8-row", "mxfp4"), (270, 640), (3, 72, 640), (True, 128, 256)),
+        (("int8-row", "int8-row"), (70, 1151), (35, 1151), (True, 64, 64, 1, 2)),
+        (("mxfp8", "mxfp8"), (19, 200), (3, 35, 200), (False, 64, 32)),
+        (("fp8-row", "int4"), (5, 1000), (35, 1000), None),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("walks", ["small"], indirect=True)
+def test_products_of_two_results(kernel_patch, formats, a_shape, b_shape, tiling):
+    if tiling:
+        wanted = products.persistent.Tiling(*tiling)
+
+        def choose(candidates, *_):
+            return next(each for each in candidates if each[1] == wanted)
+
+        kernel_patch.setattr(products.persistent, "choose", choose)
+    a, b = (
+        lp.quantize(sample(*own[:1], "bfloat16"), own[1]).to("cupy")
+        for own in zip((a_shape, b_shape), formats, strict=True)
+    )
+    divided = a_shape[0] if b.ndim == 3 else a_shape[1] * (formats[1] == "fp8-1x128")
+    offsets = CUPY.array(np.int32([-4, 2 * divided // 3, 9 * divided])) if divided else None
+    bias = None if divided and b.ndim == 2 else on_both(b_shape[:-1])[0]
+    y = lp.matmul(a, b.mT, bias=bias, offsets=offsets)
+    assert_product(y, a, b.mT, bias, offsets, rounds=True, in_fp8=True)

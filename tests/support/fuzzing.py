@@ -10,7 +10,14 @@ import numpy as np
 import pytest
 import reference
 from backends import CUPY, NUMPY, OLDER_GPUS, host
-from checks import Poisoned, assert_follows_formulas, assert_same_fields, assert_same_values
+from checks import (
+    Poisoned,
+    assert_follows_formulas,
+    assert_same_fields,
+    assert_same_values,
+    fields_of,
+    rebuilt,
+)
 from samples import DTYPES, VALUE_KINDS, awkward
 
 import lowprec as lp
@@ -350,3 +357,37 @@ def vary_kernels(request, shard):
         request.getfixturevalue("wide_indices")
     if shard % 4 == 3:
         request.getfixturevalue("as_ptx")(OLDER_GPUS[shard // 4 % len(OLDER_GPUS)])
+
+
+# The leading dimensions of a and of b, in a product.
+BROADCASTS = [((), ())] * 5 + [
+    ((3,), ()),
+    ((3,), (3,)),
+    ((), (2,)),
+    ((2, 1), (3,)),
+    ((2, 2), (2, 1)),
+]
+
+
+def draw_ends(rng, shape, whole, unit=1):
+    """Offsets, with empty groups, and now and then with ends out of range or out of order."""
+    ends = rng.integers(-3, whole + 4, shape) // unit * unit
+    ends[rng.random(shape) < 0.2] = ends[0]
+    return np.sort(ends) if rng.random() < 0.8 else ends
+
+
+def placed(backend, values, shift=0, spare=0):
+    """At the end of its memory, `shift` elements off alignment, with `spare` after each row."""
+    *leading, length = values.shape or (1,)
+    wide = np.full((*leading, length + spare), np.nan if spare else 0, values.dtype)
+    wide[..., :length] = values
+    flat = backend.array(np.concatenate([np.zeros(shift, values.dtype), wide.reshape(-1)]))
+    return (
+        flat[shift:].reshape(wide.shape)[..., :length] if values.shape else flat[shift:].reshape(())
+    )
+
+
+def placed_fields(backend, q, shifts):
+    return rebuilt(
+        q, **{name: placed(backend, f, shifts[name]) for name, f in fields_of(q).items()}
+    )

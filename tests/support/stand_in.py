@@ -14,7 +14,7 @@ import numpy as np
 
 import lowprec as lp
 from lowprec.core.operands import OPERANDS
-from lowprec.kernels.runtime import compiler, early, launcher
+from lowprec.kernels.runtime import compiler, early, launcher, tensor_maps
 
 H100 = {"multiProcessorCount": 132, "sharedMemPerBlockOptin": 227 << 10}
 H100 |= {"name": b"H100", "major": 9, "minor": 0}
@@ -38,6 +38,7 @@ class Launched(NamedTuple):
     device: int
     shared_bytes: int
     attributes: dict
+    parameters: bytes
 
 
 class Array:
@@ -109,7 +110,9 @@ class StandIn(ModuleType):
         patch.setattr(launcher, "driver_version", lambda: 13000)
         patch.setattr(early, "driver_version", lambda: 13000)
         driver = SimpleNamespace(cuLaunchKernelEx=lambda *rest: self._launch_early(*rest))
-        patch.setattr(early, "load_driver", lambda: driver)
+        driver.cuTensorMapEncodeTiled = self._encode
+        for module in (early, tensor_maps):
+            patch.setattr(module, "load_driver", lambda: driver)
         return self
 
     def empty(self, shape, dtype):
@@ -135,6 +138,12 @@ class StandIn(ModuleType):
         yield
         self.cuda.runtime.setDevice(before)
 
+    @staticmethod
+    def _encode(target, _dtype, _rank, address, sizes, _strides, box, *_):
+        """A tensor map here is its address, its two sizes and those of its box."""
+        ctypes.memmove(target, struct.pack("Q", address.value) + sizes + box, 32)
+        return 0
+
     def _launch_early(self, config, function, pointers, _):
         *sizes, stream, first, count = struct.unpack_from("7IPPI", config)
         attributes = dict(struct.iter_unpack("I4xI60x", ctypes.string_at(first, 72 * count)))
@@ -158,5 +167,5 @@ class StandIn(ModuleType):
             for at in range(0, len(starts) * size, size)
         ]
         self.events.append(
-            Launched(name, constants, blocks, jobs, starts, stream, device, shared, {})
+            Launched(name, constants, blocks, jobs, starts, stream, device, shared, {}, parameters)
         )

@@ -1,11 +1,9 @@
 """`scaled_mm` against the product of the dequantized operands."""
 
 import copy
-import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from caches import forget_what_was_prepared
@@ -13,27 +11,27 @@ from torch.nn.functional import ScalingType
 from torch_helpers import on_each_device, randn, relative_error
 
 import lowprec as lp
-from lowprec import cpu
-from lowprec.dispatch.direct import DirectCall
+from lowprec import cpu, dispatch, kernels
+from lowprec.interop.base import Cublas
 from lowprec.interop.numpy import array_at
 from lowprec.interop.torch import PyTorch, internals
-from lowprec.kernels.runtime import cublas
+from lowprec.kernels.planning.gpu import Gpu
+from lowprec.ops.products import routes
 from lowprec.torch import Linear, Recipe, scaled_mm
 from lowprec.torch.training import passes
 
-HOPPER, ADA, BLACKWELL = (cublas.Cublas(sm, (13, 0)) for sm in [(9, 0), (8, 9), (10, 0)])
-FP8_PAIRS = [
-    ("fp8", "fp8"),
-    ("fp8-e5m2", "fp8"),
-    ("fp8-row", "fp8-row"),
-    ("fp8-1x128", "fp8-128x128"),
-    ("fp8-128x128", "fp8-1x128"),
-    ("fp8-1x128", "fp8-1x128"),
+ADA, BLACKWELL = Cublas((8, 9)), Cublas((10, 0))
+ADA_PAIRS = [("fp8", "fp8"), ("fp8-e5m2", "fp8"), ("fp8-row", "fp8-row")]
+HOPPER_PAIRS = [
+    *ADA_PAIRS,
+    *[("fp8-1x128", "fp8-128x128"), ("fp8-128x128", "fp8-1x128"), ("fp8-1x128", "fp8-1x128")],
+    *[("fp8-128x128", "fp8-128x128"), ("fp8-e5m2", "fp8-e5m2"), ("int8-row", "int8-row")],
+    *[("fp8-row", "int4"), ("fp8-row", "mxfp4"), ("mxfp8", "mxfp4")],
 ]
 BLACKWELL_PAIRS = [("mxfp8", "mxfp8"), ("nvfp4", "nvfp4-16x16")]
 # M, N, K. At K = 640 the 128×128 scales need padding, and the last two need it everywhere.
 SHAPES = [(256, 384, 512), (256, 384, 640), (128, 128, 128), (48, 208, 336), (1, 10, 200)]
-SHAPES += [(16, 32, 16384)]  # A sum that cuBLAS may split, in its workspace.
+SHAPES += [(16, 32, 16384)]  # A sum that may be split.
 
 
 def operands(formats, shape, device="cpu", **options):
@@ -47,25 +45,34 @@ def exact(a, b):
     return a.dequantize(torch.float64) @ b.dequantize(torch.float64).T
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("formats", FP8_PAIRS + BLACKWELL_PAIRS, ids="*".join)
-@pytest.mark.parametrize("through", ["cublas", "pytorch"])
-def test_native_products(kernel_patch, formats, shape, through):
-    if through == "pytorch":
-        kernel_patch.setattr(cublas, "gemm_for", lambda *arguments: None)
-    elif formats in FP8_PAIRS:
-        kernel_patch.setattr(internals, "scaled_mm", None)
-    if (major := torch.cuda.get_device_capability()[0]) != 9 and formats in FP8_PAIRS:
-        pytest.skip("needs a Hopper GPU")
-    if major < 10 and formats in BLACKWELL_PAIRS:
-        pytest.skip("needs a Blackwell GPU")
+def assert_native_products(formats, shape, dtypes=(torch.bfloat16, torch.float32, torch.float16)):
     for layout in ("gemm", "compact"):
         a, b = operands(formats, shape, "cuda", scale_layout=layout)
-        for dtype in (torch.bfloat16, torch.float32, torch.float16):
+        for dtype in dtypes:
             product = scaled_mm(a, b, dtype, native=True)
             assert product.dtype == dtype
             assert relative_error(product, exact(a, b)) < 4e-3, (layout, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("formats", HOPPER_PAIRS, ids="*".join)
+def test_native_products_on_hopper(kernel_patch, formats):
+    if not kernels.gpu_of(0).has_warpgroups:
+        pytest.skip("needs a Hopper GPU")
+    kernel_patch.setattr(internals, "scaled_mm", None)
+    for shape in SHAPES:
+        assert_native_products(formats, shape)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("formats", ADA_PAIRS + BLACKWELL_PAIRS, ids="*".join)
+def test_native_products_through_pytorch(as_ptx, formats, shape):
+    if formats in ADA_PAIRS:
+        as_ptx("compute_89")
+    elif torch.cuda.get_device_capability() < (10, 0):
+        pytest.skip("needs a Blackwell GPU")
+    assert_native_products(formats, shape, *[[torch.bfloat16]] * ("fp8-row" in formats))
 
 
 @on_each_device
@@ -73,10 +80,10 @@ def test_native_products(kernel_patch, formats, shape, through):
     ("formats", "options"),
     [
         (("int8-row", "int4-asym"), {}),
-        (("mxfp8", "mxfp4"), {}),
+        (("mxfp6", "mxfp4"), {}),
         (("fp8-1x128", "fp8-1x128"), {"axis": 0}),
-        (("fp8-128x128", "fp8-128x128"), {}),
-        (("fp8-e5m2", "fp8-e5m2"), {}),
+        (("fp8-1x16", "fp8-128x128"), {}),
+        (("fp8-row", "int8-row"), {}),
     ],
     ids=str,
 )
@@ -86,7 +93,7 @@ def test_other_products_dequantize_unless_native(device, formats, options):
     assert relative_error(scaled_mm(a, b), exact(a, b)) < 6e-3
     with torch.autocast(device, torch.bfloat16):
         assert relative_error(scaled_mm(a, b, "float32"), exact(a, b)) < 1e-5
-    with pytest.raises(ValueError, match=r"no kernel|last axis"):
+    with pytest.raises(ValueError, match=r"no kernel|last axis|not on an NVIDIA"):
         scaled_mm(a, b, native=True)
 
 
@@ -114,21 +121,12 @@ def read_as_cublas(data, scales, scalings):
         data = torch.cat([magnitudes, -magnitudes])[codes.flatten(1).long()] * scales[1]
     k, block = data.shape[1], int(scaling.name.partition("x")[2] or data.shape[1])
     blocks = -(-k // block)
-    if scaling == ScalingType.BlockWise1x128:
-        assert (scale.shape, scale.stride()) == ((rows, blocks), (1, rows))
-    elif scaling == ScalingType.BlockWise128x128:
-        padded = blocks + -blocks % 4
-        assert (scale.shape, scale.stride()) == ((padded, -(-rows // 128)), (1, padded))
-        scale = scale.t().repeat_interleave(128, 0)[:rows]
-    elif scale.itemsize == 1:
-        scale = lp.from_blocked(scale, rows, blocks)
-    else:
-        scale = scale.view(-1, 1)
+    scale = lp.from_blocked(scale, rows, blocks) if scale.itemsize == 1 else scale.view(-1, 1)
     return data.double() * scale.double().repeat_interleave(block, 1)[:, :k]
 
 
 @pytest.mark.parametrize("shape", [(256, 128, 640), ((3, 7), 10, 200)], ids=str)
-@pytest.mark.parametrize("formats", FP8_PAIRS + BLACKWELL_PAIRS, ids="*".join)
+@pytest.mark.parametrize("formats", ADA_PAIRS + BLACKWELL_PAIRS, ids="*".join)
 def test_operands_are_handed_over_in_pytorchs_layout(kernel_patch, formats, shape):
     handed = []
 
@@ -138,28 +136,16 @@ def test_operands_are_handed_over_in_pytorchs_layout(kernel_patch, formats, shap
         left = read_as_cublas(a, scales_a, scalings_a)
         return (left @ read_as_cublas(b.t(), scales_b, scalings_b).T).to(output_dtype)
 
-    if formats[0] == "fp8-128x128" and shape[0] == (3, 7):
-        shape = (21, *shape[1:])
-    gpu = HOPPER if formats in FP8_PAIRS else BLACKWELL
+    gpu = ADA if formats in ADA_PAIRS else BLACKWELL
     kernel_patch.setattr(PyTorch, "cublas", lambda self, device: gpu)
-    kernel_patch.setattr(cublas, "gemm_for", lambda *arguments: None)
     kernel_patch.setattr(internals, "scaled_mm", multiply)
     a, b = operands(formats, shape, scale_layout="gemm")
-    assert relative_error(scaled_mm(a, b, torch.float32, native=True), exact(a, b)) < 1e-6
+    dtype, most_error = (torch.bfloat16, 3e-3) if "fp8-row" in formats else (torch.float32, 1e-6)
+    assert relative_error(scaled_mm(a, b, dtype, native=True), exact(a, b)) < most_error
     assert not scaled_mm(a, b)._is_view()  # Which `Linear`'s callers could not change in place.
     if shape[0] == 256:
         own = [a.data, a.scale, b.data, b.scale]
         assert [array.data_ptr() for array in handed] == [array.data_ptr() for array in own]
-
-
-def read_factor(plan, data, scales):
-    """The values at the addresses that cuBLAS is given, with the summed axis last."""
-    format = lp.FP8("e5m2" if plan.scheme.element.exponent_bits == 5 else "e4m3", plan.scheme.block)
-    like = lp.quantize(np.ones(plan.stored_shape, "float32"), format, scale_layout="gemm")
-    for array, address in ((like.data, data), (like.scale, scales)):
-        assert address % 16 == 0
-        ctypes.memmove(array.ctypes.data, address, array.nbytes)
-    return like.dequantize("float64")
 
 
 @pytest.mark.parametrize("tokens", [256, 21])
@@ -172,31 +158,16 @@ def read_factor(plan, data, scales):
     ids=str,
 )
 def test_a_layer_hands_the_right_addresses_on(kernel_patch, recipe, tokens):
-    by_address, products = [], []
-
-    def gemm_for(task, library, device):
-        (b, a), dtype = task.plans, task.operation.product
-
-        def launch(addresses):
-            a_data, a_scales, b_data, b_scales, out, workspace, _ = addresses
-            ctypes.memset(workspace, 255, 1000)
-            left = read_factor(a, a_data, a_scales)
-            products.append((left @ read_factor(b, b_data, b_scales).T).astype(dtype))
-            ctypes.memmove(out, products[-1].ctypes.data, products[-1].nbytes)
-
-        def run(row, stream, memory):
-            workspace, _kept = memory.scratch(1000, device)
-            launch([*row, workspace, stream])
-
-        return SimpleNamespace(run=run, launch=launch, workspace_bytes=1000)
+    by_address = []
 
     def host_call(*arguments):
         def launch(row, stream, memory):
             views = call._memory._views
             slots = [*map(array_at, row, views), *row[len(views) :]]
-            by_address.append(cpu.run(call._tasks, call._slots.named(slots)))
+            cpu.run(call._tasks, call._slots.named(slots))
+            by_address.append(type(call._tasks[0].operation).__name__)
 
-        call = DirectCall(*arguments)
+        call = dispatch.direct.DirectCall(*arguments)
         return SimpleNamespace(run=call.run, launcher=SimpleNamespace(run=launch))
 
     def step(layer):
@@ -207,12 +178,13 @@ def test_a_layer_hands_the_right_addresses_on(kernel_patch, recipe, tokens):
     layer, x = Linear(640, 128, False, recipe=recipe), randn(tokens, 640).requires_grad_()
     expected = step(copy.deepcopy(layer))
     forget_what_was_prepared()
-    kernel_patch.setattr(PyTorch, "cublas", lambda self, device: HOPPER)
-    kernel_patch.setattr(cublas, "gemm_for", gemm_for)
+    kernel_patch.setattr(routes, "_has_own_kernel", lambda problem: True)
+    kernel_patch.setattr(kernels, "gpu_of", lambda device: Gpu("sm_90a"))
+    kernel_patch.setattr(dispatch, "DirectCall", host_call)
     kernel_patch.setattr(passes, "DirectCall", host_call)
     kernel_patch.setattr(type(passes.FRAMEWORK), "stream", lambda self, device: 0)
     assert max(map(relative_error, step(layer), expected)) < 1e-5
-    assert (len(products), len(by_address)) == (3, 2 * (tokens == 256))
+    assert by_address == ["Quantize", "Multiply", "Quantize", "Multiply", "Multiply"]
 
 
 @pytest.mark.gpu
@@ -228,12 +200,11 @@ def test_threads_keep_their_scales_apart():
     ("format", "dtype", "gpu", "reason"),
     [
         ("fp8", torch.float32, None, "not on an NVIDIA GPU"),
-        ("fp8", torch.float32, cublas.Cublas((8, 0), (13, 0)), "Ada"),
-        ("fp8", torch.float64, HOPPER, "out_dtype"),
+        ("fp8", torch.float32, Cublas((8, 0)), "Ada"),
+        ("fp8", torch.float64, ADA, "out_dtype"),
         ("fp8-row", torch.float32, ADA, "Hopper"),
-        ("fp8-1x128", torch.bfloat16, BLACKWELL, "Hopper"),
-        ("fp8-1x128", torch.bfloat16, cublas.Cublas((9, 0), (12, 8)), "12.9"),
-        ("nvfp4", torch.bfloat16, HOPPER, "Blackwell"),
+        ("fp8-1x128", torch.bfloat16, BLACKWELL, "no kernel"),
+        ("nvfp4", torch.bfloat16, ADA, "Blackwell"),
         ("mxfp4", torch.bfloat16, BLACKWELL, "no kernel"),
     ],
 )
@@ -243,7 +214,7 @@ def test_native_says_what_is_missing(kernel_patch, format, dtype, gpu, reason):
         scaled_mm(*operands((format, format), (16, 16, 128)), dtype, native=True)
 
 
-@pytest.mark.parametrize("gpu", [ADA, BLACKWELL, cublas.Cublas((9, 0), (12, 8))], ids=str)
+@pytest.mark.parametrize("gpu", [ADA, BLACKWELL], ids=str)
 def test_rows_fall_back_on_windows(kernel_patch, gpu):
     kernel_patch.setattr(PyTorch, "cublas", lambda self, device: gpu._replace(has_own_rows=False))
     kernel_patch.setattr(internals, "scaled_mm", None)

@@ -135,6 +135,8 @@ class PyTorch(Framework[Tensor]):
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None
     ) -> Tensor:
         with torch.autocast(a.device.type, enabled=False):
+            if b.ndim > 2:
+                return super().product(a, b, bias)
             return torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
 
     def detached(self, array: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""PyTorch's own call of cuBLAS's scaled products, for the GPUs that `kernels.Gemm` leaves to it."""
+"""PyTorch's own call of cuBLAS's scaled products, for GPUs on which lowprec's kernel cannot run."""
 
 import functools
 import sys
@@ -11,14 +11,12 @@ from torch.nn.functional import ScalingType, SwizzleType
 from lowprec.core.layout import HOST, Plan
 from lowprec.core.scheme import Block
 from lowprec.core.tasks import Task
+from lowprec.interop.base import Cublas
 from lowprec.interop.torch import internals
-from lowprec.kernels import Cublas
 
 _SCALINGS: dict[Block, ScalingType] = {
     "tensor": ScalingType.TensorWise,
     "row": ScalingType.RowWise,
-    (1, 128): ScalingType.BlockWise1x128,
-    (128, 128): ScalingType.BlockWise128x128,
     (1, 32): ScalingType.BlockWise1x32,
     (1, 16): ScalingType.BlockWise1x16,
     (16, 16): ScalingType.BlockWise1x16,  # The GEMM layout repeats their scales for each row.
@@ -29,9 +27,8 @@ _SCALINGS: dict[Block, ScalingType] = {
 def cublas_of(device: int) -> Cublas | None:
     if device == HOST or torch.version.cuda is None:
         return None
-    version = tuple(map(int, torch.version.cuda.split(".")[:2]))
     # Its Windows builds leave its own kernel for row scales out.
-    return Cublas(torch.cuda.get_device_capability(device), version, sys.platform != "win32")
+    return Cublas(torch.cuda.get_device_capability(device), sys.platform != "win32")
 
 
 def product_for(task: Task) -> Callable[[Sequence[Tensor]], list[Tensor]]:
@@ -56,7 +53,7 @@ class _Factor:
         self._swizzles = [swizzle.value, SwizzleType.NO_SWIZZLE.value][:count]
         self._codes_dtype = getattr(torch, scheme.element.packed_dtype)  # type: ignore[union-attr,arg-type]
         self._scale_dtype = getattr(torch, scheme.scale_dtype)
-        self._turns_scale = not is_swizzled and (plan.axis == -2 or not plan.is_compact)
+        self._turns_scale = not is_swizzled and plan.axis == -2
 
     def arguments(self, arrays: Sequence[Tensor]) -> tuple[Tensor, list[Tensor], list, list]:
         """The codes, scales, scalings and swizzles: the same bytes, as PyTorch takes them."""

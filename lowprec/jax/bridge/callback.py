@@ -86,7 +86,7 @@ class Gpu(Backend):
         kernels.import_cupy()  # From inside the callback, XLA would bury the hint to install it.
 
     def buffers(self, task: Task) -> list[Any]:
-        nbytes = kernels.program_for(task).scratch_bytes
+        nbytes = kernels.program_for(task, gpu=kernels.gpu_of(0)).scratch_bytes
         return super().buffers(task) + [jax.ShapeDtypeStruct((nbytes,), np.uint8)] * bool(nbytes)
 
     def run(self, step: Step, context: Any, buffers: Sequence[Any]) -> None:

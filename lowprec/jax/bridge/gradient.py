@@ -1,4 +1,4 @@
-"""The gradient of a dense x by packed weights, in JAX."""
+"""The gradients of a dense x by packed weights, and of a bias, in JAX."""
 
 import functools
 from typing import Any, TypeAlias
@@ -31,14 +31,20 @@ def _multiply(
 def _forward(
     x: jax.Array, q: QuantizedArray, bias: _Optional, offsets: _Optional, dtype: str
 ) -> tuple[Any, Any]:
-    # Only the dtype of x is needed, and an empty array carries that.
-    return _multiply(x, q, bias, offsets, dtype), (jax.numpy.zeros(0, x.dtype), q, bias, offsets)
+    # Only the dtype and the shape of x are needed, and an empty array carries those.
+    like_x = None if isinstance(x, QuantizedArray) else jax.numpy.zeros((0, *x.shape), x.dtype)
+    return _multiply(x, q, bias, offsets, dtype), (like_x, q, bias, offsets)
 
 
 def _backward(dtype: str, saved: Any, gradient: Any) -> tuple[Any, None, Any, None]:
     like_x, q, bias, offsets = saved
-    problem, inputs, _ = read(gradient, q.mT, None, offsets, like_x.dtype)
-    of_x, of_bias = multiply(problem, inputs), None
+    of_x = of_bias = None
+    if like_x is not None:
+        problem, inputs, _ = read(gradient, q.mT, None, offsets, like_x.dtype)
+        of_x, shape = multiply(problem, inputs), like_x.shape[1:]
+        if problem.is_broadcast:
+            spread = [dim for dim in range(-of_x.ndim, 0) if dim < -len(shape) or shape[dim] == 1]
+            of_x = of_x.sum(spread).reshape(shape)
     if bias is not None:
         of_bias = experts.bias_gradient(FRAMEWORK, gradient, bias.ndim, bias.dtype.name, offsets)
     return of_x, None, of_bias, None

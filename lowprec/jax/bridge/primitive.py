@@ -106,7 +106,8 @@ def _batch(
         return _primitive.bind(*operands, step=step._replace(operation=operation, shape=shape))
 
     stacked = _stacked(operation, shape) if len(mapped) == len(inputs) else None
-    if isinstance(operation, Multiply) and not operation.has_offsets and mapped.keys() == {0}:
+    is_plain = isinstance(operation, Multiply) and operation.b_rank == 2
+    if is_plain and [operation.inputs[index] for index in mapped] == ["x"]:
         stacked = operation  # More rows of x.
     if stacked is None:
         mapped = {index: gathered(array, dims=[0]) for index, array in mapped.items()}

@@ -28,8 +28,8 @@ def frame_of(shape: Shape, strides: Iterable[Shape], axis: int, keep_matrices: b
     axes = list(zip(shape, zip(*strides, strict=True), strict=True))
     columns = axes.pop(axis)
     if keep_matrices and axes:
-        return _merge(axes[:-1]), axes[-1], columns
-    *batch, rows = _merge(axes) or [(1, (0,) * len(columns[1]))]
+        return merged(axes[:-1]), axes[-1], columns
+    *batch, rows = merged(axes) or [(1, (0,) * len(columns[1]))]
     return batch, rows, columns
 
 
@@ -37,29 +37,29 @@ def in_memory_order(shape: Shape, strides: Shape, stacked_dims: int) -> Frame:
     """The frame for reducing each stacked tensor, which may reorder values and skip repeats."""
     axes = [(size, (step,)) for size, step in zip(shape, strides, strict=True)]
     inner = sorted(axes[stacked_dims:], key=lambda axis: -abs(axis[1][0]))
-    merged = _merge([(size, steps) for size, steps in inner if steps[0] or not size])
-    *outer, columns = merged or [(1, (0,))]
-    *batch, rows = _merge([*axes[:stacked_dims], *outer]) or [(1, (0,))]
+    joined = merged([(size, steps) for size, steps in inner if steps[0] or not size])
+    *outer, columns = joined or [(1, (0,))]
+    *batch, rows = merged([*axes[:stacked_dims], *outer]) or [(1, (0,))]
     return batch, rows, columns
 
 
 def flattened(frame: Frame) -> Frame:
     """The frame as one long row, if its strides allow that."""
     batch, rows, columns = frame
-    merged = _merge([rows, columns])
-    return frame if batch or len(merged) != 1 else ((), (1, rows[1]), merged[0])
+    joined = merged([rows, columns])
+    return frame if batch or len(joined) != 1 else ((), (1, rows[1]), joined[0])
 
 
-def _merge(axes: Sequence[Axis]) -> list[Axis]:
+def merged(axes: Sequence[Axis]) -> list[Axis]:
     """Drop axes of size 1, and join neighbours that are contiguous in every view."""
-    merged: list[Axis] = []
+    kept: list[Axis] = []
     for size, strides in axes:
         if size == 1:
             continue
-        if merged and merged[-1][1] == tuple([size * step for step in strides]):
-            size *= merged.pop()[0]
-        merged.append((size, strides))
-    return merged
+        if kept and kept[-1][1] == tuple([size * step for step in strides]):
+            size *= kept.pop()[0]
+        kept.append((size, strides))
+    return kept
 
 
 class Traits(NamedTuple):

@@ -31,10 +31,13 @@ class Gpu(NamedTuple):
     def resident_blocks(self, shared_bytes: int) -> int:
         return (self.shared_bytes + RESERVED_BYTES) // (shared_bytes + RESERVED_BYTES)
 
+    def shared_bytes_of_one_in(self, blocks: int) -> int:
+        """The most that each of so many thread blocks can have on a multiprocessor."""
+        return ((self.shared_bytes + RESERVED_BYTES) // blocks - RESERVED_BYTES) // 128 * 128
+
     def shared_bytes_to_admit(self, blocks: int) -> int:
         """The shared memory with which at most `blocks` thread blocks fit on a multiprocessor."""
-        share = (self.shared_bytes + RESERVED_BYTES) // (blocks + 1) - RESERVED_BYTES
-        return share // 128 * 128 + 128
+        return self.shared_bytes_of_one_in(blocks + 1) + 128
 
 
 ANY_GPU = Gpu()

@@ -25,6 +25,7 @@ WORKLOADS = {
     "convert gated": (16, THREADS),
     "norm": (32, 512),  # A thread block is as large as its row needs, up to this.
 }
+MAP_BYTES = 128  # Of the driver's CUtensorMap.
 _SHORTEST_STRETCH = 64  # Values that a team loads side by side. Fewer would scatter its accesses.
 # Of a multiprocessor. The last two are the least that any GPU admits.
 _REGISTERS, _MOST_RESIDENT_THREADS, _MOST_RESIDENT_BLOCKS = 1 << 16, 1024, 16
@@ -43,6 +44,17 @@ class Pass(NamedTuple):
     cluster: int = 1  # Thread blocks in a cluster. More than one needs `starts_early`.
 
 
+class TensorMap(NamedTuple):
+    """An operand as lines of bytes, and the box of them that a tensor copy takes."""
+
+    operand: str
+    line_bytes: int
+    lines: int
+    pitch: int
+    box_bytes: int
+    box_lines: int
+
+
 class Launch(NamedTuple):
     """A pass with the sizes of one tensor."""
 
@@ -50,6 +62,7 @@ class Launch(NamedTuple):
     blocks: int
     sizes: bytes  # The arguments after the operands.
     shared_bytes: int = 0
+    maps: tuple[TensorMap | None, ...] = ()  # They follow the sizes. None leaves one unused.
 
 
 class PassBuilder:

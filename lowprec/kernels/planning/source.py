@@ -1,6 +1,7 @@
 """A kernel's source: a few `constexpr` lines in front of fixed CUDA text."""
 
 import importlib
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from lowprec.core.operands import OPERANDS, TYPED, Given
 from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning.gpu import capability_of
 
-Constants = dict[str, Any]  # Numbers, booleans, names from the CUDA text, and tuples of floats.
+# Numbers, booleans, names from the CUDA text, tuples of floats, and namespaces of more constants.
+Constants = dict[str, Any]
 
 # Each piece of text by its name in `kernels.cuda`, which is also what a compiler error calls it.
 _LOADING = ("job.JOB", "chunks.CHUNKS", "rotation.ROTATION")
@@ -20,11 +22,19 @@ _PACKING = (*_MEASURING, "elements.ELEMENTS", "packing.PACKING")
 _DECODING = (*_PACKING, "rules.SCALE", "scales.SCALES")
 _CHOOSING = (*_DECODING, "rules.RULE_TOOLS", "rules.RULES", "rules.CHECKED", "search.SEARCH")
 _ENCODING = (*_CHOOSING, "noise.NOISE", "state.RULE", "quantizer.QUANTIZER")
-_MULTIPLYING = ("elements.ELEMENTS", "products.tile.TILE")
-_ON_TENSOR_CORES = (
-    *("products.instructions.INSTRUCTIONS", "products.pairs.PAIRS"),
-    *("products.stages.STAGE", "products.stages.FEED", "products.tensor_cores.SUMS"),
+_FACTOR = ("elements.ELEMENTS", "products.tile.FACTOR")
+_FACTORS = (*_FACTOR, *(f"second::{name}" for name in _FACTOR))
+_MULTIPLYING = ("products.tile.EXTENT", *_FACTORS, "products.tile.TILE")
+_ON_TENSOR_CORES = (*_MULTIPLYING, "products.instructions.INSTRUCTIONS")
+_DENSE_A = (
+    "pairs.PAIRS",
+    "stages.STAGE",
+    "stages.FEED",
+    "tensor_cores.SUMS",
+    "tensor_cores.MULTIPLY",
 )
+_WALK = ("stages.WORK", "stages.SHARED", "feeding.FEED", "sums.SUMS", "storing.STORE")
+_PERSISTENT = (*_ON_TENSOR_CORES, *(f"products.persistent.{name}" for name in _WALK))
 _PIECES = {
     "measure_rows": (*_MEASURING, "rows.WALK", "rows.MEASURE"),
     "quantize_rows": (*_ENCODING, "rows.WALK", "rows.CAST", "rows.QUANTIZE"),
@@ -36,7 +46,13 @@ _PIECES = {
     "quantize_tiles": (*_ENCODING, "tiles.WALK", "tiles.QUANTIZE"),
     "dequantize_tiles": (*_DECODING, "tiles.WALK", "tiles.DEQUANTIZE"),
     "transpose_tiles": (*_PACKING, "tiles.WALK", "tiles.TRANSPOSE"),
-    "multiply_tiles": (*_MULTIPLYING, *_ON_TENSOR_CORES, "products.tensor_cores.MULTIPLY"),
+    "multiply_tiles": (*_ON_TENSOR_CORES, *(f"products.{name}" for name in _DENSE_A)),
+    "multiply_results": (*_PERSISTENT, "products.persistent.results.MULTIPLY"),
+    "multiply_many_tokens": (
+        *_PERSISTENT,
+        "products.pairs.PAIRS",
+        "products.persistent.dense.MULTIPLY",
+    ),
     "multiply_plainly": (*_MULTIPLYING, "products.plain.MULTIPLY"),
     "round_with_feedback": ("elements.ELEMENTS", "rules.SCALE", "feedback.ROUND"),
     "rearrange_scales": ("rearrange.REARRANGE_SCALES",),
@@ -65,6 +81,8 @@ def _literal(value: object) -> str:
 
 
 def _declaration(name: str, value: object) -> str:
+    if isinstance(value, dict):
+        return _within(name, textwrap.indent(_declarations(value), "    "))
     if isinstance(value, tuple):
         entries = ", ".join(_literal(float(entry)) for entry in value)
         return f"__device__ constexpr float {name}[] = {{{entries}}};\n"
@@ -73,6 +91,10 @@ def _declaration(name: str, value: object) -> str:
 
 def _declarations(constants: Constants) -> str:
     return "".join(_declaration(name, value) for name, value in constants.items())
+
+
+def _within(namespace: str, text: str) -> str:
+    return f"namespace {namespace} {{\n{text}}}\n"
 
 
 def _labelled(name: str, text: str) -> str:
@@ -121,6 +143,9 @@ class Kernel(NamedTuple):
         return head + "".join(map(self._piece, rest))
 
     def _piece(self, name: str) -> str:
+        if "::" in name:
+            namespace, name = name.split("::")
+            return _within(namespace, self._piece(name))
         module, member = name.rsplit(".", 1)
         text = getattr(importlib.import_module(f"lowprec.kernels.cuda.{module}"), member)
         if text is RULES:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from lowprec.core.tasks import Slots, Task
-from lowprec.kernels.planning.passes import Launch, Pass
+from lowprec.kernels.planning.passes import Launch, Pass, TensorMap
 from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.planning.source import Kernel
-from lowprec.kernels.runtime import compiler, early
+from lowprec.kernels.runtime import compiler, early, tensor_maps
 from lowprec.kernels.runtime.availability import driver_version, import_cupy
 
 _JOBS_PER_LAUNCH = (1, 8, 32, 128)  # Each is a kernel to compile, and a size of parameters to send.
@@ -120,8 +120,10 @@ def _steps_for(
 
 _Misaligned = tuple[frozenset[str], ...]  # Each task's such operands; empty if there are none.
 # Each step with its count of blocks and their shared memory; the constants that follow the slots;
-# and the scratch offsets of the draw, of each task's statistics, and of the end.
-_Schedule = tuple[Sequence[tuple[_Step, int, int]], Sequence[bytes], Sequence[int]]
+# the scratch offsets of the draw, of each task's statistics, and of the end; and for each tensor
+# map, the places of its launch's sizes and of its operand, and the map.
+_Maps = Sequence[tuple[int, int, TensorMap | None]]
+_Schedule = tuple[Sequence[tuple[_Step, int, int]], Sequence[bytes], Sequence[int], _Maps]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -159,9 +161,11 @@ class Launcher:
         offs: _Misaligned = ()
         if math.gcd(16, *self._all_wide(row)) != 16:
             offs = tuple([frozenset([n for n in own if row[own[n]] % 16]) for own in self._wide])
-        steps, constants, offsets = self._schedules.get(offs) or self._schedule(offs)
+        steps, constants, offsets, maps = self._schedules.get(offs) or self._schedule(offs)
 
         row += constants
+        for sizes, operand, tensor_map in maps:
+            row[sizes] += tensor_maps.encoded(row[operand], tensor_map)
         if offsets[-1]:
             address, _kept_until_queued = memory.scratch(offsets[-1], self._device)
             if offsets[-1] > self._draw_bytes:
@@ -174,10 +178,15 @@ class Launcher:
             launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, 0)
 
     def _schedule(self, offs: _Misaligned) -> _Schedule:
-        launches: list[Launch] = []
+        launches, maps = list[Launch](), []
         programs, offsets, gpu = [], [0, self._draw_bytes], compiler.gpu_of(self._device)
         for index, task in enumerate(self._tasks):
             own, scratch_bytes = program_for(task, offs[index] if offs else frozenset(), gpu)
+            for sizes, launch in enumerate(own, len(self._slots.all) + 1 + len(launches)):
+                for each in launch.maps:
+                    maps.append(
+                        (sizes, self._slots.places[index][each.operand] if each else 0, each)
+                    )
             launches += own
             programs.append(tuple(map(_PASS, own)))
             offsets.append(offsets[-1] + scratch_bytes)
@@ -185,9 +194,9 @@ class Launcher:
         for step, members in _steps_for(self._slots, self._device, *programs):
             firsts, count = b"", 0
             for member in members:
-                _, blocks, _, shared_bytes = launches[member]
+                _, blocks, _, shared_bytes, _ = launches[member]
                 firsts, count = firsts + count.to_bytes(4, "little"), count + blocks
             constants.append(firsts)
             steps.append((step, count, shared_bytes))
-        self._schedules[offs] = schedule = tuple(steps), tuple(constants), tuple(offsets)
+        self._schedules[offs] = schedule = tuple(steps), tuple(constants), tuple(offsets), maps
         return schedule

@@ -28,11 +28,12 @@ def matmul(
     operand and to the bias.
 
     Args:
-        a: `[..., K]`, or `[T, K]` with `offsets`.
-        b: `[K, N]` or `[K]`, or `[E, K, N]` with `offsets`.
-        bias: `[N]`, or with `offsets` also `[E, N]`.
-        offsets: E running ends, as integers beside `a`. Rows `offsets[e - 1]:offsets[e]` use
-            `b[e]`, and rows past the last end are zero.
+        a: `[..., K]`.
+        b: `[..., K, N]` or `[K]`. Leading dimensions broadcast, as in `numpy.matmul`.
+        bias: `[N]`, or for experts also `[E, N]`.
+        offsets: E running ends of T tokens, as integers beside `a`. For `[T, K]` by `[E, K, N]`,
+            rows `offsets[e - 1]:offsets[e]` use `b[e]`, and rows past the last end are zero. For
+            `[M, T]` by `[T, N]`, each expert's tokens give one matrix of `[E, M, N]`.
         out_dtype: By default the dense operand's dtype, or else that of `a`.
         out: A plain array to fill and return, which sets the dtype.
     """

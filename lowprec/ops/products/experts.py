@@ -34,7 +34,9 @@ def _owners(framework: Framework, offsets: Array, tokens: int) -> Any:
 def dense_product(
     framework: Framework, x: Array, weights: Array, bias: Array | None, offsets: Array
 ) -> Any:
-    """Every expert multiplies every row, so it takes E times the work."""
+    """Every expert multiplies every token, so it takes E times the work."""
+    if weights.ndim == 2:
+        return _along_length(framework, x, weights, offsets)
     where, (experts, _, columns) = framework.namespace.where, weights.shape
     owners = _owners(framework, offsets, x.shape[0])[:, :, None]
     product = framework.product(x[:, :0], weights[:, :0].reshape(0, columns))  # Zeros.
@@ -43,6 +45,22 @@ def dense_product(
         own = framework.product(where(owners[expert], x, 0), weights[expert], own_bias)
         product = where(owners[expert], own, product)
     return product
+
+
+def _along_length(framework: Framework, a: Array, b: Array, offsets: Array) -> Any:
+    """Both are cleared of others' tokens, since a NaN in either would survive a zero."""
+    where, owners = framework.namespace.where, _owners(framework, offsets, b.shape[0])
+    products = [framework.product(where(own, a, 0), where(own[:, None], b, 0)) for own in owners]
+    none = framework.product(a[:, :0], b[:0])[None][:0]
+    return framework.concatenate([none, *[each[None] for each in products]], 0)
+
+
+def bias_of_rows(framework: Framework, bias: Any, offsets: Array, tokens: int) -> Any:
+    """`[T, N]`: each row has its expert's, or zeros if it is past the last end."""
+    owners = _owners(framework, offsets, tokens)
+    if bias.ndim == 2:  # Any one more row serves those with no expert.
+        bias = framework.concatenate([bias, bias.sum(0)[None]], 0)[(owners.cumsum(0) == 0).sum(0)]
+    return framework.namespace.where(owners.any(0)[:, None], bias, 0)
 
 
 def bias_gradient(

@@ -9,14 +9,14 @@ from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, View
 from lowprec.core.operands import Given
-from lowprec.core.operations import Multiply, interned
+from lowprec.core.operations import Multiply, interned, product_shape
 from lowprec.core.types import Array, DTypeLike
 from lowprec.dispatch import Call, prepared
 from lowprec.dispatch.memory import refuse_shared_elements
 from lowprec.interop import Framework, adopt, device_label
 from lowprec.ops import outputs
 
-_MOST_ROUTED = 1 << 31  # The kernels count the rows that `offsets` divides in 32 bits.
+_MOST_ROUTED = 1 << 31  # The kernels count what `offsets` divides in 32 bits.
 
 
 class Dense(NamedTuple):
@@ -55,7 +55,9 @@ class Problem:
         self.a, self.b, self.bias, self.offsets, self.out = a, b, bias, offsets, out
         self.shape = _shape_of(a.shape, b.shape, offsets)
         self.tokens = math.prod(a.shape[:-1])
-        _check_bias(bias, b.shape)
+        self.is_broadcast = offsets is None and len(b.shape) > 2
+        self.divides_length = offsets is not None and len(b.shape) == 2
+        _check_bias(bias, b.shape, offsets)
         self.dtype = _dtype_of(a, b, dtype, out)
         if out is not None:
             outputs.check_mutable(framework)
@@ -70,7 +72,10 @@ class Problem:
         # Blocks that run across experts leave no expert whole, and rotating is done in float32.
         if isinstance(a, Dense) and isinstance(b, Placement) and len(b.shape) > 1:
             is_too_fine = a.view.dtype == "float64" and b.header.format.hadamard
-            self.is_packed = b.header.axis > -3 and not is_too_fine
+            is_restated = self.divides_length or (self.is_broadcast and len(a.shape) == 1)
+            self.is_packed = b.header.axis > -3 and not (is_too_fine or is_restated)
+        # Whether the bridge gives it. Otherwise it flows through the steps of the route.
+        self.has_own_gradient = self.is_packed or (self.is_of_results and bias is not None)
         self.fills_out = out is not None and out.view.is_contiguous
         self.call: Call | None = None  # Its route's, from the first time that it is run.
 
@@ -80,7 +85,13 @@ class Problem:
         assert isinstance(b, Placement)
         left = a.view.dtype if isinstance(a, Dense) else a.header.factor(a.stacked_dims)
         right = b.header.factor(b.stacked_dims)
-        return interned(Multiply, left, right, self.dtype, given, is_bias_stacked)
+        return interned(Multiply, left, right, self.dtype, len(b.shape), given, is_bias_stacked)
+
+    @property
+    def task_shape(self) -> Shape:
+        """That of its `Multiply`."""
+        leading = self.offsets.shape if self.offsets else self.b.shape[:-2]
+        return (*leading, *self.a.shape, self.b.shape[-1])
 
     def operands(self, inputs: Sequence[Array]) -> list[Any]:
         """a, b, the bias and the offsets, out of the inputs that `read` gave."""
@@ -151,35 +162,46 @@ def _check_together(name: str, side: Side, a: Side) -> None:
 
 
 def _shape_of(a: Shape, b: Shape, offsets: Dense | None) -> Shape:
-    if offsets is None:
-        if len(a) == 0 or len(b) not in (1, 2) or a[-1] != b[0]:
-            is_turned = len(a) > 0 and len(b) == 2 and a[-1] == b[1]
-            hint = ". For a weight [N, K], pass its .T" if is_turned else ""
-            hint = ". For a stack of experts, pass offsets=" if len(b) == 3 else hint
-            raise ValueError(f"a is {a} and b is {b}; a @ b needs [..., K] and [K, N]{hint}")
-        return (*a[:-1], *b[1:])
-    if len(a) != 2 or len(b) != 3 or a[1] != b[1]:
-        is_turned = len(a) == 2 and len(b) == 3 and a[1] == b[2]
-        hint = ". For weights [E, N, K], pass their .mT" if is_turned else ""
-        raise ValueError(f"a is {a} and b is {b}; offsets needs [T, K] and [E, K, N]{hint}")
-    if offsets.shape != b[:1] or not offsets.view.dtype.startswith(("int", "uint")):
-        raise ValueError(
-            f"offsets is {offsets.view.dtype} {offsets.shape} and b is {b}; it needs {b[0]} "
-            "integers, the end of each expert's rows"
+    if not (a and b) or a[-1] != b[-min(len(b), 2)]:
+        is_turned = len(a) > 0 and len(b) > 1 and a[-1] == b[-1]
+        hint = (
+            "a weight [N, K], pass its .T" if len(b) == 2 else "weights [E, N, K], pass their .mT"
         )
-    if not offsets.framework.is_traced and a[0] >= _MOST_ROUTED:
-        raise ValueError(f"a has {a[0]} rows; with offsets it must have fewer than 2^31")
-    return a[0], b[2]
+        raise ValueError(
+            f"a is {a} and b is {b}; a @ b needs [..., K] and [..., K, N]"
+            + (f". For {hint}" if is_turned else "")
+        )
+    if offsets is not None:
+        _check_offsets(a, b, offsets)
+    elif any(m != n and 1 not in (m, n) for m, n in zip(a[-3::-1], b[-3::-1], strict=False)):
+        raise ValueError(f"a is {a} and b is {b}; their leading dimensions do not broadcast")
+    return product_shape(a, b, () if offsets is None else offsets.shape)
 
 
-def _check_bias(bias: Dense | None, b: Shape) -> None:
+def _check_offsets(a: Shape, b: Shape, offsets: Dense) -> None:
+    if len(a) != 2 or len(b) not in (2, 3):
+        raise ValueError(
+            f"a is {a} and b is {b}; offsets needs [T, K] and [E, K, N], or [M, T] and [T, N]"
+        )
+    fits = offsets.shape == b[:1] if len(b) == 3 else len(offsets.shape) == 1
+    if not fits or not offsets.view.dtype.startswith(("int", "uint")):
+        raise ValueError(
+            f"offsets is {offsets.view.dtype} {offsets.shape} and b is {b}; it needs "
+            f"{b[0] if len(b) == 3 else 'a vector of'} integers, the end of each expert's tokens"
+        )
+    if not offsets.framework.is_traced and (tokens := a[3 - len(b)]) >= _MOST_ROUTED:
+        raise ValueError(f"a has {tokens} tokens; with offsets it must have fewer than 2^31")
+
+
+def _check_bias(bias: Dense | None, b: Shape, offsets: Dense | None) -> None:
     if bias is None:
         return
     dtypes.float_name(bias.view.dtype, "the dtype of bias")
-    if len(b) == 1:
-        raise ValueError(f"bias is given, but b is a vector, {b}; add it to the result")
-    if bias.shape != b[-1:] and not (len(b) == 3 and bias.shape == (b[0], b[2])):
-        for_each = f" or {(b[0], b[2])}" if len(b) == 3 else ""
+    if len(b) == 1 or (offsets and len(b) == 2):
+        why = f"b is a vector, {b}" if len(b) == 1 else "offsets divide K"
+        raise ValueError(f"bias is given, but {why}; add it to the result")
+    if bias.shape != b[-1:] and not (offsets and bias.shape == (b[0], b[2])):
+        for_each = f" or {(b[0], b[2])}" if offsets else ""
         raise ValueError(f"bias is {bias.shape} and b is {b}; it must be {b[-1:]}{for_each}")
 
 

@@ -4,21 +4,19 @@ A route ends in a `Multiply` operation or in the framework's own product, or els
 problem as simpler ones. Gradients flow through those.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lowprec import dispatch, kernels, registry
+from lowprec import kernels, registry
 from lowprec.arrays.placement import Placement
 from lowprec.arrays.quantized import QuantizedArray, wrap
-from lowprec.core.dtypes import itemsize
-from lowprec.core.layout import HOST, row_stride
+from lowprec.core.layout import HOST
 from lowprec.core.types import Array
-from lowprec.dispatch import Call, Request
+from lowprec.dispatch import Call
 from lowprec.formats.base import unrotated
-from lowprec.ops.products import experts, pieces, tensor_cores
+from lowprec.ops.products import experts, pieces, scaled, stored
 from lowprec.ops.products.problem import Dense, Problem, read
 from lowprec.ops.values import rotate
 
@@ -29,7 +27,7 @@ _MOST_DECODED_ONCE = 1 << 24  # Values of b, on the host. In float32 they take 6
 def run(problem: Problem, inputs: list[Array], out: Array | None = None) -> Any:
     """The product, with its gradient. It may or may not be written to `out`."""
     framework = problem.framework
-    if problem.is_packed:
+    if problem.has_own_gradient:
         bias = problem.bias and inputs[-2 if problem.offsets else -1]
         if framework.is_followed(inputs[0], bias, out):
             return registry.bridge(framework.name).multiply(problem, inputs)
@@ -70,8 +68,7 @@ class _Composite(Call):
         with framework.selecting(problem.device):
             product = self._function(*operands)
         # Autograd would not let a caller change a view in place.
-        has_gradient = problem.bias or not problem.is_of_results
-        return [product if has_gradient else framework.detached(product)]
+        return [framework.detached(product) if problem.is_of_results else product]
 
 
 def _as_column(problem: Problem) -> Call | None:
@@ -83,39 +80,83 @@ def _as_column(problem: Problem) -> Call | None:
     return _Composite(problem, product) if len(problem.b.shape) == 1 else None
 
 
-def _bias_apart(problem: Problem) -> Call | None:
-    """The next two routes give the bias of two results neither a place nor a gradient."""
-    framework = problem.framework
-    if not (problem.is_of_results and problem.bias and not problem.offsets):
-        return None
+def _as_row(problem: Problem) -> Call | None:
+    """By a stack of matrices, a vector a is a matrix of one row."""
 
-    def product(a: Operand, b: Operand, bias: Array, _: None) -> Array:
-        return _with_bias(problem, bias, functools.partial(multiply, a, b, None, None))
+    def product(a: Operand, b: Operand, bias: Array | None, _: None) -> Array:
+        return multiply(a.reshape(1, a.shape[0]), b, bias, None, problem.dtype)[..., 0, :]
 
-    is_next = framework.is_traced or framework.cublas(problem.device)
-    return _Composite(problem, product) if is_next else None
+    is_vector = len(problem.a.shape) == 1 and problem.is_broadcast
+    return _Composite(problem, product) if is_vector else None
 
 
 def _recorded(problem: Problem) -> Call | None:
     """A tracer's sizes may be symbols, so it records one step, which is routed when it runs."""
-    is_whole = problem.is_packed or (problem.is_of_results and not problem.offsets)
-    if not (problem.framework.is_traced and is_whole):
+    if not (problem.framework.is_traced and (problem.is_packed or problem.is_of_results)):
         return None
     return registry.bridge(problem.framework.name).RecordedProduct(problem)
+
+
+def obstacle(problem: Problem) -> str | None:
+    """Why the tensor cores cannot take two results as they are, or None if they can."""
+    a, b = problem.a, problem.b
+    assert isinstance(a, Placement) and isinstance(b, Placement)
+    if a.header.axis != -1 or b.header.axis != -2:
+        return "both must be quantized along their last axis"
+    runs = a.header.scheme.hadamard, b.header.scheme.hadamard
+    if runs[0] != runs[1] or (runs[0] and problem.divides_length):
+        return "their rotations do not cancel"
+    if problem.dtype == "float64":
+        return "out_dtype must be bfloat16, float16 or float32"
+    if _has_own_kernel(problem):
+        return kernels.obstacle_to_both(problem.operation(), problem.task_shape)
+    return scaled.obstacle(problem)
+
+
+def _has_own_kernel(problem: Problem) -> bool:
+    return problem.device != HOST and kernels.gpu_of(problem.device).has_warpgroups
+
+
+def native_call(problem: Problem) -> Call:
+    """For two results that have no `obstacle`."""
+    if _has_own_kernel(problem):
+        return stored.call_for(problem)
+    if not problem.bias:
+        return scaled.ScaledCall(problem)
+
+    def product(a: Operand, b: Operand, bias: Array, _: None) -> Array:
+        return _with_bias(problem, bias, functools.partial(multiply, a, b, None, None))
+
+    return _Composite(problem, product)
+
+
+def _both_as_stored(problem: Problem) -> Call | None:
+    if not isinstance(problem.a, Placement) or not problem.is_of_results:
+        return None
+    if problem.device == HOST and problem.divides_length:  # The routes below would do E times more.
+        is_taken = problem.a.header.axis == -1 and problem.dtype != "float64"
+        return stored.call_for(problem) if is_taken else None
+    if obstacle(problem):
+        return None
+    if _has_own_kernel(problem) and not problem.divides_length:
+        gpu = kernels.gpu_of(problem.device)
+        if not kernels.is_quicker_packed(problem.operation(), problem.task_shape, gpu):
+            return None
+    return native_call(problem)
 
 
 def _rotations_cancel(problem: Problem) -> Call | None:
     """Rotating both operands alike along K leaves their product as it is."""
     a, b = problem.a, problem.b
-    if not (isinstance(a, Placement) and isinstance(b, Placement)):
+    if not (isinstance(a, Placement) and isinstance(b, Placement)) or problem.divides_length:
         return None
     run = a.header.format.hadamard
     if not run or (a.header.axis, b.header.axis, b.header.format.hadamard) != (-1, -2, run):
         return None
-    stored = [_as_stored(a), _as_stored(b)]
+    plain = [_unrotated(a), _unrotated(b)]
 
     def product(a: QuantizedArray, b: QuantizedArray, bias: Any, offsets: Any) -> Array:
-        left, right = wrap(stored, [*a._arrays, *b._arrays])
+        left, right = wrap(plain, [*a._arrays, *b._arrays])
         return multiply(left, right, bias, offsets, problem.dtype)
 
     return _Composite(problem, product)
@@ -127,33 +168,38 @@ def _a_in_pieces(problem: Problem) -> Call | None:
         return None
     framework, (*_, length, columns) = problem.framework, problem.b.shape
     inner, is_turned = _inner_dtype(problem), not problem.is_of_results and not problem.offsets
+    is_whole = problem.is_broadcast or problem.divides_length  # Its rows are not the product's.
     decodes_b = problem.is_of_results and problem.device == HOST and not problem.bias
-    decodes_b = decodes_b and not problem.offsets and length * columns <= _MOST_DECODED_ONCE
+    decodes_b = decodes_b and len(problem.b.shape) == 2 and length * columns <= _MOST_DECODED_ONCE
+
+    def of_rows(a: QuantizedArray, b: Any, bias: Any, offsets: Any) -> Array:
+        if is_turned and (a.ndim == 2 or is_whole):
+
+            def turned(dtype: str) -> Array:
+                return multiply(b.swapaxes(-1, -2), a.mT, None, None, dtype).swapaxes(-1, -2)
+
+            return framework.contiguous(_with_bias(problem, bias, turned))
+        if isinstance(b, QuantizedArray):
+            return multiply(a.dequantize(inner), b, bias, offsets, problem.dtype)
+        return _dense_product(problem, a.dequantize(inner), b, bias, offsets)
 
     def product(a: QuantizedArray, b: Any, bias: Any, offsets: Any) -> Array:
         if a.ndim == 1 or (a.ndim > 2 and a.axis == -1 and not a._header.scheme.is_square):
             a = a.reshape(problem.tokens, length)
-        turns = is_turned and a.ndim == 2
-        widest = columns if turns else max(columns, length)
+        widest = columns if is_turned and a.ndim == 2 else max(columns, length)
         parts = pieces.spans(problem, a, 0, math.prod(a.shape[1:-1]) * widest)
         whole = a if len(parts) == 1 else a.with_scale_layout("compact")
         b = b.dequantize(inner) if decodes_b else b
 
         def work(part: slice, target: Any) -> Array:
-            own, ends = whole if len(parts) == 1 else whole[part], offsets
-            if turns:
-                total = _with_bias(problem, bias, lambda to: multiply(b.T, own.T, None, None, to).T)
-                return framework.contiguous(total)
-            if offsets is not None and part.start:
-                ends = experts.shifted(framework, offsets, part.start)
-            if isinstance(b, QuantizedArray):
-                return multiply(own.dequantize(inner), b, bias, ends, problem.dtype)
-            return _dense_product(problem, own.dequantize(inner), b, bias, ends)
+            is_shifted = offsets is not None and part.start
+            ends = experts.shifted(framework, offsets, part.start) if is_shifted else offsets
+            return of_rows(whole if len(parts) == 1 else whole[part], b, bias, ends)
 
         joined = pieces.joined(problem, (*a.shape[:-1], columns), 0, parts, work)
         return joined if a.ndim == len(problem.shape) else joined.reshape(problem.shape)
 
-    return _Composite(problem, product)
+    return _Composite(problem, of_rows if is_whole else product)
 
 
 def _b_dequantized(problem: Problem) -> Call | None:
@@ -170,17 +216,22 @@ def _rotated(problem: Problem) -> Call | None:
     assert isinstance(problem.a, Dense) and isinstance(problem.b, Placement)
     if not (run := problem.b.header.format.hadamard):
         return None
-    framework, dtype, stored = problem.framework, problem.dtype, [_as_stored(problem.b)]
+    framework, dtype, plain = problem.framework, problem.dtype, [_unrotated(problem.b)]
     # float16 might overflow, and bfloat16 rounds no more than such a result will.
     is_narrow = problem.device != HOST and problem.a.view.dtype == dtype == "bfloat16"
 
     def product(x: Array, q: QuantizedArray, bias: Array | None, offsets: Array | None) -> Array:
-        (q,) = wrap(stored, q._arrays)
+        (q,) = wrap(plain, q._arrays)
         if q.axis == -2:
             x = rotate(framework, x, run, "bfloat16" if is_narrow else "float32")
             return compute(x, q, bias, offsets, dtype)
-        bias = None if bias is None else rotate(framework, bias, run, "float32")
-        return rotate(framework, compute(x, q, bias, offsets, "float32"), run, dtype, True)
+        rotated = compute(x, q, None, offsets, "float32")
+        restored = functools.partial(rotate, framework, rotated, run, is_inverse=True)
+        with framework.selecting(problem.device):
+            bias = None if bias is None else framework.astype(framework.backed(bias), "float32")
+            if bias is not None and offsets is not None:
+                bias = experts.bias_of_rows(framework, bias, offsets, problem.tokens)
+            return _with_bias(problem, bias, restored)
 
     return _Composite(problem, product)
 
@@ -188,14 +239,13 @@ def _rotated(problem: Problem) -> Call | None:
 def _b_in_pieces(problem: Problem) -> Call | None:
     """With enough tokens, the framework's own product on some dequantized columns at a time."""
     framework, operation = problem.framework, problem.operation()
-    if problem.device == HOST or not framework.has_quick_product or problem.offsets:
+    if problem.device == HOST or not framework.has_quick_product or len(problem.b.shape) > 2:
         return None
     (length, columns), inner = problem.b.shape, operation.dtype
     # float16 holds only weights that came from it.
     if inner != problem.dtype or (inner == "float16" != operation.b.dtype):
         inner = "float64" if inner == "float64" else "float32"
-    tokens = problem.tokens * (itemsize(inner) == 2)  # float32 never catches up.
-    if kernels.is_quicker_packed(operation, tokens, length, kernels.gpu_of(problem.device)):
+    if kernels.is_quicker_packed(operation, problem.task_shape, kernels.gpu_of(problem.device)):
         return None
 
     def product(x: Array, q: QuantizedArray, bias: Array | None, _: None) -> Array:
@@ -217,58 +267,21 @@ def _b_in_pieces(problem: Problem) -> Call | None:
     return _Composite(problem, product)
 
 
-def _kernel(problem: Problem) -> Call:
-    """The backend's own product, which reads the codes as they are stored."""
-    assert isinstance(problem.a, Dense)
-    framework, x, bias, offsets = problem.framework, problem.a.view, problem.bias, problem.offsets
-    given, mends = [], dict[int, Callable[[Any], Array]]()  # For inputs that it cannot take.
-    if problem.device != HOST and row_stride(x.shape, x.strides) is None:
-        mends[0] = framework.contiguous
-    if bias:
-        given.append(("bias", bias.view.dtype))
-        if not bias.view.is_contiguous:
-            mends[-2 if offsets else -1] = framework.contiguous
-    if offsets:
-        given.append(("offsets", experts.ends_dtype(itemsize(offsets.view.dtype))))
-        if not offsets.view.is_contiguous or offsets.view.dtype != given[-1][1]:
-            mends[-1] = lambda ends: framework.contiguous(experts.as_ends(framework, ends))
-    is_stacked = bias is not None and len(bias.shape) == 2
-    operation = problem.operation(tuple(given), is_stacked)
-    shape = (*problem.b.shape[:-2], *x.shape, problem.b.shape[-1])
-    request = Request(operation, shape, () if 0 in mends else (x.strides,))
-    call = dispatch.prepare(framework, problem.device, [request])
-    return _Mending(call, mends) if mends else call
-
-
-@dataclasses.dataclass
-class _Mending(Call):
-    """A call some of whose inputs are first copied."""
-
-    call: Call
-    mends: dict[int, Callable[[Any], Array]]
-
-    def run(self, inputs: Sequence[Array], outputs: Any = None, numbers: Any = ()) -> Sequence[Any]:
-        inputs = list(inputs)
-        for place, mend in self.mends.items():
-            inputs[place] = mend(inputs[place])
-        return self.call.run(inputs, outputs)
-
-
 _ROUTES: Sequence[Callable[[Problem], Call | None]] = (
     _as_column,
-    _bias_apart,
+    _as_row,
     _recorded,
-    tensor_cores.route,
+    _both_as_stored,
     _rotations_cancel,
     _a_in_pieces,
     _b_dequantized,
     _rotated,
     _b_in_pieces,
-    _kernel,
+    stored.call_for,
 )
 
 
-def _as_stored(q: Placement) -> Placement:
+def _unrotated(q: Placement) -> Placement:
     """Of the rotated values themselves."""
     return q._replace(header=q.header._replace(format=unrotated(q.header.format)))
 
@@ -279,6 +292,8 @@ def _dense_product(problem: Problem, a: Array, b: Array, bias: Any, offsets: Any
     bias = None if bias is None else framework.astype(bias, inner)
     if offsets is not None:
         product = experts.dense_product(framework, a, b, bias, offsets)
+    elif b.ndim > 2:
+        product = framework.product(a, b, bias)
     else:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         product = framework.product(rows, b, bias).reshape(*a.shape[:-1], b.shape[-1])

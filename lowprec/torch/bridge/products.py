@@ -1,10 +1,11 @@
-"""Products as operators, and the gradient of a dense x by packed weights.
+"""Products as operators, and the gradients of a dense x and of a bias.
 
 An operator takes the text of a `Multiply`, the length of each result's blocked axis, the arrays of
 a and b, and any bias and offsets. It chooses a route only when it runs.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from lowprec.arrays.placement import Header, Placement
 from lowprec.arrays.quantized import QuantizedArray
-from lowprec.core.operations import Factor, Multiply
+from lowprec.core.operations import Factor, Multiply, product_shape
 from lowprec.core.text import from_text
 from lowprec.dispatch import SIGNATURES, Call
 from lowprec.interop.torch import DTYPES, FRAMEWORK, internals
@@ -115,7 +116,9 @@ class _Multiply(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, of_bias: Any, __: None, of_x: Tensor, *___: None) -> Tensor:
         problem, (offsets, *arrays) = ctx.problem, ctx.saved_tensors
-        q = QuantizedArray._wrap(problem.b.header, arrays)
+        q = QuantizedArray._wrap(problem.b.header, arrays[-len(problem.b.header.names) :])
+        if problem.is_of_results:
+            of_x = of_bias.new_zeros(problem.a.shape)
         return matmul(of_x, q, bias=of_bias, offsets=offsets, out_dtype=problem.dtype)
 
     @staticmethod
@@ -125,15 +128,17 @@ class _Multiply(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             turned = QuantizedArray._wrap(problem.b.header.transposed(), arrays)
             of_x = matmul(gradient, turned, offsets=offsets, out_dtype=problem.a.view.dtype)
+            of_x = of_x.sum_to_size(problem.a.shape) if problem.is_broadcast else of_x
         if ctx.needs_input_grad[1]:
             dtype, shape, _, _ = problem.bias.view
             of_bias = experts.bias_gradient(FRAMEWORK, gradient, len(shape), dtype, offsets)
         return None, of_bias, None, of_x, *[None] * len(arrays)
 
 
-def _fake(text: str, lengths: list[int], arrays: list[Tensor], *_: Tensor | None) -> Tensor:
+def _fake(text: str, lengths: list[int], arrays: list[Tensor], _: Any, offsets: Any) -> Tensor:
     a, b, dtype = _factors(text, lengths, arrays)
-    return arrays[0].new_empty((*a.shape[:-1], b.shape[-1]), dtype=DTYPES[dtype])
+    shape = product_shape(a.shape, b.shape, () if offsets is None else offsets.shape)
+    return arrays[0].new_empty(shape, dtype=DTYPES[dtype])
 
 
 _SCHEMA = "(str operation, SymInt[] lengths, Tensor[] factors, Tensor? bias, Tensor? offsets)"
@@ -144,5 +149,7 @@ internals.hide_from_dynamo(_Multiply.forward)
 
 
 @register_flop_formula(torch.ops.lowprec.multiply, get_raw=True)
-def _count_operations(text: str, lengths: Any, arrays: Any, *_: Any, out_val: Tensor) -> int:
-    return 2 * _factors(text, lengths, arrays)[0].shape[-1] * out_val.numel()
+def _count_operations(text: str, lengths: Any, arrays: Any, *rest: Any, out_val: Tensor) -> int:
+    a, b, _ = _factors(text, lengths, arrays)
+    divides_length = rest[1] is not None and b.ndim == 2
+    return 2 * a.shape[-1] * math.prod(out_val.shape[divides_length:])

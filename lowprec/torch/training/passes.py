@@ -22,8 +22,7 @@ from lowprec.core.operands import OPERANDS
 from lowprec.core.text import from_text
 from lowprec.dispatch import SIGNATURES, DirectCall
 from lowprec.formats import Format
-from lowprec.interop.torch import DTYPES, FRAMEWORK, internals, is_current
-from lowprec.kernels.runtime.cublas import ALIGNMENT
+from lowprec.interop.torch import DTYPES, FRAMEWORK, internals
 from lowprec.ops.casts import plan_cast
 from lowprec.torch.bridge.operators import define, detached
 from lowprec.torch.distributed.dtensors import arrived
@@ -96,14 +95,14 @@ class _PreparedPass:
         self._cast = DirectCall(FRAMEWORK, self._device, requests) if requests else None
         self._kept = [n for factor in spec.kept() for n in _places(spans[factor])] + amaxes
 
-        self._gemms: Any = []  # Each product's cuBLAS launcher, or None if any has none.
+        self._gemms: Any = []  # Each product's launcher, or None if any has none.
         self._products, results = [], []
         for a, b in map(GEMMS.__getitem__, spec.gemms):
             if shapes[a][1] != shapes[b][1]:
                 raise ValueError(f"{a} is {shapes[a]} and {b} is {shapes[b]}, which do not fit")
             if a in placements and b in placements:
                 call = product_of(FRAMEWORK, placements[a], placements[b], spec.dtype)
-                product, gemm = call.run, getattr(call, "direct", None)
+                product, gemm = call.run, getattr(call, "launcher", None)
             else:
                 pair = [(factor, placements.get(factor)) for factor in (a, b)]
                 product, gemm = functools.partial(_multiply_dense, pair, spec.dtype), None
@@ -125,42 +124,37 @@ class _PreparedPass:
         return products + [row[place] for place in self._kept]
 
     def _lay_out(self, views: Sequence[View], arrays: list[Any], results: list[Field]) -> None:
-        """Casts that are not kept need no tensors, and share one allocation with any workspace.
+        """Casts that are not kept need no tensors, and share one allocation.
 
-        The row of addresses has the inputs, the outputs, that allocation, its parts and the stream.
+        The row of addresses has the inputs, the outputs, that allocation and its parts.
         """
         count = len(views)
         passing = [n for n in range(count, len(arrays)) if n not in self._kept]
-        sizes = [max([gemm.workspace_bytes for gemm in self._gemms], default=0)]
-        sizes += [arrays[n].nbytes for n in passing]
-        *self._offsets, total = itertools.accumulate([round_up(n, 512) for n in sizes])
+        sizes = [round_up(arrays[n].nbytes, 512) for n in passing]
+        *self._offsets, total = itertools.accumulate(sizes, initial=0)
         outputs = [*results, *[arrays[n] for n in self._kept], Field((total,), "uint8")]
         self._allocate = FRAMEWORK.allocator(outputs, self._device)
         self._needed = [reach_of(view.shape, view.strides) * itemsize(view.dtype) for view in views]
 
         order = [*range(count), *[None] * len(results), *self._kept, None, *passing]
-        scratch = count + len(outputs) - 1
         self._cast_row = list(map(order.index, [*self._read, *range(count, len(arrays))]))
         self._gemm_rows = [
-            itemgetter(*map(order.index, [*_places(a), *_places(b)]), count + n, scratch, -1)
+            itemgetter(*map(order.index, [*_places(a), *_places(b)]), count + n)
             for n, (_, a, b) in enumerate(self._products)
         ]
 
     def run(self, tensors: list[Tensor]) -> list[Tensor]:
         """By address, where the products need nothing padded or dequantized."""
-        if self._gemms is None:
-            return self._by_tensor(tensors)
-        row = FRAMEWORK.addresses(tensors, self._needed)
-        if not row or math.gcd(ALIGNMENT, *row) != ALIGNMENT or not is_current(self._device):
+        if self._gemms is None or not (row := FRAMEWORK.addresses(tensors, self._needed)):
             return self._by_tensor(tensors)
         outputs, stream = self._allocate(), FRAMEWORK.stream(self._device)
         row += map(Tensor.data_ptr, outputs)
-        row += *map(row[-1].__add__, self._offsets), stream
+        row += map(row[-1].__add__, self._offsets)
         if self._launcher:
             slots = [*map(row.__getitem__, self._cast_row), *self._numbers]
             self._launcher.run(slots, stream, FRAMEWORK)
         for gemm, pick in zip(self._gemms, self._gemm_rows, strict=True):
-            gemm.launch(pick(row))
+            gemm.run([*pick(row)], stream, FRAMEWORK)
         return outputs[:-1]
 
 

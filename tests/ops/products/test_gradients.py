@@ -36,6 +36,7 @@ def by_values(x, q, bias, ends, join):
 CASES = {  # The shapes of x, the weights and the bias.
     "vector": ((128,), (48, 128), (48,)),
     "batch": ((2, 5, 128), (48, 128), (48,)),
+    "broadcast": ((2, 1, 5, 128), (3, 48, 128), (48,)),
     "experts": ((11, 128), (3, 48, 128), (48,)),
     "a bias each": ((11, 128), (3, 48, 128), (3, 48)),
 }
@@ -47,7 +48,7 @@ CASES = {  # The shapes of x, the weights and the bias.
 def test_pytorch_gradients(case, mode, device):
     x, weights, bias = (randn(*shape, device=device, seed=n) for n, shape in enumerate(CASES[case]))
     q, ends = lp.quantize(weights, "nvfp4", batch_dims=weights.ndim - 2), None
-    offsets = None if q.ndim == 2 else torch.tensor(ends := ENDS, device=device)
+    offsets = None if q.ndim == 2 or x.ndim > 2 else torch.tensor(ends := ENDS, device=device)
 
     class Layer(torch.nn.Module):
         def forward(self, x, bias):
@@ -65,6 +66,46 @@ def test_pytorch_gradients(case, mode, device):
     got, expected = (torch.autograd.grad(each, inputs, gradient) for each in (y, wanted.bfloat16()))
     for one, other in zip((y, *got), (wanted, *expected), strict=True):
         assert relative_error(one, other) < 6e-3
+
+
+@on_each_device
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("case", CASES)
+def test_the_bias_of_two_results_has_its_gradient(case, mode, device):
+    x, weights, bias = (randn(*shape, device=device, seed=n) for n, shape in enumerate(CASES[case]))
+    a, b = lp.quantize(x, "fp8-row"), lp.quantize(weights, "fp8-row")
+    ends = None if b.ndim == 2 or x.ndim > 2 else ENDS
+    offsets = ends and torch.tensor(ends, device=device)
+
+    def layer(bias):
+        return lp.matmul(a, b.mT, bias=bias, offsets=offsets).mul_(2)
+
+    if mode == "compiled":
+        torch.compiler.reset()
+        layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    y, wanted = (
+        layer(bias.requires_grad_()),
+        2 * by_values(a.dequantize(), b.mT, bias, ends, torch.cat),
+    )
+    gradient = randn(*y.shape, device=device, seed=5)
+    got, expected = (torch.autograd.grad(each, bias, gradient)[0] for each in (y, wanted))
+    assert relative_error(y, wanted) < 1e-3 and relative_error(got, expected) < 1e-5
+
+
+@on_each_device
+def test_groups_along_the_length_compile(device):
+    a, b = (lp.quantize(randn(rows, 300, device=device), "fp8-1x128") for rows in (40, 48))
+    offsets = torch.tensor([128, 128, 290], device=device)
+
+    def gradients(offsets):
+        return lp.matmul(a, b.T, offsets=offsets)
+
+    torch.compiler.reset()
+    y = torch.compile(gradients, fullgraph=True, backend="aot_eager")(offsets)
+    assert_product(y, a, b.T, offsets=offsets, in_fp8=device != "cpu")
+    with FlopCounterMode(display=False) as counter:
+        gradients(offsets)
+    assert counter.get_total_flops() == 2 * 40 * 300 * 48
 
 
 @on_each_device
@@ -217,7 +258,7 @@ def test_few_tokens_allocate_only_the_product():
 def test_jax_gradients(case):
     x, weights, bias = (jnp.asarray(sample(shape, seed=n)) for n, shape in enumerate(CASES[case]))
     q = lp.quantize(weights, "nvfp4", batch_dims=weights.ndim - 2)
-    ends = None if q.ndim == 2 else ENDS
+    ends = None if q.ndim == 2 or x.ndim > 2 else ENDS
 
     def ours(x, bias, q):
         return jnp.sin(lp.matmul(x, q.mT, bias=bias, offsets=ends and jnp.array(ends)) / 99).sum()
@@ -230,6 +271,12 @@ def test_jax_gradients(case):
     for gradient in (jax.grad(ours, (0, 1)), jax.jit(jax.grad(ours, (0, 1)))):
         for one, other in zip(gradient(x, bias, q), wanted, strict=True):
             np.testing.assert_allclose(one, other, atol=1e-4)
+
+
+def test_jax_gradient_of_the_bias_of_two_results():
+    a, b = (lp.quantize(jnp.asarray(sample((rows, 128))), "fp8-row") for rows in (5, 48))
+    gradient = jax.jit(jax.grad(lambda bias: lp.matmul(a, b.T, bias=bias).sum()))
+    np.testing.assert_array_equal(gradient(jnp.zeros(48)), np.full(48, 5))
 
 
 @pytest.mark.parametrize("split", ["weights", "tokens", "explicitly"])

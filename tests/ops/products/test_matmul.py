@@ -29,7 +29,7 @@ def test_every_format_in_each_direction_and_layout(backend, name):
     x = dense(backend, (5, 151))
     for axis, layout in [(-2, "compact"), (-2, "gemm"), (-1, "gemm")]:
         q = quantized(backend, (151, 137), name, axis=axis, scale_layout=layout)
-        assert_product(x @ q, x, q, label=f"{axis} {layout}")
+        assert_product(x @ q, x, q, rounds=backend.on_gpu and axis == -1, label=f"{axis} {layout}")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -128,6 +128,85 @@ def test_experts_of_every_other_kind(any_backend, kernel_patch, kind):
     for left, right in [(x, along[-1]), (x, along[-3]), (a, along[-2]), (a, weights)]:
         y = lp.matmul(left, right, bias=bias, offsets=offsets)
         assert_product(y, left, right, bias, offsets, rounds=any_backend.on_gpu)
+
+
+@pytest.mark.parametrize("kind", [None, "short", "bad"])
+def test_a_bias_is_not_rotated_with_the_product(any_backend, kind):
+    offsets = kind and any_backend.array(np.int32(OFFSETS[kind]))
+    x, q = dense(any_backend, (40, 24)), quantized(any_backend, (5, 24, 32), "mxfp8-had32")
+    for shape in [(32,), (5, 32)] if kind else [(32,)]:
+        values = sample(shape)
+        values[..., 3] = 1e30
+        bias = any_backend.array(values)
+        assert_product(lp.matmul(x, q, bias=bias, offsets=offsets), x, q, bias, offsets)
+
+
+@pytest.mark.parametrize("kind", OFFSETS)
+def test_groups_along_the_length(any_backend, kind):
+    """A NaN among the tokens of no expert reaches no output."""
+    offsets, values = any_backend.array(np.int32(OFFSETS[kind])), sample((24, 40), "bfloat16")
+    values[:, max(OFFSETS[kind]) :] = np.nan
+    x, a = any_backend.array(values), moved(lp.quantize(values, "fp8", amax=99.0), any_backend)
+    b, plain = quantized(any_backend, (16, 40), "fp8-1x128").T, dense(any_backend, (40, 16))
+    for left, right in [(a, b), (x, b), (a, plain), (a, quantized(any_backend, (40, 16), "nf4"))]:
+        y = lp.matmul(left, right, offsets=offsets)
+        assert any_backend.holds(y) and y.shape == (5, 24, 16)
+        assert_product(y, left, right, None, offsets, rounds=any_backend.on_gpu)
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "leading"),
+    [
+        ((2, 3, 5), (2, 3)),
+        ((5,), (3,)),
+        ((2, 1, 5), (3,)),
+        ((2, 3, 5), (2, 1)),
+        ((), (3,)),
+        ((5,), (0,)),
+    ],
+    ids=str,
+)
+def test_leading_dimensions_broadcast(any_backend, a_shape, leading):
+    x, a = dense(any_backend, (*a_shape, 64)), quantized(any_backend, (*a_shape, 64), "fp8-row")
+    bias, weights = dense(any_backend, (24,)), dense(any_backend, (*leading, 64, 24))
+    along = [
+        quantized(any_backend, (*leading, 64, 24), "fp8-row", axis=axis) for axis in (-1, -2, -3)
+    ]
+    for left, right in [*[(x, b) for b in along], (a, along[0]), (a, along[1]), (a, weights)]:
+        y = lp.matmul(left, right, bias=bias)
+        assert any_backend.holds(y)
+        assert_product(y, left, right, bias, rounds=any_backend.on_gpu)
+
+
+@pytest.mark.parametrize("name", ["int4", "int8-row", "nf4", "mxfp6", "int3-g16-asym"])
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_float32_keeps_its_accuracy(any_backend, name, axis):
+    x = dense(any_backend, (40, 4096), "float32")
+    q = quantized(any_backend, (4096, 128), name, "float32", axis=axis)
+    exact = host(x).astype(float) @ q.to("numpy").dequantize("float64")
+    assert np.linalg.norm(host(x @ q) - exact) < 2e-6 * np.linalg.norm(exact)
+
+
+def test_an_infinity_in_float32_stays_one(backend):
+    values, q = sample((3, 128)), moved(lp.quantize(np.ones((16, 128), "float32"), "int4"), backend)
+    values[1, 5] = -np.inf
+    y = host(backend.array(values) @ q.T)
+    assert (y[1] == -np.inf).all() and np.isfinite(y[::2]).all()
+
+
+@pytest.mark.gpu
+def test_a_long_sum_of_int8_does_not_wrap():
+    a = moved(lp.quantize(np.ones((40, 1 << 18), "float32"), "int8-row"), CUPY)
+    np.testing.assert_allclose(host(a @ a.T), 1 << 18, rtol=1e-4)
+
+
+@pytest.mark.parametrize("formats", [("fp8-1x128", "fp8-128x128"), ("fp8-row", "int4")], ids=str)
+def test_two_large_results_of_an_odd_length(any_backend, formats):
+    a, b = (
+        quantized(any_backend, (n, 203), name) for n, name in zip((140, 150), formats, strict=True)
+    )
+    bias = dense(any_backend, (150,))
+    assert_product(lp.matmul(a, b.T, bias=bias), a, b.T, bias, in_fp8=any_backend.on_gpu)
 
 
 @pytest.mark.parametrize("experts", [0, 127, 128, 300])
@@ -254,8 +333,11 @@ def test_a_chain_of_products_is_the_same_each_time(tokens):
     [
         ((3, 64), (32, 64), {}, r"a is \(3, 64\) and b is \(32, 64\).*pass its \.T"),
         ((), (64, 32), {}, r"a is \(\)"),
-        ((3, 64), (2, 64, 32), {}, "pass offsets="),
-        ((3, 64), (64, 32), {"offsets": np.int32([3])}, r"needs \[T, K\] and \[E, K, N\]"),
+        ((3, 5, 64), (2, 64, 32), {}, "leading dimensions do not broadcast"),
+        ((2, 3, 64), (64, 32), {"offsets": np.int32([3])}, r"needs \[T, K\] and \[E, K, N\]"),
+        ((3, 64), (64, 32), {"offsets": np.int32([[3]])}, "it needs a vector of integers"),
+        ((3, 64), (64, 32), {"offsets": np.int32([3]), "bias": np.ones(32)}, "offsets divide K"),
+        ((3, 64), (2, 64, 32), {"bias": np.ones((2, 32))}, r"must be \(32,\)$"),
         ((3, 64), (2, 32, 64), {"offsets": np.int32([1, 3])}, r"pass their \.mT"),
         ((3, 64), (2, 64, 32), {"offsets": np.int32([3])}, "it needs 2 integers"),
         ((3, 64), (2, 64, 32), {"offsets": np.ones(2)}, "offsets is float64"),

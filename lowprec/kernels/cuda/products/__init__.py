@@ -1,5 +1,6 @@
-"""The kernels that multiply x, `[tokens, length]`, by each expert's packed `[rows, length]`.
+"""The kernels that multiply a, `[tokens, length]`, by each expert's packed `[rows, length]`.
 
-A thread block works out TOKENS × ROWS of the product. `plain` serves every case. `tensor_cores`
-is built of `instructions`, `pairs` and `stages`, in that order. Both start from `tile`.
+All start from `tile`, and those for the tensor cores from `instructions` too. For a dense a,
+`tensor_cores` is built of `pairs` and `stages`, and `plain` serves what it cannot. `persistent`
+has Hopper's kernels for a quantized a, and for many tokens.
 """

@@ -4,13 +4,15 @@ MULTIPLY = r"""
 constexpr int DEPTH = 32, SIDE = 16, OWN_ROWS = ROWS / SIDE, OWN_TOKENS = TOKENS / SIDE;
 static_assert(THREADS == SIDE * SIDE && ROWS % SIDE == 0 && TOKENS % SIDE == 0,
               "a square of threads covers the tile");
+static_assert(sizeof(Product) == ARGUMENT_BYTES, "Python packs another Product");
 
 inline float read_weight(const Product& product, i64 expert, i64 line, u64 place) {
-    const u8* codes = product.codes(expert, line) + place * BITS / 8;
+    Factor b = product.b();
+    const u8* codes = b.codes(expert, line) + place * BITS / 8;
     u32 skip = place * BITS % 8, both = codes[0] | (skip + BITS > 8 ? codes[1] << 8 : 0);
-    i64 index = product.scale_index(expert, line, GROUP ? place / (GROUP ? GROUP : 1) : 0);
-    float step = product.line_scale(expert, line);
-    if (GROUP) step *= decode_scale(scale_bits(product.operands.array<u8>(STRAIGHT_SCALE), index));
+    i64 index = b.scale_index(expert, line, GROUP ? place / (GROUP ? GROUP : 1) : 0);
+    float step = b.line_scale(expert, line);
+    if (GROUP) step *= decode_scale(b.stored_scale(index));
     float value = Element::decode(both >> skip & ((1 << BITS) - 1), 0) * step;
     if (HAS_OFFSET) value += product.operands.array<float>(STRAIGHT_OFFSET)[index];
     return saturate(value, FLOAT32_MAX);
@@ -20,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     multiply_plainly(const __grid_constant__ Product product) {
     __shared__ Sum xs[DEPTH][TOKENS + 1];
     __shared__ float weights[DEPTH][ROWS + 1];
-    Tile tile(product, blockIdx.x);
+    Tile tile = Tile::numbered(product, blockIdx.x);
     if (!tile.tokens) return;
     int own_row = threadIdx.x % SIDE, own_token = threadIdx.x / SIDE;
     Sum sums[OWN_TOKENS][OWN_ROWS] = {};
@@ -52,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int i = 0; i < OWN_TOKENS * OWN_ROWS; i++) {
         int t = i / OWN_ROWS, r = i % OWN_ROWS;
         if (own_token + SIDE * t >= tile.tokens || own_row + SIDE * r >= tile.rows) continue;
-        i64 token = tile.first_token + own_token + SIDE * t;
+        i64 token = tile.first_output + own_token + SIDE * t;
         i64 row = tile.first_row + own_row + SIDE * r;
         Sum total = tile.has_weights ? sums[t][r] + product.bias(tile.expert, row) : 0;
         write_value(product.operands.array<u8>(PRODUCT), token * product.rows + row, total);

@@ -1,32 +1,29 @@
-"""The kernel for 16-bit x and weights that are blocked along it. Some warps feed, and most work.
+"""The tensor cores' kernel for a dense x. Some warps feed, and most work.
 
 Weights are the tall operand and tokens the narrow one. WARPS_DOWN warps share the rows, and the
 length is divided among WARPS_DEEP of them in each of SPLIT thread blocks. A block's scale goes on
-its weights if SCALES_WEIGHTS, and otherwise on its sum, in float32.
+its weights if SCALES_WEIGHTS or if they have digits, and otherwise on its sum, in float32.
 """
 
 SUMS = r"""
 constexpr int SLICE = DEPTH / WARPS_DEEP;
-constexpr int ROW_TILES = ROWS / WARPS_DOWN / 16, TOKEN_TILES = (TOKENS + 7) / 8;
-constexpr int OWN_ROWS = 2 * ROW_TILES;
-constexpr bool SCALES_SUMS = GROUP > 0 && !SCALES_WEIGHTS, SUMS_X = SCALES_SUMS && HAS_OFFSET;
+constexpr int ROW_TILES = ROWS / WARPS_DOWN / 16, TOKEN_TILES = (X_LINES + 7) / 8;
+constexpr int OWN_ROWS = 2 * ROW_TILES, ROW_STEP = ACROSS_ROWS ? 1 : 8;
+constexpr bool SCALES_SUMS = GROUP > 0 && !SCALES_WEIGHTS && WEIGHT_DIGITS == 1;
+// A transposed matrix of 16-bit entries then has the codes of a lane's four rows in two lines.
+constexpr bool LOADS_TURNED = ACROSS_ROWS && BITS == 4 && OWN_ROWS == 4;
+constexpr bool SUMS_X = SCALES_SUMS && HAS_OFFSET;
+// The tensor cores round their sums towards zero, which over a whole length would show in float32.
+constexpr bool STARTS_AFRESH = SCALES_SUMS || INPUT == FLOAT32;
 static_assert(WORKERS == 32 * WARPS_DOWN * WARPS_DEEP, "each warp has a part");
 static_assert(SLICE % STEP == 0, "warps take whole steps");
-static_assert(!SCALES_SUMS || GROUP % STEP == 0, "a step's sum must lie within one block");
-static_assert(!SCALES_WEIGHTS || GROUP % RUN == 0 || RUN % BLOCK == 0, "runs must fit blocks");
+static_assert(!SCALES_SUMS || (GROUP % STEP == 0 && !ACROSS_ROWS), "a step must have one scale");
+static_assert(GROUP % 8 == 0, "eight codes lie within one block");
+static_assert(!ACROSS_ROWS || OWN_ROWS <= 4, "a lane takes up to a word of each line");
 static_assert(!BY_WARPGROUPS || WARPS_DOWN % 4 == 0, "a warpgroup shares its x");
 
 using TokenSums = float[TOKEN_TILES][4];
 using TileSums = TokenSums[ROW_TILES];
-
-template <typename T, typename Array, typename Work> inline void each_of(Array& array, Work work) {
-    #pragma unroll
-    for (int i = 0; i < sizeof(array) / sizeof(T); i++) work(((T*)array)[i]);
-}
-
-template <typename T, typename Array> inline void pin_all(Array& array) {
-    each_of<T>(array, [](T& each) { pin(each); });
-}
 
 // Eight weights of each of a lane's rows, and the x that they meet.
 struct Eight {
@@ -46,12 +43,12 @@ struct Eight {
             open_products();
             #pragma unroll
             for (int i = 0; i < 4; i += 2) {
-                u32 further = Stage::x_place(0, piece + Stage::paired_piece(0, i));
+                u32 further = XPlaces::of(0, piece + XPlaces::paired(0, i));
                 u64 b = name_matrix(x + place) + further / 16;
                 #pragma unroll
                 for (int r = 0; r < ROW_TILES; r++)
-                    queue_product<INPUT>(sums[r], tile(r, i), b, adds || i);
-                if (SUMS_X) queue_product<INPUT>(x_sums, ones, b, adds || i);
+                    queue_product(sums[r], tile(r, i), b, adds || i);
+                if (SUMS_X) queue_product(x_sums, ones, b, adds || i);
             }
             close_products();
         } else {
@@ -60,13 +57,13 @@ struct Eight {
             #pragma unroll
             for (int t = 0; t < TOKEN_TILES; t++) {
                 u32 b[4];
-                load_matrices(b, Stage::at(x, place, Stage::x_place(8 * t, piece)));
+                load_matrices<false>(b, XPlaces::at(x, place, XPlaces::of(8 * t, piece)));
                 #pragma unroll
                 for (int i = 0; i < 4; i += 2) {
                     #pragma unroll
                     for (int r = 0; r < ROW_TILES; r++)
-                        multiply_add<INPUT>(sums[r][t], tile(r, i), b[i], b[i + 1]);
-                    if (SUMS_X) multiply_add<INPUT>(x_sums[t], ones, b[i], b[i + 1]);
+                        multiply_add<OPERAND>(sums[r][t], tile(r, i), b[i], b[i + 1]);
+                    if (SUMS_X) multiply_add<OPERAND>(x_sums[t], ones, b[i], b[i + 1]);
                 }
             }
         }
@@ -76,7 +73,7 @@ struct Eight {
 // One lane's part of the tile's sums.
 struct Sums {
     static constexpr int PITCH = ROWS + 4;  // So that a warp stores to different banks.
-    using Stored = float[WARPS_DEEP][TOKENS][PITCH];
+    using Stored = float[WARPS_DEEP][X_LINES][PITCH];
 
     const Product& product;
     const Tile& tile;
@@ -85,48 +82,103 @@ struct Sums {
 
     Sums(const Product& product, const Tile& tile) : product(product), tile(tile) {
         u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-        row = warp % WARPS_DOWN * (16 * ROW_TILES) + lane / 4;
+        row = warp % WARPS_DOWN * (16 * ROW_TILES) + lane / 4 * (ACROSS_ROWS ? OWN_ROWS : 1);
         slice = WARPS_DEEP > 1 ? warp / WARPS_DOWN : 0;
-        first = slice * SLICE + lane % 4 * RUN;
-        code_place = Stage::code_place(row, first * BITS / 128) + first * BITS / 8 % 16;
+        first = slice * SLICE + lane % 4 * (ACROSS_ROWS ? 2 : RUN);
+        u32 line = ACROSS_ROWS ? first : row, bit = (ACROSS_ROWS ? row : first) * BITS;
+        if (LOADS_TURNED) line = slice * SLICE + lane, bit = bit / 128 * 128;
+        code_place = CodePlaces::of(line, bit / 128) + bit / 8 % 16;
         if (BY_WARPGROUPS) lane = 0;
-        u32 piece = slice * SLICE / 8 + Stage::paired_piece(0, lane / 8);
-        x_place = Stage::x_place(lane % 8 % TOKENS, piece);
+        u32 piece = slice * SLICE / 8 + XPlaces::paired(0, lane / 8);
+        x_place = XPlaces::of(lane % 8 % X_LINES, piece);
     }
 
     // Of one of this lane's rows, `place` positions beyond its first in the stage at `start`.
     Block block(Stage& stage, u32 start, int own_row, int place) const {
-        u32 phase = DEPTH % BLOCK && BLOCK % DEPTH ? start % BLOCK : 0;
-        u32 group = DEPTH % BLOCK ? (phase + first + place) / BLOCK : first / BLOCK + place / BLOCK;
-        return stage.block(product, tile, start, row + 8 * own_row, group);
+        u32 along = ACROSS_ROWS ? row : first, further = ACROSS_ROWS ? 0 : place;
+        u32 first_code = ACROSS_ROWS ? tile.first_row : start;
+        u32 phase = REACH % BLOCK && BLOCK % REACH ? first_code % BLOCK : 0;
+        u32 group =
+            REACH % BLOCK ? (phase + along + further) / BLOCK : along / BLOCK + further / BLOCK;
+        int line = ACROSS_ROWS ? first + place : row + 8 * own_row;
+        return stage.block(product, tile, start, line, group);
     }
 
-    template <bool STAY_LOW> void add_step(TileSums& sums, TokenSums& x_sums, bool adds,
-                                           Stage& stage, u32 start, int step) const {
-        using Run = Words<RUN * BITS / 32>;
-        Run runs[OWN_ROWS];
-        PairScale<STAY_LOW> scales[OWN_ROWS];
+    // The codes of this lane's rows in the line that is `place` positions beyond its first.
+    u32 codes_across(Stage& stage, int place) const {
+        constexpr int WIDTH = OWN_ROWS * BITS;
+        const u8* own = stage.codes + CodePlaces::of(place, 0);
+        if (WIDTH == 32) return *(const u32*)(own + code_place);
+        if (WIDTH == 16) return *(const u16*)(own + code_place);
+        const u32* words = (const u32*)(own + code_place / 4 * 4);
+        return __funnelshift_r(words[0], words[1], row * BITS);
+    }
+
+    // Eight codes of each of a lane's rows, or else its rows' codes in each of four pairs of lines.
+    static constexpr int SETS = ACROSS_ROWS ? 4 : OWN_ROWS;
+    static constexpr int PAIRS_IN_SET = ACROSS_ROWS ? OWN_ROWS : 4;
+
+    template <bool STAY_LOW, int RUN_WORDS = ACROSS_ROWS ? 2 : RUN * BITS / 32>
+    void add_step(TileSums& sums, TokenSums& x_sums, bool adds, Stage& stage, u32 start,
+                  int step) const {
+        constexpr int SAME_SCALE = BLOCK % RUN ? BLOCK & -BLOCK : RUN;
+        using Run = Words<RUN_WORDS>;
+        Run runs[SETS];
+        Block blocks[SETS][2];
+        PairScale<STAY_LOW> scales[SETS];
+        u32 turned[4];
+        if (LOADS_TURNED)
+            load_matrices<true>(turned, stage.codes + code_place + CodePlaces::of(step, 0));
         #pragma unroll
-        for (int r = 0; r < OWN_ROWS; r++) {
-            u32 further = Stage::code_place(8 * r, step * BITS / 128);
-            runs[r] = *(const Run*)Stage::at(stage.codes, code_place, further);
+        for (int set = 0; set < SETS; set++) {
+            if constexpr (LOADS_TURNED) {
+                runs[set] =
+                    PAIRS_IN_TURN ? merged_fours(turned[set], turned[set] >> 16) : Run{turned[set]};
+            } else if constexpr (ACROSS_ROWS) {
+                int place = step + 8 * set;
+                runs[set] =
+                    merged_fours(codes_across(stage, place), codes_across(stage, place + 1));
+            } else {
+                u32 further = CodePlaces::of(8 * set, step * BITS / 128);
+                runs[set] = *(const Run*)CodePlaces::at(stage.codes, code_place, further);
+            }
         }
         #pragma unroll
         for (int k = 0; k < RUN; k += 8) {
-            // Decoding overlaps the last batch, and reuses the registers of the one before.
-            if constexpr (BY_WARPGROUPS) await_products<1>();
-            Eight eight;
+            float weights[SETS][4][2];
             #pragma unroll
-            for (int r = 0; r < OWN_ROWS; r++) {
-                if (SCALES_WEIGHTS && k % BLOCK == 0) scales[r] = block(stage, start, r, step + k);
+            for (int digit = 0; digit < WEIGHT_DIGITS; digit++) {
+                // Decoding overlaps the last batch, and reuses the registers of the one before.
+                if constexpr (BY_WARPGROUPS) await_products<1>();
+                Eight eight;
                 #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    u32 codes = pair_of_codes<STAY_LOW>(runs[r].words + k * BITS / 32, i);
-                    eight.pairs[r][i] = SCALES_WEIGHTS ? scales[r].apply(codes) : codes;
+                for (int set = 0; set < SETS; set++) {
+                    if (!SCALES_SUMS && !digit && k % SAME_SCALE == 0) {
+                        int place = step + (ACROSS_ROWS ? 8 * set : k);
+                        blocks[set][0] = block(stage, start, set, place);
+                        blocks[set][1] =
+                            ACROSS_ROWS ? block(stage, start, set, place + 1) : blocks[set][0];
+                        if constexpr (SCALES_WEIGHTS)
+                            scales[set] = {blocks[set][0], blocks[set][1]};
+                    }
+                    EightCodes codes = {runs[set].words, k * BITS};
+                    #pragma unroll
+                    for (int i = 0; i < PAIRS_IN_SET; i++) {
+                        u32& pair = ACROSS_ROWS ? eight.pairs[i][set] : eight.pairs[set][i];
+                        if constexpr (WEIGHT_DIGITS > 1) {
+                            float (&two)[2] = weights[set][i];
+                            for (int half = 0; half < 2 * !digit; half++)
+                                two[half] = blocks[set][half].weight(codes, member(i, half));
+                            pair = take_digits(two[0], two[1], false);
+                        } else {
+                            pair = pair_of_codes<STAY_LOW>(codes, i);
+                            if (SCALES_WEIGHTS) pair = scales[set].apply(pair);
+                        }
+                    }
                 }
+                int piece = step / 8 + XPlaces::paired(k / 8, 0);
+                eight.multiply(sums, x_sums, adds || k || digit, stage.x, x_place, piece);
             }
-            int piece = step / 8 + Stage::paired_piece(k / 8, 0);
-            eight.multiply(sums, x_sums, adds || k, stage.x, x_place, piece);
         }
     }
 
@@ -137,23 +189,24 @@ struct Sums {
         for (int span = 0; span < SLICE; span += SPAN) {
             TileSums parts;
             TokenSums x_sums;
-            TileSums& sums = SCALES_SUMS ? parts : totals;
+            TileSums& sums = STARTS_AFRESH ? parts : totals;
             #pragma unroll
             for (int step = span; step < span + SPAN; step += STEP)
-                add_step<STAY_LOW>(sums, x_sums, !SCALES_SUMS || step > span, stage, start, step);
+                add_step<STAY_LOW>(sums, x_sums, !STARTS_AFRESH || step > span, stage, start, step);
             if constexpr (BY_WARPGROUPS) {
                 await_products<0>();
                 pin_all<float>(sums);
                 if (SUMS_X) pin_all<float>(x_sums);
             }
             #pragma unroll
-            for (int r = 0; r < OWN_ROWS * SCALES_SUMS; r++) {
-                auto [scale, offset] = block(stage, start, r, span);
+            for (int r = 0; r < OWN_ROWS * STARTS_AFRESH; r++) {
+                auto [scale, offset] = SCALES_SUMS ? block(stage, start, r, span) : Block{};
+                float step = SCALES_SUMS ? decode_scale(scale) : 1;
                 #pragma unroll
                 for (int i = 0; i < 2 * TOKEN_TILES; i++) {
                     int t = i / 2, corner = r % 2 * 2 + i % 2;
                     float& total = totals[r / 2][t][corner];
-                    total = fmaf(parts[r / 2][t][corner], decode_scale(scale), total);
+                    total = fmaf(parts[r / 2][t][corner], step, total);
                     if (SUMS_X) total = fmaf(x_sums[t][corner], offset, total);
                 }
             }
@@ -165,9 +218,10 @@ struct Sums {
         for (int r = 0; r < OWN_ROWS; r++) {
             #pragma unroll
             for (int i = 0; i < 2 * TOKEN_TILES; i++) {
-                u32 token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-                if (TOKENS >= 8 || token < TOKENS)
-                    stored[slice][token][row + 8 * r] = totals[r / 2][i / 2][r % 2 * 2 + i % 2];
+                u32 column = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+                if (X_LINES % 8 == 0 || column < X_LINES)
+                    stored[slice][column][row + ROW_STEP * r] =
+                        totals[r / 2][i / 2][r % 2 * 2 + i % 2];
             }
         }
     }
@@ -180,47 +234,40 @@ struct Shared {
         Stage stages[STAGES];
         Sums::Stored sums;
     };
-    float line_scales[ROWS], biases[ROWS];
+    float line_scales[ROWS], biases[ROWS], token_scales[TOKENS + TOKENS % 2];
     Gate filled[STAGES];  // The barrier of a stage's number says that it has been emptied.
     bool has_large_scale[STAGES][FEEDERS / 32];  // As each feeding warp saw it.
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "Python sets other shared memory aside");
-
-// Which stage is next, and which opening of its gate.
-struct Turn {
-    int stage = 0;
-    u32 parity = 0;
-
-    void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-};
+static_assert(sizeof(Product) == ARGUMENT_BYTES, "Python packs another Product");
 
 inline void feed(Shared& shared, const Product& product, const Tile& tile, int start, int end) {
     constexpr int IN_FLIGHT = STAGES - 1;
     keep_registers<FEEDER_REGISTERS>();
-    Feed feed(product, tile, start);
-    if (start < end) feed.scales.fetch(product, start);
+    Window window(product, tile, start);
+    Feed feed(product, tile, start, window);
+    if (start < end) feed.blocks.scales.fetch(product, window.first_code);
     await_earlier_kernel();
-    Turn filling, arriving;
+    Turn<STAGES> filling, arriving;
     #pragma unroll 1
     for (int position = start - IN_FLIGHT * DEPTH; position < end; position += DEPTH) {
         if (position >= start) {
-            Stage& stage = shared.stages[arriving.stage];
+            Stage& stage = shared.stages[arriving.place];
+            if (X_IS_CODED && position == start) feed.read_token_scales(product, tile);
             await_copies<IN_FLIGHT - 1>();
             feed.pair_up(stage);
             if constexpr (WATCHES_SCALES) {
-                bool is_large = __any_sync(ALL_LANES, feed.scales.has_top_bit(stage.scales));
+                bool is_large = __any_sync(ALL_LANES, feed.blocks.scales.has_top_bit(stage.scales));
                 if (threadIdx.x % 32 == 0)
-                    shared.has_large_scale[arriving.stage][(threadIdx.x - WORKERS) / 32] = is_large;
+                    shared.has_large_scale[arriving.place][(threadIdx.x - WORKERS) / 32] = is_large;
             }
             if constexpr (BY_WARPGROUPS) publish_to_products();
-            shared.filled[arriving.stage].arrive();
+            shared.filled[arriving.place].arrive();
             arriving.advance();
         }
         if (feed.start < end) {
-            if (position > start) await_barrier<THREADS>(filling.stage);
-            feed.fill(shared.stages[filling.stage], product);
+            if (position > start) await_barrier<THREADS>(filling.place);
+            feed.fill(shared.stages[filling.place], product, tile);
             filling.advance();
         }
         close_copies();
@@ -231,11 +278,11 @@ inline void feed(Shared& shared, const Product& product, const Tile& tile, int s
 inline void fetch_codes(const Product& product, const Tile& tile, int start, int end) {
     constexpr int AHEAD = (STAGES - 1) * DEPTH < 512 ? 512 : (STAGES - 1) * DEPTH;
     int first = start / 8 * BITS, last = min(end, start + AHEAD) / 8 * BITS;
-    int bytes = CODE_ALIGNMENT == 16 ? min(last, (int)product.line_bytes) - first : 0;
+    int bytes = CODE_ALIGNMENT == 16 ? min(last, (int)product.b_extent.line_bytes) - first : 0;
     int row = threadIdx.x % 32 * (WORKERS / 32) + threadIdx.x / 32;  // Lanes must take turns.
     static_assert(ROWS <= WORKERS, "a worker fetches one row");
     if (row < tile.rows && bytes > 0)
-        fetch_to_cache(product.codes(tile.expert, tile.first_row + row) + first, bytes);
+        fetch_to_cache(product.b().codes(tile.expert, tile.first_row + row) + first, bytes);
 }
 
 // Add up the sums of all warps and blocks that divided the length, always in the same order.
@@ -249,16 +296,18 @@ inline void finish(const Shared& shared, const Product& product, const Tile& til
         int token = i / FOURS, row = i % FOURS * 4;
         float values[4] = {};
         #pragma unroll
-        for (int part = 0; part < SPLIT * WARPS_DEEP; part++) {
-            const float* own = &shared.sums[part % WARPS_DEEP][token][row];
-            float4 four = *in_block<SPLIT>(part / WARPS_DEEP, (const float4*)own);
+        for (int part = 0; part < X_DIGITS * SPLIT * WARPS_DEEP; part++) {
+            int digit = X_DIGITS - 1 - part / (SPLIT * WARPS_DEEP);
+            const float* own = &shared.sums[part % WARPS_DEEP][digit * TOKENS + token][row];
+            float4 four = *in_block<SPLIT>(part / WARPS_DEEP % SPLIT, (const float4*)own);
             values[0] += four.x, values[1] += four.y, values[2] += four.z, values[3] += four.w;
         }
-        i64 index = (tile.first_token + token) * product.rows + tile.first_row + row;
+        i64 index = (tile.first_output + token) * product.rows + tile.first_row + row;
         Four four;
+        float late = X_IS_CODED ? shared.token_scales[token] : 1;
         #pragma unroll
         for (int j = 0; j < 4; j++) {
-            float value = values[j] * RESTORE * shared.line_scales[row + j];
+            float value = values[j] * RESTORE * shared.line_scales[row + j] * late;
             value += shared.biases[row + j];
             if (PRODUCT_ALIGNED) write_value(&four, j, value);
             else if (row + j < tile.rows) write_value(array, index + j, value);
@@ -269,24 +318,27 @@ inline void finish(const Shared& shared, const Product& product, const Tile& til
 
 inline void work(Shared& shared, const Product& product, const Tile& tile, int start, int end) {
     take_registers<WORKER_REGISTERS>();
-    fetch_codes(product, tile, start, end);
+    if constexpr (!ACROSS_ROWS) fetch_codes(product, tile, start, end);
     await_earlier_kernel();
     if (int row = threadIdx.x; row < ROWS) {
         bool exists = row < tile.rows && tile.has_weights;
-        float line_scale = exists ? product.line_scale(tile.expert, tile.first_row + row) : 0;
+        i64 line = ACROSS_ROWS ? 0 : tile.first_row + row;
+        float line_scale = exists ? product.b().line_scale(tile.expert, line) : 0;
         shared.biases[row] = exists ? product.bias(tile.expert, tile.first_row + row) : 0;
         shared.line_scales[row] = line_scale;
     }
+    if (int token = WORKERS - 1 - threadIdx.x; X_IS_CODED && token < tile.tokens)
+        shared.token_scales[token] = TokenScale(product, tile.first_token + token).late;
     Sums sums(product, tile);
     #pragma unroll 1
-    for (Turn turn; start < end; start += DEPTH, turn.advance()) {
-        Stage& stage = shared.stages[turn.stage];
-        shared.filled[turn.stage].await(turn.parity);
+    for (Turn<STAGES> turn; start < end; start += DEPTH, turn.advance()) {
+        Stage& stage = shared.stages[turn.place];
+        shared.filled[turn.place].await(turn.parity);
         // Asked of the whole warp, so that the compiler knows that the lanes agree.
-        if (WATCHES_SCALES && !__any_sync(ALL_LANES, *(u32*)shared.has_large_scale[turn.stage]))
+        if (WATCHES_SCALES && !__any_sync(ALL_LANES, *(u32*)shared.has_large_scale[turn.place]))
             sums.add<WATCHES_SCALES>(stage, start);
-        else sums.add<IS_FLOAT4 && HAS_GLOBAL_SCALE>(stage, start);
-        if (start + STAGES * DEPTH < end) pass_barrier<THREADS>(turn.stage);
+        else sums.add<STAYS_LOW>(stage, start);
+        if (start + STAGES * DEPTH < end) pass_barrier<THREADS>(turn.place);
     }
     sync_threads<WORKERS>();
     sums.store(shared.sums);
@@ -301,7 +353,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     Shared& shared = *memory;
     admit_next_kernel();
     if (OFFSETS >= 0) await_earlier_kernel();
-    Tile tile(product, blockIdx.x / SPLIT);
+    Tile tile = Tile::numbered(product, blockIdx.x / SPLIT);
     if (!tile.tokens) return;
     u32 stages = ((u32)product.length + DEPTH - 1) / DEPTH * tile.has_weights;
     u32 rank = blockIdx.x % SPLIT;

@@ -1,13 +1,61 @@
-"""What a launch is told, and how a thread block finds its expert, tokens and rows."""
+"""What a launch is told, and how a thread block finds its matrices, tokens and rows."""
+
+EXTENT = r"""
+// Of one matrix of a quantized operand. A line is a stored row of codes.
+struct Extent {
+    Divisor lines, lines_per_tensor;
+    i64 line_bytes, groups, padded_lines, padded_groups;
+};
+"""
+
+# It is that of b, and within the namespace `second` that of a quantized a.
+FACTOR = r"""
+struct Factor {
+    static constexpr int CODE_BITS = BITS, BLOCK_LENGTH = GROUP, SCALE_SIZE = SCALE_BYTES;
+
+    const Operands& operands;
+    const Extent& extent;
+
+    const u8* codes(i64 matrix, i64 line) const {
+        i64 lines = extent.lines.value;
+        return operands.array<u8>(DATA_SLOT) + (matrix * lines + line) * extent.line_bytes;
+    }
+
+    i64 scale_index(i64 matrix, u64 line, i64 group) const {
+        return scale_position(ORDER, extent.padded_lines, extent.padded_groups, matrix,
+                              line / SCALE_HEIGHT, group);
+    }
+
+    const u8* scales() const { return operands.array<u8>(SCALE_SLOT); }
+    u32 stored_scale(u64 index) const { return scale_bits(scales(), index); }
+    static float decoded(u32 stored) { return decode_scale(stored); }
+    static float value(u32 codes, int i) { return Element::decode(codes, i); }
+
+    // The part of a step that is the same all along a line.
+    float line_scale(i64 matrix, i64 line) const {
+        if (PER_TENSOR || HAS_GLOBAL_SCALE) {
+            line += matrix * extent.lines.value;
+            i64 tensor = extent.lines_per_tensor.divide(line).quotient;
+            return operands.array<float>(HAS_GLOBAL_SCALE ? GLOBAL_SCALE_SLOT : SCALE_SLOT)[tensor];
+        }
+        return GROUP ? 1 : decoded(stored_scale(scale_index(matrix, line, 0)));
+    }
+};
+"""
 
 TILE = r"""
-template <bool IS_DOUBLE> struct Real {
-    using Type = float;
+template <bool IS_FIRST, typename First, typename Second> struct Either {
+    using Type = First;
 };
-template <> struct Real<true> {
-    using Type = double;
+template <typename First, typename Second> struct Either<false, First, Second> {
+    using Type = Second;
 };
-using Sum = Real<INPUT == FLOAT64>::Type;
+using Sum = Either<INPUT == FLOAT64, double, float>::Type;
+
+template <typename T, typename Array, typename Work> inline void each_of(Array& array, Work work) {
+    #pragma unroll
+    for (int i = 0; i < sizeof(array) / sizeof(T); i++) work(((T*)array)[i]);
+}
 
 template <Dtype TYPE> inline Sum read_value(const void* array, i64 index) {
     if constexpr (TYPE == FLOAT64) return ((const double*)array)[index];
@@ -21,46 +69,40 @@ inline void write_value(void* array, i64 index, Sum value) {
     else ((u16*)array)[index] = round_to<OUTPUT>(value);
 }
 
-// A line is a stored row of codes: one of `rows`, unless the blocks run across them.
+// One of the product's leading dimensions. A step of 0 broadcasts an operand along it.
+struct Dimension {
+    Divisor size;
+    i64 a_step, b_step;  // In matrices.
+};
+
+// A turn is TOKENS of one matrix's tokens. The lines of b are `rows`, unless blocks run across.
 struct Product {
     Operands operands;
-    Divisor row_tiles, lines_per_tensor;
+    Divisor row_tiles, turns;
     i64 tokens, rows, length, experts;
     i64 token_stride, bias_stride;  // The second is from expert to expert.
-    i64 lines, line_bytes, groups, padded_lines, padded_groups;  // Of one expert.
+    Extent b_extent, a_extent;
+    Dimension batch[BATCH_DIMS ? BATCH_DIMS : 1];  // The last comes first.
 
-    const u8* codes(i64 expert, i64 line) const {
-        return operands.array<u8>(STRAIGHT_DATA) + (expert * lines + line) * line_bytes;
-    }
-
-    i64 scale_index(i64 expert, u64 line, i64 group) const {
-        return scale_position(ORDER, padded_lines, padded_groups, expert, line / SCALE_HEIGHT,
-                              group);
-    }
-
-    // The part of a step that is the same all along a line.
-    float line_scale(i64 expert, i64 line) const {
-        constexpr int SLOT = HAS_GLOBAL_SCALE ? STRAIGHT_GLOBAL_SCALE : STRAIGHT_SCALE;
-        const float* scales = operands.array<float>(SLOT);
-        if (PER_TENSOR || HAS_GLOBAL_SCALE)
-            return scales[lines_per_tensor.divide(expert * lines + line).quotient];
-        return GROUP ? 1 : decode_scale(scale_bits(scales, scale_index(expert, line, 0)));
-    }
+    Factor b() const { return {operands, b_extent}; }
+    second::Factor a() const { return {operands, a_extent}; }
 
     Sum bias(i64 expert, i64 row) const {
         if (BIAS < 0) return 0;
         return read_value<BIAS_DTYPE>(operands.array<u8>(BIAS), expert * bias_stride + row);
     }
 
-    // Tokens past the last end belong to one more expert, who has no weights.
+    // Offsets divide the tokens, or else the length. What is past the last end belongs to one more
+    // expert, who has no weights.
     int end_of(i64 expert) const {
-        if (expert >= experts) return tokens;
+        i64 whole = DIVIDES_LENGTH ? length : tokens;
+        if (expert >= experts) return whole;
         i64 end = OFFSETS_DTYPE == INT64 ? operands.array<i64>(OFFSETS)[expert]
                                          : operands.array<int>(OFFSETS)[expert];
-        return max(min(end, tokens), 0ll);
+        return max(min(end, whole), 0ll);
     }
 };
-static_assert(sizeof(Product) == ARGUMENT_BYTES, "Python packs another Product");
+constexpr bool DIVIDES_TOKENS = OFFSETS >= 0 && !DIVIDES_LENGTH;
 
 // Each lane's value, merged with those of the lanes before it.
 template <typename Merge> inline int scan_warp(int value, Merge merge) {
@@ -73,20 +115,48 @@ template <typename Merge> inline int scan_warp(int value, Merge merge) {
 
 // A thread block's part of the product. Every lane of a warp must construct it.
 struct Tile {
-    i64 first_token, first_row;
-    int tokens, rows, expert = 0;
+    i64 first_token, first_output, first_row;  // Rows of a, of the product and of b's matrix.
+    int tokens, rows, expert = 0, matrix = 0;  // A matrix of b, and one of the product.
     bool has_weights = true;
 
-    Tile(const Product& product, u32 number) {
-        auto [turn, row_tile] = product.row_tiles.divide(number);
+    Tile() = default;
+
+    Tile(const Product& product, i64 turn, i64 row_tile) {
         first_row = row_tile * ROWS, rows = min(product.rows - first_row, (i64)ROWS);
+        if (BATCH_DIMS) {
+            Division within = product.turns.divide(turn);
+            matrix = within.quotient, turn = within.remainder;
+        }
         first_token = turn * TOKENS, tokens = min(product.tokens - first_token, (i64)TOKENS);
-        if (OFFSETS >= 0) find_expert(product, turn);
+        if (DIVIDES_TOKENS) find_expert(product, turn);
+        first_output = matrix * product.tokens + first_token;
+        for (int dim = 0, outer = matrix; dim < BATCH_DIMS; dim++) {
+            const Dimension& own = product.batch[dim];
+            Division index = own.size.divide(outer);
+            first_token += index.remainder * own.a_step * product.tokens;
+            expert += index.remainder * own.b_step, outer = index.quotient;
+        }
     }
 
-    // Each expert takes as many turns as its tokens need, and a turn that is left gets no tokens.
-    // An end before an earlier one counts as that one, so no token is taken twice.
-    void find_expert(const Product& product, int turn) {
+    // In order of rows, and then of turns.
+    static Tile numbered(const Product& product, u32 number) {
+        auto [turn, row_tile] = product.row_tiles.divide(number);
+        return {product, turn, row_tile};
+    }
+
+    // Of all matrices, or all experts.
+    static u32 count_turns(const Product& product) {
+        constexpr int BEYOND = 0x7FFFFFFF;
+        if (DIVIDES_TOKENS) return BEYOND - Tile().find_expert(product, BEYOND);
+        u32 turns = product.turns.value;
+        for (int dim = 0; dim < BATCH_DIMS; dim++) turns *= product.batch[dim].size.value;
+        return turns;
+    }
+
+    // Each expert takes as many turns as its tokens need. A turn beyond them all gets no tokens,
+    // and how far beyond is returned. An end before an earlier one counts as that one, so no token
+    // is taken twice.
+    int find_expert(const Product& product, int turn) {
         constexpr int EACH = 4;  // Experts for each lane, so that 128 wait for memory only once.
         int lane = threadIdx.x % 32, taken = 0;
         tokens = 0;
@@ -110,10 +180,11 @@ struct Tile {
                 first_token = __shfl_sync(ALL_LANES, start, owner);
                 tokens = __shfl_sync(ALL_LANES, min(end - start, TOKENS), owner);
                 has_weights = expert < product.experts;
-                return;
+                return 0;
             }
             turn -= __shfl_sync(ALL_LANES, passed, 31), taken = __shfl_sync(ALL_LANES, latest, 31);
         }
+        return turn;
     }
 };
 """

@@ -1,18 +1,27 @@
-"""How the tensor-core kernel divides a product, chosen by a model of its time and not by trials."""
+"""How a product with a dense x is divided, chosen by a model of its time and not by trials."""
 
 import functools
 import math
 from typing import Any, NamedTuple
 
 from lowprec.core import dtypes
-from lowprec.core.elements import E2M1, E4M3, E5M2, IntElement
 from lowprec.core.layout import ceil_div, round_up
 from lowprec.core.operations import Multiply
+from lowprec.kernels.cuda.products.instructions import queue_product
 from lowprec.kernels.planning.gpu import Gpu
+from lowprec.kernels.planning.products.arithmetic import (
+    LONGEST,
+    MANY_TOKENS,
+    Arithmetic,
+    arithmetic_for,
+    group_of,
+    is_across,
+    shortest_run,
+)
+from lowprec.kernels.planning.products.pairings import PTX_TYPES
+from lowprec.kernels.planning.products.sizes import Sizes
 
 FEEDERS = 128  # The threads that only copy stages to shared memory.
-LONGEST = 1 << 30  # Positions along x are 32-bit counts of bytes.
-_PAIRED_ELEMENTS = IntElement(4), IntElement(8), E2M1, E4M3, E5M2  # See `cuda.products.pairs`.
 _SHARED_REGISTERS = (88, 208)  # What feeders keep, and what each of two warpgroups can then take.
 
 
@@ -59,12 +68,29 @@ _BY_WARPGROUPS = [
     Tiling(128, 256, 8, 1, 128, 4, True),
 ]
 _BY_WARPS = [Tiling(32, 64, 2, 2, 256, 4), Tiling(64, 128, 4, 1, 128, 4)]
+# Where x has digits, and so each token several columns.
+_FOR_DIGITS = [
+    Tiling(16, 128, 8, 1, 256, 4, True),
+    Tiling(16, 256, 8, 1, 256, 4, True),
+    Tiling(8, 64, 4, 2, 256, 4),
+    Tiling(8, 128, 8, 1, 256, 4),
+    Tiling(16, 128, 8, 1, 128, 4),
+]
+# Where blocks run across the rows, so that a tile should take long pieces of its lines.
+_ACROSS = [
+    *(Tiling(tokens, 128, 4, 4, 256, 5) for tokens in (1, 8, 16)),
+    *(Tiling(tokens, 256, 8, 2, 256, 4) for tokens in (8, 16)),
+    Tiling(8, 128, 4, 2, 128, 4),
+    Tiling(32, 128, 4, 2, 128, 4),
+    *(Tiling(tokens, 128, 4, 2, 128, 5, True) for tokens in (32, 64, 128)),
+    *(Tiling(tokens, 256, 8, 1, 128, 4, True) for tokens in (32, 64, 128)),
+]
 
 
 class Staging(NamedTuple):
-    """How a row's scales, or its offsets, are copied for one stage."""
+    """How a line's scales, or its offsets, are copied for one stage."""
 
-    pitch: int = 0
+    reach: int = 0  # In bytes.
     alignment: int = 4
     is_skewed: bool = False
 
@@ -80,24 +106,15 @@ class Staging(NamedTuple):
             return cls(count * size, alignment)
         return cls(round_up(count * size + 4 - size, 4), 4, True)
 
-
-def group_of(operation: Multiply) -> int:
-    """A block's length, or 0 where one scale for each row can wait until the end."""
-    scheme = operation.b.scheme
-    return min(scheme.block_columns or LONGEST * scheme.has_offset, LONGEST)
+    @property
+    def pitch(self) -> int:
+        return self.reach + 16 * (self.reach > 0 and self.reach % 64 == 0)
 
 
-def suits_tensor_cores(operation: Multiply, length: int, gpu: Gpu) -> bool:
-    scheme = operation.b.scheme
-    has_whole_steps = group_of(operation) % 32 == 0 or scheme.has_global_scale
-    return (
-        gpu.capability >= 80
-        and dtypes.itemsize(operation.dtype) == 2
-        and operation.b.axis == -2
-        and scheme.element in _PAIRED_ELEMENTS
-        and has_whole_steps
-        and length < LONGEST
-    )
+def suits_tensor_cores(operation: Multiply, longest: int, gpu: Gpu) -> bool:
+    """A tensor-wide scale waits until the end, so the lines that are summed must share one."""
+    is_shared = not is_across(operation) or operation.b.stacked_dims < operation.b_rank - 1
+    return gpu.capability >= 80 and operation.dtype != "float64" and is_shared and longest < LONGEST
 
 
 class Fitted(NamedTuple):
@@ -107,87 +124,100 @@ class Fitted(NamedTuple):
     shared_bytes: int
     resident_blocks: int
     constants: tuple[tuple[str, Any], ...]
+    instruction: str
+    arithmetic: Arithmetic
 
 
-def _scales_weights(operation: Multiply, tokens: int) -> bool:
-    """Whether scales multiply the weights, and not the sums.
-
-    A one-byte scale times a code is exact, unless it is subnormal in bfloat16. int4's is rounded,
-    so it needs a result that is rounded as much, and too many tokens for a second set of sums.
-    """
-    scheme = operation.b.scheme
-    if scheme.scale_storage == "uint8":
-        return operation.dtype == "bfloat16" or scheme.has_global_scale
-    is_rounded = operation.dtype == operation.product == "bfloat16"
-    return is_rounded and scheme.element.bits == 4 and group_of(operation) > 0 and tokens >= 32
-
-
-def most_packed_tokens(operation: Multiply, gpu: Gpu) -> int:
-    """The count of tokens beyond which dequantizing for a dense 16-bit product is quicker."""
-    is_best_case = operation.b.scheme.element.bits == 4 and _scales_weights(operation, 128)
-    return 768 if gpu.has_warpgroups and is_best_case else 320
+def most_packed_tokens(operation: Multiply, gpu: Gpu) -> float:
+    """The count of tokens beyond which dequantizing for a dense product is quicker."""
+    dtype, b = operation.dtype, operation.b
+    if dtype == "float32" or dtype != operation.product or dtype not in ("bfloat16", b.dtype):
+        return math.inf  # That product would be in float32, which never catches up.
+    arithmetic = arithmetic_for(operation, MANY_TOKENS)
+    is_best_case = b.scheme.element.bits <= 4 and arithmetic.scales_weights
+    return (768 if gpu.has_warpgroups and is_best_case else 320) // arithmetic.passes
 
 
 class _Stages(NamedTuple):
     depth: int
     number: int
+    code_pitch: int  # In pieces of 16 bytes.
     scales: Staging
     offsets: Staging
     shared_bytes: int  # The size of the CUDA text's `Shared`.
 
 
 def _stages(
-    operation: Multiply, tiling: Tiling, depth: int, gpu: Gpu, groups: int | None
+    operation: Multiply, tiling: Tiling, columns: int, run: int, gpu: Gpu, groups: int | None
 ) -> _Stages:
-    """As many pipeline stages of this depth as fit in shared memory."""
-    scheme, group = operation.b.scheme, group_of(operation)
+    """As many pipeline stages of the tiling's depth as fit in shared memory."""
+    scheme, group, depth = operation.b.scheme, group_of(operation), tiling.depth
     is_compact = operation.b.scale_layout == "compact" or not scheme.has_gemm_layout
+    lines, reach = (depth, tiling.rows) if is_across(operation) else (tiling.rows, depth)
 
     def staged(size: int) -> Staging:
         alignment = 0 if groups is None else math.gcd(16, groups * size) if is_compact else 4
-        return Staging.of(size, group, depth, alignment)
+        return Staging.of(size, group, reach, alignment)
 
+    bits = scheme.element.bits
+    pitch = reach * bits // 128
+    if is_across(operation) or bits % 4:  # Padded to an odd count of what a lane reads at once.
+        unit = 2 if run * bits % 64 == 0 and not is_across(operation) else 1
+        pitch += (unit - pitch) % (2 * unit)
     scales = staged(dtypes.itemsize(scheme.scale_storage)) if group else Staging()
     offsets = staged(4) if scheme.has_offset else Staging()
     unit = 1024 if tiling.by_warpgroups else 128
-    row_bytes = depth * scheme.element.bits // 8 + scales.pitch + offsets.pitch
-    stage = round_up(tiling.tokens * depth * 2 + tiling.rows * row_bytes + (not group), unit)
-    sums = round_up(4 * tiling.warps_deep * tiling.tokens * (tiling.rows + 4), unit)
+    line_bytes = 16 * pitch + scales.pitch + offsets.pitch
+    stage = round_up(columns * depth * 2 + lines * line_bytes + (not group), unit)
+    sums = round_up(4 * tiling.warps_deep * columns * (tiling.rows + 4), unit)
     for number in range(tiling.stages, 0, -1):
-        shared = max(number * stage, sums) + round_up(8 * tiling.rows + 12 * number, unit)
+        rest = 8 * (tiling.rows + ceil_div(tiling.tokens, 2)) + 12 * number
+        shared = max(number * stage, sums) + round_up(rest, unit)
         if shared <= gpu.shared_bytes:
             break
-    return _Stages(depth, number, scales, offsets, shared)
+    return _Stages(depth, number, pitch, scales, offsets, shared)
 
 
-def _registers(tiling: Tiling, scales_sums: bool, has_offset: bool) -> int:
+def _registers(operation: Multiply, tiling: Tiling, arithmetic: Arithmetic) -> int:
     """About how many registers a worker thread needs for its sums and weights."""
     row_tiles = tiling.rows // tiling.warps_down // 16
-    sums = row_tiles * (1 + scales_sums) + (scales_sums and has_offset)
-    weights = row_tiles * (32 if tiling.by_warpgroups else 16)
-    return 4 * ceil_div(tiling.tokens, 8) * sums + weights + 16
+    sums = row_tiles * (1 + (arithmetic.scales_sums or operation.dtype == "float32"))
+    sums += arithmetic.scales_sums and operation.b.scheme.has_offset
+    weights = row_tiles * (
+        (32 if tiling.by_warpgroups else 16) + 16 * (arithmetic.weight_digits > 1)
+    )
+    return 4 * ceil_div(tiling.tokens * arithmetic.x_digits, 8) * sums + weights + 16
 
 
 def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> Fitted | None:
-    group, bits = group_of(operation), operation.b.scheme.element.bits
-    scales_weights = _scales_weights(operation, tiling.tokens)
-    scales_sums = group > 0 and not scales_weights
-    if scales_sums and tiling.has_one_set_of_sums:
+    group, element = group_of(operation), operation.b.scheme.element
+    arithmetic = arithmetic_for(operation, tiling.tokens)
+    columns = tiling.tokens * arithmetic.x_digits
+    if columns > 128 or (tiling.by_warpgroups and not gpu.has_warpgroups):
         return None
-    run = math.gcd(128 // bits, group // 4 * scales_sums)
+    if arithmetic.scales_sums and tiling.has_one_set_of_sums:
+        return None
+    run = math.gcd(16 if element.bits == 8 else 32, group // 4 * arithmetic.scales_sums)
+    if is_across(operation):
+        run = 8
+    elif arithmetic.weight_digits > 1:  # Its steps are long to compile.
+        run = shortest_run(element.bits)
 
-    registers = _registers(tiling, scales_sums, operation.b.scheme.has_offset)
+    registers = _registers(operation, tiling, arithmetic)
     at_launch = min(512 // ceil_div(tiling.threads, 128) // 8 * 8, 255)
-    kept, taken = _SHARED_REGISTERS if tiling.by_warpgroups and registers > 144 else (0, 0)
+    may_share = tiling.by_warpgroups and tiling.threads == 3 * FEEDERS
+    kept, taken = _SHARED_REGISTERS if may_share and registers > 144 else (0, 0)
     if registers + 24 * (not tiling.by_warpgroups) > (taken or at_launch):  # Warps load x too.
         return None
 
     shallowest = max(128, 4 * run * tiling.warps_deep)
-    depth = max(tiling.depth if tiling.by_warpgroups else tiling.depth * 4 // bits, shallowest)
-    stages = _stages(operation, tiling, depth, gpu, groups)
+    is_halved = element.bits > 6 and not tiling.by_warpgroups
+    tiling = tiling._replace(depth=max(tiling.depth // (1 + is_halved), shallowest))
+    stages = _stages(operation, tiling, columns, run, gpu, groups)
     while stages.number < min(tiling.stages, 3) and stages.depth > shallowest:
-        stages = _stages(operation, tiling, stages.depth // 2, gpu, groups)
-    depth, number, scales, offsets, shared = stages
+        tiling = tiling._replace(depth=stages.depth // 2)
+        stages = _stages(operation, tiling, columns, run, gpu, groups)
+    depth, number, code_pitch, scales, offsets, shared = stages
     if number < 2:
         return None
 
@@ -206,44 +236,48 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
         "STAGES": number,
         "RUN": run,
         "GROUP": group,
-        "SCALES_WEIGHTS": scales_weights,
-        "SCALE_PITCH": scales.pitch,
+        "ACROSS_ROWS": is_across(operation),
+        "CODE_PITCH": code_pitch,
+        "SCALE_REACH": scales.reach,
         "SCALE_ALIGNMENT": scales.alignment,
         "SKEWED": scales.is_skewed,
-        "OFFSET_PITCH": offsets.pitch,
+        "OFFSET_REACH": offsets.reach,
         "OFFSET_ALIGNMENT": offsets.alignment,
         "FEEDER_REGISTERS": kept,
         "WORKER_REGISTERS": taken,
+        **arithmetic.constants(operation),
     }
-    return Fitted(tiling._replace(depth=depth), shared, resident, tuple(constants.items()))
+    kind = PTX_TYPES[arithmetic.operand]
+    instruction = queue_product(columns, kind, kind, True) if tiling.by_warpgroups else ""
+    return Fitted(tiling, shared, resident, tuple(constants.items()), instruction, arithmetic)
 
 
 @functools.lru_cache(maxsize=1024)
 def fitting(operation: Multiply, gpu: Gpu, groups: int | None) -> list[Fitted]:
-    """The tilings that fit. `groups` is a row's scales modulo 16, or None if misaligned."""
+    """The tilings that fit. `groups` is a line's scales modulo 16, or None if misaligned."""
     tilings = _FOR_FEW_TOKENS + (_BY_WARPGROUPS if gpu.has_warpgroups else _BY_WARPS)
+    tilings = _FOR_DIGITS * (arithmetic_for(operation, 1).passes > 1) + tilings
+    tilings = _ACROSS if is_across(operation) else tilings
     return [fitted for tiling in tilings if (fitted := _fit(operation, tiling, gpu, groups))]
 
 
-def choose(
-    candidates: list[Fitted], bits: int, sizes: tuple[int, int, int, int], gpu: Gpu
-) -> tuple[Fitted, int]:
+def choose(candidates: list[Fitted], bits: int, sizes: Sizes, gpu: Gpu) -> tuple[Fitted, int]:
     """The tiling with the least modelled time, and how many thread blocks split the length."""
-    experts, tokens, length, rows = sizes
-    busy = max(min(experts, tokens), 1)
-    each = tokens if experts == 1 else min(ceil_div(3 * tokens, 2 * busy), tokens)  # Unevenly.
+    (busy, each), length, rows = sizes.spread, sizes.length, sizes.rows
     reading = busy * rows * length * bits / 8 / 3.1e6
 
     def microseconds(choice: tuple[Fitted, int]) -> float:
         """Fitted to an H100. A token costs as much as a 4-bit row, until the products bind."""
-        (tiling, _, resident, _), split = choice
+        (tiling, _, resident, _, _, arithmetic), split = choice
+        columns = tiling.tokens * arithmetic.x_digits
         blocks = busy * ceil_div(each, tiling.tokens) * ceil_div(rows, tiling.rows) * split
         # Clusters of four leave some multiprocessors over.
         turns = math.ceil(blocks / (gpu.multiprocessors * (0.9 if split > 2 else 1)))
         positions = ceil_div(ceil_div(length, tiling.depth), split) * tiling.depth
-        pace = 1.8e-5 * (1 + (tiling.tokens / 150) ** 2)
-        summing = positions * (tiling.rows * bits / 4 + tiling.tokens) * pace
-        ending = 0.3 + 1.1e-4 * tiling.rows * tiling.tokens + 1.2 * math.log2(split)
+        pace = 1.8e-5 * (1 + (columns / 150) ** 2)
+        feeding = columns * arithmetic.x_digits  # Taking digits apart is slower than copying.
+        summing = positions * (tiling.rows * bits / 4 + feeding) * pace
+        ending = 0.3 + 1.1e-4 * tiling.rows * columns + 1.2 * math.log2(split)
         # Memory is not kept busy while the first stages fill, nor as one block follows another.
         idling = tiling.rows / 200 + 1.2 * max(turns / resident - 1, 0)
         return max(turns * summing, reading) + turns * ending + idling

@@ -1,0 +1,127 @@
+"""The launch of a product, by one of the kernels in `cuda.products`."""
+
+import math
+
+from lowprec.core import dtypes
+from lowprec.core.elements import TableElement
+from lowprec.core.layout import Shape, ceil_div, round_up
+from lowprec.core.operations import Factor, Multiply, interned
+from lowprec.core.tasks import Task
+from lowprec.kernels.planning.gpu import Gpu
+from lowprec.kernels.planning.passes import Launch, Pass
+from lowprec.kernels.planning.products import persistent, tilings
+from lowprec.kernels.planning.products.arithmetic import is_across
+from lowprec.kernels.planning.products.pairings import NATIVE, pairings_of
+from lowprec.kernels.planning.products.sizes import Sizes, define, pack_product, token_stride
+from lowprec.kernels.planning.walks import THREADS
+
+# Counts of one matrix's tokens, as measured on an H100.
+MOST_AS_X = 16  # Up to it, the codes of a are quicker through the kernel for a dense x.
+FEWEST_PERSISTENT = 256  # From it on, a dense x is quicker through the persistent kernel.
+_MOST_PERSISTENT = {64: 4096, 32: 1536, 16: 768}  # By its span. Beyond it, dequantizing is quicker.
+_MOST_BY_SHORT_SPANS = 32  # Beyond it, scaling every step's sum takes longer than dequantizing a.
+_MOST_UNPADDED = 128  # Beyond it, padding lines for tensor copies takes less than doing without.
+
+
+def obstacle_to_both(operation: Multiply, shape: Shape) -> str | None:
+    """Why Hopper cannot multiply two results as they are stored, or None if it can."""
+    assert isinstance(operation.a, Factor)
+    if not pairings_of(operation):
+        return f"there is no kernel for {operation.a.format} times {operation.b.format}"
+    return None if persistent.is_countable(operation, shape) else "they are too large"
+
+
+def padded_length(operation: Multiply, shape: Shape) -> int | None:
+    """For two results, a longer length if padding their codes to it would save time.
+
+    No block ends before it, so the scales stay as they are. Offsets could reach into the padding,
+    but find zeros there.
+    """
+    unit = 8 * persistent.ALIGNMENT // pairings_of(operation)[0].tall.bits
+    if shape[-2] % unit == 0:
+        return None
+    sizes = Sizes.of(operation, shape)
+    is_large = min(sizes.spread[1], sizes.rows) > _MOST_UNPADDED
+    return round_up(sizes.length, unit) if is_large else None
+
+
+def is_quicker_packed(operation: Multiply, shape: Shape, gpu: Gpu) -> bool:
+    """Than dequantizing an operand first, whose cost enough tokens make up for."""
+    sizes = Sizes.of(operation, shape)
+    if isinstance(operation.a, Factor):
+        has_long_spans = any(each.span == each.depth for each in pairings_of(operation))
+        is_few = sizes.spread[1] <= _MOST_BY_SHORT_SPANS
+        return has_long_spans or is_few or operation.product != "bfloat16"
+    if not tilings.suits_tensor_cores(operation, max(sizes.length, sizes.rows), gpu):
+        return False
+    most = tilings.most_packed_tokens(operation, gpu)
+    if _suits_many_tokens(operation, sizes, gpu) and sizes.length % 32 == 0:
+        is_looked_up = isinstance(operation.b.scheme.element, TableElement)
+        span = pairings_of(operation)[0].span
+        most = max(most, _MOST_PERSISTENT[32 if is_looked_up else span])
+    return sizes.tokens <= most
+
+
+def _suits_many_tokens(operation: Multiply, sizes: Sizes, gpu: Gpu) -> bool:
+    """Whether the persistent kernel is the quicker for a dense x, if its lines are aligned."""
+    (busy, tokens), is_narrow = sizes.spread, operation.b.scheme.element.bits < 8
+    fewest = FEWEST_PERSISTENT * (2 if is_narrow and busy * sizes.rows < 8192 else 1)
+    return tokens >= fewest and gpu.has_warpgroups and bool(pairings_of(operation))
+
+
+def _is_persistent(
+    operation: Multiply, task: Task, sizes: Sizes, off: frozenset[str], gpu: Gpu
+) -> bool:
+    a, tokens = operation.a, sizes.spread[1]
+    if isinstance(a, Factor):
+        suits_x = a.scheme.element in NATIVE and not a.scheme.block_columns
+        return not suits_x or tokens > MOST_AS_X or operation.divides_length
+    if not _suits_many_tokens(operation, sizes, gpu):
+        return False
+    is_mapped = all(own == persistent.ALIGNMENT for _, own in persistent.line_alignments(task, off))
+    return is_mapped and persistent.is_countable(operation, task.shape)
+
+
+def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu) -> list[Launch]:
+    sizes = Sizes.of(operation, task.shape)
+    if not sizes.matrices * sizes.tokens * sizes.rows:
+        return []
+    if _is_persistent(operation, task, sizes, off, gpu):
+        return [persistent.launch_for(operation, task, sizes, off, gpu)]
+    longest = max(sizes.length, task.plans[0].stored_shape[-1], token_stride(task))
+    if tilings.suits_tensor_cores(operation, longest, gpu):
+        return [_on_tensor_cores(operation, task, sizes, off, gpu)]
+    side = 16 if sizes.tokens <= 16 * sizes.experts else 64
+    constants = {"THREADS": THREADS, "TOKENS": side, "ROWS": side}
+    constants |= {"ACROSS_ROWS": is_across(operation)}
+    packed, dims = pack_product(task, sizes, side, side), len(sizes.batch)
+    kernel = define("multiply_plainly", operation, dims, len(packed), tuple(constants.items()))
+    return [Launch(Pass(kernel, operation.operands), sizes.tiles(operation, side, side), packed)]
+
+
+def _on_tensor_cores(
+    operation: Multiply, task: Task, sizes: Sizes, off: frozenset[str], gpu: Gpu
+) -> Launch:
+    plan, x, itemsize, dense = task.plans[0], "x", dtypes.itemsize(operation.dtype), operation
+    if isinstance(operation.a, Factor):  # Its codes are decoded as they are fed.
+        x, itemsize = "second_data", 1
+        dense = interned(Multiply, "bfloat16", operation.b, operation.product)
+    groups = None if off & {"scale", "offset"} else plan.grid.columns % 16
+    candidates = tilings.fitting(dense, gpu, groups)
+    fitted, split = tilings.choose(candidates, plan.scheme.element.bits, sizes, gpu)
+    x_alignment = math.gcd(16, 8 * itemsize, itemsize * sizes.length, itemsize * token_stride(task))
+    constants = {
+        "SPLIT": split,
+        "CODE_ALIGNMENT": 1 if "data" in off else math.gcd(16, plan.data.shape[-1]),
+        "X_ALIGNMENT": itemsize if x in off else x_alignment,
+        "PRODUCT_ALIGNED": "product" not in off and sizes.rows % 4 == 0,
+    }
+    tile = fitted.tiling.tokens, fitted.tiling.rows
+    packed, blocks = pack_product(task, sizes, *tile), sizes.tiles(operation, *tile) * split
+    settings = len(sizes.batch), len(packed), (*fitted.constants, *constants.items())
+    kernel = define("multiply_tiles", operation, *settings, fitted.instruction)
+    shared = fitted.shared_bytes
+    if gpu.starts_early:  # Blocks would otherwise crowd onto the first multiprocessors to be free.
+        shared = max(shared, gpu.shared_bytes_to_admit(ceil_div(blocks, gpu.multiprocessors)))
+    step = Pass(kernel, operation.operands, None, fitted.tiling.threads, True, split)
+    return Launch(step, blocks, packed, shared)

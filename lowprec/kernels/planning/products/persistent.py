@@ -1,0 +1,225 @@
+"""The tiles of Hopper's persistent kernels, chosen by a model of their time and not by trials."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from lowprec.core import dtypes
+from lowprec.core.layout import Plan, Shape, ceil_div
+from lowprec.core.operands import field_operand
+from lowprec.core.operations import Multiply
+from lowprec.core.tasks import Task
+from lowprec.kernels.cuda.products.instructions import queue_product
+from lowprec.kernels.planning.gpu import Gpu
+from lowprec.kernels.planning.passes import MAP_BYTES, Launch, Pass, TensorMap
+from lowprec.kernels.planning.products.arithmetic import LONGEST
+from lowprec.kernels.planning.products.pairings import PTX_TYPES, Pairing, pairings_of
+from lowprec.kernels.planning.products.sizes import Sizes, define, pack_product, token_stride
+from lowprec.kernels.planning.source import Constants
+
+ALIGNMENT = 16  # Tensor copies need lines that start at multiples of these bytes.
+_MAP_ALIGNMENT = 64
+_LONGEST_CHAIN = (1 << 31) // 128**2 - 1  # More products of int8 could overflow an int32.
+_MOST_COUNTED = 1 << 31  # Of lines, and of scales.
+_WIDEST_PART = 192  # Of a tile, whose sums have registers beside its totals.
+_SHARED_REGISTERS = 40, 232  # What the feeding warps keep, and what two warpgroups then take.
+
+
+class Tiling(NamedTuple):
+    """The constants of `cuda.products.persistent`."""
+
+    is_turned: bool
+    tall: int
+    wide: int
+    sharers: int = 1
+    split: int = 1
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """The tokens and the rows of a cluster."""
+        tall = self.sharers * self.tall
+        return (self.wide, tall) if self.is_turned else (tall, self.wide)
+
+    @property
+    def resident(self) -> int:
+        return 2 if self.tall * self.wide <= 64 * 64 else 1
+
+
+# The tall and wide lines of a tile, with each way that a cluster may take it.
+_ALONE, _SHARING, _HALVING, _QUARTERING = (1, 1), (2, 1), (1, 2), (1, 4)
+_FOR_RESULTS = {
+    **{(64, wide): (_ALONE, _HALVING, _QUARTERING) for wide in (16, 32, 64)},
+    **dict.fromkeys([(64, 128), (128, 64), (128, 128)], (_ALONE, _HALVING)),
+    **{(128, wide): (_ALONE, _SHARING) for wide in (160, 192, 256)},
+}
+_FOR_DENSE = {(128, wide): (_ALONE, _SHARING, _HALVING) for wide in (128, 192, 256)}
+
+
+def is_countable(operation: Multiply, shape: Shape) -> bool:
+    """Whether lines, scales and positions all fit 32 bits."""
+    a, b = operation.operand_shapes(shape)
+    lines = math.prod(a[:-1]), math.prod(b[:-2]) * b[-1]
+    scales = [math.prod(plan.scale.shape) for plan in operation.plans(shape)]
+    return max(*lines, *scales) < _MOST_COUNTED and a[-1] < LONGEST
+
+
+def line_alignments(task: Task, off: frozenset[str]) -> list[tuple[TensorMap, int]]:
+    """For b and then a: its lines with no box yet, and what they all start at a multiple of."""
+    found = []
+    for name in ("data", "x" if "x" in task.strides else "second_data"):
+        (*leading, length), size = task.fields[name].shape, dtypes.itemsize(task.fields[name].dtype)
+        lines, stride = math.prod(leading), token_stride(task) if name == "x" else length
+        is_whole = name not in off and lines * length and stride >= length
+        alignment = math.gcd(ALIGNMENT, size * stride) if is_whole else 1
+        found.append((TensorMap(name, size * length, lines, size * stride, 0, 0), alignment))
+    return found
+
+
+class Fitted(NamedTuple):
+    """A tiling as it suits one operation, with microseconds from a model of an H100."""
+
+    pairing: Pairing
+    tiling: Tiling
+    summing: float  # For a stage, if the tensor cores always have work.
+    waiting: float  # For a stage, if a thread block has them to itself.
+    lines: float  # The wide lines' worth that a thread block copies for a stage.
+    ending: float  # For a tile.
+
+
+def _fit(pairing: Pairing, tiling: Tiling) -> Fitted:
+    _, tall, wide, sharers, split = tiling
+    spans = 0 if pairing.is_dense else pairing.depth // pairing.span
+    by_tall = spans * pairing.tall.is_blocked
+    by_wide = spans * (pairing.wide.is_blocked and pairing.wide.block_rows == 1)
+    work = (
+        wide * (1 + C[0] * by_tall + (C[1] + C[12] * (wide > _WIDEST_PART)) * by_wide)
+        + C[2] * pairing.decodes
+    )
+    waiting = C[4] + C[9] * (by_tall + by_wide) + C[5] * work
+    lines = tall * pairing.tall.bits / pairing.wide.bits + wide / sharers
+    ending = C[7] + tall * wide * (C[8] + C[10] * math.log2(split))
+    return Fitted(pairing, tiling, C[3] * tall * work, waiting, lines, ending)
+
+
+@functools.lru_cache(maxsize=1024)
+def fitting(operation: Multiply, is_mapped: bool) -> list[Fitted]:
+    may_split = operation.divides_length or not operation.has_offsets
+    return [
+        _fit(pairing, Tiling(pairing.is_turned, *tile, sharers, split))
+        for pairing in pairings_of(operation)
+        for tile, ways in (_FOR_DENSE if pairing.is_dense else _FOR_RESULTS).items()
+        for sharers, split in ways
+        if (sharers == 1 or is_mapped) and (split == 1 or may_split)
+    ]
+
+
+C = [0.13, 0.54, 150.0, 1.3e-05, 0.12, 0.00058, 0.00099, 1.6, 0.00019, 0.036, 0.00016, 1.3, 0.05]
+
+
+def choose(candidates: list[Fitted], sizes: Sizes, gpu: Gpu) -> Fitted:
+    """The one with the least modelled time. Limits that are near each other add up in part."""
+    (busy, each), (pairing, *_) = sizes.spread, candidates[0]
+    stages = ceil_div(sizes.length, pairing.depth)
+    b = pairing.tall if pairing.is_turned else pairing.wide
+    reading = busy * sizes.rows * sizes.length * b.bits / 8 / 3e6
+    copying = 3.2e-3 if sizes.length % 64 else C[6]  # A line, which may straddle sectors.
+
+    def microseconds(fitted: Fitted) -> float:
+        _, tiling, summing, waiting, lines, ending = fitted
+        (tokens, rows), sharers, split = tiling.tile, tiling.sharers, tiling.split
+        blocks = busy * -(-each // tokens) * -(-sizes.rows // rows) * sharers * split
+        # Clusters of four leave some multiprocessors over.
+        turns = math.ceil(blocks / (gpu.multiprocessors * (0.9 if split > 2 else 1)))
+        waiting /= tiling.resident if turns > 1 else 1
+        working = (turns * -(-stages // split)) ** 4 * (
+            summing**4 + waiting**4 + (lines * copying) ** 4
+        )
+        return (working + reading**4) ** 0.25 + turns * ending + C[11] * (sharers - 1)
+
+    return min(candidates, key=microseconds)
+
+
+def _words(plan: Plan, depth: int) -> int:
+    """If a stage's scales are one word in each line, those of how many stages a load can bring."""
+    size, grid = dtypes.itemsize(plan.scale.dtype), plan.grid
+    if 4 * (plan.scheme.block_columns or 0) != depth * size:
+        return 0
+    return math.gcd(16, size * grid.padded_columns) // 4 if grid.order == "row_major" else 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _constants(
+    pairing: Pairing, tiling: Tiling, starts_at_blocks: bool, may_chain: bool, gpu: Gpu
+) -> tuple[Constants, str]:
+    """Those that no alignment changes, and the instruction."""
+    tall, wide = pairing.tall, pairing.wide
+    has_one_scale = not (tall.is_blocked or wide.is_blocked or pairing.decodes)
+    chains = may_chain and wide.dtype == "int8" and has_one_scale
+    part = (
+        tiling.wide
+        if chains or pairing.is_dense or tiling.wide <= _WIDEST_PART
+        else tiling.wide // 2
+    )
+    height = math.gcd(wide.block_rows, tiling.wide) if starts_at_blocks else 1
+    kept, taken = _SHARED_REGISTERS if min(tiling.tall, tiling.wide) >= 128 else (0, 0)
+    constants = {
+        "THREADS": 2 * tiling.tall + 128,
+        "RESIDENT_BLOCKS": tiling.resident,
+        "SHARED_BYTES": gpu.shared_bytes_of_one_in(tiling.resident),
+        **dict(zip(("TOKENS", "ROWS"), tiling.tile, strict=True)),
+        "TURNED": tiling.is_turned,
+        "TALL": tiling.tall,
+        "WIDE": tiling.wide,
+        "PART": part,
+        "SHARERS": tiling.sharers,
+        "SPLIT": tiling.split,
+        "SPAN": pairing.span,
+        "WIDE_HEIGHT": height,
+        "CHAINS": chains,
+        "FEEDER_REGISTERS": kept,
+        "WORKER_REGISTERS": taken,
+        **dict(pairing.constants),
+    }
+    types = PTX_TYPES[tall.dtype], PTX_TYPES[wide.dtype]
+    return constants, queue_product(part, *types, pairing.decodes)
+
+
+def launch_for(
+    operation: Multiply, task: Task, sizes: Sizes, off: frozenset[str], gpu: Gpu
+) -> Launch:
+    maps, alignments = zip(*line_alignments(task, off), strict=True)
+    pairing, tiling, *_ = choose(fitting(operation, min(alignments) == ALIGNMENT), sizes, gpu)
+    tall, wide = (0, 1) if tiling.is_turned else (1, 0)
+    # A tile of a starts at any token if it is one of several matrices, or an expert's.
+    is_a_whole = maps[1].lines == sizes.tokens == (1, *task.plans[-1].shape)[-2]
+    is_a_whole &= operation.divides_length or not operation.has_offsets
+    fixed, instruction = _constants(
+        pairing, tiling, is_a_whole or not tiling.is_turned, sizes.length <= _LONGEST_CHAIN, gpu
+    )
+    words = [0, 0]
+    for side, plan in enumerate(task.plans):
+        words[side] = 0 if field_operand("scale", side) in off else _words(plan, pairing.depth)
+    constants = {
+        "TALL_ALIGNMENT": alignments[tall],
+        "WIDE_ALIGNMENT": alignments[wide],
+        "TALL_WORDS": words[tall],
+        "WIDE_WORDS": words[wide],
+        "PRODUCT_ALIGNED": "product" not in off and sizes.rows % 8 == 0,
+    }
+    packed = pack_product(task, sizes, *tiling.tile)
+    packed += bytes(-(len(packed) + 8 * len(operation.operands)) % _MAP_ALIGNMENT)
+    boxes = (tall, pairing.tall, tiling.tall), (wide, pairing.wide, tiling.wide // tiling.sharers)
+    boxed = [
+        maps[index]._replace(box_bytes=pairing.depth * side.bits // 8, box_lines=lines)
+        if alignments[index] == ALIGNMENT
+        else None
+        for index, side, lines in boxes
+    ]
+    name = "multiply_many_tokens" if pairing.is_dense else "multiply_results"
+    settings = len(sizes.batch), len(packed) + 2 * MAP_BYTES, (*fixed.items(), *constants.items())
+    kernel = define(name, operation, *settings, instruction)
+    cluster, clusters = tiling.sharers * tiling.split, sizes.tiles(operation, *tiling.tile)
+    if tiling.split == 1:
+        clusters = min(clusters, gpu.multiprocessors * tiling.resident // cluster)
+    step = Pass(kernel, operation.operands, None, fixed["THREADS"], True, cluster)
+    return Launch(step, clusters * cluster, packed, fixed["SHARED_BYTES"], tuple(boxed))
