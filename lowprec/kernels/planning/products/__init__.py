@@ -17,7 +17,7 @@ from lowprec.kernels.planning.walks import THREADS
 
 # Counts of one matrix's tokens, as measured on an H100.
 MOST_AS_X = 16  # Up to it, the codes of a are quicker through the kernel for a dense x.
-FEWEST_PERSISTENT = 256  # From it on, a dense x is quicker through the persistent kernel.
+FEWEST_PERSISTENT = 256  # From it on, a dense x may be quicker through the persistent kernel.
 _MOST_PERSISTENT = {64: 4096, 32: 1536, 16: 768}  # By its span. Beyond it, dequantizing is quicker.
 _MOST_BY_SHORT_SPANS = 32  # Beyond it, scaling every step's sum takes longer than dequantizing a.
 _MOST_UNPADDED = 128  # Beyond it, padding lines for tensor copies takes less than doing without.
@@ -64,9 +64,12 @@ def is_quicker_packed(operation: Multiply, shape: Shape, gpu: Gpu) -> bool:
 
 def _suits_many_tokens(operation: Multiply, sizes: Sizes, gpu: Gpu) -> bool:
     """Whether the persistent kernel is the quicker for a dense x, if its lines are aligned."""
-    (busy, tokens), is_narrow = sizes.spread, operation.b.scheme.element.bits < 8
-    fewest = FEWEST_PERSISTENT * (2 if is_narrow and busy * sizes.rows < 8192 else 1)
-    return tokens >= fewest and gpu.has_warpgroups and bool(pairings_of(operation))
+    busy, tokens = sizes.spread
+    if tokens < FEWEST_PERSISTENT or not gpu.has_warpgroups or not pairings_of(operation):
+        return False
+    (pairing,) = pairings_of(operation)
+    fills_gpu_late = pairing.tall.bits < 8 and busy * sizes.rows < 8192
+    return tokens >= FEWEST_PERSISTENT * (4 if pairing.span < 32 else 2 if fills_gpu_late else 1)
 
 
 def _is_persistent(

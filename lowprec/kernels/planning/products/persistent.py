@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from lowprec.core import dtypes
-from lowprec.core.layout import Plan, Shape, ceil_div
+from lowprec.core.layout import Plan, Shape, ceil_div, round_up
 from lowprec.core.operands import field_operand
 from lowprec.core.operations import Multiply
 from lowprec.core.tasks import Task
@@ -21,6 +21,7 @@ ALIGNMENT = 16  # Tensor copies need lines that start at multiples of these byte
 _MAP_ALIGNMENT = 64
 _LONGEST_CHAIN = (1 << 31) // 128**2 - 1  # More products of int8 could overflow an int32.
 _MOST_COUNTED = 1 << 31  # Of lines, and of scales.
+_WHOLE_SECTORS = 64  # Lines of another length than its multiples straddle the memory's sectors.
 _WIDEST_PART = 192  # Of a tile, whose sums have registers beside its totals.
 _SHARED_REGISTERS = 40, 232  # What the feeding warps keep, and what two warpgroups then take.
 
@@ -91,14 +92,12 @@ def _fit(pairing: Pairing, tiling: Tiling) -> Fitted:
     spans = 0 if pairing.is_dense else pairing.depth // pairing.span
     by_tall = spans * pairing.tall.is_blocked
     by_wide = spans * (pairing.wide.is_blocked and pairing.wide.block_rows == 1)
-    work = (
-        wide * (1 + C[0] * by_tall + (C[1] + C[12] * (wide > _WIDEST_PART)) * by_wide)
-        + C[2] * pairing.decodes
-    )
-    waiting = C[4] + C[9] * (by_tall + by_wide) + C[5] * work
+    each_by_wide = 0.49 + 0.081 * (wide > _WIDEST_PART)
+    work = wide * (1 + 0.09 * by_tall + each_by_wide * by_wide) + 140 * pairing.decodes
+    waiting = 0.11 + 0.041 * (by_tall + by_wide) + 6.8e-4 * work
     lines = tall * pairing.tall.bits / pairing.wide.bits + wide / sharers
-    ending = C[7] + tall * wide * (C[8] + C[10] * math.log2(split))
-    return Fitted(pairing, tiling, C[3] * tall * work, waiting, lines, ending)
+    ending = 1.6 + tall * wide * (1.7e-4 + 1.7e-4 * math.log2(split))
+    return Fitted(pairing, tiling, 1.4e-5 * tall * work, waiting, lines, ending)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,16 +112,13 @@ def fitting(operation: Multiply, is_mapped: bool) -> list[Fitted]:
     ]
 
 
-C = [0.13, 0.54, 150.0, 1.3e-05, 0.12, 0.00058, 0.00099, 1.6, 0.00019, 0.036, 0.00016, 1.3, 0.05]
-
-
 def choose(candidates: list[Fitted], sizes: Sizes, gpu: Gpu) -> Fitted:
     """The one with the least modelled time. Limits that are near each other add up in part."""
     (busy, each), (pairing, *_) = sizes.spread, candidates[0]
     stages = ceil_div(sizes.length, pairing.depth)
     b = pairing.tall if pairing.is_turned else pairing.wide
     reading = busy * sizes.rows * sizes.length * b.bits / 8 / 3e6
-    copying = 3.2e-3 if sizes.length % 64 else C[6]  # A line, which may straddle sectors.
+    copying = 3.2e-3 if sizes.length % _WHOLE_SECTORS else 1e-3  # For each line.
 
     def microseconds(fitted: Fitted) -> float:
         _, tiling, summing, waiting, lines, ending = fitted
@@ -131,12 +127,23 @@ def choose(candidates: list[Fitted], sizes: Sizes, gpu: Gpu) -> Fitted:
         # Clusters of four leave some multiprocessors over.
         turns = math.ceil(blocks / (gpu.multiprocessors * (0.9 if split > 2 else 1)))
         waiting /= tiling.resident if turns > 1 else 1
-        working = (turns * -(-stages // split)) ** 4 * (
-            summing**4 + waiting**4 + (lines * copying) ** 4
-        )
-        return (working + reading**4) ** 0.25 + turns * ending + C[11] * (sharers - 1)
+        stage = (summing**4 + waiting**4 + (lines * copying) ** 4) ** 0.25
+        working = turns * -(-stages // split) * stage
+        return (working**4 + reading**4) ** 0.25 + turns * ending + 1.1 * (sharers - 1)
 
     return min(candidates, key=microseconds)
+
+
+@functools.lru_cache(maxsize=4096)
+def _chosen(operation: Multiply, is_mapped: bool, sizes: Sizes, gpu: Gpu) -> Fitted:
+    return choose(fitting(operation, is_mapped), sizes, gpu)
+
+
+def _coarse(sizes: Sizes) -> Sizes:
+    """Sizes that the model hardly tells apart share a choice, which is most of the planning."""
+    batch, experts, tokens, length, rows = sizes
+    length = round_up(length, 128) - (length % _WHOLE_SECTORS > 0)
+    return Sizes(batch, experts, round_up(tokens, 64 if tokens > 512 else 1), length, rows)
 
 
 def _words(plan: Plan, depth: int) -> int:
@@ -188,7 +195,7 @@ def launch_for(
     operation: Multiply, task: Task, sizes: Sizes, off: frozenset[str], gpu: Gpu
 ) -> Launch:
     maps, alignments = zip(*line_alignments(task, off), strict=True)
-    pairing, tiling, *_ = choose(fitting(operation, min(alignments) == ALIGNMENT), sizes, gpu)
+    pairing, tiling, *_ = _chosen(operation, min(alignments) == ALIGNMENT, _coarse(sizes), gpu)
     tall, wide = (0, 1) if tiling.is_turned else (1, 0)
     # A tile of a starts at any token if it is one of several matrices, or an expert's.
     is_a_whole = maps[1].lines == sizes.tokens == (1, *task.plans[-1].shape)[-2]
