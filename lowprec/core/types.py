@@ -22,6 +22,8 @@ class Array(Protocol):
 
     def __getitem__(self, key: Any, /) -> Any: ...
 
+    def __mul__(self, other: Any, /) -> Any: ...  # A `QuantizedArray` has all of the above.
+
 
 ArrayT = TypeVar("ArrayT", bound=Array)  # Results are arrays of the input's framework.
 DTypeLike: TypeAlias = object  # A name, or any framework's dtype. They have no class in common.
