@@ -34,7 +34,7 @@ lint: $(TEST_ENVIRONMENT)
 
 sanitize: $(TEST_ENVIRONMENT)
 	for tool in memcheck racecheck initcheck; do \
-		LOWPREC_NO_POOL=1 $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 \
+		LOWPREC_SANITIZER=$$tool $(COMPUTE_SANITIZER) --tool $$tool --error-exitcode 1 \
 			$(TEST_PYTHON) -m pytest -q tests/kernels/test_safety.py || exit 1; \
 	done
 

@@ -55,10 +55,11 @@ def pytest_configure(config):
     if workers := config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
     # Without a pool each array is an allocation of its own, so a sanitizer sees every overrun.
-    if os.environ.get("LOWPREC_NO_POOL") == "1":
+    if sanitizer := os.environ.get("LOWPREC_SANITIZER"):
         if reason := _why_no_gpu():
-            raise pytest.UsageError(f"LOWPREC_NO_POOL=1 is for runs on a GPU, but {reason}")
+            raise pytest.UsageError(f"LOWPREC_SANITIZER is for runs on a GPU, but {reason}")
         kernels.import_cupy().cuda.set_allocator(None)
+        kernels.planning.products.persistent.EVERY_LANE_ARRIVES = sanitizer == "racecheck"
 
 
 def pytest_collection_modifyitems(items):

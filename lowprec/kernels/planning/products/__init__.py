@@ -3,7 +3,6 @@
 import math
 
 from lowprec.core import dtypes
-from lowprec.core.elements import TableElement
 from lowprec.core.layout import Shape, ceil_div, round_up
 from lowprec.core.operations import Factor, Multiply, interned
 from lowprec.core.tasks import Task
@@ -18,7 +17,6 @@ from lowprec.kernels.planning.walks import THREADS
 # Counts of one matrix's tokens, as measured on an H100.
 MOST_AS_X = 16  # Up to it, the codes of a are quicker through the kernel for a dense x.
 FEWEST_PERSISTENT = 256  # From it on, a dense x may be quicker through the persistent kernel.
-_MOST_PERSISTENT = {64: 4096, 32: 1536, 16: 768}  # By its span. Beyond it, dequantizing is quicker.
 _MOST_BY_SHORT_SPANS = 32  # Beyond it, scaling every step's sum takes longer than dequantizing a.
 _MOST_UNPADDED = 128  # Beyond it, padding lines for tensor copies takes less than doing without.
 
@@ -56,9 +54,7 @@ def is_quicker_packed(operation: Multiply, shape: Shape, gpu: Gpu) -> bool:
         return False
     most = tilings.most_packed_tokens(operation, gpu)
     if _suits_many_tokens(operation, sizes, gpu) and sizes.length % 32 == 0:
-        is_looked_up = isinstance(operation.b.scheme.element, TableElement)
-        span = pairings_of(operation)[0].span
-        most = max(most, _MOST_PERSISTENT[32 if is_looked_up else span])
+        most = persistent.most_dense_tokens(operation)
     return sizes.tokens <= most
 
 
@@ -67,9 +63,8 @@ def _suits_many_tokens(operation: Multiply, sizes: Sizes, gpu: Gpu) -> bool:
     busy, tokens = sizes.spread
     if tokens < FEWEST_PERSISTENT or not gpu.has_warpgroups or not pairings_of(operation):
         return False
-    (pairing,) = pairings_of(operation)
-    fills_gpu_late = pairing.tall.bits < 8 and busy * sizes.rows < 8192
-    return tokens >= FEWEST_PERSISTENT * (4 if pairing.span < 32 else 2 if fills_gpu_late else 1)
+    is_small = operation.b.scheme.element.bits < 8 and busy * sizes.rows < 8192
+    return tokens >= FEWEST_PERSISTENT * (2 if is_small else 1)
 
 
 def _is_persistent(

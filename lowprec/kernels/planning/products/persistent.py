@@ -18,6 +18,8 @@ from lowprec.kernels.planning.products.sizes import Sizes, define, pack_product,
 from lowprec.kernels.planning.source import Constants
 
 ALIGNMENT = 16  # Tensor copies need lines that start at multiples of these bytes.
+# racecheck does not see that one lane's arrival follows its warp's barrier, so its tests set this.
+EVERY_LANE_ARRIVES = False
 _MAP_ALIGNMENT = 64
 _LONGEST_CHAIN = (1 << 31) // 128**2 - 1  # More products of int8 could overflow an int32.
 _MOST_COUNTED = 1 << 31  # Of lines, and of scales.
@@ -51,9 +53,16 @@ _ALONE, _SHARING, _HALVING, _QUARTERING = (1, 1), (2, 1), (1, 2), (1, 4)
 _FOR_RESULTS = {
     **{(64, wide): (_ALONE, _HALVING, _QUARTERING) for wide in (16, 32, 64)},
     **dict.fromkeys([(64, 128), (128, 64), (128, 128)], (_ALONE, _HALVING)),
-    **{(128, wide): (_ALONE, _SHARING) for wide in (160, 192, 256)},
+    **{(128, wide): (_ALONE, _SHARING) for wide in (192, 256)},
 }
 _FOR_DENSE = {(128, wide): (_ALONE, _SHARING, _HALVING) for wide in (128, 192, 256)}
+
+
+def most_dense_tokens(operation: Multiply) -> int:
+    """Beyond it, dequantizing is quicker. More than one load for a stage's scales slows it."""
+    (pairing,), scale = pairings_of(operation), operation.b.scheme.scale_storage
+    scales = pairing.depth // pairing.span
+    return 4096 if scales == 1 or scales * dtypes.itemsize(scale) == 4 else 1536
 
 
 def is_countable(operation: Multiply, shape: Shape) -> bool:
@@ -92,12 +101,12 @@ def _fit(pairing: Pairing, tiling: Tiling) -> Fitted:
     spans = 0 if pairing.is_dense else pairing.depth // pairing.span
     by_tall = spans * pairing.tall.is_blocked
     by_wide = spans * (pairing.wide.is_blocked and pairing.wide.block_rows == 1)
-    each_by_wide = 0.49 + 0.081 * (wide > _WIDEST_PART)
-    work = wide * (1 + 0.09 * by_tall + each_by_wide * by_wide) + 140 * pairing.decodes
-    waiting = 0.11 + 0.041 * (by_tall + by_wide) + 6.8e-4 * work
+    each_by_wide = 0.55 + 0.1 * (wide > _WIDEST_PART)
+    work = wide * (1 + 0.049 * by_tall + each_by_wide * by_wide) + 110 * pairing.decodes
+    waiting = 0.1 + 0.044 * (by_tall + by_wide) + 8.2e-4 * work
     lines = tall * pairing.tall.bits / pairing.wide.bits + wide / sharers
-    ending = 1.6 + tall * wide * (1.7e-4 + 1.7e-4 * math.log2(split))
-    return Fitted(pairing, tiling, 1.4e-5 * tall * work, waiting, lines, ending)
+    ending = 2.1 + tall * wide * (5.5e-5 + 2.4e-4 * math.log2(split))
+    return Fitted(pairing, tiling, 1.9e-5 * tall * work, waiting, lines, ending)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,20 +127,21 @@ def choose(candidates: list[Fitted], sizes: Sizes, gpu: Gpu) -> Fitted:
     stages = ceil_div(sizes.length, pairing.depth)
     b = pairing.tall if pairing.is_turned else pairing.wide
     reading = busy * sizes.rows * sizes.length * b.bits / 8 / 3e6
-    copying = 3.2e-3 if sizes.length % _WHOLE_SECTORS else 1e-3  # For each line.
+    copying = 3.2e-3 if sizes.length % _WHOLE_SECTORS else 9e-4  # For each line.
 
     def microseconds(fitted: Fitted) -> float:
         _, tiling, summing, waiting, lines, ending = fitted
         (tokens, rows), sharers, split = tiling.tile, tiling.sharers, tiling.split
         blocks = busy * -(-each // tokens) * -(-sizes.rows // rows) * sharers * split
-        # Clusters of four leave some multiprocessors over.
-        turns = math.ceil(blocks / (gpu.multiprocessors * (0.9 if split > 2 else 1)))
+        turns = -(-blocks // gpu.multiprocessors)
+        missing = -each % tokens * (sizes.experts == 1)  # Such lines are slower than real ones.
         waiting /= tiling.resident if turns > 1 else 1
-        stage = (summing**4 + waiting**4 + (lines * copying) ** 4) ** 0.25
+        stage = (summing**4 + waiting**4 + (lines * copying + 2e-3 * missing / turns) ** 4) ** 0.25
         working = turns * -(-stages // split) * stage
-        return (working**4 + reading**4) ** 0.25 + turns * ending + 1.1 * (sharers - 1)
+        return (working**4 + reading**4) ** 0.25 + turns * ending + 0.81 * (sharers - 1)
 
-    return min(candidates, key=microseconds)
+    useful = [fitted for fitted in candidates if fitted.tiling.tile[0] < max(2 * each, 32)]
+    return min(useful or candidates, key=microseconds)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -183,6 +193,7 @@ def _constants(
         "SPAN": pairing.span,
         "WIDE_HEIGHT": height,
         "CHAINS": chains,
+        "ARRIVING_LANES": 32 if EVERY_LANE_ARRIVES else 1,
         "FEEDER_REGISTERS": kept,
         "WORKER_REGISTERS": taken,
         **dict(pairing.constants),

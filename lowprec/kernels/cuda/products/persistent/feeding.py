@@ -170,10 +170,9 @@ inline void help_fill(Shared& shared, const Arguments& arguments, const Work& wo
             is_extreme |= write_wide_scales(scales, wide, i, at);
             is_extreme = __any_sync(ALL_LANES, is_extreme);
             if (!IS_MAPPED) close_copies(), await_copies<0>(), publish_to_products();
-            if (is_elected()) {
-                scales.is_extreme[threadIdx.x / 32 % 4] = is_extreme;
-                shared.filled[turn.place].arrive();
-            }
+            bool leads = is_elected();
+            if (leads) scales.is_extreme[threadIdx.x / 32 % 4] = is_extreme;
+            arrive_together(shared.filled[turn.place], leads);
             turn.advance();
         }
     }

@@ -171,8 +171,9 @@ constexpr bool IS_TALL_MAPPED = TALL_ALIGNMENT == 16, IS_WIDE_MAPPED = WIDE_ALIG
 constexpr bool IS_MAPPED = IS_TALL_MAPPED && IS_WIDE_MAPPED, IS_HELPED = HAS_BLOCKS || !IS_MAPPED;
 static_assert(SHARERS == 1 || IS_MAPPED, "only a tensor copy reaches two thread blocks");
 
-// For a whole warp, at gates that count warps.
-inline void arrive_together(Gate& gate) {
-    if (is_elected()) gate.arrive();
+// For a whole warp. One lane can arrive for all, since `is_elected` waits for the others.
+static_assert(ARRIVING_LANES == 1 || ARRIVING_LANES == 32, "one lane arrives, or all do");
+inline void arrive_together(Gate& gate, bool leads = is_elected()) {
+    if (leads || ARRIVING_LANES > 1) gate.arrive();
 }
 """

@@ -113,10 +113,10 @@ template <typename OwnSums> inline void take_role(const Arguments& arguments) {
     Shared& shared = *memory;
     admit_next_kernel();
     if (u32 place = threadIdx.x; place < STAGES) {
-        shared.filled[place].expect(1 + IS_HELPED * HELPERS / 32);
-        shared.emptied[place].expect(SHARERS * WORKERS / 32);
-        if (place < 2) shared.described[place].expect(HELPERS / 32);
-        if (place < 2) shared.finished[place].expect(WORKERS / 32);
+        shared.filled[place].expect(1 + IS_HELPED * HELPERS / 32 * ARRIVING_LANES);
+        shared.emptied[place].expect(WORKERS / 32 * (ARRIVING_LANES + SHARERS - 1));
+        if (place < 2) shared.described[place].expect(HELPERS / 32 * ARRIVING_LANES);
+        if (place < 2) shared.finished[place].expect(WORKERS / 32 * ARRIVING_LANES);
         publish_to_products();
     }
     sync_threads<THREADS, SHARERS>();

@@ -63,8 +63,11 @@ struct Sums {
 
     void release(int place) const {
         if (SHARERS == 1) return arrive_together(shared.emptied[place]);
+        if (ARRIVING_LANES > 1) shared.emptied[place].arrive();
         if (is_elected())
-            for (int rank = 0; rank < SHARERS; rank++) shared.emptied[place].arrive_in_block(rank);
+            for (int rank = 0; rank < SHARERS; rank++)
+                if (ARRIVING_LANES == 1 || rank != blockIdx.x % SHARERS)
+                    shared.emptied[place].arrive_in_block(rank);
     }
 };
 """
