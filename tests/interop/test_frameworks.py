@@ -255,5 +255,5 @@ def test_foreign_arrays_that_cannot_be_used():
     with pytest.raises(ValueError, match="read-only"):
         lp.fake_quantize(values(8), "int8", out=Foreign(read_only))
     torch = pytest.importorskip("torch")
-    with pytest.raises(TypeError, match="DLPack type"):
+    with pytest.raises(TypeError, match=r"DLPack type|float8_e4m3fnuz"):  # NumPy 2.6 reads it.
         lp.quantize(Foreign(torch.zeros(8, dtype=torch.float8_e4m3fnuz)), "int8")
