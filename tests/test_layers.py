@@ -14,7 +14,8 @@ PACKAGE = Path(lowprec.__file__).parent
 # Lowest first. A part may import only from the lines above its own.
 LAYERS = [
     {"core", "registry"},
-    {"cpu", "kernels", "formats"},
+    {"kernels", "formats"},
+    {"cpu"},
     {"interop"},
     {"dispatch"},
     {"arrays"},

@@ -17,7 +17,7 @@ from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.planning import selection
 from lowprec.checkpoints.reading.model import Model
 from lowprec.checkpoints.weight import Value, Weight
-from lowprec.cpu import elements
+from lowprec.cpu.reference import elements
 from lowprec.files.manifest import Record
 from lowprec.formats import Format
 from lowprec.formats.base import unrotated

@@ -1,36 +1,34 @@
-"""The NumPy backend: the readable definition of the bytes. It fills the arrays it is handed."""
+"""The CPU's two backends: `simd`, which is compiled, and the NumPy `reference` for all else."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import os
+from collections.abc import Sequence
 
-import numpy as np
+from lowprec.core.tasks import Slots, Task
+from lowprec.cpu.reference import run
+from lowprec.cpu.simd import compiler, libraries
+from lowprec.cpu.simd.launcher import Launcher, has_kernel
+from lowprec.cpu.threads import Threads, own_threads
 
-from lowprec.core import operations as ops
-from lowprec.core.tasks import Task
-from lowprec.cpu import feedback, products, quantizing, rearrange, restoring, rotation, state
-from lowprec.cpu.statistics import amax
-
-_STEPS: dict[type, Callable[[Task, dict[str, Any]], None]] = {
-    ops.Quantize: quantizing.quantize,
-    ops.Dequantize: restoring.dequantize,
-    ops.Multiply: products.multiply,
-    ops.Amax: amax,
-    ops.Rotate: rotation.rotate_array,
-    ops.RoundWithFeedback: feedback.round_with_feedback,
-    ops.RearrangeScales: rearrange.rearrange_scales,
-    ops.TransposeCodes: rearrange.transpose_codes,
-    ops.UpdateScale: state.update_scale,
-}
+__all__ = ["Launcher", "Threads", "launcher_for", "own_threads", "run", "why_not_compiled"]
 
 
-def run(
-    tasks: Sequence[Task], operands_of_each: Sequence[dict[str, Any]], matmul: Callable = np.matmul
-) -> None:
-    shared: dict[str, Any] = {"matmul": matmul}
-    for task, operands in zip(tasks, operands_of_each, strict=True):
-        if operands.get("noop"):
-            continue
-        if "random_state" in operands:
-            shared["draw"] = state.draw(operands["random_state"])
-        with np.errstate(all="ignore"):  # Overflow and NaN have defined results.
-            _STEPS[type(task.operation)](task, operands | shared)
+@functools.cache
+def why_not_compiled() -> str | None:
+    """None if the compiled backend runs."""
+    if (chosen := os.environ.get("LOWPREC_CPU_BACKEND", "")) == "numpy":
+        return "LOWPREC_CPU_BACKEND is numpy"
+    if chosen:
+        raise ValueError(f"LOWPREC_CPU_BACKEND is {chosen!r}; it must be 'numpy', or not set")
+    try:
+        libraries.runner()
+    except (compiler.Unavailable, OSError) as error:
+        return str(error)
+    return None
+
+
+def launcher_for(tasks: Sequence[Task], slots: Slots) -> Launcher | None:
+    """None where the reference is to `run` them."""
+    if all(has_kernel(task.operation) for task in tasks) and not why_not_compiled():
+        return Launcher(tasks, slots)
+    return None

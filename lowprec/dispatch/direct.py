@@ -15,7 +15,7 @@ from lowprec.interop import Framework
 
 
 class DirectCall(Call):
-    """Runs on the NumPy backend, or on lowprec's kernels."""
+    """Runs on lowprec's kernels, for a GPU or the CPU, or else on the NumPy backend."""
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class DirectCall(Call):
             [tasks[index].fields[name] for index, name in slots.outputs], device
         )
         self.launcher = None if device == HOST else kernels.Launcher(tasks, slots, device)
+        self._host_launcher = cpu.launcher_for(tasks, slots) if device == HOST else None
 
     @functools.cached_property
     def _memory(self) -> MemoryCheck:
@@ -60,6 +61,9 @@ class DirectCall(Call):
         if self.launcher:
             row += numbers
             self.launcher.run(row, framework.stream(self._device), framework)
+        elif self._host_launcher and framework.are_native(inputs, outputs):
+            row += numbers
+            self._host_launcher.run(row, framework.host_threads)
         else:
             row = [*map(framework.to_numpy, (*inputs, *outputs)), *numbers]
             cpu.run(self._tasks, self._slots.named(row), framework.host_matmul)

@@ -15,7 +15,7 @@ import numpy as np
 
 from lowprec.core import dtypes
 from lowprec.core.layout import Field, Shape, packed_bytes
-from lowprec.cpu import elements
+from lowprec.cpu.reference import elements
 from lowprec.files.documents import blaming, check_items, checked_size, entry, parse_json
 
 HEADER_LIMIT = 100_000_000  # Bytes: the safetensors library opens nothing larger.

@@ -11,6 +11,7 @@ import numpy as np
 from lowprec.core.layout import HOST, Field, View
 from lowprec.core.tasks import Task
 from lowprec.core.types import Array, ArrayT
+from lowprec.cpu.threads import Threads, own_threads
 
 
 class Cublas(NamedTuple):
@@ -187,6 +188,13 @@ class Framework(ABC, Generic[ArrayT]):
     def scratch(self, nbytes: int, device: int) -> tuple[int, object]:
         (array,) = _scratch_allocator(self, nbytes, device)()
         return self.address(array), array
+
+    def are_native(self, inputs: Sequence[ArrayT], outputs: Sequence[ArrayT]) -> bool:
+        """Whether their views tell all: bytes are in this machine's order, and strides are whole."""
+        return True
+
+    def host_threads(self) -> Threads:
+        return own_threads()
 
     def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """On the threads that its other work uses. Two pools would spin in each other's way."""

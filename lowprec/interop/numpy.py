@@ -76,6 +76,13 @@ class NumPy(Framework[np.ndarray]):
     def address(array: np.ndarray) -> int:
         return array.ctypes.data
 
+    def are_native(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> bool:
+        for array in (*inputs, *outputs):
+            is_even = array.flags.aligned or not any(s % array.itemsize for s in array.strides)
+            if not (is_even and array.dtype.isnative):
+                return False
+        return True
+
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[np.ndarray]]:
         return lambda: [np.empty(*field) for field in fields]
 

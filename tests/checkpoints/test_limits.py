@@ -21,7 +21,7 @@ from checks import assert_same_fields
 import lowprec as lp
 from lowprec.checkpoints import expressions
 from lowprec.checkpoints.devices import Cpu, Gpu
-from lowprec.cpu import pieces
+from lowprec.cpu.reference import pieces
 from lowprec.files import documents
 
 

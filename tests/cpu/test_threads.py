@@ -15,7 +15,7 @@ from processes import run_python
 from samples import sample
 
 import lowprec as lp
-from lowprec.cpu.pieces import PIECE_VALUES, cut, whole
+from lowprec.cpu.reference.pieces import PIECE_VALUES, cut, whole
 
 THREADS = 8
 

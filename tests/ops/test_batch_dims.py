@@ -7,7 +7,7 @@ from checks import assert_same_fields, assert_same_values
 from samples import sample
 
 import lowprec as lp
-from lowprec.cpu import pieces
+from lowprec.cpu.reference import pieces
 
 
 def separately(x, name, batch_dims, amax=None, **options):

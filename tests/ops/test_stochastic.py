@@ -8,7 +8,7 @@ from checks import assert_same_bits, assert_same_fields, fields_of
 from samples import FORMATS, RAGGED, sample
 
 import lowprec as lp
-from lowprec.cpu.noise import philox
+from lowprec.cpu.reference.noise import philox
 
 # A format, a value that sets its scale to 1, and two neighbouring codes.
 NEIGHBOURS = [

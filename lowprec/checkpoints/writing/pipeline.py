@@ -16,7 +16,7 @@ from lowprec.checkpoints.planning.steps import Observed, Stage, Step
 from lowprec.checkpoints.weight import Value
 from lowprec.checkpoints.writing.sharding import Write
 from lowprec.core import dtypes
-from lowprec.cpu import elements
+from lowprec.cpu.reference import elements
 from lowprec.formats import Format
 
 

@@ -1,6 +1,8 @@
 """PyTorch tensors. Pointers and streams are read directly: DLPack costs more than a launch."""
 
+import ctypes
 import functools
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from lowprec.core.arguments import Symbol
 from lowprec.core.layout import HOST, Field, Shape, View, contiguous_strides, reach_of
+from lowprec.cpu.threads import Threads
 from lowprec.interop.base import Framework, WrappedArray, device_label
 from lowprec.interop.numpy import array_at
 from lowprec.interop.torch import gradients, internals, scaled
@@ -29,6 +32,7 @@ Symbol.register(torch.SymInt)
 DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SAME_SIZE_INTEGER = {1: "uint8", 2: "int16"}
+_PAUSE_SOFT = 1
 _STRIDED = torch.strided
 _SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
 _new_view = functools.partial(tuple.__new__, View)  # Half the time of View(...).
@@ -53,6 +57,17 @@ def _ordinal(device: torch.device) -> int:
 def _strides_of(inner: Shape) -> Shape:
     """Of a contiguous array with one more dimension in front."""
     return contiguous_strides((1, *inner))
+
+
+@functools.cache
+def _openmp() -> int | None:
+    """The way into PyTorch's pool of threads, if that is OpenMP's."""
+    library = internals.own_library()
+    if not all(hasattr(library, name) for name in ("GOMP_parallel", "omp_pause_resource_all")):
+        return None
+    # A child would wait for ever for the pool's threads, unless they have ended before the fork.
+    os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, _PAUSE_SOFT))
+    return ctypes.cast(library.GOMP_parallel, ctypes.c_void_p).value
 
 
 def _allocate(order: tuple[int, Sequence[tuple[Shape, Shape, torch.dtype]]]) -> list[Tensor]:
@@ -222,6 +237,9 @@ class PyTorch(Framework[Tensor]):
 
     def zeros(self, field: Field, like: Tensor) -> Tensor:
         return like.new_zeros(field.shape, dtype=DTYPES[field.dtype])
+
+    def host_threads(self) -> Threads:
+        return torch.get_num_threads(), _openmp()
 
     def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return self.product(torch.from_numpy(a), torch.from_numpy(b)).numpy()

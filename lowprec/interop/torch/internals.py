@@ -4,6 +4,7 @@ Each stands for what has no public form, or one that costs the host as much as a
 """
 
 import contextlib
+import ctypes
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,11 @@ current_stream: Any = vars(_C).get("_cuda_getCurrentRawStream")
 empty_on_current_device = _C._dynamo.guards._empty_strided_cuda  # Takes shape, strides and dtype.
 scaled_mm = torch._scaled_mm_v2
 copy_each = torch._foreach_copy_
+
+
+def own_library() -> ctypes.CDLL:
+    """It has the symbols of all that PyTorch is linked with."""
+    return ctypes.CDLL(_C.__file__)
 
 
 def signature_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:

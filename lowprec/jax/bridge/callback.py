@@ -72,7 +72,10 @@ class Host(Backend):
 
     def run(self, step: Step, context: Any, buffers: Sequence[Any]) -> None:
         operation, shape, numbers, _ = step
-        row = [*map(np.asarray, buffers), *numbers]
+        arrays = list(map(np.asarray, buffers))
+        if launcher := _host_launcher(operation, shape):
+            return launcher.run([*[each.ctypes.data for each in arrays], *numbers], cpu.own_threads)
+        row = [*arrays, *numbers]
         operands: dict[str, Any] = dict(zip(operation.operands, row, strict=True))
         if "draw" in operands:  # A shard may be handed several.
             operands["draw"] = operands["draw"][:4]
@@ -99,6 +102,11 @@ class Gpu(Backend):
 
 
 _task = functools.lru_cache(maxsize=4096)(Task)
+
+
+@functools.lru_cache(maxsize=4096)
+def _host_launcher(operation: Operation, shape: Shape) -> cpu.Launcher | None:
+    return cpu.launcher_for([_task(operation, shape)], slots_for((operation,)))
 
 
 @functools.lru_cache(maxsize=4096)

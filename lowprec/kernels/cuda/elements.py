@@ -14,12 +14,6 @@ inline u32 gather_bytes(const u32* words, int place) {
                        __byte_perm(words[2], words[3], selector), 0x5410);
 }
 
-// round(a * b) + even, as the bits of a subnormal float, in one instruction that spares the integer
-// units. A negative sum is some negative integer.
-inline int round_product(float a, float b, int even) {
-    return bits_of(fmaf(a, b * float_of(1), float_of(even)));
-}
-
 // Each kind of element has the same three functions. `noise` is in steps, and `zero` is the code of
 // 0 under the zero-point rule. `nearest` is what the nearest code is worth above that one.
 

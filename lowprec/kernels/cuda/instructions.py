@@ -15,8 +15,7 @@ enum Activation { SILU, GELU, GELU_TANH };
 enum Order { ROW_MAJOR, COLUMN_MAJOR, BLOCKED };
 """
 
-INSTRUCTIONS = r"""
-constexpr u32 ALL_LANES = 0xFFFFFFFF;
+NUMBERS = r"""
 constexpr u32 NAN_BITS = 0x7FC00000;
 constexpr float FLOAT32_MAX = 0x1.fffffep127f;
 constexpr float SMALLEST_NORMAL = 0x1p-126f;
@@ -30,6 +29,20 @@ constexpr float two_to(int power) {
 inline u32 bits_of(float value) { return __float_as_uint(value); }
 inline float float_of(u32 bits) { return __uint_as_float(bits); }
 inline bool is_finite(float value) { return fabsf(value) <= FLOAT32_MAX; }
+
+template <Dtype TYPE> constexpr float largest_of() {
+    return TYPE == FLOAT16 ? 65504.0f : TYPE == BFLOAT16 ? 0x1.fep127f : FLOAT32_MAX;
+}
+"""
+
+INSTRUCTIONS = r"""
+constexpr u32 ALL_LANES = 0xFFFFFFFF;
+
+// round(a * b) + even, as the bits of a subnormal float, in one instruction that spares the integer
+// units. A negative sum is some negative integer.
+inline int round_product(float a, float b, int even) {
+    return bits_of(fmaf(a, b * float_of(1), float_of(even)));
+}
 
 // Unlike fmaxf and fminf, these two keep a NaN.
 inline float max_or_nan(float a, float b) {
@@ -97,10 +110,6 @@ template <Dtype TYPE> inline float widen(u32 pair, int half) {
     asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half ? high : low));
     return value;
-}
-
-template <Dtype TYPE> constexpr float largest_of() {
-    return TYPE == FLOAT16 ? 65504.0f : TYPE == BFLOAT16 ? 0x1.fep127f : FLOAT32_MAX;
 }
 
 // The nearest 16-bit float.

@@ -58,7 +58,9 @@ struct Divisor {
         return {Index(quotient), Index(remainder)};
     }
 };
+"""
 
+SCALE_POSITION = r"""
 inline Unsigned scale_position(Order order, Unsigned padded_rows, Unsigned padded_columns,
                                Unsigned matrix, Unsigned row, Unsigned column) {
     Unsigned start = matrix * padded_rows * padded_columns;

@@ -1,9 +1,6 @@
-"""Noise for stochastic rounding. `cpu.noise` describes the counter."""
+"""Noise for stochastic rounding. `cpu.reference.noise` describes the counter."""
 
-NOISE = r"""
-constexpr bool STOCHASTIC = TENSOR_INDEX >= 0;
-static_assert(STOCHASTIC == (SEED >= 0 || DRAW >= 0), "noise needs a seed and a tensor's index");
-
+PHILOX = r"""
 inline uint4 philox(uint4 counter, u64 seed) {
     u32 key_low = seed, key_high = seed >> 32;
     #pragma unroll
@@ -15,6 +12,11 @@ inline uint4 philox(uint4 counter, u64 seed) {
     }
     return counter;
 }
+"""
+
+NOISE = r"""
+constexpr bool STOCHASTIC = TENSOR_INDEX >= 0;
+static_assert(STOCHASTIC == (SEED >= 0 || DRAW >= 0), "noise needs a seed and a tensor's index");
 
 struct NoiseSource {
     u64 seed, call;

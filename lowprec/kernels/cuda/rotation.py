@@ -1,4 +1,4 @@
-"""The Hadamard rotation of runs of chunks, in the order of `cpu.rotation`."""
+"""The Hadamard rotation of runs of chunks, in the order of `cpu.reference.rotation`."""
 
 ROTATION = r"""
 constexpr int RUN_LANES = HADAMARD > WIDTH ? HADAMARD / WIDTH : 1;

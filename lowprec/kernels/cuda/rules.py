@@ -1,4 +1,4 @@
-"""Scale rules. Each defines `apply_rule`, one float32 operation at a time, as `cpu.rules` does."""
+"""Scale rules. Each defines `apply_rule`, one float32 operation at a time, as the reference."""
 
 SCALE = r"""
 // A value's code is round((x - center) * multiplier) + zero, and a code is worth

@@ -1,6 +1,6 @@
-"""Choosing among a block's candidate scales, with the arithmetic of `cpu.search`."""
+"""Choosing among a block's candidate scales, with the arithmetic of `cpu.reference.search`."""
 
-SEARCH = r"""
+CANDIDATE = r"""
 constexpr int CANDIDATE_COUNT = sizeof(CANDIDATES) / sizeof(Statistics);
 
 // `core.search` says what the numbers mean.
@@ -25,7 +25,9 @@ inline Scale candidate(int number, const Statistics& statistics, const GlobalSca
         return scale;
     }
 }
+"""
 
+SEARCH = r"""
 // A chunk in the units of a search, and the weights of its errors.
 struct Sample {
     float values[WIDTH], weights[WIDTH];

@@ -4,43 +4,18 @@ import functools
 import math
 from collections.abc import Sequence
 
-from lowprec.core import dtypes, search
 from lowprec.core import operations as ops
-from lowprec.core.elements import FloatElement, IntElement, TableElement, emax_of
-from lowprec.core.layout import FIELD_NAMES, Plan, ceil_div
+from lowprec.core import search
+from lowprec.core.layout import FIELD_NAMES, ceil_div
 from lowprec.kernels.planning.geometry import Traits
 from lowprec.kernels.planning.passes import WORKLOADS, Pass, PassBuilder
-from lowprec.kernels.planning.source import Constants, Kernel, dtype_constant
+from lowprec.kernels.planning.source import Kernel
+from lowprec.kernels.planning.text import Constants, format_constants, rule_constants
 from lowprec.kernels.planning.walks import LONGEST_ROW_BLOCK, THREADS, TILE, RowWalk, TileWalk
 
 _cached = functools.lru_cache(maxsize=4096)
-_ELEMENT_KINDS = {IntElement: "INTEGER", FloatElement: "FLOAT", TableElement: "TABLE"}
 # Once a delayed scale is set, the pass that measures for it ends at once, so its grid is its cost.
 _DELAYED_ROUNDS = 16
-
-
-def format_constants(plan: Plan) -> Constants:
-    """The constants that describe a result's elements and scales to a kernel."""
-    scheme, element, grid = plan.scheme, plan.scheme.element, plan.grid
-    return {
-        "KIND": _ELEMENT_KINDS[type(element)],
-        "BITS": element.bits,
-        "MANTISSA_BITS": element.mantissa_bits,
-        "LARGEST": float(element.largest),
-        "EXPONENT_BITS": element.exponent_bits if isinstance(element, FloatElement) else 0,
-        "LARGEST_CODE": element.largest_code if isinstance(element, FloatElement) else 0,
-        "LEVELS": element.levels + element.midpoints if isinstance(element, TableElement) else (0,),
-        "HAS_OFFSET": scheme.has_offset,
-        "HAS_ZERO_POINT": scheme.has_zero_point,
-        "PER_TENSOR": scheme.is_per_tensor,
-        "HAS_GLOBAL_SCALE": scheme.has_global_scale,
-        "SCALE_DTYPE": dtype_constant(scheme.scale_storage),
-        "SCALE_BYTES": dtypes.itemsize(scheme.scale_storage),
-        "SCALE_IS_E8M0": scheme.scale_dtype == "float8_e8m0fnu",
-        "ORDER": grid.order.upper(),
-        "PADDED": not plan.is_compact,
-        "SCALE_HEIGHT": grid.height,
-    }
 
 
 def _measuring_operands(operation: ops.Operation) -> list[str]:
@@ -134,12 +109,8 @@ class CastPasses(PassBuilder):
             walk = RowWalk(THREADS, THREADS, chunks, 1, self.width, self.group, True, loops=True)
         constants = {
             **format_constants(self.plans[0]),
-            "EMAX": emax_of(scheme.element),
-            "EXPONENT_CARRY": scheme.exponent_carry,
-            "EPSILON": scheme.epsilon,
-            "POWER_OF_TWO": scheme.power_of_two,
             "SQUARE": scheme.is_square,
-            "CANDIDATES": sum(search.candidates(scheme), ()),
+            **rule_constants(scheme),
             "SUMMED_IN_PAIRS": search.SUMMED_IN_PAIRS,
             "GROUP": self.group,
             "LONG_BLOCKS": self.needs_block_statistics,

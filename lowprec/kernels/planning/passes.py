@@ -10,7 +10,8 @@ from lowprec.core.layout import FIELD_NAMES, ceil_div
 from lowprec.core.operands import field_operand
 from lowprec.core.scheme import Scheme
 from lowprec.kernels.planning.geometry import Framing, Traits
-from lowprec.kernels.planning.source import Constants, Kernel, dtype_constant
+from lowprec.kernels.planning.source import Kernel
+from lowprec.kernels.planning.text import Constants, dtype_constant
 from lowprec.kernels.planning.walks import THREADS, RowWalk, TileWalk, team_for
 
 # 16-bit values for each thread, and threads in each block, as measured on an H100 and an H200.

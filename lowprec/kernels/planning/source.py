@@ -1,27 +1,33 @@
 """A kernel's source: a few `constexpr` lines in front of fixed CUDA text."""
 
-import importlib
-import textwrap
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from lowprec.core.layout import FIELD_NAMES
 from lowprec.core.operands import OPERANDS, TYPED, Given
-from lowprec.kernels.cuda.rules import RULES
 from lowprec.kernels.planning.gpu import capability_of
+from lowprec.kernels.planning.text import (
+    RULE_PIECES,
+    Constants,
+    declarations,
+    dtype_constant,
+    labelled,
+    piece,
+)
 
-# Numbers, booleans, names from the CUDA text, tuples of floats, and namespaces of more constants.
-Constants = dict[str, Any]
-
-# Each piece of text by its name in `kernels.cuda`, which is also what a compiler error calls it.
+# Each piece of text by its name in `kernels.cuda`.
+_COMMON = (
+    "instructions.NUMBERS",
+    "instructions.INSTRUCTIONS",
+    "job.OPERANDS",
+    "job.SCALE_POSITION",
+)
 _LOADING = ("job.JOB", "chunks.CHUNKS", "rotation.ROTATION")
 _MEASURING = (*_LOADING, "statistics.STATISTICS", "fusion.FUSION")
 _PACKING = (*_MEASURING, "elements.ELEMENTS", "packing.PACKING")
 _DECODING = (*_PACKING, "rules.SCALE", "scales.SCALES")
-_CHOOSING = (*_DECODING, "rules.RULE_TOOLS", "rules.RULES", "rules.CHECKED", "search.SEARCH")
-_ENCODING = (*_CHOOSING, "noise.NOISE", "state.RULE", "quantizer.QUANTIZER")
+_CHOOSING = (*_DECODING, *RULE_PIECES, "search.CANDIDATE", "search.SEARCH")
+_ENCODING = (*_CHOOSING, "noise.PHILOX", "noise.NOISE", "state.RULE", "quantizer.QUANTIZER")
 _FACTOR = ("elements.ELEMENTS", "products.tile.FACTOR")
 _FACTORS = (*_FACTOR, *(f"second::{name}" for name in _FACTOR))
 _MULTIPLYING = ("products.tile.EXTENT", *_FACTORS, "products.tile.TILE")
@@ -67,40 +73,6 @@ _SLOTS = (
 )
 
 
-def dtype_constant(name: str | None) -> str:
-    """A value of the CUDA text's `Dtype`, which knows bool and unsigned types only by size."""
-    if name is None or name.startswith(("float", "bfloat", "int")):
-        return (name or "float32").upper()
-    return f"BITS{8 * np.dtype(name).itemsize}"
-
-
-def _literal(value: object) -> str:
-    if isinstance(value, float):
-        return f"{float(np.float32(value)).hex()}f"
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _declaration(name: str, value: object) -> str:
-    if isinstance(value, dict):
-        return _within(name, textwrap.indent(_declarations(value), "    "))
-    if isinstance(value, tuple):
-        entries = ", ".join(_literal(float(entry)) for entry in value)
-        return f"__device__ constexpr float {name}[] = {{{entries}}};\n"
-    return f"constexpr auto {name} = {_literal(value)};\n"
-
-
-def _declarations(constants: Constants) -> str:
-    return "".join(_declaration(name, value) for name, value in constants.items())
-
-
-def _within(namespace: str, text: str) -> str:
-    return f"namespace {namespace} {{\n{text}}}\n"
-
-
-def _labelled(name: str, text: str) -> str:
-    return f'#line 1 "{name}"\n' + text.removeprefix("\n")
-
-
 class Kernel(NamedTuple):
     """All that tells one compiled kernel from another, apart from the GPU."""
 
@@ -131,23 +103,13 @@ class Kernel(NamedTuple):
         }
         signed, unsigned = ("i64", "u64") if wide_indices else ("int", "u32")
         types = f"using Index = {signed};\nusing Unsigned = {unsigned};\n"
-        return cls(name, types + _declarations(from_operands | constants), rule, argument_bytes)
+        return cls(name, types + declarations(from_operands | constants), rule, argument_bytes)
 
     def source(self, architecture: str, jobs: int = 1) -> str:
         """The whole text, for an architecture such as "sm_90", and up to `jobs` jobs a launch."""
         capability = capability_of(architecture)
         has_fp4 = capability >= 100 and not architecture[-1].isdigit()
-        target = _declarations({"ARCH": capability, "JOBS": jobs, "HAS_FP4": has_fp4})
-        rest = ("instructions.INSTRUCTIONS", "job.OPERANDS", *_PIECES[self.name])
-        head = self._piece("instructions.TYPES") + _labelled("constants", target + self.constants)
-        return head + "".join(map(self._piece, rest))
-
-    def _piece(self, name: str) -> str:
-        if "::" in name:
-            namespace, name = name.split("::")
-            return _within(namespace, self._piece(name))
-        module, member = name.rsplit(".", 1)
-        text = getattr(importlib.import_module(f"lowprec.kernels.cuda.{module}"), member)
-        if text is RULES:
-            name, text = f"{name}[{self.rule}]", text[str(self.rule)]
-        return _labelled(name, text)
+        target = declarations({"ARCH": capability, "JOBS": jobs, "HAS_FP4": has_fp4})
+        rest = [piece(name, self.rule) for name in (*_COMMON, *_PIECES[self.name])]
+        head = piece("instructions.TYPES") + labelled("constants", target + self.constants)
+        return head + "".join(rest)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lowprec import kernels, registry
+from lowprec import cpu, kernels, registry
 from lowprec.arrays.placement import Placement
 from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core.layout import HOST
@@ -133,9 +133,8 @@ def native_call(problem: Problem) -> Call:
 def _both_as_stored(problem: Problem) -> Call | None:
     if not isinstance(problem.a, Placement) or not problem.is_of_results:
         return None
-    if problem.device == HOST and problem.divides_length:  # The routes below would do E times more.
-        is_taken = problem.a.header.axis == -1 and problem.dtype != "float64"
-        return stored.call_for(problem) if is_taken else None
+    if problem.device == HOST:
+        return stored.call_for(problem) if _host_takes_both(problem) else None
     if obstacle(problem):
         return None
     if _has_own_kernel(problem) and not problem.divides_length:
@@ -143,6 +142,16 @@ def _both_as_stored(problem: Problem) -> Call | None:
         if not kernels.is_quicker_packed(problem.operation(), problem.task_shape, gpu):
             return None
     return native_call(problem)
+
+
+def _host_takes_both(problem: Problem) -> bool:
+    """The NumPy backend dequantizes a whole, so it takes only what would be E times the work."""
+    a, b = problem.a, problem.b
+    assert isinstance(a, Placement) and isinstance(b, Placement)
+    if a.header.axis != -1 or b.header.axis < -2 or problem.dtype == "float64":
+        return False
+    is_rotated = a.header.scheme.hadamard or b.header.scheme.hadamard
+    return problem.divides_length or not (is_rotated or cpu.why_not_compiled())
 
 
 def _rotations_cancel(problem: Problem) -> Call | None:

@@ -10,7 +10,7 @@ from exact_products import assert_product
 from samples import FORMATS, sample
 
 import lowprec as lp
-from lowprec.cpu import products as cpu_products
+from lowprec.cpu.reference import products as cpu_products
 from lowprec.ops.products import pieces
 
 FAST_FORMATS = ["int4", "int4-asym-bf16", "int8", "fp8-row", "fp8-1x128", "mxfp8", "mxfp4", "nvfp4"]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lowprec.core.layout import ceil_div, packed_bytes
-from lowprec.cpu import elements
+from lowprec.cpu.reference import elements
 
 # Flipping the sign bit of a two's complement code adds 2^(bits−1) to it.
 _SIGN_BITS = {4: 0x88, 8: 0x80}

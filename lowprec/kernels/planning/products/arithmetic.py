@@ -8,7 +8,7 @@ import numpy as np
 
 from lowprec.core.elements import E2M1, Element, TableElement, emax_of
 from lowprec.core.operations import Multiply
-from lowprec.kernels.planning.source import Constants, dtype_constant
+from lowprec.kernels.planning.text import Constants, dtype_constant
 
 LONGEST = 1 << 29  # Positions along a line are 32-bit counts of bytes.
 MANY_TOKENS = 32  # From here on, the second set of sums that scaling them takes is dear.

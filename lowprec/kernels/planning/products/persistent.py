@@ -15,7 +15,7 @@ from lowprec.kernels.planning.passes import MAP_BYTES, Launch, Pass, TensorMap
 from lowprec.kernels.planning.products.arithmetic import LONGEST
 from lowprec.kernels.planning.products.pairings import PTX_TYPES, Pairing, pairings_of
 from lowprec.kernels.planning.products.sizes import Sizes, define, pack_product, token_stride
-from lowprec.kernels.planning.source import Constants
+from lowprec.kernels.planning.text import Constants
 
 ALIGNMENT = 16  # Tensor copies need lines that start at multiples of these bytes.
 # racecheck does not see that one lane's arrival follows its warp's barrier, so its tests set this.

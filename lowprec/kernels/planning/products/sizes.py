@@ -10,9 +10,9 @@ from lowprec.core.layout import FIELD_NAMES, Plan, Shape, ceil_div, contiguous_s
 from lowprec.core.operands import field_operand
 from lowprec.core.operations import Factor, Multiply
 from lowprec.core.tasks import Task
-from lowprec.kernels.planning.choice import format_constants
 from lowprec.kernels.planning.geometry import Axis, divisor, merged
-from lowprec.kernels.planning.source import Constants, Kernel, dtype_constant
+from lowprec.kernels.planning.source import Kernel
+from lowprec.kernels.planning.text import Constants, dtype_constant, format_constants
 
 _SIDES = "straight", "turned"  # The slots of b, and those of a quantized a.
 _SLOTS = {

@@ -6,9 +6,9 @@ import numpy as np
 
 from lowprec.core.scheme import Scheme
 from lowprec.core.search import SUMMED_IN_PAIRS, candidates
-from lowprec.cpu import elements, rules
-from lowprec.cpu.pieces import Piece, extents
-from lowprec.cpu.rules import MAX, Scale, Statistics
+from lowprec.cpu.reference import elements, rules
+from lowprec.cpu.reference.pieces import Piece, extents
+from lowprec.cpu.reference.rules import MAX, Scale, Statistics
 
 
 def _sum_in_pairs(terms: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from lowprec.core.operations import UpdateScale
 from lowprec.core.tasks import Task
-from lowprec.cpu.rules import delayed_multiplier
+from lowprec.cpu.reference.rules import delayed_multiplier
 
 _DRAWING = threading.Lock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit it from a thread that it lacks.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lowprec.core.fusion import Fusion
-from lowprec.cpu.pieces import Piece, cut, for_each, load, whole
+from lowprec.cpu.reference.pieces import Piece, cut, for_each, load, whole
 
 
 def _erf(x: np.ndarray) -> np.ndarray:

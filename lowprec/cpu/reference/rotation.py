@@ -8,7 +8,7 @@ import numpy as np
 from lowprec.core.hadamard import SIGNS_OF_SIXTEENS, SIGNS_WITHIN_16
 from lowprec.core.operations import Rotate
 from lowprec.core.tasks import Task
-from lowprec.cpu.pieces import Piece, as_matrices, cut_array, for_each, load
+from lowprec.cpu.reference.pieces import Piece, as_matrices, cut_array, for_each, load
 
 
 @functools.cache

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from lowprec.core.tasks import Task
-from lowprec.cpu.pieces import Piece, cut, extents, for_each, whole
-from lowprec.cpu.rotation import load_rotated
-from lowprec.cpu.rules import NAN, Statistics
+from lowprec.cpu.reference.pieces import Piece, cut, extents, for_each, whole
+from lowprec.cpu.reference.rotation import load_rotated
+from lowprec.cpu.reference.rules import NAN, Statistics
 
 
 def _block_max(blocks: np.ndarray) -> np.ndarray:

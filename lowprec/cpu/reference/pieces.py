@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +12,7 @@ import numpy as np
 
 from lowprec.core.layout import Shape, round_up
 from lowprec.core.scheme import Scheme
+from lowprec.cpu.threads import thread_count
 
 PIECE_VALUES = 1 << 18
 _MOST_THREADS = 4  # Each holds several megabytes of temporaries, and more would wait on the GIL.
@@ -86,8 +86,7 @@ def cut(region: Piece, unit: tuple[int, int], widest: int = PIECE_VALUES) -> Ite
 def for_each(work: Callable[[Piece], T], pieces: Iterator[Piece]) -> list[T]:
     """Map over pieces, on a few threads if there are many: NumPy's loops release the GIL."""
     todo = list(pieces)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = min(cores or 1, _MOST_THREADS, len(todo) // _PIECES_PER_THREAD)
+    threads = min(thread_count(), _MOST_THREADS, len(todo) // _PIECES_PER_THREAD)
     results: list[Any] = [None] * len(todo)
     failures: list[BaseException] = []
     turns = iter(range(len(todo)))

@@ -9,7 +9,7 @@ import numpy as np
 from lowprec.core import dtypes
 from lowprec.core.elements import E4M3, emax_of
 from lowprec.core.scheme import Scheme
-from lowprec.cpu.elements import code_values, encode
+from lowprec.cpu.reference.elements import code_values, encode
 
 MAX = np.float32(dtypes.FLOAT32_MAX)
 SMALLEST_NORMAL = np.float32(2.0**-126)

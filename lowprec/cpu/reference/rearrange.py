@@ -6,8 +6,8 @@ import numpy as np
 
 from lowprec.core.layout import ScaleGrid, Shape, ceil_div, packed_bytes
 from lowprec.core.tasks import Task
-from lowprec.cpu import elements
-from lowprec.cpu.pieces import Piece, cut, extents, row_numbers, whole
+from lowprec.cpu.reference import elements
+from lowprec.cpu.reference.pieces import Piece, cut, extents, row_numbers, whole
 
 
 def _positions(grid: ScaleGrid, matrices: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ from lowprec.core import dtypes
 from lowprec.core.layout import Plan
 from lowprec.core.scheme import Scheme
 from lowprec.core.tasks import Task
-from lowprec.cpu import elements, rotation, rules
-from lowprec.cpu.pieces import (
+from lowprec.cpu.reference import elements, rotation, rules
+from lowprec.cpu.reference.pieces import (
     PIECE_VALUES,
     Blocking,
     Piece,
@@ -22,7 +22,7 @@ from lowprec.cpu.pieces import (
     whole,
     widest_for,
 )
-from lowprec.cpu.rearrange import ScalePlaces, byte_range
+from lowprec.cpu.reference.rearrange import ScalePlaces, byte_range
 
 
 def restored_values(

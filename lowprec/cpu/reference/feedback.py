@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lowprec.core.tasks import Task
-from lowprec.cpu import elements, rules
+from lowprec.cpu.reference import elements, rules
 
 
 def round_with_feedback(task: Task, operands: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowprec.core.layout import Shape, ceil_div
-from lowprec.cpu.pieces import Piece, row_numbers
+from lowprec.cpu.reference.pieces import Piece, row_numbers
 
 _LOW = 0xFFFFFFFF
 

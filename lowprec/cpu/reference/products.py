@@ -10,8 +10,8 @@ import numpy as np
 from lowprec.core.operands import field_operand
 from lowprec.core.operations import Multiply
 from lowprec.core.tasks import Task
-from lowprec.cpu.pieces import whole
-from lowprec.cpu.restoring import Restorer
+from lowprec.cpu.reference.pieces import whole
+from lowprec.cpu.reference.restoring import Restorer
 
 # A tile of the product is SIDE × SIDE, and its panels of x and of weights take 16 MiB each.
 _SIDE, _PANEL_ROW_BYTES = 1024, 16384

@@ -11,9 +11,9 @@ from lowprec.core.layout import Plan, ScaleGrid, make_plan
 from lowprec.core.operands import field_operand
 from lowprec.core.operations import Quantize
 from lowprec.core.tasks import Task
-from lowprec.cpu import elements, fusion, rotation, rules, shifting, statistics
-from lowprec.cpu.noise import Noise
-from lowprec.cpu.pieces import (
+from lowprec.cpu.reference import elements, fusion, rotation, rules, shifting, statistics
+from lowprec.cpu.reference.noise import Noise
+from lowprec.cpu.reference.pieces import (
     PIECE_VALUES,
     Blocking,
     Piece,
@@ -24,10 +24,10 @@ from lowprec.cpu.pieces import (
     spread,
     unit_of,
 )
-from lowprec.cpu.rearrange import ScalePlaces, byte_range
-from lowprec.cpu.restoring import restored_values
-from lowprec.cpu.rules import Scale
-from lowprec.cpu.search import Search
+from lowprec.cpu.reference.rearrange import ScalePlaces, byte_range
+from lowprec.cpu.reference.restoring import restored_values
+from lowprec.cpu.reference.rules import Scale
+from lowprec.cpu.reference.search import Search
 
 _Parts = Iterable[tuple[Piece, np.ndarray]]  # All the values of some blocks, loaded.
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lowprec.core.elements import FloatElement, emax_of
 from lowprec.core.scheme import Scheme
-from lowprec.cpu.elements import nearest_codes, sticky_bits
+from lowprec.cpu.reference.elements import nearest_codes, sticky_bits
 
 _BIAS, _MANTISSA_BITS, _SIGN = 127, 7, 0x8000
 # Zeros and subnormals have no exponent to add to. Shifted this far, they still round to zero.

@@ -1,0 +1,108 @@
+"""What the GPU's text takes from CUDA and PTX, as plain C++ that a compiler can vectorize."""
+
+BUILT_INS = r"""
+#define __device__
+#define __shared__ static
+// A loop is vectorized only if all that it calls is inlined.
+#define FLAT __attribute__((flatten))
+#define EXPORT extern "C" __attribute__((visibility("default")))
+// No turn of the loop depends on another.
+#if defined(__clang__)
+#define SIMD _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define SIMD _Pragma("GCC ivdep")
+#endif
+
+using Unsigned = u64;
+constexpr int ARCH = 0, THREADS = 1;
+constexpr struct { int x; } threadIdx = {0};
+struct uint4 { u32 x, y, z, w; };
+inline void __syncthreads() {}
+
+// At any alignment.
+template <typename T> inline T read(const void* address) {
+    T value;
+    __builtin_memcpy(&value, address, sizeof value);
+    return value;
+}
+template <typename T> inline void write(void* address, T value) {
+    __builtin_memcpy(address, &value, sizeof value);
+}
+
+inline u32 __float_as_uint(float value) { return read<u32>(&value); }
+inline float __uint_as_float(u32 bits) { return read<float>(&bits); }
+template <typename T> constexpr T min(T a, T b) { return a < b ? a : b; }
+template <typename T> constexpr T max(T a, T b) { return a > b ? a : b; }
+constexpr i64 ceil_div(i64 count, i64 step) { return (count + step - 1) / step; }
+constexpr i64 round_up(i64 count, i64 step) { return ceil_div(count, step) * step; }
+
+#define fabsf __builtin_fabsf
+#define rintf __builtin_rintf
+#define fminf min<float>  // These two drop a NaN in the first place, where the text has any.
+#define fmaxf max<float>
+#define fmaf multiply_add
+
+// The text fuses only exact products, since NumPy must get the same by two steps.
+inline float multiply_add(float a, float b, float c) { return a * b + c; }
+// Multiplying a subnormal would take some processors a hundred cycles.
+inline float multiply_add(bool a, float b, float c) { return c + (a ? b : 0); }
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+    auto byte = [&](int place) {
+        u32 from = selector >> 4 * place & 7;
+        return ((from < 4 ? low : high) >> from % 4 * 8 & 0xFF) << 8 * place;
+    };
+    return byte(0) | byte(1) | byte(2) | byte(3);
+}
+"""
+
+INSTRUCTIONS = r"""
+inline float saturate(float value, float largest) {  // It keeps a NaN.
+    return min(largest, max(-largest, value));
+}
+
+// round(a * b) + even. A negative sum is some negative integer.
+inline int round_product(float a, float b, int even) {
+    constexpr float ROUNDER = 0x1.8p23f;
+    return bits_of(max(a * b, -1024.0f) + (ROUNDER + even)) - bits_of(ROUNDER);
+}
+
+inline u32 clamp_to_bytes(const int* numbers) {
+    auto byte = [&](int place) { return u32(min(max(numbers[place], 0), 255)) << 8 * place; };
+    return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
+// The low (0) or high (1) half of a pair of 16-bit floats.
+template <Dtype TYPE> inline float widen(u32 pair, int half) {
+    u32 bits = pair >> 16 * half & 0xFFFF;
+    if (TYPE == BFLOAT16) return float_of(bits << 16);
+    constexpr int REBIAS = 112 << 23;
+    int moved = (bits & 0x7FFF) << 13;
+    int normal = moved + (moved >= 31 << 23 ? 2 * REBIAS : REBIAS);
+    int subnormal = bits_of(float_of(moved + REBIAS + (1 << 23)) - 0x1p-14f);
+    return float_of((moved < 1 << 23 ? subnormal : normal) | bits >> 15 << 31);
+}
+
+// The nearest 16-bit float.
+template <Dtype TYPE> inline u32 round_to(float value) {
+    u32 bits = bits_of(value);
+    if (TYPE == BFLOAT16)
+        return value != value ? NAN_BITS >> 16 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    // A sum with `rounder` has one step of the binade as its last place.
+    float magnitude = min(fabsf(value), 0x1p16f);
+    u32 binade = max(bits_of(magnitude) >> 23, 113u), rounder = (binade + 13) << 23;
+    u32 code = bits_of(magnitude + float_of(rounder)) - rounder + ((binade - 113) << 10);
+    return value != value ? 0x7E00 : code | bits >> 31 << 15;
+}
+
+template <Dtype TYPE> inline u32 narrow(float value) {
+    return round_to<TYPE>(saturate(value, largest_of<TYPE>()));
+}
+
+// The rest are named only where a GPU has them.
+constexpr bool converts_natively(int, int, int) { return false; }
+template <int E, int M> u32 convert_four(const float*);
+template <Dtype TYPE> u32 fma_pairs(u32, u32, u32);
+u32 smaller_pairs(u32, u32), signs_of_pairs(u32, u32);
+u32 magnitudes_of_pair(u32), e4m3_to_float16s(u16);
+"""

@@ -1,0 +1,120 @@
+"""What the libraries hand each other. The structs that Python fills follow it, from `plans`."""
+
+INTERFACE = r"""
+// Some rows and columns. A row's number counts through all the dimensions in front of the last.
+struct Piece {
+    i64 row, height, column, width;
+};
+
+// The offset of each index of some dimensions, the last of which comes first here.
+struct Dims {
+    i64 count;
+    struct { i64 size, step; } each[MOST_DIMS];
+
+    i64 offset_of(i64 index) const {
+        i64 offset = 0;
+        for (i64 i = 0; i < count - 1; index /= each[i++].size)
+            offset += index % each[i].size * each[i].step;
+        return offset + index * each[count - 1].step;
+    }
+};
+
+// A span is as much of a block as lies in one row of a piece. These are the scales of all of them,
+// with the members of a Scale apart so that loops over spans vectorize.
+struct Spans {
+    static constexpr int ROOM = MOST_SPANS + 16;  // Or all members would share a set of the cache.
+    i64 count, length;
+    float top[2][ROOM], multiplier[ROOM], step[ROOM], offset[ROOM], center[ROOM], zero[ROOM];
+    u32 stored[ROOM], is_broken[ROOM], choice[ROOM];
+};
+
+// What holds for a whole tensor.
+struct Tensor {
+    enum { BY_RULE, GIVEN, DELAYED, FIRST_DELAYED } source;
+    float amax, measured, multiplier, headroom;
+};
+
+// The rows of weights that one call multiplies by a few tokens, over `length` values.
+struct Band {
+    const u8* codes;
+    i64 row_bytes, rows, length;
+    i64 ahead;           // From some codes to those that are worth fetching as they are read.
+    const float* steps;  // For each span of each row.
+    const u8* tokens;
+    i64 token_bytes, token_count;
+    float* sums;
+    i64 sums_pitch;
+};
+
+// A loop over values may run on to a multiple of SLACK, so buffers have that much to spare.
+constexpr i64 SLACK = 128;
+
+// The functions of a format. Codes are one in each byte, in rows `pitch` apart.
+using Choose = float (*)(Spans&, const Tensor&);  // It returns any global scale.
+using Encode = void (*)(const float* values, const float* zeros, const float* noise, u8*, i64 count);
+using Decode = void (*)(const u8* codes, float* values, i64 count);
+using Pack = void (*)(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 width);
+using Unpack = void (*)(u8* codes, i64 pitch, const u8* data, i64 row_bytes, i64 height, i64 width);
+using DecodeScales = void (*)(const u32* stored, float global_scale, float* steps, i64 count);
+using Propose = void (*)(Spans&, const Tensor&);
+using Square = void (*)(const Spans&, const float* values, float* squared_errors);
+using Arrange = void (*)(const void* values, const float* steps, u8* token, i64 length);
+using Dot = void (*)(const Band&);
+
+// One of a step's items, in `memory` of its own. With no memory, it returns how much that takes.
+struct Operands;
+using Work = i64 (*)(const void* plan, const Operands&, i64 item, u8* memory);
+// GOMP_parallel.
+using OpenMP = void (*)(void (*)(void*), void*, unsigned threads, unsigned flags);
+"""
+
+KERNEL = r"""
+// The arrays of one result.
+struct Fields {
+    u8 *data, *scale, *offset, *global_scale;
+
+    static Fields first(const Operands& o) { return {o.data, o.scale, o.offset, o.global_scale}; }
+    static Fields second(const Operands& o) {
+        return {o.second_data, o.second_scale, o.second_offset, o.second_global_scale};
+    }
+};
+
+inline double scalar(const u8* array, i64 dtype, i64 at = 0) {
+    switch (dtype) {
+        case FLOAT16: return widen<FLOAT16>(read<u16>(array + 2 * at), 0);
+        case BFLOAT16: return widen<BFLOAT16>(read<u16>(array + 2 * at), 0);
+        case FLOAT32: return read<float>(array + 4 * at);
+        case FLOAT64: return read<double>(array + 8 * at);
+        case INT8: return read<signed char>(array + at);
+        case INT16: return read<short>(array + 2 * at);
+        case INT32: return read<int>(array + 4 * at);
+        case INT64: return read<i64>(array + 8 * at);
+        case BITS8: return array[at];
+        case BITS16: return read<u16>(array + 2 * at);
+        case BITS32: return read<u32>(array + 4 * at);
+        default: return read<u64>(array + 8 * at);
+    }
+}
+
+// Hands out a thread's memory, in whole cache lines.
+struct Arena {
+    u8* memory;
+    i64 used = 0;
+
+    template <typename T> T* take(i64 count) {
+        u64 address = (u64)memory + used;
+        used += round_up(count * sizeof(T), 64);
+        return (T*)address;
+    }
+    template <typename T> T* buffer(i64 count) { return take<T>(count ? count + SLACK : 0); }
+};
+
+// A kernel is a struct that begins with its plan, its operands and an Arena, from which its other
+// members take their memory.
+#define KERNEL(name, Kernel, Plan, method)                                            \
+    EXPORT i64 name(const void* plan, const Operands& operands, i64 item, u8* memory) { \
+        Kernel kernel = {*(const Plan*)plan, operands, {memory}};                     \
+        if (memory) kernel.method(item);                                              \
+        return kernel.arena.used;                                                     \
+    }
+"""

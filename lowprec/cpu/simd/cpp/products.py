@@ -1,0 +1,274 @@
+"""Products. An item is some tokens by some columns, which one thread sums over the whole length."""
+
+TILES = r"""
+// A tile's sums stay in registers: ROWS of single values, each by up to WIDE lanes.
+constexpr int ROWS = 6, WIDE = REGISTERS / 8 * LANES;
+
+struct Tile {
+    const float* singles;  // Rows `pitch` apart.
+    i64 pitch;
+    const float* wide;  // A line for each term, `wide_pitch` apart.
+    i64 wide_pitch, terms;
+    float* sums;
+    i64 sums_pitch;
+};
+
+template <int HEIGHT, int VECTORS> APART void multiply_tile(const Tile& tile) {
+    using V = Vector<float>;
+    V sums[HEIGHT][VECTORS] = {};
+    const float *singles = tile.singles, *wide = tile.wide;
+    i64 pitch = tile.pitch, wide_pitch = tile.wide_pitch;
+    _Pragma("GCC unroll 4") for (i64 left = tile.terms; left > 0; left--) {
+        unrolled<HEIGHT * VECTORS>([&](auto i) {
+            constexpr int ROW = i / VECTORS, VECTOR = i % VECTORS;
+            sums[ROW][VECTOR] += ((const V*)wide)[VECTOR] * singles[ROW * pitch];
+        });
+        singles += 1, wide += wide_pitch;
+    }
+    float* target = tile.sums;
+    i64 sums_pitch = tile.sums_pitch;
+    unrolled<HEIGHT * VECTORS>([&](auto i) {
+        constexpr int ROW = i / VECTORS, VECTOR = i % VECTORS;
+        ((V*)(target + ROW * sums_pitch))[VECTOR] += sums[ROW][VECTOR];
+    });
+}
+
+// Any count of rows, by up to WIDE lanes.
+FLAT void multiply_tiles(Tile tile, i64 rows, i64 lanes) {
+    for (; rows > 0; rows -= ROWS) {
+        i64 height = min<i64>(rows, ROWS), vectors = ceil_div(min<i64>(lanes, WIDE), LANES);
+        unrolled<ROWS * (WIDE / LANES)>([&](auto i) {
+            constexpr int HEIGHT = i % ROWS + 1, VECTORS = i / ROWS + 1;
+            if (height == HEIGHT && vectors == VECTORS) multiply_tile<HEIGHT, VECTORS>(tile);
+        });
+        tile.singles += ROWS * tile.pitch, tile.sums += ROWS * tile.sums_pitch;
+    }
+}
+"""
+
+SHARES = r"""
+// Some tokens by one matrix of b, over the terms from `start` to `stop`.
+struct Share {
+    i64 a_row, tokens, product_row, matrix, start, stop;
+    i64 bias_row;  // Negative for none.
+};
+
+// An end before an earlier one counts as that one.
+inline i64 next_end(const Multiplying& plan, const u8* offsets, i64 expert, i64 start, i64 last) {
+    return max<double>(min<double>(scalar(offsets, plan.offsets_dtype, expert), last), start);
+}
+
+// Rows past the last end are those of one more expert, with no terms.
+inline Share share_of_rows(const Multiplying& plan, const u8* offsets, i64 number) {
+    for (i64 expert = 0, start = 0, end; expert <= plan.experts; expert++, start = end) {
+        bool is_real = expert < plan.experts;
+        end = is_real ? next_end(plan, offsets, expert, start, plan.tokens) : plan.tokens;
+        i64 first = start + number * plan.tokens_each, tokens = min(end - first, plan.tokens_each);
+        if (first < end && !is_real) return {first, tokens, first, 0, 0, 0, -1};
+        if (first < end)
+            return {first, tokens, first, expert, 0, plan.length, expert * plan.is_bias_stacked};
+        if (end > start) number -= ceil_div(end - start, plan.tokens_each);
+    }
+    return {};
+}
+
+inline Share share_of(const Multiplying& plan, const u8* offsets, i64 number) {
+    if (plan.divides_rows) return share_of_rows(plan, offsets, number);
+    i64 each = ceil_div(plan.tokens, plan.tokens_each), batch = number / each;
+    i64 first = number % each * plan.tokens_each;
+    Share share = {plan.a_rows.offset_of(batch) + first, min(plan.tokens - first, plan.tokens_each),
+                   batch * plan.tokens + first, plan.b_matrices.offset_of(batch), 0, plan.length};
+    if (!plan.divides_length) return share;
+    share.stop = 0;
+    for (i64 expert = 0; expert <= batch; expert++) {
+        share.start = share.stop;
+        share.stop = next_end(plan, offsets, expert, share.start, plan.length);
+    }
+    return share;
+}
+"""
+
+MULTIPLY = r"""
+struct Multiplier {
+    const Multiplying& plan;
+    const Operands& operands;
+    Arena arena;
+    i64 most_tokens = round_up(plan.tokens_each, WIDE), sums_pitch = round_up(plan.columns_each, WIDE);
+    float* sums = arena.buffer<float>((most_tokens + LANES) * (sums_pitch + LANES));
+    Reader a = {plan.a, Fields::second(operands), plan.a.span, plan.a_values * plan.is_of_results, arena};
+    Reader b = {plan.b, Fields::first(operands), plan.b.span, plan.b_values, arena};
+    float* loaded = arena.buffer<float>(plan.a_values);
+    float* arranged = arena.buffer<float>(plan.arranged_values);
+    float* span_sums = arena.buffer<float>(plan.b.has_offset * plan.arranged_values / b.span);
+    float* panel = arena.buffer<float>(plan.panel_values);
+    float* lines = arena.buffer<float>(9 * sums_pitch);
+    Share share = {};
+    i64 column = 0, columns = 0;
+
+    // Calls `body` with each chunk's first term, its count of them, and that rounded up.
+    template <typename F> void for_chunks(i64 size, F body) {
+        if (share.start == share.stop) return;
+        for (i64 first = share.start / size * size; first < share.stop; first += size) {
+            i64 width = min(size, plan.length - first);
+            body(first, width, round_up(width, 128));
+        }
+    }
+
+    void load_tokens(i64 token, i64 count, i64 first, i64 width, i64 pitch) {
+        Piece piece = {share.a_row + token, count, first, width};
+        if (plan.is_of_results) a.restore(piece, loaded, pitch);
+        else load(plan.x, operands.x, piece, loaded, pitch);
+    }
+
+    // For `dot`. An offset is multiplied by its span's sum, and not by each value.
+    void arrange_token(i64 token, i64 first, i64 width, i64 pitch, u8* target) {
+        if (plan.is_in_integers) {
+            Piece piece = {share.a_row + token, 1, first, width};
+            a.read_codes(piece, pitch), a.read_steps(piece, pitch);
+            for (i64 i = 0; i < pitch / a.span; i++) a.steps[i] *= 1.0f / plan.a_denominator;
+            return plan.arrange(a.codes, a.steps, target, pitch);
+        }
+        load_tokens(token, 1, first, width, pitch);
+        __builtin_memset(loaded + width, 0, 4 * (pitch - width));
+        plan.arrange(loaded, nullptr, target, pitch);
+        for (i64 start = 0; plan.b.has_offset && start < pitch; start += b.span) {
+            Floats8 sum = {};
+            for (i64 i = 0; i < b.span; i += 8) sum += *(Floats8*)(loaded + start + i);
+            span_sums[(token * pitch + start) / b.span] = sum_of_lanes(sum);
+        }
+    }
+
+    // A row that is short of its pitch meets zeros, so it may run on into the next unless that could
+    // hold a NaN, or there is none.
+    void find_codes(Piece piece, i64 pitch, Band& band) {
+        const Layout& layout = plan.b;
+        i64 bytes = pitch / 8 * layout.bits;
+        band.codes = b.data_of(piece), band.row_bytes = layout.row_bytes;
+        band.ahead = ceil_div(plan.bytes_ahead, bytes) * layout.row_bytes;
+        i64 end = band.codes - b.fields.data + (piece.height - 1) * layout.row_bytes + bytes;
+        bool is_readable = piece.width == pitch || (plan.are_codes_finite && end <= plan.b_bytes);
+        if (layout.bits % 4 == 0 && is_readable) return;
+        if (layout.bits != 4) b.read_codes(piece, pitch);
+        for (i64 row = 0; layout.bits == 4 && row < piece.height; row++)
+            __builtin_memcpy(b.codes + row * pitch, band.codes + row * layout.row_bytes,
+                             ceil_div(piece.width, 2));
+        band.codes = b.codes, band.row_bytes = pitch, band.ahead = 0;
+    }
+
+    void add_offsets(const Band& band) {
+        i64 spans = band.length / b.span;
+        for (i64 token = 0; token < share.tokens; token++) {
+            for (i64 row = 0; row < band.rows; row++) {
+                const float *own = span_sums + token * spans, *offsets = b.offsets + row * spans;
+                Floats8 eights = {};
+                i64 i = 0;
+                for (; i + 8 <= spans; i += 8) eights += read<Floats8>(own + i) * read<Floats8>(offsets + i);
+                float sum = sum_of_lanes(eights);
+                for (; i < spans; i++) sum += own[i] * offsets[i];
+                band.sums[token * sums_pitch + row] += sum;
+            }
+        }
+    }
+
+    void by_dots() {
+        i64 size = plan.dotted_values / min<i64>(share.tokens, 4) / 128 * 128;
+        for_chunks(size, [&](i64 first, i64 width, i64 pitch) {
+            Band band = {};
+            band.length = pitch, band.steps = b.steps, band.sums_pitch = sums_pitch;
+            band.tokens = (u8*)arranged, band.token_count = share.tokens;
+            band.token_bytes = pitch * plan.arranged_bytes + 64;
+            for (i64 token = 0; token < share.tokens; token++)
+                arrange_token(token, first, width, pitch, (u8*)arranged + token * band.token_bytes);
+            for (i64 row = 0; row < columns; row += band.rows) {
+                band.rows = min(plan.dotted_weights / pitch, columns - row), band.sums = sums + row;
+                Piece piece = {share.matrix * plan.columns + column + row, band.rows, first, width};
+                find_codes(piece, pitch, band);
+                b.read_steps(piece, pitch);
+                plan.dot(band);
+                if (plan.b.has_offset) add_offsets(band);
+            }
+        });
+    }
+
+    // For blocks along the length. Tokens lie in the lanes, so the sums are transposed.
+    void by_rows(i64 turned_pitch) {
+        for_chunks(plan.chunk, [&](i64 first, i64 width, i64 pitch) {
+            for (i64 token = 0; token < round_up(share.tokens, LANES); token += 8) {
+                i64 count = max<i64>(min<i64>(share.tokens - token, 8), 0);
+                if (count) load_tokens(token, count, first, width, pitch);
+                __builtin_memset(loaded + count * pitch, 0, 4 * (8 - count) * pitch);
+                float* strip = arranged + token / WIDE * WIDE * pitch + token % WIDE;
+                for (i64 i = 0; i < width; i += 8) transpose(loaded + i, pitch, strip + i * WIDE, WIDE, 8);
+            }
+            i64 skipped = max<i64>(share.start - first, 0);
+            i64 terms = min(share.stop - first, width) - skipped;
+            for (i64 row = 0; row < columns; row += plan.panel_rows) {
+                i64 rows = min(plan.panel_rows, columns - row);
+                Piece piece = {share.matrix * plan.columns + column + row, rows, first, width};
+                b.restore(piece, panel, pitch);
+                piece.row += rows, b.prefetch(piece);
+                for (i64 token = 0; token < share.tokens; token += WIDE) {
+                    Tile tile = {panel + skipped, pitch, arranged + token * pitch + skipped * WIDE,
+                                 WIDE, terms, sums + row * turned_pitch + token, turned_pitch};
+                    multiply_tiles(tile, rows, share.tokens - token);
+                }
+            }
+        });
+    }
+
+    // For blocks across the length. Columns lie in the lanes.
+    void by_columns() {
+        i64 panel_pitch = round_up(columns, 128);
+        for_chunks(plan.chunk, [&](i64 first, i64 width, i64 pitch) {
+            load_tokens(0, share.tokens, first, width, pitch);
+            i64 stop = min(share.stop, first + width);
+            i64 each = share.tokens > ROWS ? plan.chunk : plan.panel_rows;
+            for (i64 start = max(share.start, first); start < stop; start += each) {
+                i64 terms = min(each, stop - start);
+                Piece piece = {share.matrix * plan.length + start, terms, column, columns};
+                b.restore(piece, panel, panel_pitch);
+                for (i64 lane = 0; lane < columns; lane += WIDE) {
+                    Tile tile = {loaded + start - first, pitch, panel + lane, panel_pitch, terms,
+                                 sums + lane, sums_pitch};
+                    if (share.tokens > ROWS) {  // Side by side, its lines stay in the cache.
+                        for (i64 i = 0; i < terms; i++)
+                            __builtin_memcpy(arranged + i * WIDE, tile.wide + i * panel_pitch, 4 * WIDE);
+                        tile.wide = arranged, tile.wide_pitch = WIDE;
+                    }
+                    multiply_tiles(tile, share.tokens, columns - lane);
+                }
+            }
+        });
+    }
+
+    void write_products(i64 turned_pitch) {
+        float* bias = operands.bias && share.bias_row >= 0 ? lines + 8 * sums_pitch : nullptr;
+        if (bias) load(plan.bias, operands.bias, {share.bias_row, 1, column, columns}, bias, sums_pitch);
+        for (i64 token = 0; token < share.tokens; token += 8) {
+            i64 count = min<i64>(share.tokens - token, 8);
+            float* own = turned_pitch ? lines : sums + token * sums_pitch;
+            for (i64 i = 0; turned_pitch && i < columns; i += 8)
+                transpose(sums + i * turned_pitch + token, turned_pitch, own + i, sums_pitch, 8);
+            for (i64 row = 0; bias && row < count; row++)
+                SIMD for (i64 i = 0; i < columns; i++) own[row * sums_pitch + i] += bias[i];
+            Piece piece = {share.product_row + token, count, column, columns};
+            store(plan.product, operands.product, piece, own, sums_pitch, false);
+        }
+    }
+
+    void run(i64 item) {
+        i64 across = ceil_div(plan.columns, plan.columns_each);
+        share = share_of(plan, operands.offsets, item / across);
+        if (!share.tokens) return;
+        column = item % across * plan.columns_each;
+        columns = min(plan.columns_each, plan.columns - column);
+        bool is_dotted = share.tokens <= plan.most_dotted;
+        i64 turned_pitch = is_dotted || plan.is_across ? 0 : round_up(share.tokens, LANES * 2);
+        i64 count = turned_pitch ? round_up(columns, 8) * turned_pitch : share.tokens * sums_pitch;
+        __builtin_memset(sums, 0, 4 * count);
+        is_dotted ? by_dots() : plan.is_across ? by_columns() : by_rows(turned_pitch);
+        write_products(turned_pitch);
+    }
+};
+KERNEL(multiply, Multiplier, Multiplying, run)
+"""

@@ -1,0 +1,164 @@
+"""Reading a result's scales and values, for dequantizing and for products alike."""
+
+RESTORING = r"""
+// Calls `body` with the index of each of `count` scales in a row, from the block `first` on.
+template <typename F>
+inline void for_scales(const Grid& grid, i64 matrix, i64 row, i64 first, i64 count, F body) {
+    auto position = [&](i64 column) {
+        return scale_position(Order(grid.order), grid.padded_rows, grid.padded_columns, matrix,
+                              row / grid.height, column);
+    };
+    i64 start = position(first);
+    if (grid.order == ROW_MAJOR) {
+        SIMD for (i64 i = 0; i < count; i++) body(i, start + i);
+    } else {
+        for (i64 i = 0; i < count; i++) body(i, position(first + i));
+    }
+}
+
+// Moves the bits of the scales of a piece's blocks, of which each row has `count`.
+template <bool WRITES>
+APART void move_scales(const Layout& layout, const Grid& grid, u8* array, i64 bytes, Piece piece,
+                       i64 count, u32* bits) {
+    i64 matrix = piece.row / layout.rows, top = piece.row % layout.rows;
+    i64 first = piece.column / layout.group;
+    if (grid.order == ROW_MAJOR && grid.height == 1 && count == grid.padded_columns)
+        count *= piece.height, piece.height = 1;
+    auto as = [=](auto type) {
+        using T = decltype(type);
+        for (i64 row = 0; row < piece.height; row++) {
+            u32* own = bits + row * count;
+            for_scales(grid, matrix, top + row, first, count, [=](i64 i, i64 at) {
+                if (WRITES) write<T>(array + at * sizeof(T), own[i]);
+                else own[i] = read<T>(array + at * sizeof(T));
+            });
+        }
+    };
+    bytes == 4 ? as(u32()) : bytes == 2 ? as(u16()) : as(u8());
+}
+
+// Each value becomes `value * step + offset`, span by span.
+template <bool HAS_OFFSET>
+inline void apply_steps(float* values, i64 spans, i64 length, const float* steps,
+                        const float* offsets) {
+    for (i64 span = 0; span < spans; span++) {
+        float step = steps[span], offset = HAS_OFFSET ? offsets[span] : 0;
+        for (i64 i = 0; i < length; i += 8, values += 8) {
+            Floats8 scaled = *(Floats8*)values * step;
+            *(Floats8*)values = HAS_OFFSET ? scaled + offset : scaled;
+        }
+    }
+}
+
+void restore_codes(const Layout& layout, const u8* codes, Piece piece, i64 pitch, i64 span,
+                   const float* steps, const float* offsets, float* values) {
+    i64 count = piece.height * pitch;
+    layout.decode(codes, values, count);
+    auto apply = layout.has_offset ? apply_steps<true> : apply_steps<false>;
+    apply(values, count / span, span, steps, offsets);
+    if (layout.hadamard) rotate(values, pitch, piece, layout.hadamard, true);
+}
+
+// Reads pieces of one matrix that start at a multiple of 128. Their spans all have one length,
+// which divides both that and the blocks.
+struct Reader {
+    const Layout& layout;
+    Fields fields;
+    i64 span;
+    u8* codes;
+    u32* bits;
+    float *steps, *offsets;
+
+    Reader(const Layout& layout, Fields fields, i64 span, i64 most_values, Arena& arena)
+        : layout(layout), fields(fields), span(span), codes(arena.buffer<u8>(most_values)),
+          bits(arena.buffer<u32>(most_values / span)), steps(arena.buffer<float>(most_values / span)),
+          offsets(arena.buffer<float>(most_values / span * layout.has_offset)) {}
+
+    const u8* data_of(Piece piece) const {
+        return fields.data + piece.row * layout.row_bytes + piece.column / 8 * layout.bits;
+    }
+
+    void read_codes(Piece piece, i64 pitch) {
+        layout.unpack(codes, pitch, data_of(piece), layout.row_bytes, piece.height, piece.width);
+    }
+
+    void prefetch(Piece piece) const {
+        for (i64 row = 0; row < piece.height; row++)
+            for (i64 byte = 0; byte < piece.width / 8 * layout.bits; byte += 64)
+                __builtin_prefetch(data_of(piece) + row * layout.row_bytes + byte);
+    }
+
+    // Spans past the piece's end take its last block's.
+    void read_spans(u8* array, i64 bytes, Piece piece, i64 pitch, u32* target) {
+        i64 group = layout.group, within = piece.column % group, spans = pitch / span;
+        i64 blocks = ceil_div(within + piece.width, group);
+        move_scales<false>(layout, layout.grid, array, bytes, piece, blocks, target);
+        if (blocks == spans) return;
+        for (i64 row = piece.height - 1; row >= 0; row--) {  // Backwards, since it is in place.
+            for (i64 block = blocks - 1, end = spans; block >= 0; block--) {
+                u32 own = target[row * blocks + block];
+                for (i64 start = max<i64>(block * group - within, 0); end * span > start;)
+                    target[row * spans + --end] = own;
+            }
+        }
+    }
+
+    void read_steps(Piece piece, i64 pitch) {
+        i64 spans = pitch / span, each = layout.rows_per_tensor;
+        if (!layout.is_per_tensor) read_spans(fields.scale, layout.scale_bytes, piece, pitch, bits);
+        if (layout.has_offset) read_spans(fields.offset, 4, piece, pitch, (u32*)offsets);
+        u8* wide = layout.is_per_tensor ? fields.scale : fields.global_scale;
+        for (i64 done = 0, rows; done < piece.height; done += rows) {
+            i64 row = piece.row + done, first = done * spans;
+            rows = min(piece.height - done, each - row % each);
+            float own = wide ? read<float>(wide + row / each * 4) : 1;
+            if (!layout.is_per_tensor) layout.decode_scales(bits + first, own, steps + first, rows * spans);
+            else for (i64 i = 0; i < rows * spans; i++) steps[first + i] = own;
+        }
+    }
+
+    // `pitch` is a multiple of the span.
+    void restore(Piece piece, float* values, i64 pitch) {
+        read_codes(piece, pitch);
+        read_steps(piece, pitch);
+        restore_codes(layout, codes, piece, pitch, span, steps, offsets, values);
+    }
+};
+"""
+
+DEQUANTIZE = r"""
+struct Dequantizer {
+    const Dequantizing& plan;
+    const Operands& operands;
+    Arena arena;
+    i64 most_values = (plan.cut.height + 8) * plan.cut.width;
+    Reader reader = {plan.layout, Fields::first(operands), plan.layout.span, most_values, arena};
+    float* values = arena.buffer<float>(most_values);
+
+    void run(i64 item) {
+        for_pieces(plan.cut, item, [&](Piece piece) {
+            i64 pitch = round_up(piece.width, reader.span);
+            reader.restore(piece, values, pitch);
+            store(plan.restored, operands.restored, piece, values, pitch, true);
+        });
+    }
+};
+KERNEL(dequantize, Dequantizer, Dequantizing, run)
+
+struct Rotator {
+    const Rotating& plan;
+    const Operands& operands;
+    Arena arena;
+    float* values = arena.buffer<float>((plan.cut.height + 8) * plan.cut.width);
+
+    void run(i64 item) {
+        for_pieces(plan.cut, item, [&](Piece piece) {
+            i64 pitch = round_up(piece.width, 8);
+            load_rotated(plan.x, operands.x, piece, plan.run * plan.rounds, values, pitch);
+            if (!plan.rounds) rotate(values, pitch, piece, plan.run, plan.is_inverse);
+            store(plan.restored, operands.restored, piece, values, pitch, false);
+        });
+    }
+};
+KERNEL(rotate_array, Rotator, Rotating, run)
+"""

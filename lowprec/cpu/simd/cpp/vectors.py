@@ -1,0 +1,190 @@
+"""Vectors, and the few operations on them that each processor spells in its own way."""
+
+VECTORS = r"""
+#if defined(__AVX512VNNI__)
+constexpr int VECTOR_BYTES = 64, REGISTERS = 32;
+#elif defined(__AVX2__)
+constexpr int VECTOR_BYTES = 32, REGISTERS = 16;
+#elif defined(__aarch64__)
+constexpr int VECTOR_BYTES = 16, REGISTERS = 32;
+#else
+constexpr int VECTOR_BYTES = 16, REGISTERS = 16;
+#endif
+constexpr int LANES = VECTOR_BYTES / 4;
+
+template <typename T, int COUNT> struct VectorOf {
+    typedef T Type __attribute__((vector_size(COUNT * sizeof(T))));
+};
+template <typename T, int COUNT = VECTOR_BYTES / sizeof(T)>
+using Vector = typename VectorOf<T, COUNT>::Type;
+using Floats8 = Vector<float, 8>;  // Every block is a multiple of 8 values.
+using Ints8 = Vector<int, 8>;
+
+template <int N> struct Constant {
+    constexpr operator int() const { return N; }
+};
+template <int... I> struct Indices {};
+template <int N, int... I> struct UpTo : UpTo<N - 1, N - 1, I...> {};
+template <int... I> struct UpTo<0, I...> : Indices<I...> {};
+
+// Calls `body` with each Constant below N.
+template <typename F, int... I> inline void unrolled(F body, Indices<I...>) {
+    (body(Constant<I>()), ...);
+}
+template <int N, typename F> inline void unrolled(F body) { unrolled(body, UpTo<N>()); }
+
+// Lane l takes lane `source(l)` of a and b, end to end.
+template <typename V, typename F, int... I> inline V shuffled(V a, V b, F source, Indices<I...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, source(I)...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){source(I)...});
+#endif
+}
+template <typename V, typename F> inline V shuffled(V a, V b, F source) {
+    return shuffled(a, b, source, UpTo<sizeof a / sizeof a[0]>());
+}
+
+template <typename V> inline auto sum_of_lanes(V lanes) {
+    constexpr int COUNT = sizeof lanes / sizeof lanes[0];
+    unrolled<__builtin_ctz(COUNT)>([&](auto power) {
+        constexpr int DISTANCE = COUNT / 2 >> power;
+        lanes += shuffled(lanes, lanes, [](int lane) { return lane ^ DISTANCE; });
+    });
+    return lanes[0];
+}
+
+// Of an 8 × 8 block. `count` of its columns are written, each as a row.
+FLAT inline void transpose(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 count) {
+    Floats8 rows[8];
+    unrolled<8>([&](auto i) { rows[i] = read<Floats8>(from + i * from_pitch); });
+    unrolled<3 * 8>([&](auto step) {
+        constexpr int D = 1 << step / 8, I = step % 8;
+        if constexpr (!(I & D)) {
+            Floats8 a = rows[I], b = rows[I + D];
+            rows[I] = shuffled(a, b, [](int lane) { return lane & D ? 8 + lane - D : lane; });
+            rows[I + D] = shuffled(a, b, [](int lane) { return lane & D ? 8 + lane : lane + D; });
+        }
+    });
+    unrolled<8>([&](auto i) {
+        if (i < count) write(to + i * to_pitch, rows[i]);
+    });
+}
+"""
+
+BYTES = r"""
+using Bytes = Vector<u8>;
+using Shorts = Vector<short>;
+using Ints = Vector<int>;
+
+// Each index is below 16, and takes from its own 16 bytes of the table.
+inline Bytes look_up(Bytes table, Bytes indices) {
+    Bytes found;
+#if defined(__AVX2__)
+    asm("vpshufb %2, %1, %0" : "=v"(found) : "v"(table), "v"(indices));
+#elif defined(__aarch64__)
+    asm("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(found) : "w"(table), "w"(indices));
+#else
+    for (int i = 0; i < VECTOR_BYTES; i++) found[i] = table[indices[i] & 15];
+#endif
+    return found;
+}
+
+// Among 16 floats, by the low four bits of each index. Only the widest vectors hold as many.
+inline Vector<float> look_up(Vector<float> table, Ints indices) {
+#if defined(__AVX512VNNI__)
+    asm("vpermps %1, %2, %0" : "=v"(table) : "v"(table), "v"(indices));
+#endif
+    return table;
+}
+
+// As many signed bytes as a vector has lanes of T.
+template <typename T> inline Vector<T> widen_bytes(const u8* bytes) {
+    const auto& narrow = *(const u8 (*)[VECTOR_BYTES / sizeof(T)])bytes;
+    Vector<T> wide;
+#if defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(narrow));
+    else asm("vpmovsxbw %1, %0" : "=v"(wide) : "m"(narrow));
+#else
+    wide = __builtin_convertvector(read<Vector<signed char, sizeof narrow>>(narrow), Vector<T>);
+#endif
+    return wide;
+}
+
+// As many float16s as there are lanes.
+inline Vector<float> widen_halves(Vector<short, LANES> halves) {
+    Vector<float> floats;
+#if defined(__AVX2__)
+    asm("vcvtph2ps %1, %0" : "=v"(floats) : "v"(halves));
+#elif defined(__aarch64__)
+    asm("fcvtl %0.4s, %1.4h" : "=w"(floats) : "w"(halves));
+#else
+    for (int i = 0; i < LANES; i++) floats[i] = widen<FLOAT16>(halves[i], 0);
+#endif
+    return floats;
+}
+
+// Each lane adds the products of its four bytes: small unsigned ones by signed ones. It may be held
+// as two halves that wrap around, so no half's total may pass 16 bits.
+struct ByteProducts {
+    Ints state;
+
+#if defined(__AVX512VNNI__)
+    void add(Bytes small, const Bytes& other) {
+        asm("vpdpbusd %2, %1, %0" : "+v"(state) : "v"(small), "m"(other));
+    }
+    void negate() { state = -state; }
+    Ints total() const { return state; }
+#elif defined(__ARM_FEATURE_DOTPROD)
+    void add(Bytes small, const Bytes& other) {
+        asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(state) : "w"(small), "w"(other));
+    }
+    void negate() { state = -state; }
+    Ints total() const { return state; }
+#else
+    using Halves = Vector<u16>;
+
+    void add(Bytes small, const Bytes& other) {
+        Halves pairs;
+#if defined(__AVX2__)
+        asm("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(small), "m"(other));
+#else
+        Shorts odd = (Shorts)other >> 8, even = (Shorts)((Halves)other << 8) >> 8;
+        pairs = ((Halves)small & 0xFF) * (Halves)even + ((Halves)small >> 8) * (Halves)odd;
+#endif
+        state = (Ints)((Halves)state + pairs);
+    }
+    void negate() { state = (Ints)(-(Halves)state); }
+    Ints total() const {
+        Ints sums = ((Ints)((Vector<u32>)state << 16) >> 16) + (state >> 16);
+#if defined(__AVX2__)
+        asm("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(state), "v"(Shorts{} + 1));
+#endif
+        return sums;
+    }
+#endif
+};
+"""
+
+CONTROL = r"""
+// While it lasts, this thread rounds to nearest, keeps subnormals and traps nothing.
+struct StandardFloats {
+#if defined(__x86_64__)
+    u32 before = __builtin_ia32_stmxcsr();
+    StandardFloats() { __builtin_ia32_ldmxcsr(0x1F80); }
+    ~StandardFloats() { __builtin_ia32_ldmxcsr(before); }
+#else
+    u64 before;
+    StandardFloats() { asm volatile("mrs %0, fpcr; msr fpcr, xzr" : "=r"(before)::"memory"); }
+    ~StandardFloats() { asm volatile("msr fpcr, %0" ::"r"(before) : "memory"); }
+#endif
+};
+
+inline void pause() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+}
+"""

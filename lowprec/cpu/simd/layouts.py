@@ -1,0 +1,74 @@
+"""Describing arrays and results to the C++ text, and what a step is before it has its slots."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lowprec.core import dtypes
+from lowprec.core.layout import Plan, ScaleGrid, Shape, move_to_end, round_up
+from lowprec.core.tasks import Task
+from lowprec.cpu.simd import libraries
+from lowprec.cpu.simd.structs import Grid, Layout, Strided, Work, dims_of
+from lowprec.kernels.planning.text import dtype_constant
+
+# In the order of the text's enums.
+_DTYPES = "FLOAT16 BFLOAT16 FLOAT32 FLOAT64 INT8 INT16 INT32 INT64 BITS8 BITS16 BITS32 BITS64".split()
+_ORDERS = ("row_major", "column_major", "blocked")
+LONGEST_SPAN = 128
+
+
+class Pass(NamedTuple):
+    work: Work
+    plan: tuple
+    items: int = 1
+    most_threads: int = 1
+    renamed: Mapping[str, str] = {}  # The task's operands that stand for others.
+
+
+def dtype_number(name: str | None) -> int:
+    return _DTYPES.index(dtype_constant(name))
+
+
+def given_dtype(task: Task, name: str) -> int:
+    return dtype_number(dict(task.operation.given).get(name))
+
+
+def strided(dtype: str, shape: Shape, strides: Shape) -> Strided:
+    *row_steps, column_step = (step * dtypes.itemsize(dtype) for step in strides)
+    rows = dims_of(shape[:-1], row_steps)
+    _, count, row_step, *_ = rows
+    is_turned = count > 1 and shape[-1] > 1 and 0 < abs(row_step) < abs(column_step)
+    return Strided(dtype_number(dtype), column_step, is_turned, rows)
+
+
+def operand(task: Task, name: str, axis: int = -1) -> Strided:
+    """A strided operand, with this axis last."""
+    shape, dtype = task.fields[name]
+    return strided(dtype, move_to_end(shape, axis), move_to_end(task.strides[name], axis))
+
+
+def grid_of(grid: ScaleGrid) -> Grid:
+    return Grid(_ORDERS.index(grid.order), grid.padded_rows, grid.padded_columns, grid.height)
+
+
+def layout_of(plan: Plan, stacked_dims: int, decodes: bool = True) -> Layout:
+    """Matrices that nothing tells apart count as one."""
+    scheme, (*leading, length) = plan.scheme, plan.stored_shape
+    is_flat = plan.is_compact and not scheme.is_square
+    group = scheme.block_columns or round_up(length + 1, LONGEST_SPAN)
+    names = "unpack", "decode", "decode_scales"
+    return Layout(
+        math.prod(leading if is_flat else leading[-1:]),
+        length,
+        math.prod(leading[stacked_dims:]),
+        scheme.element.bits,
+        plan.data.shape[-1],
+        group,
+        math.gcd(group, LONGEST_SPAN),
+        scheme.hadamard,
+        scheme.is_per_tensor,
+        scheme.has_offset,
+        dtypes.itemsize(scheme.scale_storage),
+        grid_of(plan.grid),
+        *(libraries.decoding(scheme)[name] if decodes else 0 for name in names),
+    )

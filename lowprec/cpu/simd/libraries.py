@@ -1,0 +1,141 @@
+"""Which text makes each library. The kernels compile once, and each format adds a small one."""
+
+import ctypes
+import functools
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from lowprec.core import hadamard
+from lowprec.core.elements import Element
+from lowprec.core.scheme import Scheme
+from lowprec.cpu.simd import compiler, structs
+from lowprec.kernels.planning import text
+
+# Pieces of the GPU's text are marked with a star.
+_HEAD = ("*instructions.TYPES", "instructions.BUILT_INS")
+_BASE = ("*instructions.NUMBERS", "instructions.INSTRUCTIONS", "vectors.VECTORS")
+_BASE += ("interface.INTERFACE",)
+_WALKING = ("*job.SCALE_POSITION", "interface.KERNEL", "values.VALUES", "restoring.RESTORING")
+_CHOOSING = ("codec.STATISTICS", "*elements.ELEMENTS", "*rules.SCALE")
+_CHOOSING += (*(f"*{name}" for name in text.RULE_PIECES), "codec.SCALES")
+_QUANTIZING = tuple(f"quantizing.{n}" for n in ("MEASURING", "NOISE", "SEARCHING", "QUANTIZE"))
+_DOTTING = ("*elements.ELEMENTS", "vectors.BYTES", "dots.TURN")
+_PIECES = {
+    "threads": ("interface.KERNEL", "vectors.CONTROL", "threads.THREADS"),
+    "casts": (*_WALKING, "*noise.PHILOX", *_QUANTIZING, "restoring.DEQUANTIZE"),
+    "products": (*_WALKING, "products.TILES", "products.SHARES", "products.MULTIPLY"),
+    "decoding": ("*elements.ELEMENTS", "codec.PACKING", "codec.DECODING"),
+    "encoding": (*_CHOOSING, "*state.RULE", "codec.PACKING", "codec.ENCODING"),
+    "searching": (*_CHOOSING, "*search.CANDIDATE", "codec.SEARCH"),
+    "float dots": (*_DOTTING, "dots.FLOATS", "dots.DOT"),
+    "integer dots": (*_DOTTING, "dots.INTEGERS", "dots.DOT"),
+}
+_COMMON = {
+    "MOST_DIMS": structs.MOST_DIMS,
+    "MOST_SPANS": structs.MOST_SPANS,
+    "TURNED_ROWS": structs.TURNED_ROWS,
+    "SIGNS_WITHIN_16": hadamard.SIGNS_WITHIN_16,
+    "SIGNS_OF_SIXTEENS": hadamard.SIGNS_OF_SIXTEENS,
+}
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    constants: str = ""
+    rule: str | None = None
+
+    @property
+    def fuses(self) -> bool:
+        """Only a product's last bits may differ from the reference's."""
+        return self.name == "products" or self.name.endswith("dots")
+
+    def source(self) -> str:
+        constants = text.labelled("constants", text.declarations(_COMMON) + self.constants)
+        parts = [*map(self._piece, _HEAD), constants, *map(self._piece, _BASE)]
+        parts += [text.labelled("structs", structs.DECLARATIONS)]
+        return "".join([*parts, *map(self._piece, _PIECES[self.name])])
+
+    def _piece(self, name: str) -> str:
+        if name.startswith("*"):
+            return text.piece(name[1:], self.rule)
+        return text.piece(name, package="lowprec.cpu.simd.cpp")
+
+    def __getitem__(self, function: str) -> Any:
+        """The address of a function. It is compiled if need be, and never unloaded."""
+        return _address(self, function)
+
+
+chosen_compiler = functools.cache(compiler.find)
+
+
+@functools.cache
+def _loaded(library: Library) -> ctypes.CDLL:
+    return chosen_compiler().load(library.source(), library.fuses)
+
+
+@functools.cache
+def _address(library: Library, function: str) -> int | None:
+    return ctypes.cast(_loaded(library)[function], ctypes.c_void_p).value
+
+
+THREADS, CASTS, PRODUCTS = Library("threads"), Library("casts"), Library("products")
+
+
+@functools.cache
+def runner() -> Any:
+    """`run` in `cpp.threads`. ctypes releases the GIL around it."""
+    library = _loaded(THREADS)
+    os.register_at_fork(after_in_child=library.forget_helpers)
+    run = library["run"]
+    run.argtypes = ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p
+    run.restype = ctypes.c_bool
+    return run
+
+
+def _of_scheme(name: str, scheme: Scheme, **more: object) -> Library:
+    constants = text.scheme_constants(scheme) | text.rule_constants(scheme) | more
+    return Library(name, text.declarations(constants), scheme.rule)
+
+
+@functools.lru_cache(maxsize=4096)
+def encoding(scheme: Scheme, is_stochastic: bool) -> Library:
+    return _of_scheme("encoding", scheme, STOCHASTIC=is_stochastic)
+
+
+@functools.lru_cache(maxsize=4096)
+def searching(scheme: Scheme) -> Library:
+    return _of_scheme("searching", scheme)
+
+
+@functools.lru_cache(maxsize=4096)
+def decoding(scheme: Scheme) -> Library:
+    """One serves all rules and blocks."""
+    scales = {"scale_dtype": scheme.scale_dtype, "has_global_scale": scheme.has_global_scale}
+    plain = Scheme(scheme.element, "row", "", **scales)  # type: ignore[arg-type]
+    return Library("decoding", text.declarations(text.scheme_constants(plain)))
+
+
+@functools.cache
+def whole_factor(element: Element) -> float | None:
+    """What makes every value of a 4-bit element a whole number below 16, if anything does."""
+    for factor in (1.0, 2.0, 4.0, 8.0) if element.bits == 4 else ():
+        if all(abs(v * factor) < 16 and (v * factor) % 1 == 0 for v in element.values):
+            return factor
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def dots(element: Element, span: int, is_in_integers: bool) -> Library:
+    values = np.array(element.values, np.float32)
+    constants = text.scheme_constants(Scheme(element, "row", "")) | {
+        "SPAN": span,
+        "VALUES": element.values,
+        "ARE_BFLOAT16S": bool(np.all(values.astype(ml_dtypes.bfloat16) == values)),
+        "WHOLE": whole_factor(element) or 0.0,
+    }
+    return Library(f"{'integer' if is_in_integers else 'float'} dots", text.declarations(constants))
