@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 
 from lowprec.core.tasks import Slots, Task
@@ -11,6 +12,10 @@ from lowprec.cpu.simd.launcher import Launcher, has_kernel
 from lowprec.cpu.threads import Threads, own_threads
 
 __all__ = ["Launcher", "Threads", "launcher_for", "own_threads", "run", "why_not_compiled"]
+
+
+class SlowBackend(RuntimeWarning):
+    """A compiler that works could not build one of the libraries."""
 
 
 @functools.cache
@@ -29,6 +34,10 @@ def why_not_compiled() -> str | None:
 
 def launcher_for(tasks: Sequence[Task], slots: Slots) -> Launcher | None:
     """None where the reference is to `run` them."""
-    if all(has_kernel(task.operation) for task in tasks) and not why_not_compiled():
+    if not all(has_kernel(task.operation) for task in tasks) or why_not_compiled():
+        return None
+    try:
         return Launcher(tasks, slots)
-    return None
+    except (compiler.Unavailable, OSError) as error:
+        warnings.warn(f"lowprec falls back to NumPy, because {error}", SlowBackend, stacklevel=2)
+        return None

@@ -7,7 +7,7 @@ import pytest
 from backends import host
 from checks import Poisoned, assert_same_values
 from exact_fusions import FORMULAS, safe_gates, small_integers
-from fuzzing import SETUPS, VIEWS, Case, Input, Setup, check_gpu_against_cpu, pick, vary_kernels
+from fuzzing import SETUPS, VIEWS, Case, Input, Setup, check_against_reference, pick, vary_kernels
 from samples import DTYPES, sample
 
 from lowprec import fused
@@ -75,7 +75,7 @@ def test_fused_on_the_gpu_against_the_cpu(shard, request):
         for index in range(CASES_PER_SETUP):
             case = FusedCase(rng, setup, step, view, weight_dtype)
             try:
-                check_gpu_against_cpu(case)
+                check_against_reference(case)
                 for summed in case.sums:
                     assert_same_values(summed, case.sums[-1], "the sum")
             except Exception as error:

@@ -9,7 +9,7 @@ from fuzzing import (
     CASES_PER_SETUP,
     SHARDS,
     check_cpu_against_formulas,
-    check_gpu_against_cpu,
+    check_against_reference,
     fuzz,
     vary_kernels,
 )
@@ -19,7 +19,7 @@ from fuzzing import (
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_gpu_against_cpu(shard, request):
     vary_kernels(request, shard)
-    fuzz(check_gpu_against_cpu, shard, CASES_PER_SETUP)
+    fuzz(check_against_reference, shard, CASES_PER_SETUP)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

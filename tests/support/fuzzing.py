@@ -18,6 +18,7 @@ from checks import (
     fields_of,
     rebuilt,
 )
+from cpus import on_reference
 from samples import DTYPES, VALUE_KINDS, awkward
 
 import lowprec as lp
@@ -294,8 +295,10 @@ def halves(result):
     return list(result) if isinstance(result, lp.QuantizedPair) else [result]
 
 
-def check_gpu_against_cpu(case):
-    (results, states), (wanted_results, wanted_states) = map(case.run_as_drawn, (CUPY, NUMPY))
+def check_against_reference(case, backend=CUPY):
+    results, states = case.run_as_drawn(backend)
+    with on_reference():
+        wanted_results, wanted_states = case.run_as_drawn(NUMPY)
     assert repr(states) == repr(wanted_states)  # NaN equals NaN as text.
     if case.skip:
         return
@@ -306,7 +309,9 @@ def check_gpu_against_cpu(case):
         for half, wanted_half in zip(halves(result), halves(wanted), strict=True):
             assert_same_fields(half, wanted_half, repr(half))
         dtype = case.setup.restored_dtype
-        assert_same_values(half.dequantize(dtype), wanted_half.dequantize(dtype), "dequantized")
+        with on_reference():
+            values = wanted_half.dequantize(dtype)
+        assert_same_values(half.dequantize(dtype), values, "dequantized")
 
 
 def check_cpu_against_formulas(case):

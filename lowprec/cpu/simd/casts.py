@@ -89,7 +89,6 @@ def _quantizing(task: Task, plan: Plan) -> structs.Quantizing:
         given=grid_of(make_plan(scheme, plan.shape, plan.axis, "compact").grid),
         axis=-plan.axis,
         is_square=scheme.is_square,
-        has_zero_point=scheme.has_zero_point,
         is_stochastic=is_stochastic,
         shows_infinity=operation.is_of_delayed_layer,
         has_amax_bits="amax_bits" in names,

@@ -19,20 +19,21 @@ from lowprec.kernels.planning import text
 _HEAD = ("*instructions.TYPES", "instructions.BUILT_INS")
 _BASE = ("*instructions.NUMBERS", "instructions.INSTRUCTIONS", "vectors.VECTORS")
 _BASE += ("interface.INTERFACE",)
+_ELEMENTS = ("*elements.ELEMENTS", "codec.LEVELS", "*elements.OF_FORMAT")
 _WALKING = ("*job.SCALE_POSITION", "interface.KERNEL", "values.VALUES", "restoring.RESTORING")
-_CHOOSING = ("codec.STATISTICS", "*elements.ELEMENTS", "*rules.SCALE")
+_CHOOSING = ("codec.STATISTICS", *_ELEMENTS, "*rules.SCALE")
 _CHOOSING += (*(f"*{name}" for name in text.RULE_PIECES), "codec.SCALES")
 _QUANTIZING = tuple(f"quantizing.{n}" for n in ("MEASURING", "NOISE", "SEARCHING", "QUANTIZE"))
-_DOTTING = ("*elements.ELEMENTS", "vectors.BYTES", "dots.TURN")
+_DOTTING = (*_ELEMENTS, "vectors.BYTES", "dots.TURN")
 _PIECES = {
     "threads": ("interface.KERNEL", "vectors.CONTROL", "threads.THREADS"),
     "casts": (*_WALKING, "*noise.PHILOX", *_QUANTIZING, "restoring.DEQUANTIZE"),
     "products": (*_WALKING, "products.TILES", "products.SHARES", "products.MULTIPLY"),
-    "decoding": ("*elements.ELEMENTS", "codec.PACKING", "codec.DECODING"),
-    "encoding": (*_CHOOSING, "*state.RULE", "codec.PACKING", "codec.ENCODING"),
+    "decoding": (*_ELEMENTS, "codec.PACKING", "codec.DECODING"),
+    "encoding": (*_CHOOSING, "*state.RULE", "vectors.BYTES", "codec.PACKING", "codec.ENCODING"),
     "searching": (*_CHOOSING, "*search.CANDIDATE", "codec.SEARCH"),
-    "float dots": (*_DOTTING, "dots.FLOATS", "dots.DOT"),
-    "integer dots": (*_DOTTING, "dots.INTEGERS", "dots.DOT"),
+    "float dots": (*_DOTTING, "dots.FLOATS", "dots.DOT", "dots.FLOAT_DOT"),
+    "integer dots": (*_DOTTING, "dots.INTEGERS", "dots.DOT", "dots.INTEGER_DOT"),
 }
 _COMMON = {
     "MOST_DIMS": structs.MOST_DIMS,
@@ -58,7 +59,7 @@ class Library:
         constants = text.labelled("constants", text.declarations(_COMMON) + self.constants)
         parts = [*map(self._piece, _HEAD), constants, *map(self._piece, _BASE)]
         parts += [text.labelled("structs", structs.DECLARATIONS)]
-        return "".join([*parts, *map(self._piece, _PIECES[self.name])])
+        return "".join([*parts, *map(self._piece, (*_PIECES[self.name], "instructions.END"))])
 
     def _piece(self, name: str) -> str:
         if name.startswith("*"):
@@ -116,6 +117,7 @@ def searching(scheme: Scheme) -> Library:
 def decoding(scheme: Scheme) -> Library:
     """One serves all rules and blocks."""
     scales = {"scale_dtype": scheme.scale_dtype, "has_global_scale": scheme.has_global_scale}
+    scales["has_offset"] = scheme.has_offset
     plain = Scheme(scheme.element, "row", "", **scales)  # type: ignore[arg-type]
     return Library("decoding", text.declarations(text.scheme_constants(plain)))
 
@@ -130,11 +132,12 @@ def whole_factor(element: Element) -> float | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def dots(element: Element, span: int, is_in_integers: bool) -> Library:
+def dots(element: Element, span: int, is_in_integers: bool, has_offset: bool = False) -> Library:
     values = np.array(element.values, np.float32)
-    constants = text.scheme_constants(Scheme(element, "row", "")) | {
+    constants = text.scheme_constants(Scheme(element, "row", "", has_offset=has_offset)) | {
         "SPAN": span,
         "VALUES": element.values,
+        "PLANES": (*values[:16].view(np.uint8).reshape(-1, 4).T.flat,),
         "ARE_BFLOAT16S": bool(np.all(values.astype(ml_dtypes.bfloat16) == values)),
         "WHOLE": whole_factor(element) or 0.0,
     }

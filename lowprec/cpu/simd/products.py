@@ -1,7 +1,7 @@
 """A product's pass: which kernel takes it, and how it is divided among items and caches."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowprec.core.elements import IntElement
 from lowprec.core.layout import Shape, ceil_div, contiguous_strides, round_up
@@ -9,44 +9,74 @@ from lowprec.core.operations import Factor, Multiply
 from lowprec.core.tasks import Task
 from lowprec.cpu.simd import libraries, structs
 from lowprec.cpu.simd.layouts import LONGEST_SPAN, Pass, given_dtype, layout_of, operand, strided
-from lowprec.cpu.simd.structs import Dims, dims_of
+from lowprec.cpu.simd.structs import Dims, Layout, dims_of
 from lowprec.cpu.threads import thread_count
 
 
 class Tuning(NamedTuple):
-    """As measured on Zen 3, whose nearest caches hold 32 KiB and 512 KiB."""
+    """For one kernel, as measured on Zen 3, whose nearest caches hold 32 KiB and 512 KiB."""
 
-    most_dotted: int = 12  # Tokens. With more, decoding a panel once costs less.
-    dotted_bytes: int = 16384  # Of up to four tokens.
-    dotted_weights: int = 16384
-    bytes_ahead: int = 1024
-    tokens_each: int = 256
-    integer_tokens_each: int = 64
-    sums_each: int = 1 << 17
-    chunk: int = 256
+    most_tokens: int = 256  # Of an item.
+    most_sums: int = 1 << 17
+    most_columns: int = 4096
+    most_dotted: int = 11  # Tokens. With more, it costs less to decode a panel once.
+    dotted_values: int = 4096
+    dotted_weights: int = 32768
+    longest_chunk: int = 2048
+    chunk_values: int = 1 << 17  # Of all an item's tokens.
     panel_rows: int = 12
-    across_chunk: int = 128
-    across_columns: int = 512
-    across_rows: int = 8
     least_work: int = 1 << 17  # Multiplications that are worth an item.
-    items_per_thread: int = 2
 
 
-TUNING = Tuning()
-_WIDEST_TILE = 64
+TUNINGS = {
+    "floats": Tuning(),
+    "integers": Tuning(most_tokens=64, most_dotted=64, dotted_values=16384),
+    "across": Tuning(most_columns=512, most_dotted=0, longest_chunk=128, panel_rows=16),
+}
+_ITEMS_PER_THREAD = 2
 
 
-def _broadcast(leading: Shape, batch: Shape, each: int) -> Dims:
-    steps = [step * each * (size > 1) for size, step in zip(leading, contiguous_strides(leading), strict=True)]
-    return dims_of(batch, [0] * (len(batch) - len(leading)) + steps)
+class _Batches(NamedTuple):
+    """The products that a call is made of, each of `tokens` rows of a."""
+
+    number: int
+    tokens: int
+    a_rows: Dims
+    b_matrices: Dims
+
+    @classmethod
+    def of(cls, task: Task, operation: Multiply, a: Layout | None) -> "_Batches":
+        a_shape, b_shape = operation.operand_shapes(task.shape)
+        rows, none = math.prod(a_shape[:-1]), dims_of((), ())
+        is_one = len(b_shape) == 2 and (a is None or a.rows == rows)
+        if not operation.divides_length and (is_one or operation.has_offsets):
+            return cls(1, rows, none, none)
+        batch, tokens = task.fields["product"].shape[:-2], a_shape[-2]
+
+        def broadcast(leading: Shape, each: int) -> Dims:
+            pairs = zip(leading, contiguous_strides(leading), strict=True)
+            steps = [step * each * (size > 1) for size, step in pairs]
+            return dims_of(batch, [0] * (len(batch) - len(leading)) + steps)
+
+        a_rows, b_matrices = broadcast(a_shape[:-2], tokens), broadcast(b_shape[:-2], 1)
+        return cls(math.prod(batch), tokens, a_rows, b_matrices)
 
 
-def _is_in_integers(operation: Multiply) -> bool:
+def _kernel_for(operation: Multiply) -> str:
     a, b = operation.a, operation.b.scheme
-    if not isinstance(a, Factor) or a.scheme.has_offset or b.has_offset:
-        return False
-    is_int8 = isinstance(a.scheme.element, IntElement) and a.scheme.element.bits == 8
-    return is_int8 and libraries.whole_factor(b.element) is not None
+    if operation.b.axis == -1:
+        return "across"
+    if isinstance(a, Factor) and not operation.divides_length:
+        is_int8 = isinstance(a.scheme.element, IntElement) and a.scheme.element.bits == 8
+        is_plain = not any(each.has_offset or each.hadamard for each in (a.scheme, b))
+        if is_int8 and is_plain and libraries.whole_factor(b.element):
+            return "integers"
+    return "floats"
+
+
+def _even_parts(count: int, most: int, unit: int) -> int:
+    """The size of each of as few as can be."""
+    return round_up(ceil_div(count, ceil_div(count, max(most, 1))), unit)
 
 
 def _contiguous(task: Task, name: str) -> structs.Strided:
@@ -55,60 +85,43 @@ def _contiguous(task: Task, name: str) -> structs.Strided:
 
 
 def multiply(task: Task) -> list[Pass]:
-    operation, tuning = task.operation, TUNING
+    operation, (*_, length, columns) = task.operation, task.shape
     assert isinstance(operation, Multiply)
-    a_shape, (*b_leading, length, columns) = operation.operand_shapes(task.shape)
-    if not math.prod(product_shape := task.fields["product"].shape):
+    if not (outputs := math.prod(task.fields["product"].shape)):
         return []
+    kernel, element = _kernel_for(operation), operation.b.scheme.element
+    a, b = None, layout_of(task.plans[0], operation.b.stacked_dims)
+    if isinstance(operation.a, Factor):
+        a = layout_of(task.plans[1], operation.a.stacked_dims)
+        if kernel == "integers":
+            a, b = (each._replace(span=math.gcd(a.span, b.span)) for each in (a, b))
+    # Decoding in registers reorders a row, so no end of an expert's terms may lie within one.
+    has_dots = not b.hadamard and (kernel == "across" or not operation.divides_length)
+    dots = has_dots and libraries.dots(element, b.span, kernel == "integers", b.has_offset)
+
+    tuning, batches = TUNINGS[kernel], _Batches.of(task, operation, a)
     experts = task.shape[0] * operation.has_offsets
     divides_rows = operation.has_offsets and not operation.divides_length
-    is_batched = (b_leading or operation.divides_length) and not divides_rows
-    # The rows of a result are read a matrix at a time.
-    is_batched = is_batched or (isinstance(operation.a, Factor) and not divides_rows and len(a_shape) > 2 and (operation.a.scheme.is_square or not task.plans[1].is_compact))
-    batch = product_shape[:-2] if is_batched else ()
-    tokens = a_shape[-2] if is_batched else math.prod(a_shape[:-1])
-    a_leading = a_shape[:-2] if is_batched else ()
+    tokens_each = min(_even_parts(batches.tokens, tuning.most_tokens, 16), batches.tokens)
+    shares = batches.number * ceil_div(batches.tokens, tokens_each)
+    shares = min(shares + experts, batches.tokens) if divides_rows else shares
 
-    b = layout_of(task.plans[0], operation.b.stacked_dims)
-    a: Any = isinstance(operation.a, Factor) and layout_of(task.plans[1], operation.a.stacked_dims)
-    is_across, element = operation.b.axis == -1, operation.b.scheme.element
-    can_dot = not (is_across or operation.divides_length or b.hadamard)
-    is_in_integers = can_dot and _is_in_integers(operation) and not a.hadamard
-    if is_in_integers:
-        a, b = (each._replace(span=math.gcd(a.span, b.span)) for each in (a, b))
-
-    most_tokens = tuning.integer_tokens_each if is_in_integers else tuning.tokens_each
-    tokens_each = min(round_up(ceil_div(tokens, ceil_div(tokens, most_tokens)), 16), tokens)
-    most_dotted = can_dot and (tokens_each if is_in_integers else tuning.most_dotted)
-    if tokens_each > most_dotted and not divides_rows:
-        most_dotted = 0
-    shares = math.prod(batch) * ceil_div(tokens, tokens_each)
-    shares = min(shares + experts, tokens) if divides_rows else shares
-
-    # No output's sum depends on how the columns are divided, so the count of threads may choose.
-    widest = tuning.across_columns if is_across else tuning.sums_each // max(tokens_each, 32)
-    work = max(length, 1) * (math.prod(batch) * tokens // shares + 1)
-    wanted = ceil_div(columns, ceil_div(thread_count() * tuning.items_per_thread, shares))
-    across = ceil_div(columns, min(max(wanted, tuning.least_work // work, 1), widest))
-    columns_each = round_up(ceil_div(columns, across), LONGEST_SPAN if is_across else 24)
+    # No sum depends on how the columns are divided, so the count of threads may choose.
+    work = (outputs + shares * columns) * length  # Decoding costs about as much as a token.
+    worthwhile = max(work // tuning.least_work, 1)
+    across = ceil_div(min(thread_count() * _ITEMS_PER_THREAD, worthwhile), shares)
+    widest = min(ceil_div(columns, across), tuning.most_columns, tuning.most_sums // tokens_each)
+    columns_each = _even_parts(columns, widest, LONGEST_SPAN if kernel == "across" else 24)
     items = shares * ceil_div(columns, columns_each)
 
-    padded = round_up(length or 1, LONGEST_SPAN)
-    arranged_bytes = 3 if is_in_integers else 4
-    dotted_values = min(tuning.dotted_bytes // (2 if is_in_integers else 4), 4 * padded)
-    dots = most_dotted and libraries.dots(element, b.span, is_in_integers)
-    chunk = min(tuning.across_chunk if is_across else tuning.chunk, padded)
-    panel_rows = tuning.across_rows if is_across else tuning.panel_rows
-    panel_values = chunk * (columns_each if is_across else panel_rows)
-    dotted_weights = max(tuning.dotted_weights, dotted_values)
-    dotted_tokens = max(min(most_dotted, tokens_each), 4)
-    product = _contiguous(task, "product")
+    padded, product = round_up(length or 1, LONGEST_SPAN), _contiguous(task, "product")
+    chunk = round_up(ceil_div(tuning.chunk_values, tokens_each), LONGEST_SPAN)
     plan = structs.Multiplying(
-        tokens=tokens,
+        tokens=batches.tokens,
         length=length,
         columns=columns,
-        a_rows=_broadcast(a_leading, batch, tokens),
-        b_matrices=_broadcast(tuple(b_leading) if is_batched else (), batch, 1),
+        a_rows=batches.a_rows,
+        b_matrices=batches.b_matrices,
         experts=experts,
         divides_rows=divides_rows,
         divides_length=operation.divides_length,
@@ -117,31 +130,23 @@ def multiply(task: Task) -> list[Pass]:
         a=a or b,
         is_of_results=bool(a),
         b=b,
-        is_across=is_across,
+        is_across=kernel == "across",
         bias=_contiguous(task, "bias") if "bias" in task.fields else product,
         is_bias_stacked=operation.is_bias_stacked,
         product=product,
         tokens_each=tokens_each,
         columns_each=columns_each,
-        chunk=chunk,
-        panel_rows=panel_rows,
-        most_dotted=most_dotted,
-        dotted_values=dotted_values,
-        dotted_weights=dotted_weights,
-        arranged_bytes=arranged_bytes,
-        bytes_ahead=tuning.bytes_ahead,
+        chunk=min(chunk, tuning.longest_chunk, padded),
+        panel_rows=tuning.panel_rows,
+        most_dotted=min(tuning.most_dotted, tokens_each) * has_dots,
+        dotted_values=min(tuning.dotted_values, 4 * padded),
+        dotted_weights=tuning.dotted_weights,
         b_bytes=task.plans[0].data.nbytes,
         are_codes_finite=all(map(math.isfinite, element.values)),
-        is_in_integers=is_in_integers,
+        is_in_integers=kernel == "integers",
         a_denominator=1 << task.plans[-1].scheme.element.mantissa_bits,
         arrange=dots and dots["arrange"],
         dot=dots and dots["dot"],
-        a_values=max(chunk * (tokens_each if is_across else 8), dotted_values),
-        b_values=max(panel_values, dotted_weights),
-        arranged_values=max(
-            chunk * round_up(tokens_each, _WIDEST_TILE), dotted_tokens * (dotted_values // 4 + 16)
-        ),
-        panel_values=panel_values,
+        fill_panel=dots and kernel != "integers" and dots["fill_panel"],
     )
-    total = math.prod(batch) * (tokens + 1) * length * columns
-    return [Pass(libraries.PRODUCTS["multiply"], plan, items, max(min(items, total // tuning.least_work), 1))]
+    return [Pass(libraries.PRODUCTS["multiply"], plan, items, min(items, worthwhile))]

@@ -108,7 +108,6 @@ class Quantizing(NamedTuple):
     given: Grid
     axis: int
     is_square: bool
-    has_zero_point: bool
     is_stochastic: bool
     shows_infinity: bool
     has_amax_bits: bool
@@ -163,25 +162,19 @@ class Multiplying(NamedTuple):
     tokens_each: int
     columns_each: int
     # By tiles:
-    chunk: int
+    chunk: int  # Terms at a time.
     panel_rows: int
     # By dots:
     most_dotted: int
     dotted_values: int  # Of up to four tokens, which stay in the nearest cache.
-    dotted_weights: int
-    arranged_bytes: int  # For each value of a token.
-    bytes_ahead: int
+    dotted_weights: int  # At a time, and no fewer than those values.
     b_bytes: int
     are_codes_finite: bool
     is_in_integers: bool
-    a_denominator: int
+    a_denominator: int  # Of a's integers.
     arrange: Arrange
     dot: Dot
-    # The sizes of a thread's buffers:
-    a_values: int
-    b_values: int
-    arranged_values: int
-    panel_values: int
+    fill_panel: Dot
 
 
 class Step(NamedTuple):

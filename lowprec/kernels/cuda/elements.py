@@ -162,7 +162,9 @@ struct Integers {
         return float_of(shifted) - (0x1p23f + SIGN) * STEP;
     }
 };
+"""
 
+LEVELS = r"""
 // Indices into LEVELS, found by a binary search of the midpoints that follow them. A tie goes down.
 struct Levels {
     static constexpr int COUNT = 1 << BITS;
@@ -205,7 +207,9 @@ struct Levels {
     static float nearest(float value, float) { return *at(find<false>(value, 0)); }
     static float decode(u32 codes, int i) { return LEVELS[__byte_perm(codes, 0, 0x4440 + i)]; }
 };
+"""
 
+OF_FORMAT = r"""
 template <Kind> struct OfKind : Levels {};
 template <> struct OfKind<INTEGER> : Integers {};
 template <> struct OfKind<FLOAT> : Floats {};

@@ -22,13 +22,14 @@ _COMMON = (
     "job.OPERANDS",
     "job.SCALE_POSITION",
 )
+_ELEMENTS = ("elements.ELEMENTS", "elements.LEVELS", "elements.OF_FORMAT")
 _LOADING = ("job.JOB", "chunks.CHUNKS", "rotation.ROTATION")
 _MEASURING = (*_LOADING, "statistics.STATISTICS", "fusion.FUSION")
-_PACKING = (*_MEASURING, "elements.ELEMENTS", "packing.PACKING")
+_PACKING = (*_MEASURING, *_ELEMENTS, "packing.PACKING")
 _DECODING = (*_PACKING, "rules.SCALE", "scales.SCALES")
 _CHOOSING = (*_DECODING, *RULE_PIECES, "search.CANDIDATE", "search.SEARCH")
 _ENCODING = (*_CHOOSING, "noise.PHILOX", "noise.NOISE", "state.RULE", "quantizer.QUANTIZER")
-_FACTOR = ("elements.ELEMENTS", "products.tile.FACTOR")
+_FACTOR = (*_ELEMENTS, "products.tile.FACTOR")
 _FACTORS = (*_FACTOR, *(f"second::{name}" for name in _FACTOR))
 _MULTIPLYING = ("products.tile.EXTENT", *_FACTORS, "products.tile.TILE")
 _ON_TENSOR_CORES = (*_MULTIPLYING, "products.instructions.INSTRUCTIONS")
@@ -60,7 +61,7 @@ _PIECES = {
         "products.persistent.dense.MULTIPLY",
     ),
     "multiply_plainly": (*_MULTIPLYING, "products.plain.MULTIPLY"),
-    "round_with_feedback": ("elements.ELEMENTS", "rules.SCALE", "feedback.ROUND"),
+    "round_with_feedback": (*_ELEMENTS, "rules.SCALE", "feedback.ROUND"),
     "rearrange_scales": ("rearrange.REARRANGE_SCALES",),
     "update_scale": ("state.RULE", "state.UPDATE_SCALE"),
     "draw": ("state.DRAW",),

@@ -1,5 +1,32 @@
 """The functions of one format: loops around the GPU's elements and scale rules."""
 
+LEVELS = r"""
+// The GPU searches its table. Here a lane cannot load by itself, so it is compared with every entry.
+struct Levels {
+    static constexpr int COUNT = 1 << BITS, MIDPOINTS = KIND == TABLE ? COUNT - 1 : 0;
+
+    template <bool NOISY> static u32 encode(const float* values, const float* noise, float) {
+        u32 code = 0;
+        unrolled<MIDPOINTS>([&](auto i) {
+            float moved = NOISY ? *values + *noise * (LEVELS[i + 1] - LEVELS[i]) : *values;
+            code += moved > LEVELS[COUNT + i];
+        });
+        return code;
+    }
+
+    static float nearest(float value, float) {
+        float level = LEVELS[0];
+        unrolled<MIDPOINTS>([&](auto i) {
+            constexpr float MIDPOINT = LEVELS[COUNT + i], NEXT = LEVELS[i + 1];
+            level = value > MIDPOINT ? NEXT : level;
+        });
+        return level;
+    }
+
+    static float decode(u32 code, int) { return LEVELS[code]; }
+};
+"""
+
 STATISTICS = r"""
 // {amax}, or {max, -min} where the format has an offset.
 struct Statistics {
@@ -15,10 +42,6 @@ struct Statistics {
 """
 
 SCALES = r"""
-__attribute__((constructor)) void prepare_levels() {
-    if (KIND == TABLE) Levels::prepare();
-}
-
 inline GlobalScale global_scale_of(const Tensor& tensor) {
     float multiplier = ratio(448 * LARGEST, tensor.amax);
     return {multiplier, is_finite(tensor.amax) ? 1 / multiplier : float_of(NAN_BITS)};
@@ -81,7 +104,7 @@ inline void pack_row(u8* codes, u8* data, i64 count) {
     i64 bytes = ceil_div(count * BITS, 8);
     for (i64 i = count; i % 8; i++) codes[i] = 0;
     if constexpr (BITS == 4) {
-        SIMD for (i64 i = 0; i < bytes; i++) {
+        SIMD_BY(VECTOR_BYTES) for (i64 i = 0; i < bytes; i++) {
             u16 two = read<u16>(codes + 2 * i);
             data[i] = two | two >> 4;
         }
@@ -94,8 +117,10 @@ inline void pack_row(u8* codes, u8* data, i64 count) {
 """
 
 DECODING = r"""
+constexpr u32 MASK = (1 << BITS) - 1;
+
 // The rest of each row of codes becomes zeros.
-EXPORT FLAT void unpack(u8* codes, i64 pitch, const u8* data, i64 row_bytes, i64 height, i64 width) {
+EXPORT void unpack(u8* codes, i64 pitch, const u8* data, i64 row_bytes, i64 height, i64 width) {
     if (row_bytes * 8 == pitch * BITS && width == pitch) pitch = width *= height, height = 1;
     for (i64 row = 0; row < height; row++, codes += pitch) {
         unpack_row(codes, data + row * row_bytes, width);
@@ -103,13 +128,21 @@ EXPORT FLAT void unpack(u8* codes, i64 pitch, const u8* data, i64 row_bytes, i64
     }
 }
 
-EXPORT FLAT void decode(const u8* codes, float* values, i64 count) {
-    count = round_up(count, SLACK);
-    SIMD for (i64 i = 0; i < count; i++)
-        values[i] = Element::decode(codes[i] & ((1 << BITS) - 1), 0);
+EXPORT void decode(const u8* codes, i64 spans, i64 length, const float* steps, const float* offsets,
+                   float* values) {
+    by_widest(length, [&](auto width) {
+        constexpr int WIDTH = width;
+        for (i64 span = 0, at = 0; span < spans; span++) {
+            float step = steps[span], offset = HAS_OFFSET ? offsets[span] : -0.0f;
+            for (i64 end = at + length; at < end; at += WIDTH) {
+                SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++)
+                    values[at + i] = Element::decode(codes[at + i] & MASK, 0) * step + offset;
+            }
+        }
+    });
 }
 
-EXPORT FLAT void decode_scales(const u32* stored, float global_scale, float* steps, i64 count) {
+EXPORT void decode_scales(const u32* stored, float global_scale, float* steps, i64 count) {
     SIMD for (i64 i = 0; i < count; i++)
         steps[i] = HAS_GLOBAL_SCALE ? decode_scale(stored[i]) * global_scale
                                     : decode_scale(stored[i]);
@@ -129,7 +162,7 @@ inline Scale tensor_scale(const Tensor& tensor, u32 given) {
 }
 
 // From the spans' statistics, and any given scales and offsets that they hold.
-EXPORT FLAT float choose(Spans& spans, const Tensor& tensor) {
+EXPORT float choose(Spans& spans, const Tensor& tensor) {
     GlobalScale global = HAS_GLOBAL_SCALE ? global_scale_of(tensor) : GlobalScale{};
     if constexpr (PER_TENSOR) {
         Scale scale = tensor_scale(tensor, spans.stored[0]);
@@ -146,19 +179,37 @@ EXPORT FLAT float choose(Spans& spans, const Tensor& tensor) {
 }
 
 // An element encodes four values. Of those only the first is used, so the compiler drops the rest.
-inline u8 encode_one(float value, float noise, float zero) {
+inline u32 encode_one(float value, float noise, float zero) {
     float values[4] = {value}, noises[4] = {noise};
-    return Element::encode<STOCHASTIC>(values, noises, zero);
+    return Element::encode<STOCHASTIC>(values, noises, zero) & 0xFF;
 }
 
-EXPORT FLAT void encode(const float* __restrict values, const float* __restrict zeros,
-                        const float* __restrict noise, u8* __restrict codes, i64 count) {
-    count = round_up(count, SLACK);
-    SIMD for (i64 i = 0; i < count; i++)
-        codes[i] = encode_one(values[i], STOCHASTIC ? noise[i] : 0, HAS_ZERO_POINT ? zeros[i] : 0);
+// Spans of a multiple of WIDTH values. It fetches what comes next meanwhile.
+template <int WIDTH>
+inline void encode_by(const Spans& spans, const float* values, const float* noise, u8* codes,
+                      Fetcher fetcher) {
+    for (i64 span = 0, at = 0, length = spans.length, count = spans.count; span < count; span++) {
+        float multiplier = spans.multiplier[span], center = HAS_OFFSET ? spans.center[span] : 0;
+        float zero = HAS_ZERO_POINT ? spans.zero[span] : 0;
+        for (i64 end = at + length; at < end; at += WIDTH) {
+            fetcher.template fetch<WIDTH>(at);
+            Ints words[4] = {};
+            SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++) {
+                float scaled = (read<float>(values + at + i) - center) * multiplier;
+                ((u32*)words)[i] = encode_one(scaled, STOCHASTIC ? noise[at + i] : 0, zero);
+            }
+            Bytes bytes = to_bytes(words);
+            __builtin_memcpy(codes + at, &bytes, WIDTH);
+        }
+    }
 }
 
-EXPORT FLAT void pack(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 width) {
+EXPORT void encode(const Spans& spans, const float* values, const float* noise, u8* codes,
+                   Fetcher fetcher) {
+    by_widest(spans.length, [&](auto width) { encode_by<width>(spans, values, noise, codes, fetcher); });
+}
+
+EXPORT void pack(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 width) {
     if (row_bytes * 8 == pitch * BITS && width == pitch) width *= height, height = 1;
     for (i64 row = 0; row < height; row++)
         pack_row(codes + row * pitch, data + row * row_bytes, width);
@@ -167,7 +218,7 @@ EXPORT FLAT void pack(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height,
 
 SEARCH = r"""
 // Each span takes the candidate of its choice.
-EXPORT FLAT void propose(Spans& spans, const Tensor& tensor) {
+EXPORT void propose(Spans& spans, const Tensor& tensor) {
     GlobalScale global = HAS_GLOBAL_SCALE ? global_scale_of(tensor) : GlobalScale{};
     set_scales(spans, [&](i64 i) {
         return candidate(spans.choice[i], Statistics::of(spans, i), global);
@@ -175,7 +226,7 @@ EXPORT FLAT void propose(Spans& spans, const Tensor& tensor) {
 }
 
 // In units of a power of two near the amax, so that squares stay in range.
-EXPORT FLAT void square(const Spans& spans, const float* __restrict values,
+EXPORT void square(const Spans& spans, const float* __restrict values,
                         float* __restrict squares) {
     i64 length = spans.length / 8 * 8;
     for (i64 span = 0; span < spans.count; span++, values += length, squares += length) {
@@ -185,8 +236,9 @@ EXPORT FLAT void square(const Spans& spans, const float* __restrict values,
         float multiplier = saturate(spans.multiplier[span] * size, FLOAT32_MAX);
         float center = HAS_OFFSET ? spans.center[span] * unit : 0;
         float zero = HAS_ZERO_POINT ? spans.zero[span] : 0;
-        SIMD for (i64 i = 0; i < length; i++) {
-            float value = (KIND == FLOAT ? fabsf(values[i]) : values[i]) * unit - center;
+        SIMD_BY(8) for (i64 i = 0; i < length; i++) {
+            float value = read<float>(values + i);
+            value = (KIND == FLOAT ? fabsf(value) : value) * unit - center;
             float miss = Element::nearest(value * multiplier, zero) * step - value;
             squares[i] = miss * miss;
         }

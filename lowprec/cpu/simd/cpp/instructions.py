@@ -2,22 +2,26 @@
 
 BUILT_INS = r"""
 #define __device__
-#define __shared__ static
-// A loop is vectorized only if all that it calls is inlined.
-#define FLAT __attribute__((flatten))
-#define EXPORT extern "C" __attribute__((visibility("default")))
-// No turn of the loop depends on another.
+// A loop is vectorized only if all that it calls is inlined, so all is but for these two kinds.
+#define EXPORT extern "C" __attribute__((visibility("default"), noinline, flatten))
+#define APART __attribute__((noinline, flatten))
+// No turn of the loop depends on another. The others also say how many make one vector.
+#define PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
-#define SIMD _Pragma("clang loop vectorize(assume_safety)")
+#define SIMD PRAGMA(clang loop vectorize(assume_safety))
+#define SIMD_BY(lanes) SIMD PRAGMA(clang loop vectorize_width(lanes) interleave_count(1))
+#define SIMD_OVER(turns) \
+    SIMD PRAGMA(clang loop vectorize_width(min(turns, LANES)) interleave_count(max(turns / LANES, 1)))
 #else
-#define SIMD _Pragma("GCC ivdep")
+#define SIMD PRAGMA(GCC ivdep)
+#define SIMD_BY(lanes) SIMD
+#define SIMD_OVER(turns) SIMD PRAGMA(GCC unroll 1)
 #endif
+#pragma clang attribute push(__attribute__((always_inline)), apply_to = function)
 
 using Unsigned = u64;
-constexpr int ARCH = 0, THREADS = 1;
-constexpr struct { int x; } threadIdx = {0};
+constexpr int ARCH = 0;
 struct uint4 { u32 x, y, z, w; };
-inline void __syncthreads() {}
 
 // At any alignment.
 template <typename T> inline T read(const void* address) {
@@ -44,8 +48,6 @@ constexpr i64 round_up(i64 count, i64 step) { return ceil_div(count, step) * ste
 
 // The text fuses only exact products, since NumPy must get the same by two steps.
 inline float multiply_add(float a, float b, float c) { return a * b + c; }
-// Multiplying a subnormal would take some processors a hundred cycles.
-inline float multiply_add(bool a, float b, float c) { return c + (a ? b : 0); }
 
 inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
     auto byte = [&](int place) {
@@ -56,15 +58,17 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
 }
 """
 
+END = "#pragma clang attribute pop\n"
+
 INSTRUCTIONS = r"""
 inline float saturate(float value, float largest) {  // It keeps a NaN.
     return min(largest, max(-largest, value));
 }
 
-// round(a * b) + even. A negative sum is some negative integer.
+// round(a * b) + even, or 0 if that is negative. The GPU's way would make slow subnormals.
 inline int round_product(float a, float b, int even) {
     constexpr float ROUNDER = 0x1.8p23f;
-    return bits_of(max(a * b, -1024.0f) + (ROUNDER + even)) - bits_of(ROUNDER);
+    return max<int>(bits_of(a * b + (ROUNDER + even)), bits_of(ROUNDER)) - bits_of(ROUNDER);
 }
 
 inline u32 clamp_to_bytes(const int* numbers) {
@@ -76,6 +80,9 @@ inline u32 clamp_to_bytes(const int* numbers) {
 template <Dtype TYPE> inline float widen(u32 pair, int half) {
     u32 bits = pair >> 16 * half & 0xFFFF;
     if (TYPE == BFLOAT16) return float_of(bits << 16);
+#if defined(__clang__) && (defined(__F16C__) || defined(__aarch64__))
+    return __builtin_bit_cast(_Float16, u16(bits));
+#endif
     constexpr int REBIAS = 112 << 23;
     int moved = (bits & 0x7FFF) << 13;
     int normal = moved + (moved >= 31 << 23 ? 2 * REBIAS : REBIAS);
@@ -88,6 +95,9 @@ template <Dtype TYPE> inline u32 round_to(float value) {
     u32 bits = bits_of(value);
     if (TYPE == BFLOAT16)
         return value != value ? NAN_BITS >> 16 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+#if defined(__clang__) && (defined(__F16C__) || defined(__aarch64__))
+    return __builtin_bit_cast(u16, _Float16(value));
+#endif
     // A sum with `rounder` has one step of the binade as its last place.
     float magnitude = min(fabsf(value), 0x1p16f);
     u32 binade = max(bits_of(magnitude) >> 23, 113u), rounder = (binade + 13) << 23;

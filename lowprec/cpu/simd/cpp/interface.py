@@ -34,16 +34,26 @@ struct Tensor {
     float amax, measured, multiplier, headroom;
 };
 
+// Brings memory into the cache at the pace of other work, so that neither waits for the other.
+struct Fetcher {
+    u64 start, bytes_each;
+
+    template <int VALUES> void fetch(i64 first) const {
+        for (int i = 0; i < VALUES; i += 32) __builtin_prefetch((void*)(start + (first + i) * bytes_each));
+    }
+};
+
 // The rows of weights that one call multiplies by a few tokens, over `length` values.
 struct Band {
     const u8* codes;
     i64 row_bytes, rows, length;
     i64 ahead;           // From some codes to those that are worth fetching as they are read.
-    const float* steps;  // For each span of each row.
-    const u8* tokens;
+    const float *steps, *offsets;  // For each span of each row.
+    u8* tokens;
     i64 token_bytes, token_count;
     float* sums;
     i64 sums_pitch;
+    float* panel;
 };
 
 // A loop over values may run on to a multiple of SLACK, so buffers have that much to spare.
@@ -51,14 +61,14 @@ constexpr i64 SLACK = 128;
 
 // The functions of a format. Codes are one in each byte, in rows `pitch` apart.
 using Choose = float (*)(Spans&, const Tensor&);  // It returns any global scale.
-using Encode = void (*)(const float* values, const float* zeros, const float* noise, u8*, i64 count);
-using Decode = void (*)(const u8* codes, float* values, i64 count);
+using Encode = void (*)(const Spans&, const float* values, const float* noise, u8*, Fetcher);
+using Decode = void (*)(const u8*, i64 spans, i64 length, const float*, const float*, float* values);
 using Pack = void (*)(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 width);
 using Unpack = void (*)(u8* codes, i64 pitch, const u8* data, i64 row_bytes, i64 height, i64 width);
 using DecodeScales = void (*)(const u32* stored, float global_scale, float* steps, i64 count);
 using Propose = void (*)(Spans&, const Tensor&);
 using Square = void (*)(const Spans&, const float* values, float* squared_errors);
-using Arrange = void (*)(const void* values, const float* steps, u8* token, i64 length);
+using Arrange = void (*)(const void* values, const float* steps, const Band&, i64 token);
 using Dot = void (*)(const Band&);
 
 // One of a step's items, in `memory` of its own. With no memory, it returns how much that takes.

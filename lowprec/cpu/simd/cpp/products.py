@@ -34,7 +34,7 @@ template <int HEIGHT, int VECTORS> APART void multiply_tile(const Tile& tile) {
 }
 
 // Any count of rows, by up to WIDE lanes.
-FLAT void multiply_tiles(Tile tile, i64 rows, i64 lanes) {
+APART void multiply_tiles(Tile tile, i64 rows, i64 lanes) {
     for (; rows > 0; rows -= ROWS) {
         i64 height = min<i64>(rows, ROWS), vectors = ceil_div(min<i64>(lanes, WIDE), LANES);
         unrolled<ROWS * (WIDE / LANES)>([&](auto i) {
@@ -90,18 +90,28 @@ inline Share share_of(const Multiplying& plan, const u8* offsets, i64 number) {
 
 MULTIPLY = r"""
 struct Multiplier {
+    static constexpr i64 STAGGER = 16;  // Values between tokens, which keep their cache sets apart.
+    static constexpr i64 FETCHED_AHEAD = 2048;  // Bytes of codes.
+
     const Multiplying& plan;
     const Operands& operands;
     Arena arena;
-    i64 most_tokens = round_up(plan.tokens_each, WIDE), sums_pitch = round_up(plan.columns_each, WIDE);
-    float* sums = arena.buffer<float>((most_tokens + LANES) * (sums_pitch + LANES));
-    Reader a = {plan.a, Fields::second(operands), plan.a.span, plan.a_values * plan.is_of_results, arena};
-    Reader b = {plan.b, Fields::first(operands), plan.b.span, plan.b_values, arena};
-    float* loaded = arena.buffer<float>(plan.a_values);
-    float* arranged = arena.buffer<float>(plan.arranged_values);
-    float* span_sums = arena.buffer<float>(plan.b.has_offset * plan.arranged_values / b.span);
-    float* panel = arena.buffer<float>(plan.panel_values);
-    float* lines = arena.buffer<float>(9 * sums_pitch);
+
+    // The most values that each buffer holds.
+    i64 most_tokens = round_up(plan.tokens_each, WIDE);
+    i64 sums_pitch = round_up(plan.columns_each, WIDE);
+    i64 of_a = max(plan.chunk * (plan.is_across ? plan.tokens_each : 8), plan.dotted_values);
+    i64 of_panel = plan.chunk * (plan.is_across ? plan.columns_each : max<i64>(plan.panel_rows, 8));
+    i64 of_dotted = round_up(plan.most_dotted, LANES) * (plan.dotted_values / 4 + STAGGER);
+
+    Reader a = {plan.a, Fields::second(operands), of_a * plan.is_of_results, arena};
+    Reader b = {plan.b, Fields::first(operands), max(of_panel, plan.dotted_weights), arena};
+    float* loaded = arena.buffer<float>(of_a);
+    float* arranged = arena.buffer<float>(max(plan.chunk * most_tokens, of_dotted));
+    float* span_sums = arena.buffer<float>(plan.b.has_offset * of_dotted / b.span);
+    float* panel = arena.buffer<float>(max(of_panel, plan.dotted_values));
+    float* sums = arena.buffer<float>(most_tokens * sums_pitch);
+    float* lines = arena.buffer<float>(9 * sums_pitch);  // Eight of sums, and the bias.
     Share share = {};
     i64 column = 0, columns = 0;
 
@@ -114,23 +124,39 @@ struct Multiplier {
         }
     }
 
+    // As dequantizing does. Only under a huge step can a value overflow.
+    APART static void clamp(const Reader& reader, float* values, i64 count) {
+        int top = 0;
+        for (i64 i = 0, spans = count / reader.span; i < spans; i++)
+            top = max<int>(top, bits_of(reader.steps[i]) & 0x7FFFFFFF);
+        for (i64 i = 0; top > bits_of(0x1p60f) && i < count; i++)
+            values[i] = saturate(values[i], FLOAT32_MAX);
+    }
+
     void load_tokens(i64 token, i64 count, i64 first, i64 width, i64 pitch) {
         Piece piece = {share.a_row + token, count, first, width};
-        if (plan.is_of_results) a.restore(piece, loaded, pitch);
+        if (plan.is_of_results) a.restore(piece, loaded, pitch), clamp(a, loaded, count * pitch);
         else load(plan.x, operands.x, piece, loaded, pitch);
     }
 
+    Band band_of(i64 length) const {
+        Band band = {};
+        band.length = length, band.steps = b.steps, band.offsets = b.offsets, band.panel = panel;
+        return band;
+    }
+
     // For `dot`. An offset is multiplied by its span's sum, and not by each value.
-    void arrange_token(i64 token, i64 first, i64 width, i64 pitch, u8* target) {
+    void arrange_token(i64 token, i64 first, i64 width, const Band& band) {
+        i64 pitch = band.length;
         if (plan.is_in_integers) {
             Piece piece = {share.a_row + token, 1, first, width};
             a.read_codes(piece, pitch), a.read_steps(piece, pitch);
             for (i64 i = 0; i < pitch / a.span; i++) a.steps[i] *= 1.0f / plan.a_denominator;
-            return plan.arrange(a.codes, a.steps, target, pitch);
+            return plan.arrange(a.codes, a.steps, band, token);
         }
         load_tokens(token, 1, first, width, pitch);
         __builtin_memset(loaded + width, 0, 4 * (pitch - width));
-        plan.arrange(loaded, nullptr, target, pitch);
+        plan.arrange(loaded, nullptr, band, token);
         for (i64 start = 0; plan.b.has_offset && start < pitch; start += b.span) {
             Floats8 sum = {};
             for (i64 i = 0; i < b.span; i += 8) sum += *(Floats8*)(loaded + start + i);
@@ -140,11 +166,12 @@ struct Multiplier {
 
     // A row that is short of its pitch meets zeros, so it may run on into the next unless that could
     // hold a NaN, or there is none.
-    void find_codes(Piece piece, i64 pitch, Band& band) {
+    void find_codes(Piece piece, Band& band) {
         const Layout& layout = plan.b;
-        i64 bytes = pitch / 8 * layout.bits;
+        i64 pitch = band.length, bytes = pitch / 8 * layout.bits;
+        band.rows = piece.height;
         band.codes = b.data_of(piece), band.row_bytes = layout.row_bytes;
-        band.ahead = ceil_div(plan.bytes_ahead, bytes) * layout.row_bytes;
+        band.ahead = ceil_div(FETCHED_AHEAD, bytes) * layout.row_bytes;
         i64 end = band.codes - b.fields.data + (piece.height - 1) * layout.row_bytes + bytes;
         bool is_readable = piece.width == pitch || (plan.are_codes_finite && end <= plan.b_bytes);
         if (layout.bits % 4 == 0 && is_readable) return;
@@ -155,7 +182,7 @@ struct Multiplier {
         band.codes = b.codes, band.row_bytes = pitch, band.ahead = 0;
     }
 
-    void add_offsets(const Band& band) {
+    APART void add_offsets(const Band& band) {
         i64 spans = band.length / b.span;
         for (i64 token = 0; token < share.tokens; token++) {
             for (i64 row = 0; row < band.rows; row++) {
@@ -170,19 +197,19 @@ struct Multiplier {
         }
     }
 
-    void by_dots() {
+    APART void by_dots() {
         i64 size = plan.dotted_values / min<i64>(share.tokens, 4) / 128 * 128;
         for_chunks(size, [&](i64 first, i64 width, i64 pitch) {
-            Band band = {};
-            band.length = pitch, band.steps = b.steps, band.sums_pitch = sums_pitch;
+            Band band = band_of(pitch);
+            band.sums_pitch = sums_pitch;
             band.tokens = (u8*)arranged, band.token_count = share.tokens;
-            band.token_bytes = pitch * plan.arranged_bytes + 64;
+            band.token_bytes = 4 * (pitch + STAGGER);
             for (i64 token = 0; token < share.tokens; token++)
-                arrange_token(token, first, width, pitch, (u8*)arranged + token * band.token_bytes);
+                arrange_token(token, first, width, band);
             for (i64 row = 0; row < columns; row += band.rows) {
                 band.rows = min(plan.dotted_weights / pitch, columns - row), band.sums = sums + row;
                 Piece piece = {share.matrix * plan.columns + column + row, band.rows, first, width};
-                find_codes(piece, pitch, band);
+                find_codes(piece, band);
                 b.read_steps(piece, pitch);
                 plan.dot(band);
                 if (plan.b.has_offset) add_offsets(band);
@@ -190,23 +217,45 @@ struct Multiplier {
         });
     }
 
+    // Rows of b as floats, in the order of `arrange` if there is one.
+    APART void fill_panel(Piece piece, i64 pitch) {
+        if (plan.fill_panel) {
+            Band band = band_of(pitch);
+            find_codes(piece, band), b.read_steps(piece, pitch);
+            band.ahead = piece.height * band.row_bytes;
+            plan.fill_panel(band);
+        } else {
+            b.restore(piece, panel, pitch);
+        }
+        clamp(b, panel, piece.height * pitch);
+    }
+
+    // Eight tokens from this one, into their lanes of `arranged`.
+    void turn_tokens(i64 token, i64 first, i64 width, i64 pitch) {
+        i64 count = max<i64>(min<i64>(share.tokens - token, 8), 0);
+        if (count) load_tokens(token, count, first, width, pitch);
+        Band band = band_of(pitch);
+        band.tokens = (u8*)panel, band.token_bytes = 4 * pitch;
+        for (i64 row = 0; row < 8; row++) {
+            i64 filled = row < count ? width : 0;
+            __builtin_memset(loaded + row * pitch + filled, 0, 4 * (pitch - filled));
+            if (plan.arrange) plan.arrange(loaded + row * pitch, nullptr, band, row);
+        }
+        float* strip = arranged + token / WIDE * WIDE * pitch + token % WIDE;
+        for (i64 i = 0; i < pitch; i += 8)
+            transpose((plan.arrange ? panel : loaded) + i, pitch, strip + i * WIDE, WIDE, 8);
+    }
+
     // For blocks along the length. Tokens lie in the lanes, so the sums are transposed.
-    void by_rows(i64 turned_pitch) {
+    APART void by_rows(i64 turned_pitch) {
         for_chunks(plan.chunk, [&](i64 first, i64 width, i64 pitch) {
-            for (i64 token = 0; token < round_up(share.tokens, LANES); token += 8) {
-                i64 count = max<i64>(min<i64>(share.tokens - token, 8), 0);
-                if (count) load_tokens(token, count, first, width, pitch);
-                __builtin_memset(loaded + count * pitch, 0, 4 * (8 - count) * pitch);
-                float* strip = arranged + token / WIDE * WIDE * pitch + token % WIDE;
-                for (i64 i = 0; i < width; i += 8) transpose(loaded + i, pitch, strip + i * WIDE, WIDE, 8);
-            }
-            i64 skipped = max<i64>(share.start - first, 0);
-            i64 terms = min(share.stop - first, width) - skipped;
+            for (i64 token = 0; token < round_up(share.tokens, LANES); token += 8)
+                turn_tokens(token, first, width, pitch);
+            i64 skipped = max<i64>(share.start - first, 0), terms = round_up(width, 8 * LANES);
+            if (!plan.arrange) terms = min(share.stop - first, width) - skipped;
             for (i64 row = 0; row < columns; row += plan.panel_rows) {
                 i64 rows = min(plan.panel_rows, columns - row);
-                Piece piece = {share.matrix * plan.columns + column + row, rows, first, width};
-                b.restore(piece, panel, pitch);
-                piece.row += rows, b.prefetch(piece);
+                fill_panel({share.matrix * plan.columns + column + row, rows, first, width}, pitch);
                 for (i64 token = 0; token < share.tokens; token += WIDE) {
                     Tile tile = {panel + skipped, pitch, arranged + token * pitch + skipped * WIDE,
                                  WIDE, terms, sums + row * turned_pitch + token, turned_pitch};
@@ -216,29 +265,47 @@ struct Multiplier {
         });
     }
 
+    // So many terms of the tokens, by the panel.
+    void multiply_panel(const float* tokens, i64 pitch, i64 terms, i64 panel_pitch) {
+        for (i64 lane = 0; lane < panel_pitch; lane += share.tokens == 1 ? 8 * LANES : WIDE) {
+            Tile tile = {tokens, pitch, panel + lane, panel_pitch, terms, sums + lane, sums_pitch};
+            if (share.tokens > ROWS) {  // Side by side, its lines stay in the cache.
+                for (i64 i = 0; i < terms; i++)
+                    __builtin_memcpy(arranged + i * WIDE, tile.wide + i * panel_pitch, 4 * WIDE);
+                tile.wide = arranged, tile.wide_pitch = WIDE;
+            }
+            if (share.tokens == 1) multiply_tile<1, 8>(tile);
+            else multiply_tiles(tile, share.tokens, WIDE);
+        }
+    }
+
+    // The columns of the sums, back from the order of `arrange`.
+    void restore_order() {
+        alignas(64) float places[128], arranged_places[128], own[128];
+        for (int i = 0; i < 128; i++) places[i] = i;
+        Band band = band_of(128);
+        band.tokens = (u8*)arranged_places;
+        plan.arrange(places, nullptr, band, 0);
+        for (float* part = sums; part < sums + share.tokens * sums_pitch; part += 128) {
+            __builtin_memcpy(own, part, sizeof own);
+            for (int i = 0; i < 128; i++) part[(int)arranged_places[i]] = own[i];
+        }
+    }
+
     // For blocks across the length. Columns lie in the lanes.
-    void by_columns() {
+    APART void by_columns() {
         i64 panel_pitch = round_up(columns, 128);
+        i64 each = share.tokens > ROWS ? plan.chunk : plan.panel_rows;
         for_chunks(plan.chunk, [&](i64 first, i64 width, i64 pitch) {
             load_tokens(0, share.tokens, first, width, pitch);
             i64 stop = min(share.stop, first + width);
-            i64 each = share.tokens > ROWS ? plan.chunk : plan.panel_rows;
             for (i64 start = max(share.start, first); start < stop; start += each) {
                 i64 terms = min(each, stop - start);
-                Piece piece = {share.matrix * plan.length + start, terms, column, columns};
-                b.restore(piece, panel, panel_pitch);
-                for (i64 lane = 0; lane < columns; lane += WIDE) {
-                    Tile tile = {loaded + start - first, pitch, panel + lane, panel_pitch, terms,
-                                 sums + lane, sums_pitch};
-                    if (share.tokens > ROWS) {  // Side by side, its lines stay in the cache.
-                        for (i64 i = 0; i < terms; i++)
-                            __builtin_memcpy(arranged + i * WIDE, tile.wide + i * panel_pitch, 4 * WIDE);
-                        tile.wide = arranged, tile.wide_pitch = WIDE;
-                    }
-                    multiply_tiles(tile, share.tokens, columns - lane);
-                }
+                fill_panel({share.matrix * plan.length + start, terms, column, columns}, panel_pitch);
+                multiply_panel(loaded + start - first, pitch, terms, panel_pitch);
             }
         });
+        if (plan.arrange) restore_order();
     }
 
     void write_products(i64 turned_pitch) {

@@ -19,17 +19,23 @@ enum Statistic { MAGNITUDE, HIGHEST, DEPTH };
 
 // The key of the greatest in each span. `keys` has room for eight times as many.
 template <Statistic WHICH>
-FLAT void measure_spans(const float* values, i64 spans, i64 length, int* keys) {
+APART void measure_spans(const float* values, i64 spans, i64 length, int* keys, Fetcher fetcher) {
     auto eight = [&](i64 at) {
-        Ints8 bits = *(const Ints8*)(values + at);
+        Ints8 bits = read<Ints8>(values + at);
         return WHICH == MAGNITUDE ? bits & 0x7FFFFFFF : WHICH == DEPTH ? ~key_of(bits) : key_of(bits);
     };
-    for (i64 span = 0; span < spans; span++, values += length) {
-        Ints8 top = eight(length - 8), other = top;
-        for (i64 i = 0; i + 8 < length; i += 16)
-            top = larger(top, eight(i)), other = larger(other, eight(i + 8));
-        *(Ints8*)(keys + 8 * span) = larger(top, other);
-    }
+    by_widest(length, [&](auto width) {
+        for (i64 span = 0; span < spans; span++, values += length) {
+            Ints8 top = eight(0);
+            for (i64 at = 0; at < length; at += width) {
+                fetcher.fetch<width>(span * length + at);
+                Ints8 own = eight(at);
+                for (int i = 8; i < width; i += 8) own = larger(own, eight(at + i));
+                top = larger(top, own);
+            }
+            *(Ints8*)(keys + 8 * span) = top;
+        }
+    });
     for (int each = 8; each > 1; each /= 2) halve(keys, spans * each, larger);
 }
 
@@ -56,9 +62,10 @@ struct Measurer {
     void run(i64 item) {
         for_pieces(plan.cut, item, [&](Piece piece) {
             i64 pitch = max<i64>(round_up(piece.width, 8), 8);
-            load_rotated(plan.x, operands.x, piece, plan.hadamard, values, pitch);
-            repeat_edge(values, pitch, piece);
-            measure_spans<MAGNITUDE>(values, 1, piece.height * pitch, keys);
+            const float* source = plan.hadamard ? 0 : float_rows(plan.x, operands.x, piece, pitch);
+            if (!source) load_rotated(plan.x, operands.x, piece, plan.hadamard, values, pitch);
+            if (!source) repeat_edge(values, pitch, piece), source = values;
+            measure_spans<MAGNITUDE>(source, 1, piece.height * pitch, keys, {(u64)(source + 256), 4});
             u32 amax = keys[0] > 0x7F800000 ? NAN_BITS : keys[0];
             raise_to((u32*)operands.measured + piece.row / plan.cut.rows, amax);
         });
@@ -83,7 +90,7 @@ EXPORT i64 draw(const void*, const Operands& operands, i64, u8* memory) {
 }
 
 // `cpu.reference.noise` describes the counter. `words` has room for a row's bytes.
-FLAT void fill_noise(const Quantizing& plan, const Operands& operands, Piece piece, u32* words,
+APART void fill_noise(const Quantizing& plan, const Operands& operands, Piece piece, u32* words,
                      float* noise, i64 pitch) {
     u64 seed = operands.draw ? read<u64>(operands.draw) : (u64)operands.seed;
     u64 call = operands.draw ? read<u64>(operands.draw + 8) : 0;
@@ -135,7 +142,7 @@ struct Search {
     }
 
     // It leaves each block's error at the place of each of its spans.
-    FLAT void sum_squares(const Spans& spans, Piece part, i64 pitch) {
+    APART void sum_squares(const Spans& spans, Piece part, i64 pitch) {
         for (i64 row = 0; row < part.height; row++) {
             float* own = squares + row * pitch;
             if (operands.importance) {
@@ -186,6 +193,8 @@ struct Search {
 QUANTIZE = r"""
 // A piece is made of whole blocks. One that is too long to hold is loaded in parts, for each pass.
 struct Quantizer {
+    static constexpr i64 FETCHED_AHEAD = 3072;  // Values.
+
     const Quantizing& plan;
     const Operands& operands;
     Arena arena;
@@ -196,10 +205,11 @@ struct Quantizer {
     float* values = arena.buffer<float>(most_values + 8 * plan.part * plan.restores);
     u8* codes = arena.buffer<u8>(most_values);
     int* keys = arena.buffer<int>(8 * min<i64>(most_values / 8, MOST_SPANS));
-    float* zeros = arena.buffer<float>(most_values * plan.has_zero_point);
     float* noise = arena.buffer<float>(most_values * plan.is_stochastic);
     Search search = {plan, operands, arena};
+    const float* source = values;  // Of the part at hand, whose rows are `pitch` apart.
     i64 pitch = 0;
+    Fetcher fetchers[2] = {};
 
     Tensor tensor_of(i64 index) const {
         Tensor tensor = {operands.given_scale ? Tensor::GIVEN : Tensor::BY_RULE};
@@ -228,17 +238,24 @@ struct Quantizer {
         }
     }
 
-    void load_part(Piece part) {
+    APART void load_part(Piece part) {
         spans.length = min(layout.group, max<i64>(round_up(part.width, 8), 8));
         pitch = max(round_up(part.width, spans.length), spans.length);
         spans.count = part.height * (pitch / spans.length);
+        // Where x is contiguous, a later part follows this one. Two loops each fetch half of that.
+        u64 step = plan.x.column_step, half = step <= 8 ? step / 2 : 0;
+        u64 later = (u64)operands.x + plan.x.rows.offset_of(part.row) + (part.column + FETCHED_AHEAD) * step;
+        fetchers[0] = {later, half}, fetchers[1] = {later + part.height * pitch * half, half};
+        source = float_rows(plan.x, operands.x, part, pitch);
+        if (source && !layout.hadamard && !plan.shows_infinity) return;
         load_rotated(plan.x, operands.x, part, layout.hadamard, values, pitch);
         repeat_edge(values, pitch, part);
+        source = values;
     }
 
-    template <Statistic WHICH> FLAT void measure(float* tops, bool is_first) {
+    template <Statistic WHICH> APART void measure(float* tops, bool is_first) {
         i64 count = spans.count, across = pitch / spans.length;
-        measure_spans<WHICH>(values, count, spans.length, keys);
+        measure_spans<WHICH>(source, count, spans.length, keys, fetchers[0]);
         if (plan.is_square) {
             for (i64 i = count - 1; i >= across; i--) keys[i - across] = max(keys[i - across], keys[i]);
             for (i64 i = across; i < count; i++) keys[i] = keys[i - across];
@@ -255,25 +272,16 @@ struct Quantizer {
             move_scales<WRITES>(layout, grid, offset, 4, piece, count, (u32*)spans.offset);
     }
 
-    template <bool HAS_OFFSET> FLAT void scale() {
-        Floats8 *eights = (Floats8*)values, *own_zeros = (Floats8*)zeros;
-        i64 each = spans.length / 8, count = spans.count;
-        for (i64 span = 0; span < count; span++, eights += each) {
-            float multiplier = spans.multiplier[span], center = HAS_OFFSET ? spans.center[span] : 0;
-            for (i64 i = 0; i < each; i++) eights[i] = (eights[i] - center) * multiplier;
-            for (i64 i = 0; HAS_OFFSET && plan.has_zero_point && i < each; i++)
-                *own_zeros++ = spans.zero[span] - Floats8{};
-        }
-    }
-
-    void write_part(Piece part) {
+    APART void write_part(Piece part) {
         i64 count = part.height * pitch;
         if (plan.shows_infinity) {
             SIMD for (i64 i = 0; i < count; i++) values[i] += values[i] * 0;
         }
-        layout.has_offset ? scale<true>() : scale<false>();
         if (plan.is_stochastic) fill_noise(plan, operands, part, (u32*)codes, noise, pitch);
-        plan.encode(values, zeros, noise, codes, count);
+        u8* data = fields.data + part.row * layout.row_bytes + part.column / 8 * layout.bits;
+        for (i64 byte = 0, end = plan.restores ? 0 : part.width / 8 * layout.bits; byte < end; byte += 64)
+            __builtin_prefetch(data + byte, 1);
+        plan.encode(spans, source, noise, codes, fetchers[1]);
         u32 is_any_broken = 0;
         for (i64 i = 0; i < spans.count; i++) is_any_broken |= spans.is_broken[i];
         for (i64 i = 0; is_any_broken && i < spans.count; i++)
@@ -282,7 +290,6 @@ struct Quantizer {
             restore_codes(layout, codes, part, pitch, spans.length, spans.step, spans.offset, values);
             store(plan.restored, operands.restored, part, values, pitch, true);
         } else {
-            u8* data = fields.data + part.row * layout.row_bytes + part.column / 8 * layout.bits;
             plan.pack(codes, pitch, data, layout.row_bytes, part.height, part.width);
         }
     }
@@ -309,7 +316,7 @@ struct Quantizer {
         }
         if (plan.candidates) {
             for_parts([&](Piece part, bool is_first) {
-                search.add(spans, tensor, part, values, pitch, is_first);
+                search.add(spans, tensor, part, source, pitch, is_first);
             });
             search.settle(spans, tensor);
         } else {

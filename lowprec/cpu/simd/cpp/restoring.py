@@ -37,25 +37,9 @@ APART void move_scales(const Layout& layout, const Grid& grid, u8* array, i64 by
     bytes == 4 ? as(u32()) : bytes == 2 ? as(u16()) : as(u8());
 }
 
-// Each value becomes `value * step + offset`, span by span.
-template <bool HAS_OFFSET>
-inline void apply_steps(float* values, i64 spans, i64 length, const float* steps,
-                        const float* offsets) {
-    for (i64 span = 0; span < spans; span++) {
-        float step = steps[span], offset = HAS_OFFSET ? offsets[span] : 0;
-        for (i64 i = 0; i < length; i += 8, values += 8) {
-            Floats8 scaled = *(Floats8*)values * step;
-            *(Floats8*)values = HAS_OFFSET ? scaled + offset : scaled;
-        }
-    }
-}
-
-void restore_codes(const Layout& layout, const u8* codes, Piece piece, i64 pitch, i64 span,
+inline void restore_codes(const Layout& layout, const u8* codes, Piece piece, i64 pitch, i64 span,
                    const float* steps, const float* offsets, float* values) {
-    i64 count = piece.height * pitch;
-    layout.decode(codes, values, count);
-    auto apply = layout.has_offset ? apply_steps<true> : apply_steps<false>;
-    apply(values, count / span, span, steps, offsets);
+    layout.decode(codes, piece.height * pitch / span, span, steps, offsets, values);
     if (layout.hadamard) rotate(values, pitch, piece, layout.hadamard, true);
 }
 
@@ -64,15 +48,13 @@ void restore_codes(const Layout& layout, const u8* codes, Piece piece, i64 pitch
 struct Reader {
     const Layout& layout;
     Fields fields;
-    i64 span;
-    u8* codes;
-    u32* bits;
-    float *steps, *offsets;
-
-    Reader(const Layout& layout, Fields fields, i64 span, i64 most_values, Arena& arena)
-        : layout(layout), fields(fields), span(span), codes(arena.buffer<u8>(most_values)),
-          bits(arena.buffer<u32>(most_values / span)), steps(arena.buffer<float>(most_values / span)),
-          offsets(arena.buffer<float>(most_values / span * layout.has_offset)) {}
+    i64 most_values;
+    Arena& arena;
+    i64 span = layout.span;
+    u8* codes = arena.buffer<u8>(most_values);
+    u32* bits = arena.buffer<u32>(most_values / span);
+    float* steps = arena.buffer<float>(most_values / span);
+    float* offsets = arena.buffer<float>(most_values / span * layout.has_offset);
 
     const u8* data_of(Piece piece) const {
         return fields.data + piece.row * layout.row_bytes + piece.column / 8 * layout.bits;
@@ -82,14 +64,8 @@ struct Reader {
         layout.unpack(codes, pitch, data_of(piece), layout.row_bytes, piece.height, piece.width);
     }
 
-    void prefetch(Piece piece) const {
-        for (i64 row = 0; row < piece.height; row++)
-            for (i64 byte = 0; byte < piece.width / 8 * layout.bits; byte += 64)
-                __builtin_prefetch(data_of(piece) + row * layout.row_bytes + byte);
-    }
-
     // Spans past the piece's end take its last block's.
-    void read_spans(u8* array, i64 bytes, Piece piece, i64 pitch, u32* target) {
+    APART void read_spans(u8* array, i64 bytes, Piece piece, i64 pitch, u32* target) {
         i64 group = layout.group, within = piece.column % group, spans = pitch / span;
         i64 blocks = ceil_div(within + piece.width, group);
         move_scales<false>(layout, layout.grid, array, bytes, piece, blocks, target);
@@ -103,7 +79,7 @@ struct Reader {
         }
     }
 
-    void read_steps(Piece piece, i64 pitch) {
+    APART void read_steps(Piece piece, i64 pitch) {
         i64 spans = pitch / span, each = layout.rows_per_tensor;
         if (!layout.is_per_tensor) read_spans(fields.scale, layout.scale_bytes, piece, pitch, bits);
         if (layout.has_offset) read_spans(fields.offset, 4, piece, pitch, (u32*)offsets);
@@ -132,7 +108,7 @@ struct Dequantizer {
     const Operands& operands;
     Arena arena;
     i64 most_values = (plan.cut.height + 8) * plan.cut.width;
-    Reader reader = {plan.layout, Fields::first(operands), plan.layout.span, most_values, arena};
+    Reader reader = {plan.layout, Fields::first(operands), most_values, arena};
     float* values = arena.buffer<float>(most_values);
 
     void run(i64 item) {

@@ -4,7 +4,7 @@ THREADS = r"""
 extern "C" {
 void* calloc(decltype(sizeof 0), decltype(sizeof 0));
 void* malloc(decltype(sizeof 0));
-void free(void*);
+APART void free(void*);
 int pthread_create(void** thread, const void*, void* (*)(void*), void*);
 int pthread_detach(void* thread);
 int sched_yield();
@@ -59,7 +59,7 @@ struct Helpers {
         else pthread_detach(thread);
     }
 
-    static void* serve(void* argument) {
+    APART static void* serve(void* argument) {
         Helpers& all = *(Helpers*)argument;
         all.recruit(), all.recruit();
         for (int idle = 0; idle < PATIENCE; idle++) {

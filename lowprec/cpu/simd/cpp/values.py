@@ -23,8 +23,6 @@ template <typename F> inline void as_dtype(i64 dtype, F body) {
     else body(Stored<FLOAT64>());
 }
 
-#define APART __attribute__((noinline, flatten))
-
 // `count` values that are `step` bytes apart.
 APART void load_line(float* values, const u8* line, i64 dtype, i64 step, i64 count) {
     as_dtype(dtype, [=](auto type) {
@@ -66,7 +64,7 @@ inline void walk(const Strided& array, Piece piece, i64 pitch, Line line, Strip 
 }
 
 // Rows are `pitch` apart, which is at least their width rounded up to 8. Their ends are undefined.
-void load(const Strided& array, const u8* base, Piece piece, float* values, i64 pitch) {
+APART void load(const Strided& array, const u8* base, Piece piece, float* values, i64 pitch) {
     auto line = [&](i64 at, i64 start, i64 count) {
         load_line(values + at, base + start, array.dtype, array.column_step, count);
     };
@@ -87,8 +85,16 @@ void load(const Strided& array, const u8* base, Piece piece, float* values, i64 
     });
 }
 
+// The piece where it lies, if that is just what loading it would give.
+inline const float* float_rows(const Strided& array, const u8* base, Piece piece, i64 pitch) {
+    auto [size, step] = array.rows.each[0];
+    bool is_even = piece.height == 1 || (step == 4 * pitch && piece.row % size + piece.height <= size);
+    if (array.dtype != FLOAT32 || array.column_step != 4 || piece.width != pitch || !is_even) return 0;
+    return (const float*)(base + array.rows.offset_of(piece.row)) + piece.column;
+}
+
 // It reads whole eights of rows.
-void store(const Strided& array, u8* base, Piece piece, const float* values, i64 pitch, bool clamps) {
+APART void store(const Strided& array, u8* base, Piece piece, const float* values, i64 pitch, bool clamps) {
     auto line = [&](i64 at, i64 start, i64 count) {
         store_line(values + at, base + start, array.dtype, array.column_step, count, clamps);
     };
@@ -107,7 +113,7 @@ void store(const Strided& array, u8* base, Piece piece, const float* values, i64
 }
 
 // In the order of `cpu.reference.rotation`. A row's last run is left as it is if it is short.
-FLAT void rotate(float* values, i64 pitch, Piece piece, i64 run, bool is_inverse) {
+APART void rotate(float* values, i64 pitch, Piece piece, i64 run, bool is_inverse) {
     float norm = (__builtin_ctz(run) % 2 ? 0x1.6a09e6p-1f : 1) / (1 << __builtin_ctz(run) / 2);
     Floats8 factors[128 / 8];
     for (int i = 0; i < run; i++)
@@ -137,7 +143,7 @@ FLAT void rotate(float* values, i64 pitch, Piece piece, i64 run, bool is_inverse
 }
 
 // With a `run`, the values are rotated, and rounded to the array's dtype where they fit.
-FLAT void load_rotated(const Strided& array, const u8* base, Piece piece, i64 run, float* values,
+APART void load_rotated(const Strided& array, const u8* base, Piece piece, i64 run, float* values,
                        i64 pitch) {
     load(array, base, piece, values, pitch);
     if (!run) return;

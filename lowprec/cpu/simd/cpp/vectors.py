@@ -33,6 +33,13 @@ template <typename F, int... I> inline void unrolled(F body, Indices<I...>) {
 }
 template <int N, typename F> inline void unrolled(F body) { unrolled(body, UpTo<N>()); }
 
+// Calls `body` with the largest of a few Constants that divides a multiple of 8.
+template <typename F> inline void by_widest(i64 length, F body) {
+    if (length % VECTOR_BYTES == 0) body(Constant<VECTOR_BYTES>());
+    else if (length % 16 == 0) body(Constant<16>());
+    else body(Constant<8>());
+}
+
 // Lane l takes lane `source(l)` of a and b, end to end.
 template <typename V, typename F, int... I> inline V shuffled(V a, V b, F source, Indices<I...>) {
 #if defined(__clang__)
@@ -54,8 +61,16 @@ template <typename V> inline auto sum_of_lanes(V lanes) {
     return lanes[0];
 }
 
+// The same, but the compiler no longer knows its value, and cannot choose a slower way to use it.
+template <typename V> inline V opaque(V vector) {
+#if defined(__AVX2__)
+    asm("" : "+v"(vector));
+#endif
+    return vector;
+}
+
 // Of an 8 × 8 block. `count` of its columns are written, each as a row.
-FLAT inline void transpose(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 count) {
+inline void transpose(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 count) {
     Floats8 rows[8];
     unrolled<8>([&](auto i) { rows[i] = read<Floats8>(from + i * from_pitch); });
     unrolled<3 * 8>([&](auto step) {
@@ -78,17 +93,22 @@ using Shorts = Vector<short>;
 using Ints = Vector<int>;
 
 // Each index is below 16, and takes from its own 16 bytes of the table.
-inline Bytes look_up(Bytes table, Bytes indices) {
-    Bytes found;
 #if defined(__AVX2__)
-    asm("vpshufb %2, %1, %0" : "=v"(found) : "v"(table), "v"(indices));
-#elif defined(__aarch64__)
-    asm("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(found) : "w"(table), "w"(indices));
-#else
-    for (int i = 0; i < VECTOR_BYTES; i++) found[i] = table[indices[i] & 15];
-#endif
-    return found;
+inline Bytes look_up(Bytes table, Bytes indices) {
+    asm("vpshufb %2, %1, %0" : "=v"(table) : "v"(table), "v"(indices));
+    return table;
 }
+#elif defined(__aarch64__)
+inline Bytes look_up(Bytes table, Bytes indices) {
+    asm("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(table) : "w"(table), "w"(indices));
+    return table;
+}
+#else
+APART __attribute__((const)) Bytes look_up(Bytes table, Bytes indices) {
+    for (int i = 0; i < VECTOR_BYTES; i++) indices[i] = table[indices[i] & 15];
+    return indices;
+}
+#endif
 
 // Among 16 floats, by the low four bits of each index. Only the widest vectors hold as many.
 inline Vector<float> look_up(Vector<float> table, Ints indices) {
@@ -96,6 +116,21 @@ inline Vector<float> look_up(Vector<float> table, Ints indices) {
     asm("vpermps %1, %2, %0" : "=v"(table) : "v"(table), "v"(indices));
 #endif
     return table;
+}
+
+// Of four vectors whose lanes are each below 256.
+inline Bytes to_bytes(const Ints* words) {
+    Bytes bytes;
+#if defined(__AVX2__)
+    Ints low, high;
+    asm("vpackusdw %2, %1, %0" : "=v"(low) : "v"(words[0]), "v"(words[1]));
+    asm("vpackusdw %2, %1, %0" : "=v"(high) : "v"(words[2]), "v"(words[3]));
+    asm("vpackuswb %2, %1, %0" : "=v"(low) : "v"(low), "v"(high));
+    bytes = (Bytes)shuffled(low, low, [](int i) { return i % (LANES / 4) * 4 + i / (LANES / 4); });
+#else
+    bytes = __builtin_convertvector(read<Vector<int, VECTOR_BYTES>>(words), Bytes);
+#endif
+    return bytes;
 }
 
 // As many signed bytes as a vector has lanes of T.
@@ -125,29 +160,34 @@ inline Vector<float> widen_halves(Vector<short, LANES> halves) {
 }
 
 // Each lane adds the products of its four bytes: small unsigned ones by signed ones. It may be held
-// as two halves that wrap around, so no half's total may pass 16 bits.
+// as two halves that wrap around, which holds MOST_ADDS of factors below 16 in magnitude.
 struct ByteProducts {
     Ints state;
 
 #if defined(__AVX512VNNI__)
-    void add(Bytes small, const Bytes& other) {
-        asm("vpdpbusd %2, %1, %0" : "+v"(state) : "v"(small), "m"(other));
+    static constexpr int MOST_ADDS = 32;
+
+    void add(Bytes small, Bytes other) {
+        asm("vpdpbusd %2, %1, %0" : "+v"(state) : "v"(small), "v"(other));
     }
     void negate() { state = -state; }
     Ints total() const { return state; }
 #elif defined(__ARM_FEATURE_DOTPROD)
-    void add(Bytes small, const Bytes& other) {
+    static constexpr int MOST_ADDS = 32;
+
+    void add(Bytes small, Bytes other) {
         asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(state) : "w"(small), "w"(other));
     }
     void negate() { state = -state; }
     Ints total() const { return state; }
 #else
     using Halves = Vector<u16>;
+    static constexpr int MOST_ADDS = 8;
 
-    void add(Bytes small, const Bytes& other) {
+    void add(Bytes small, Bytes other) {
         Halves pairs;
 #if defined(__AVX2__)
-        asm("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(small), "m"(other));
+        asm("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(small), "v"(other));
 #else
         Shorts odd = (Shorts)other >> 8, even = (Shorts)((Halves)other << 8) >> 8;
         pairs = ((Halves)small & 0xFF) * (Halves)even + ((Halves)small >> 8) * (Halves)odd;
