@@ -25,7 +25,7 @@ class Tuning(NamedTuple):
     longest_chunk: int = 2048
     chunk_values: int = 1 << 17  # Of all an item's tokens.
     panel_rows: int = 12
-    least_work: int = 1 << 17  # Multiplications that are worth an item.
+    least_work: int = 1 << 16  # Weights to decode, or the like, that are worth an item.
 
 
 TUNINGS = {
@@ -107,7 +107,7 @@ def multiply(task: Task) -> list[Pass]:
     shares = min(shares + experts, batches.tokens) if divides_rows else shares
 
     # No sum depends on how the columns are divided, so the count of threads may choose.
-    work = (outputs + shares * columns) * length  # Decoding costs about as much as a token.
+    work = (outputs // 4 + shares * columns) * length  # Decoding costs as much as a few tokens.
     worthwhile = max(work // tuning.least_work, 1)
     across = ceil_div(min(thread_count() * _ITEMS_PER_THREAD, worthwhile), shares)
     widest = min(ceil_div(columns, across), tuning.most_columns, tuning.most_sums // tokens_each)

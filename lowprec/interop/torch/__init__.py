@@ -72,8 +72,9 @@ def _openmp() -> int | None:
 
 def _allocate(order: tuple[int, Sequence[tuple[Shape, Shape, torch.dtype]]]) -> list[Tensor]:
     device, wanted = order
-    if device != HOST and current_device() == device:
-        # Inductor's own way, in half the time. It takes no device but the current one.
+    if device == HOST:  # Inductor's own ways take half the time, and no GPU but the current one.
+        return list(starmap(internals.empty_on_host, wanted))
+    if current_device() == device:
         return list(starmap(internals.empty_on_current_device, wanted))
     where = device_label(device)
     return [torch.empty(shape, dtype=dtype, device=where) for shape, _, dtype in wanted]

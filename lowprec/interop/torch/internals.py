@@ -24,6 +24,7 @@ __all__ = ["FakeTensor", "FunctionalTensor", "is_fake", "tree_leaves", "tree_map
 current_device: Callable[[], int] = vars(_C).get("_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = vars(_C).get("_cuda_getCurrentRawStream")
 empty_on_current_device = _C._dynamo.guards._empty_strided_cuda  # Takes shape, strides and dtype.
+empty_on_host = _C._dynamo.guards._empty_strided_cpu
 scaled_mm = torch._scaled_mm_v2
 copy_each = torch._foreach_copy_
 

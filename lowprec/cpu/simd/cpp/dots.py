@@ -215,27 +215,36 @@ inline void arrange_turns(const u8* codes, const float* steps, u8* tokens, i64 l
 """
 
 DOT = r"""
+// Up to LANES rows from `top`, whose lanes are then added up together.
+template <int TOKENS> inline void dot_rows(const Band& band, i64 top, i64 first) {
+    i64 turns = band.length / TURN, token_bytes = band.token_bytes, ahead = band.ahead;
+    const float* steps = band.steps + top * (band.length / SPAN);
+    Sums each[TOKENS][LANES] = {};
+    for (i64 row = 0, rows = min<i64>(band.rows - top, LANES); row < rows; row++) {
+        Sums totals[TOKENS] = {};
+        const u8* codes = band.codes + (top + row) * band.row_bytes;
+        const u8* tokens = band.tokens + first * token_bytes;
+        for (i64 turn = 0; turn < turns; turn++) {
+            fetch_turn(codes + ahead);
+            add_turn(totals, codes, steps, tokens, token_bytes);
+            codes += TURN_BYTES, steps += TURN / SPAN, tokens += TOKEN_BYTES;
+        }
+        for (int token = 0; token < TOKENS; token++) each[token][row] = totals[token];
+    }
+    for (int lanes = LANES; lanes > 1; lanes /= 2)
+        halve((float*)each, TOKENS * LANES * lanes, [](auto a, auto b) { return a + b; });
+    for (int token = 0; token < TOKENS; token++) {
+        float* sums = band.sums + (first + token) * band.sums_pitch + top;
+        write(sums, read<Sums>(sums) + each[0][token]);
+    }
+}
+
 inline void dot_by_turns(const Band& band) {
-    i64 first = 0, turns = band.length / TURN, token_bytes = band.token_bytes, ahead = band.ahead;
+    i64 first = 0;
     unrolled<3>([&](auto power) {
         constexpr int TOKENS = 4 >> power;
-        for (; first + TOKENS <= band.token_count; first += TOKENS) {
-            const float* steps = band.steps;
-            for (i64 row = 0; row < band.rows; row++) {
-                Sums totals[TOKENS] = {};
-                const u8* codes = band.codes + row * band.row_bytes;
-                const u8* tokens = band.tokens + first * token_bytes;
-                for (i64 turn = 0; turn < turns; turn++) {
-                    fetch_turn(codes + ahead);
-                    add_turn(totals, codes, steps, tokens, token_bytes);
-                    codes += TURN_BYTES, steps += TURN / SPAN, tokens += TOKEN_BYTES;
-                }
-                unrolled<TOKENS>([&](auto token) {
-                    float& sum = band.sums[(first + token) * band.sums_pitch + row];
-                    sum += sum_of_lanes(totals[token]);
-                });
-            }
-        }
+        for (; first + TOKENS <= band.token_count; first += TOKENS)
+            for (i64 top = 0; top < band.rows; top += LANES) dot_rows<TOKENS>(band, top, first);
     });
 }
 """

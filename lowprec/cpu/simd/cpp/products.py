@@ -115,12 +115,12 @@ struct Multiplier {
     Share share = {};
     i64 column = 0, columns = 0;
 
-    // Calls `body` with each chunk's first term, its count of them, and that rounded up.
+    // Calls `body` with each chunk's first term, its count of them, and that in whole turns.
     template <typename F> void for_chunks(i64 size, F body) {
         if (share.start == share.stop) return;
         for (i64 first = share.start / size * size; first < share.stop; first += size) {
             i64 width = min(size, plan.length - first);
-            body(first, width, round_up(width, 128));
+            body(first, width, round_up(width, max<i64>(8 * LANES, max(a.span, b.span))));
         }
     }
 
@@ -206,8 +206,10 @@ struct Multiplier {
             band.token_bytes = 4 * (pitch + STAGGER);
             for (i64 token = 0; token < share.tokens; token++)
                 arrange_token(token, first, width, band);
+            i64 most_rows = plan.dotted_weights / pitch;
+            if (most_rows > LANES) most_rows -= most_rows % LANES;
             for (i64 row = 0; row < columns; row += band.rows) {
-                band.rows = min(plan.dotted_weights / pitch, columns - row), band.sums = sums + row;
+                band.rows = min(most_rows, columns - row), band.sums = sums + row;
                 Piece piece = {share.matrix * plan.columns + column + row, band.rows, first, width};
                 find_codes(piece, band);
                 b.read_steps(piece, pitch);

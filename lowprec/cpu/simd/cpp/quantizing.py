@@ -1,16 +1,6 @@
 """Quantizing, a piece at a time: load, measure, choose scales, encode and pack."""
 
 MEASURING = r"""
-// Each neighbouring pair becomes one value, in place.
-template <typename T, typename F> inline void halve(T* values, i64 count, F merge) {
-    using V = Vector<T>;
-    for (i64 i = 0; i < count; i += 2 * LANES) {
-        V a = *(V*)(values + i), b = *(V*)(values + i + LANES);
-        V even = shuffled(a, b, [](int lane) { return 2 * lane; });
-        *(V*)(values + i / 2) = merge(even, shuffled(a, b, [](int lane) { return 2 * lane + 1; }));
-    }
-}
-
 // A float's key orders as an integer, with a NaN at the end of its sign. It is its own inverse.
 template <typename T> inline T key_of(T bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); }
 constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };

@@ -53,6 +53,7 @@ struct Reader {
     i64 span = layout.span;
     u8* codes = arena.buffer<u8>(most_values);
     u32* bits = arena.buffer<u32>(most_values / span);
+    u32* owners = arena.buffer<u32>(most_values / span);  // The block of each span of a row.
     float* steps = arena.buffer<float>(most_values / span);
     float* offsets = arena.buffer<float>(most_values / span * layout.has_offset);
 
@@ -70,13 +71,13 @@ struct Reader {
         i64 blocks = ceil_div(within + piece.width, group);
         move_scales<false>(layout, layout.grid, array, bytes, piece, blocks, target);
         if (blocks == spans) return;
-        for (i64 row = piece.height - 1; row >= 0; row--) {  // Backwards, since it is in place.
-            for (i64 block = blocks - 1, end = spans; block >= 0; block--) {
-                u32 own = target[row * blocks + block];
-                for (i64 start = max<i64>(block * group - within, 0); end * span > start;)
-                    target[row * spans + --end] = own;
-            }
+        for (i64 i = 0, block = 0, end = group - within; i < spans; i++) {
+            if (i * span >= end && block + 1 < blocks) block++, end += group;
+            owners[i] = block;
         }
+        for (i64 row = piece.height - 1; row >= 0; row--)  // Backwards, since it is in place.
+            for (i64 i = spans - 1; i >= 0; i--)
+                target[row * spans + i] = target[row * blocks + owners[i]];
     }
 
     APART void read_steps(Piece piece, i64 pitch) {

@@ -61,7 +61,17 @@ template <typename V> inline auto sum_of_lanes(V lanes) {
     return lanes[0];
 }
 
-// The same, but the compiler no longer knows its value, and cannot choose a slower way to use it.
+// Each neighbouring pair becomes one value, in place.
+template <typename T, typename F> inline void halve(T* values, i64 count, F merge) {
+    using V = Vector<T>;
+    for (i64 i = 0; i < count; i += 2 * LANES) {
+        V a = *(V*)(values + i), b = *(V*)(values + i + LANES);
+        V even = shuffled(a, b, [](int lane) { return 2 * lane; });
+        *(V*)(values + i / 2) = merge(even, shuffled(a, b, [](int lane) { return 2 * lane + 1; }));
+    }
+}
+
+// The compiler forgets its value, and so cannot choose a slower way to use it.
 template <typename V> inline V opaque(V vector) {
 #if defined(__AVX2__)
     asm("" : "+v"(vector));
