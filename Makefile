@@ -10,6 +10,8 @@ CUDA_EXTRA := $(shell $(SYSTEM_PYTHON) -c "import ctypes; version = ctypes.c_int
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
 	print('cuda13' if version.value >= 13000 else 'cuda12' if version.value else '')" 2>/dev/null)
 
+COMMA := ,
+
 ifeq ($(origin PYTHON),command line)
 TEST_PYTHON := $(PYTHON)
 else
@@ -17,7 +19,7 @@ TEST_PYTHON := .venv-test/bin/python
 TEST_ENVIRONMENT := .venv-test/installed
 endif
 
-.PHONY: demo test test-slow lint sanitize
+.PHONY: demo test test-slow test-reference lint sanitize
 
 demo: .venv-demo/installed
 	.venv-demo/bin/lowprec compare
@@ -26,6 +28,12 @@ demo: .venv-demo/installed
 test test-slow: $(TEST_ENVIRONMENT)
 	$(TEST_PYTHON) -m compileall -q lowprec
 	$(TEST_PYTHON) -m pytest $(PYTEST_FLAGS) -m "$(if $(filter test,$@),not )slow"
+
+# The tests of bytes and products again, on the backend that runs where there is no compiler.
+test-reference: $(TEST_ENVIRONMENT)
+	LOWPREC_CPU_BACKEND=numpy $(TEST_PYTHON) -m pytest $(PYTEST_FLAGS) -m "not gpu and not slow" \
+		$(addprefix tests/,arrays compat cpu dispatch files formats interop ops) \
+		tests/kernels/test_fuzz.py tests/jax/bridge/test_primitive.py tests/test_released.py
 
 lint: $(TEST_ENVIRONMENT)
 	$(TEST_PYTHON) -m ruff check
@@ -40,7 +48,7 @@ sanitize: $(TEST_ENVIRONMENT)
 
 .venv-demo/installed: setup.cfg
 	$(SYSTEM_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])"
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(if $(CUDA_EXTRA),$(CUDA_EXTRA)$(COMMA))cpu]"
 	touch $@
 
 # With no driver, NVRTC alone still lets the tests compile every kind of kernel.

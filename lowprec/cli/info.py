@@ -1,10 +1,10 @@
-"""Show versions and the GPU, or why the GPU is not used."""
+"""Show versions, and which backends run on the CPU and the GPU, or why they do not."""
 
 import argparse
 import platform
 from importlib import metadata
 
-from lowprec import kernels
+from lowprec import cpu, kernels
 from lowprec.checkpoints.devices import choose_device
 from lowprec.cli.terminal import Report, show_table
 from lowprec.core.version import __version__
@@ -14,6 +14,7 @@ _PACKAGES = (
     "numpy",
     "ml_dtypes",
     "safetensors",
+    "ziglang",
     "cupy",
     "torch",
     "jax",
@@ -33,6 +34,8 @@ def run(arguments: argparse.Namespace) -> Report:
         "versions": versions | {package: _version(package) for package in _PACKAGES},
         "nvrtc": _nvrtc_version(),
         "cuda_driver": dotted(driver) if driver else None,
+        "cpu_backend": cpu.backend_name(),
+        "why_not_compiled": cpu.why_not_compiled(),
         "device": device.label,
         "why_no_gpu": None if device.is_gpu else kernels.why_unavailable(0) or "--device is cpu",
     }
@@ -59,4 +62,7 @@ def show(report: Report) -> None:
     rows += [["CUDA driver", report["cuda_driver"] or "none"], ["device", report["device"]]]
     if report["why_no_gpu"]:
         rows.append(["GPU not used", report["why_no_gpu"]])
+    rows.append(["CPU backend", report["cpu_backend"]])
+    if report["why_not_compiled"]:
+        rows.append(["Not compiled", report["why_not_compiled"]])
     show_table(rows, "<<")

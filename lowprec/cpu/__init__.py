@@ -11,7 +11,15 @@ from lowprec.cpu.simd import compiler, libraries
 from lowprec.cpu.simd.launcher import Launcher, has_kernel
 from lowprec.cpu.threads import Threads, own_threads
 
-__all__ = ["Launcher", "Threads", "launcher_for", "own_threads", "run", "why_not_compiled"]
+__all__ = [
+    "Launcher",
+    "Threads",
+    "backend_name",
+    "launcher_for",
+    "own_threads",
+    "run",
+    "why_not_compiled",
+]
 
 
 class SlowBackend(RuntimeWarning):
@@ -30,6 +38,10 @@ def why_not_compiled() -> str | None:
     except (compiler.Unavailable, OSError) as error:
         return str(error)
     return None
+
+
+def backend_name() -> str:
+    return "NumPy" if why_not_compiled() else f"compiled for {libraries.chosen_compiler()}"
 
 
 def launcher_for(tasks: Sequence[Task], slots: Slots) -> Launcher | None:

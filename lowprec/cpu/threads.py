@@ -8,7 +8,9 @@ Threads = tuple[int, int | None]
 
 def thread_count() -> int:
     """As many as the process's affinity and OMP_NUM_THREADS allow."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(asked), cores) if asked.isdecimal() and int(asked) else cores
 

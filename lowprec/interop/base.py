@@ -190,7 +190,7 @@ class Framework(ABC, Generic[ArrayT]):
         return self.address(array), array
 
     def are_native(self, inputs: Sequence[ArrayT], outputs: Sequence[ArrayT]) -> bool:
-        """Whether their views tell all: bytes are in this machine's order, and strides are whole."""
+        """Whether their bytes are in this machine's order, and their strides are whole items."""
         return True
 
     def host_threads(self) -> Threads:

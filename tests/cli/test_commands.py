@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import sys
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from checkpoint_helpers import PROJECTIONS, Q, matrix, refusal, report, run, write_llama
 
 import lowprec as lp
-from lowprec import kernels
+from lowprec import cpu, kernels
 from lowprec.cli import main
 
 
@@ -104,6 +105,12 @@ def test_info_says_why_the_gpu_is_not_used(monkeypatch):
     assert report("info", device="auto")["versions"]["numpy"] == np.__version__
     assert "GPU not used     the reason" in run("info").out
     assert "cuda cannot be used: the reason" in refusal("compare", device="cuda")
+
+
+def test_info_says_which_backend_the_cpu_runs_and_why(monkeypatch):
+    assert report("info")["cpu_backend"].startswith("compiled for") != bool(cpu.why_not_compiled())
+    monkeypatch.setattr(cpu, "why_not_compiled", lambda: "the reason")
+    assert re.search(r"CPU backend +NumPy\nNot compiled +the reason", run("info").out)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import itertools
 
 import numpy as np
 import pytest
-from checks import assert_same_values, fields_of, rebuilt
+from checks import assert_same_fields, assert_same_values, fields_of, rebuilt
 from cpus import guarded_backend, needs_compiler, on_reference, other_compilers, shrink_pieces
 from exact_products import assert_product
 from fuzzing import BROADCASTS, SHARDS, check_against_reference, draw_ends, fuzz, pick
@@ -108,3 +108,15 @@ def test_blocks_too_long_to_hold(name, options):
         got = lp.fake_quantize(view, name, **options)
         with on_reference():
             assert_same_values(got, lp.fake_quantize(view, name, **options))
+
+
+def test_arrays_at_odd_addresses_with_odd_strides_or_in_the_other_order_of_bytes():
+    x = sample((40, 200))
+    shifted = np.empty(x.nbytes + 1, np.uint8)[1:].view(np.float32).reshape(x.shape)
+    records = np.empty(x.shape, [("flag", "u1"), ("value", "f4")])
+    q = lp.quantize(x, "int4")
+    for view in (shifted, records["value"], np.empty(x.shape, ">f4")):
+        view[...] = x
+        assert_same_fields(lp.quantize(view, "int4"), q)
+        assert_product(view @ q.T, x, q.T)
+        assert_same_values(q.dequantize(out=view).astype(np.float32), q.dequantize())

@@ -7,15 +7,20 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import reference
 from backends import host
+from caches import forget_what_was_prepared
 from checks import assert_follows_formulas, assert_same_values
+from cpus import needs_compiler
 from processes import run_python
 from samples import sample
 
 import lowprec as lp
+from lowprec.cpu import threads
 from lowprec.cpu.reference.pieces import PIECE_VALUES, cut, whole
+from lowprec.cpu.simd import products
 
 THREADS = 8
 
@@ -108,3 +113,110 @@ print(lp.quantize(x, "int4", rounding="stochastic", seed=random).data.tobytes().
 )
 def test_the_count_of_pieces_follows_the_values(shape, unit, widest):
     assert len(list(cut(whole(shape), unit, widest))) == math.prod(shape) // PIECE_VALUES
+
+
+def every_kind_of_result(x):
+    """Of an array that is large enough to be shared among threads."""
+    q, a = lp.quantize(x, "nvfp4", rounding="stochastic", seed=3), lp.quantize(x[:40], "int8-row")
+    asymmetric = lp.quantize(x, "int4-asym", search=True)
+    sums = [x[:n] @ each.T for n in (1, 7, 40) for each in (q, asymmetric)]
+    sums += [a @ q.T, a[:3] @ q.T, x.T[:1] @ q, x.T[:9] @ q]
+    arrays = q.data, q.scale, q.dequantize(), lp.fake_quantize(x, "fp8", axis=0), *sums
+    return [host(each).tobytes() for each in arrays]
+
+
+@needs_compiler
+def test_the_count_of_threads_changes_no_byte(kernel_patch):
+    x, outcomes = sample((700, 1100)), []
+    for count in (1, 2, 5, 64):
+        forget_what_was_prepared()
+        for module in (threads, products):
+            kernel_patch.setattr(module, "thread_count", lambda count=count: count)
+        outcomes.append(every_kind_of_result(x))
+    assert outcomes == outcomes[:1] * 4
+
+
+@pytest.mark.parametrize(("asked", "count"), [("1", 1), ("1,4", 1), ("9999", 0), ("", 0), ("x", 0)])
+def test_omp_num_threads_is_a_limit(monkeypatch, asked, count):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert threads.thread_count() == (count or 6)
+
+
+@needs_compiler
+def test_a_thread_that_flushes_subnormals_gets_the_same_bytes_and_keeps_its_mode():
+    torch = pytest.importorskip("torch")
+    x, least = sample((300, 500)) * np.float32(2.0**-130), np.float32(2.0**-140)
+    wanted = every_kind_of_result(x)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush")
+    try:
+        got, still_flushes = every_kind_of_result(x), (least + least).tobytes() == bytes(4)
+    finally:
+        torch.set_flush_denormal(False)
+    assert got == wanted and still_flushes
+
+
+@needs_compiler
+def test_other_python_threads_run_during_a_call():
+    x = sample((2048, 2048))
+    out = lp.fake_quantize(x, "int4", search=True)
+    out[...] = np.nan
+    worker = threading.Thread(target=lambda: lp.fake_quantize(x, "int4", search=True, out=out))
+    worker.start()
+    was_half_done = False
+    while worker.is_alive() and not was_half_done:
+        was_half_done = not np.isnan(out[0, 0]) and np.isnan(out[-1, -1])
+    worker.join()
+    assert was_half_done
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_parent_and_child_keep_their_threads_after_a_fork(framework):
+    pytest.importorskip(framework)
+    program = f"""
+import os, signal, numpy as np, {framework} as xp, lowprec as lp
+os.environ["OMP_NUM_THREADS"] = "2"
+getattr(xp, "set_num_threads", int)(2)
+x = xp.asarray(np.random.default_rng(0).standard_normal((1024, 1024), np.float32))
+def work():
+    return float((lp.fake_quantize(x, "int4") * x).sum())
+before = work()
+for _ in range(5):
+    work()
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(work() != before)
+    print(os.wait()[1], work() == before)
+"""
+    assert run_python("-c", program).split() == ["0", "True"] * 5
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_tensors_use_pytorchs_threads_and_lowprecs_own_end():
+    pytest.importorskip("torch")
+    program = """
+import os, time, torch, lowprec as lp
+from lowprec.interop.numpy import NumPy
+NumPy.host_threads = lambda _: (4, None)
+def count():
+    return len(os.listdir("/proc/self/task"))
+x = torch.randn(1024, 1024)
+lp.quantize(x, "int4")
+torch.set_num_threads(3)
+idle = count()
+lp.quantize(x, "int4")
+shared = count()
+x.exp()
+print(shared - idle, count() - shared)
+lp.quantize(x.numpy(), "int4")
+deadline = time.time() + 30
+while count() > shared and time.time() < deadline:
+    time.sleep(0.01)
+print(count() - shared)
+"""
+    assert run_python("-c", program).split() == ["2", "0", "0"]

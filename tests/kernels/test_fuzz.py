@@ -8,8 +8,8 @@ import pytest
 from fuzzing import (
     CASES_PER_SETUP,
     SHARDS,
-    check_cpu_against_formulas,
     check_against_reference,
+    check_cpu_against_formulas,
     fuzz,
     vary_kernels,
 )

@@ -34,7 +34,9 @@ def _cut(shape: Shape, rows: int, unit: int, is_turned: bool, height: int = 0) -
     widest = PIECE_VALUES // height if height else _TURNED_WIDTH if is_turned else PIECE_VALUES
     width = min(max(widest // unit, 1), ceil_div(length, unit) or 1) * unit
     if not height:
-        tallest = min(TURNED_ROWS, max((1 << 16) // width, 8)) if is_turned else PIECE_VALUES // width
+        tallest = (
+            min(TURNED_ROWS, max((1 << 16) // width, 8)) if is_turned else PIECE_VALUES // width
+        )
         height = max(min(tallest, rows), 1)
     pieces = total and total // rows * ceil_div(rows, height) * (ceil_div(length, width) or 1)
     return Cut(rows, length, height, width, pieces, ceil_div(ITEM_VALUES, height * width))
@@ -77,7 +79,7 @@ def _quantizing(task: Task, plan: Plan) -> structs.Quantizing:
     cut = _cut(shape, rows, unit, x.is_turned or restored.is_turned, height)
     is_stochastic = "tensor_index" in names
     encoding = libraries.encoding(scheme, is_stochastic)
-    searching = operation.search and libraries.searching(scheme)
+    searching = libraries.searching(scheme) if operation.search else libraries.UNUSED
     is_padded = plan.grid.size != plan.grid.rows * plan.grid.columns
     return structs.Quantizing(
         cut=cut,
@@ -100,9 +102,9 @@ def _quantizing(task: Task, plan: Plan) -> structs.Quantizing:
         choose=encoding["choose"],
         encode=encoding["encode"],
         pack=encoding["pack"],
-        candidates=searching and len(search.candidates(scheme)),
-        propose=searching and searching["propose"],
-        square=searching and searching["square"],
+        candidates=operation.search * len(search.candidates(scheme)),
+        propose=searching["propose"],
+        square=searching["square"],
     )
 
 
@@ -126,10 +128,15 @@ def quantize(task: Task) -> list[Pass]:
 
 def dequantize(task: Task) -> list[Pass]:
     (plan,) = task.plans
-    layout, restored = layout_of(plan, task.operation.stacked_dims), operand(task, "restored", plan.axis)
+    layout, restored = (
+        layout_of(plan, task.operation.stacked_dims),
+        operand(task, "restored", plan.axis),
+    )
     if layout.length < layout.span:
         layout = layout._replace(span=round_up(layout.length, 8) or 8)
-    unit = LONGEST_SPAN if layout.length > LONGEST_SPAN else round_up(layout.length or 1, layout.span)
+    unit = (
+        LONGEST_SPAN if layout.length > LONGEST_SPAN else round_up(layout.length or 1, layout.span)
+    )
     cut = _cut(plan.stored_shape, layout.rows, unit, restored.is_turned)
     return [_pass("dequantize", structs.Dequantizing(cut, layout, restored))] * bool(layout.length)
 

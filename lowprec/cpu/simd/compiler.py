@@ -16,12 +16,11 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from lowprec.kernels.runtime import cache
 
-INSTALL = 'pip install ".[cpu]" in a clone, or pip install ziglang'
 _OPTIONS = (
     *("-std=c++17", "-O3", "-shared", "-fPIC", "-nostdlib", "-fvisibility=hidden", "-w"),
     *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fno-stack-protector"),
     *("-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-g0"),
-    *["-Wl,-undefined,dynamic_lookup"] * (platform.system() == "Darwin"),
+    *["-lSystem"] * (platform.system() == "Darwin"),
 )
 
 
@@ -39,13 +38,23 @@ class Target(NamedTuple):
     zig_cpu: str
 
 
-_AVX512 = "-march=x86-64", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mavx512vnni", "-mfma", "-mf16c"
+_AVX512 = (
+    "-march=x86-64",
+    "-mavx512vl",
+    "-mavx512bw",
+    "-mavx512dq",
+    "-mavx512vnni",
+    "-mfma",
+    "-mf16c",
+)
 _AVX2 = "-march=x86-64", "-mavx2", "-mfma", "-mf16c"
 TARGETS = (  # The best come first.
     Target("AVX-512", "x86_64", ("AVX512_SKX", "AVX512VNNI"), _AVX512, "x86_64_v4+avx512vnni"),
     Target("AVX2", "x86_64", ("AVX2", "FMA3", "F16C"), _AVX2, "x86_64+avx2+fma+f16c"),
     Target("x86-64", "x86_64", (), ("-march=x86-64",), "x86_64"),
-    Target("NEON with dot", "aarch64", ("ASIMDDP",), ("-march=armv8.2-a+dotprod",), "generic+dotprod"),
+    Target(
+        "NEON with dot", "aarch64", ("ASIMDDP",), ("-march=armv8.2-a+dotprod",), "generic+dotprod"
+    ),
     Target("NEON", "aarch64", (), ("-march=armv8-a",), "generic"),
 )
 
@@ -96,11 +105,12 @@ class Compiler(NamedTuple):
     def load(self, source: str, fuses: bool = False) -> ctypes.CDLL:
         status = self.path.stat()
         identity = source, fuses, self.command(), status.st_size, status.st_mtime
-        build = functools.partial(self.build, source, fuses)
+        build = functools.cache(lambda: self.build(source, fuses))
         try:
-            return _open(cache.file_for(_own_folder(), identity, ".so", build))
-        except OSError:  # Such as a damaged file, or a disk from which nothing may run.
-            return _open(cache.file_for(cache.temporary_folder(), identity, ".so", build))
+            return ctypes.CDLL(str(cache.file_for(_own_folder(), identity, ".so", build)))
+        except OSError:  # Also for a damaged file, or a disk from which nothing may run.
+            with tempfile.TemporaryDirectory(prefix="lowprec-", ignore_cleanup_errors=True) as own:
+                return ctypes.CDLL(str(cache.file_for(Path(own), identity, ".so", build)))
 
 
 def find() -> Compiler:
@@ -109,7 +119,7 @@ def find() -> Compiler:
     package = importlib.util.find_spec("ziglang")
     zig = package and package.origin and shutil.which("zig", path=Path(package.origin).parent)
     if not (path := zig or shutil.which("c++")):
-        raise Unavailable(f"there is no C++ compiler; {INSTALL}")
+        raise Unavailable("there is no C++ compiler; pip install ziglang, as the extra cpu does")
     return Compiler(Path(path), targets[0])
 
 
@@ -132,7 +142,3 @@ def _own_folder() -> Path:
     if not _is_private(folder := folder.resolve()):
         raise PermissionError(f"another user can write {folder}")
     return folder
-
-
-def _open(path: Path) -> ctypes.CDLL:
-    return ctypes.CDLL(str(path))

@@ -22,7 +22,7 @@ _DRAW_BYTES = 16
 
 
 def has_kernel(operation: ops.Operation) -> bool:
-    """The reference keeps fused casts, products in float64, and work that is no pass over values."""
+    """The reference keeps fused casts, products in float64, and all that is not listed above."""
     if isinstance(operation, ops.Multiply):
         return operation.a != "float64"
     return type(operation) in _PLANNERS and not getattr(operation, "fusion", None)
@@ -45,10 +45,14 @@ class Launcher:
             for work, plan, items, most_threads, renamed in passes:
                 own = [places.get(renamed.get(name, name), -1) for name in structs.NAMES]
                 body, noop = structs.to_bytes(plan), given_dtype(task, "noop")
-                step = structs.Step(work, items, most_threads, noop, len(body), structs.Slots((*own,)))
+                step = structs.Step(
+                    work, items, most_threads, noop, len(body), structs.Slots((*own,))
+                )
                 steps += [structs.to_bytes(step) + body] * bool(items)
                 self._is_parallel |= most_threads > 1
-        self._program = structs.to_bytes(structs.Program(len(steps), shared_bytes)) + b"".join(steps)
+        self._program = structs.to_bytes(structs.Program(len(steps), shared_bytes)) + b"".join(
+            steps
+        )
 
     def run(self, row: Sequence[int], threads: Callable[[], Threads]) -> None:
         """`row` has the address of each array, and then the numbers."""

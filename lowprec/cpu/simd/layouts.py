@@ -12,7 +12,20 @@ from lowprec.cpu.simd.structs import Grid, Layout, Strided, Work, dims_of
 from lowprec.kernels.planning.text import dtype_constant
 
 # In the order of the text's enums.
-_DTYPES = "FLOAT16 BFLOAT16 FLOAT32 FLOAT64 INT8 INT16 INT32 INT64 BITS8 BITS16 BITS32 BITS64".split()
+_DTYPES = [
+    "FLOAT16",
+    "BFLOAT16",
+    "FLOAT32",
+    "FLOAT64",
+    "INT8",
+    "INT16",
+    "INT32",
+    "INT64",
+    "BITS8",
+    "BITS16",
+    "BITS32",
+    "BITS64",
+]
 _ORDERS = ("row_major", "column_major", "blocked")
 LONGEST_SPAN = 128
 
@@ -56,7 +69,7 @@ def layout_of(plan: Plan, stacked_dims: int, decodes: bool = True) -> Layout:
     scheme, (*leading, length) = plan.scheme, plan.stored_shape
     is_flat = plan.is_compact and not scheme.is_square
     group = scheme.block_columns or round_up(length + 1, LONGEST_SPAN)
-    names = "unpack", "decode", "decode_scales"
+    decoding = libraries.decoding(scheme) if decodes else libraries.UNUSED
     return Layout(
         math.prod(leading if is_flat else leading[-1:]),
         length,
@@ -70,5 +83,7 @@ def layout_of(plan: Plan, stacked_dims: int, decodes: bool = True) -> Layout:
         scheme.has_offset,
         dtypes.itemsize(scheme.scale_storage),
         grid_of(plan.grid),
-        *(libraries.decoding(scheme)[name] if decodes else 0 for name in names),
+        decoding["unpack"],
+        decoding["decode"],
+        decoding["decode_scales"],
     )

@@ -15,25 +15,24 @@ from lowprec.core.scheme import Scheme
 from lowprec.cpu.simd import compiler, structs
 from lowprec.kernels.planning import text
 
-# Pieces of the GPU's text are marked with a star.
+# Each piece by its name in `cpp`, or with a star, in `kernels.cuda`.
 _HEAD = ("*instructions.TYPES", "instructions.BUILT_INS")
 _BASE = ("*instructions.NUMBERS", "instructions.INSTRUCTIONS", "vectors.VECTORS")
-_BASE += ("interface.INTERFACE",)
-_ELEMENTS = ("*elements.ELEMENTS", "codec.LEVELS", "*elements.OF_FORMAT")
 _WALKING = ("*job.SCALE_POSITION", "interface.KERNEL", "values.VALUES", "restoring.RESTORING")
-_CHOOSING = ("codec.STATISTICS", *_ELEMENTS, "*rules.SCALE")
-_CHOOSING += (*(f"*{name}" for name in text.RULE_PIECES), "codec.SCALES")
-_QUANTIZING = tuple(f"quantizing.{n}" for n in ("MEASURING", "NOISE", "SEARCHING", "QUANTIZE"))
-_DOTTING = (*_ELEMENTS, "vectors.BYTES", "dots.TURN")
+_QUANTIZING = ("measuring.MEASURING", "*noise.PHILOX", "noise.NOISE", "search.SEARCH")
+_ELEMENTS = ("*elements.ELEMENTS", "codec.LEVELS", "*elements.OF_FORMAT")
+_RULE = ("*rules.SCALE", *(f"*{name}" for name in text.RULE_PIECES))
+_CHOOSING = ("codec.STATISTICS", *_ELEMENTS, *_RULE, "codec.SCALES")
+_DOTTING = (*_ELEMENTS, "vectors.BYTES", "dots.TOOLS")
 _PIECES = {
     "threads": ("interface.KERNEL", "vectors.CONTROL", "threads.THREADS"),
-    "casts": (*_WALKING, "*noise.PHILOX", *_QUANTIZING, "restoring.DEQUANTIZE"),
-    "products": (*_WALKING, "products.TILES", "products.SHARES", "products.MULTIPLY"),
+    "casts": (*_WALKING, *_QUANTIZING, "quantizing.QUANTIZE", "restoring.DEQUANTIZE"),
+    "products": (*_WALKING, "tiles.TILES", "shares.SHARES", "products.MULTIPLY"),
     "decoding": (*_ELEMENTS, "codec.PACKING", "codec.DECODING"),
     "encoding": (*_CHOOSING, "*state.RULE", "vectors.BYTES", "codec.PACKING", "codec.ENCODING"),
     "searching": (*_CHOOSING, "*search.CANDIDATE", "codec.SEARCH"),
-    "float dots": (*_DOTTING, "dots.FLOATS", "dots.DOT", "dots.FLOAT_DOT"),
-    "integer dots": (*_DOTTING, "dots.INTEGERS", "dots.DOT", "dots.INTEGER_DOT"),
+    "float dots": (*_DOTTING, "float_dots.TURN", "dots.LOOP", "float_dots.DOT"),
+    "integer dots": (*_DOTTING, "integer_dots.TURN", "dots.LOOP", "integer_dots.DOT"),
 }
 _COMMON = {
     "MOST_DIMS": structs.MOST_DIMS,
@@ -58,7 +57,10 @@ class Library:
     def source(self) -> str:
         constants = text.labelled("constants", text.declarations(_COMMON) + self.constants)
         parts = [*map(self._piece, _HEAD), constants, *map(self._piece, _BASE)]
-        parts += [text.labelled("structs", structs.DECLARATIONS)]
+        parts += [
+            self._piece("interface.INTERFACE"),
+            text.labelled("structs", structs.DECLARATIONS),
+        ]
         return "".join([*parts, *map(self._piece, (*_PIECES[self.name], "instructions.END"))])
 
     def _piece(self, name: str) -> str:
@@ -68,7 +70,7 @@ class Library:
 
     def __getitem__(self, function: str) -> Any:
         """The address of a function. It is compiled if need be, and never unloaded."""
-        return _address(self, function)
+        return _address(self, function) if self.name else 0
 
 
 chosen_compiler = functools.cache(compiler.find)
@@ -85,6 +87,7 @@ def _address(library: Library, function: str) -> int | None:
 
 
 THREADS, CASTS, PRODUCTS = Library("threads"), Library("casts"), Library("products")
+UNUSED = Library("")  # Whose functions are all null.
 
 
 @functools.cache
@@ -116,9 +119,8 @@ def searching(scheme: Scheme) -> Library:
 @functools.lru_cache(maxsize=4096)
 def decoding(scheme: Scheme) -> Library:
     """One serves all rules and blocks."""
-    scales = {"scale_dtype": scheme.scale_dtype, "has_global_scale": scheme.has_global_scale}
-    scales["has_offset"] = scheme.has_offset
-    plain = Scheme(scheme.element, "row", "", **scales)  # type: ignore[arg-type]
+    element, dtype = scheme.element, scheme.scale_dtype
+    plain = Scheme(element, "row", "", dtype, scheme.has_offset, scheme.has_global_scale)
     return Library("decoding", text.declarations(text.scheme_constants(plain)))
 
 

@@ -97,7 +97,9 @@ def multiply(task: Task) -> list[Pass]:
             a, b = (each._replace(span=math.gcd(a.span, b.span)) for each in (a, b))
     # Decoding in registers reorders a row, so no end of an expert's terms may lie within one.
     has_dots = not b.hadamard and (kernel == "across" or not operation.divides_length)
-    dots = has_dots and libraries.dots(element, b.span, kernel == "integers", b.has_offset)
+    dots, is_in_integers = libraries.UNUSED, kernel == "integers"
+    if has_dots:
+        dots = libraries.dots(element, b.span, is_in_integers, b.has_offset)
 
     tuning, batches = TUNINGS[kernel], _Batches.of(task, operation, a)
     experts = task.shape[0] * operation.has_offsets
@@ -143,10 +145,10 @@ def multiply(task: Task) -> list[Pass]:
         dotted_weights=tuning.dotted_weights,
         b_bytes=task.plans[0].data.nbytes,
         are_codes_finite=all(map(math.isfinite, element.values)),
-        is_in_integers=kernel == "integers",
+        is_in_integers=is_in_integers,
         a_denominator=1 << task.plans[-1].scheme.element.mantissa_bits,
-        arrange=dots and dots["arrange"],
-        dot=dots and dots["dot"],
-        fill_panel=dots and kernel != "integers" and dots["fill_panel"],
+        arrange=dots["arrange"],
+        dot=dots["dot"],
+        fill_panel=(libraries.UNUSED if is_in_integers else dots)["fill_panel"],
     )
     return [Pass(libraries.PRODUCTS["multiply"], plan, items, min(items, worthwhile))]

@@ -1,6 +1,5 @@
 """Compiled code on disk, for the GPU and the CPU."""
 
-import functools
 import hashlib
 import os
 import tempfile
@@ -13,26 +12,12 @@ def folder() -> Path:
     return Path(os.environ.get("LOWPREC_CACHE_DIR") or caches / "lowprec")
 
 
-@functools.cache
-def _temporary(process: int) -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="lowprec-", ignore_cleanup_errors=True)
-
-
-def temporary_folder() -> Path:
-    """This user's alone. A forked child has its own, since it may outlive its parent's."""
-    return Path(_temporary(os.getpid()).name)
-
-
 def file_for(folder: Path, identity: object, suffix: str, build: Callable[[], bytes]) -> Path:
-    """A file that holds what `build` gives: in that folder, or else in a temporary one."""
+    """A file that holds what `build` gives, written now unless the folder has it."""
     path = folder / (hashlib.sha256(repr(identity).encode()).hexdigest()[:32] + suffix)
     if os.access(path, os.R_OK) and path.stat().st_size:
         return path
-    code = build()
-    try:
-        return _write_whole(path, code)
-    except OSError:
-        return _write_whole(temporary_folder() / path.name, code)
+    return _write_whole(path, build())
 
 
 def _write_whole(path: Path, content: bytes) -> Path:

@@ -5,6 +5,7 @@ CuPy's own compiler is not used because it always flushes subnormals to zero.
 
 import functools
 import os
+import tempfile
 from pathlib import Path
 
 from lowprec.kernels.planning.gpu import Gpu
@@ -36,8 +37,17 @@ def compile_source(source: str, architecture: str) -> bytes:
     return load_nvrtc().compile(source, architecture, _OPTIONS)
 
 
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="lowprec-", ignore_cleanup_errors=True)
+
+
 def compiled_file(source: str, architecture: str) -> Path:
+    """A file that holds the compiled source: in the cache, or else in a temporary folder."""
     identity = source, architecture, _OPTIONS, load_nvrtc().version
     suffix = ".cubin" if architecture.startswith("sm_") else ".ptx"
-    build = functools.partial(compile_source, source, architecture)
-    return cache.file_for(cache.folder(), identity, suffix, build)
+    build = functools.cache(lambda: compile_source(source, architecture))
+    try:
+        return cache.file_for(cache.folder(), identity, suffix, build)
+    except OSError:
+        return cache.file_for(Path(_private_folder().name), identity, suffix, build)

@@ -31,7 +31,7 @@ def count_calls(function, *arguments):
     """How many times a backend runs for one call."""
     calls = []
     with pytest.MonkeyPatch.context() as patch:
-        for backend in (cpu, kernels.Launcher):
+        for backend in (cpu, cpu.Launcher, kernels.Launcher):
             patch.setattr(backend, "run", lambda *a, run=backend.run: calls.append(run(*a)))
         jax.block_until_ready(function(*arguments))
     return len(calls)
@@ -508,6 +508,7 @@ def test_kernels_follow_xlas_stream_and_avoid_the_host(monkeypatch):
     expected = lp.quantize(np.roll(-x, 101, axis=0), "nvfp4").dequantize()
     on_gpu = jax.device_put(x, platform_devices("gpu")[0])
     monkeypatch.delattr(cpu, "run")
+    monkeypatch.delattr(cpu.Launcher, "run")
     assert_same(jax.jit(lambda x: lp.quantize(slowly(x), "nvfp4").dequantize())(on_gpu), expected)
 
 

@@ -7,8 +7,9 @@ import pytest
 from jax_helpers import assert_same, every_verb, host_mesh, run_and_watch, sharded, values
 
 import lowprec as lp
-from lowprec import cpu, interop
+from lowprec import interop
 from lowprec.core.operations import Quantize
+from lowprec.jax.bridge import callback
 from lowprec.jax.bridge.cuts import cuts_of
 
 jax = pytest.importorskip("jax")
@@ -25,8 +26,13 @@ def mesh(request):
 @pytest.fixture
 def shapes_run(monkeypatch):
     """The shapes of the tasks that reach the backend."""
-    shapes, run = set(), cpu.run
-    monkeypatch.setattr(cpu, "run", lambda tasks, *a: (shapes.add(tasks[0].shape), run(tasks, *a)))
+    shapes, run = set(), callback.Host.run
+
+    def noting(backend, step, *arguments):
+        shapes.add(step.shape)
+        run(backend, step, *arguments)
+
+    monkeypatch.setattr(callback.Host, "run", noting)
     return shapes
 
 

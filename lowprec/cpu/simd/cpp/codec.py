@@ -1,7 +1,8 @@
 """The functions of one format: loops around the GPU's elements and scale rules."""
 
 LEVELS = r"""
-// The GPU searches its table. Here a lane cannot load by itself, so it is compared with every entry.
+// The GPU searches its table. Here a lane cannot load by itself, so it is compared with every
+// entry.
 struct Levels {
     static constexpr int COUNT = 1 << BITS, MIDPOINTS = KIND == TABLE ? COUNT - 1 : 0;
 
@@ -87,15 +88,17 @@ inline void unpack_row(u8* codes, const u8* data, i64 count) {
     if constexpr (BITS == 8) {
         __builtin_memcpy(codes, data, count);
     } else if constexpr (BITS == 4) {
-        SIMD for (i64 i = 0; i < bytes; i++)
+    SIMD for (i64 i = 0; i < bytes; i++)
             write<u16>(codes + 2 * i, (data[i] | data[i] << 4) & 0x0F0F);
     } else {
         i64 whole = bytes < 8 ? 0 : (bytes - 8) / BITS + 1;
-        SIMD for (i64 i = 0; i < whole; i++) write(codes + 8 * i, spread(read<u64>(data + i * BITS)));
+        SIMD for (i64 i = 0; i < whole; i++)
+            write(codes + 8 * i, spread(read<u64>(data + i * BITS)));
         u64 rest = 0;
         for (i64 byte = whole * BITS; byte < bytes; byte++)
             rest |= (u64)data[byte] << 8 * (byte - whole * BITS);
-        for (i64 i = whole; 8 * i < count; i++, rest >>= 8 * BITS) write(codes + 8 * i, spread(rest));
+        for (i64 i = whole; 8 * i < count; i++, rest >>= 8 * BITS)
+            write(codes + 8 * i, spread(rest));
     }
 }
 
@@ -135,7 +138,7 @@ EXPORT void decode(const u8* codes, i64 spans, i64 length, const float* steps, c
         for (i64 span = 0, at = 0; span < spans; span++) {
             float step = steps[span], offset = HAS_OFFSET ? offsets[span] : -0.0f;
             for (i64 end = at + length; at < end; at += WIDTH) {
-                SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++)
+    SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++)
                     values[at + i] = Element::decode(codes[at + i] & MASK, 0) * step + offset;
             }
         }
@@ -169,7 +172,8 @@ EXPORT float choose(Spans& spans, const Tensor& tensor) {
         set_scales(spans, [=](i64) { return scale; });
     } else if (tensor.source == Tensor::GIVEN) {
         set_scales(spans, [&](i64 i) {
-            Scale scale = from_stored(spans.stored[i], HAS_OFFSET ? spans.offset[i] : 0, global.step);
+            Scale scale =
+                from_stored(spans.stored[i], HAS_OFFSET ? spans.offset[i] : 0, global.step);
             return checked(scale, Statistics::of(spans, i));
         });
     } else {
@@ -194,7 +198,7 @@ inline void encode_by(const Spans& spans, const float* values, const float* nois
         for (i64 end = at + length; at < end; at += WIDTH) {
             fetcher.template fetch<WIDTH>(at);
             Ints words[4] = {};
-            SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++) {
+    SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++) {
                 float scaled = (read<float>(values + at + i) - center) * multiplier;
                 ((u32*)words)[i] = encode_one(scaled, STOCHASTIC ? noise[at + i] : 0, zero);
             }
@@ -206,7 +210,9 @@ inline void encode_by(const Spans& spans, const float* values, const float* nois
 
 EXPORT void encode(const Spans& spans, const float* values, const float* noise, u8* codes,
                    Fetcher fetcher) {
-    by_widest(spans.length, [&](auto width) { encode_by<width>(spans, values, noise, codes, fetcher); });
+    by_widest(spans.length, [&](auto width) {
+        encode_by<width>(spans, values, noise, codes, fetcher);
+    });
 }
 
 EXPORT void pack(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 width) {
@@ -220,14 +226,12 @@ SEARCH = r"""
 // Each span takes the candidate of its choice.
 EXPORT void propose(Spans& spans, const Tensor& tensor) {
     GlobalScale global = HAS_GLOBAL_SCALE ? global_scale_of(tensor) : GlobalScale{};
-    set_scales(spans, [&](i64 i) {
-        return candidate(spans.choice[i], Statistics::of(spans, i), global);
-    });
+    set_scales(spans,
+               [&](i64 i) { return candidate(spans.choice[i], Statistics::of(spans, i), global); });
 }
 
 // In units of a power of two near the amax, so that squares stay in range.
-EXPORT void square(const Spans& spans, const float* __restrict values,
-                        float* __restrict squares) {
+EXPORT void square(const Spans& spans, const float* __restrict values, float* __restrict squares) {
     i64 length = spans.length / 8 * 8;
     for (i64 span = 0; span < spans.count; span++, values += length, squares += length) {
         float reach = fmaxf(fabsf(spans.top[0][span]), fabsf(spans.top[HAS_OFFSET][span]));
@@ -236,7 +240,7 @@ EXPORT void square(const Spans& spans, const float* __restrict values,
         float multiplier = saturate(spans.multiplier[span] * size, FLOAT32_MAX);
         float center = HAS_OFFSET ? spans.center[span] * unit : 0;
         float zero = HAS_ZERO_POINT ? spans.zero[span] : 0;
-        SIMD_BY(8) for (i64 i = 0; i < length; i++) {
+    SIMD_BY(8) for (i64 i = 0; i < length; i++) {
             float value = read<float>(values + i);
             value = (KIND == FLOAT ? fabsf(value) : value) * unit - center;
             float miss = Element::nearest(value * multiplier, zero) * step - value;

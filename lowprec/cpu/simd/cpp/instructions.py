@@ -2,16 +2,18 @@
 
 BUILT_INS = r"""
 #define __device__
-// A loop is vectorized only if all that it calls is inlined, so all is but for these two kinds.
+// A loop is vectorized only if all that it calls is inlined, so only these two kinds are not.
 #define EXPORT extern "C" __attribute__((visibility("default"), noinline, flatten))
 #define APART __attribute__((noinline, flatten))
-// No turn of the loop depends on another. The others also say how many make one vector.
 #define PRAGMA(text) _Pragma(#text)
+#define UNROLL(turns) PRAGMA(GCC unroll turns)
+// No turn of the loop depends on another. The others add the lanes to use, or the count of turns.
 #if defined(__clang__)
 #define SIMD PRAGMA(clang loop vectorize(assume_safety))
 #define SIMD_BY(lanes) SIMD PRAGMA(clang loop vectorize_width(lanes) interleave_count(1))
 #define SIMD_OVER(turns) \
-    SIMD PRAGMA(clang loop vectorize_width(min(turns, LANES)) interleave_count(max(turns / LANES, 1)))
+    SIMD PRAGMA(clang loop vectorize_width(min(turns, LANES)) \
+                    interleave_count(max(turns / LANES, 1)))
 #else
 #define SIMD PRAGMA(GCC ivdep)
 #define SIMD_BY(lanes) SIMD
@@ -21,7 +23,9 @@ BUILT_INS = r"""
 
 using Unsigned = u64;
 constexpr int ARCH = 0;
-struct uint4 { u32 x, y, z, w; };
+struct uint4 {
+    u32 x, y, z, w;
+};
 
 // At any alignment.
 template <typename T> inline T read(const void* address) {
@@ -42,7 +46,8 @@ constexpr i64 round_up(i64 count, i64 step) { return ceil_div(count, step) * ste
 
 #define fabsf __builtin_fabsf
 #define rintf __builtin_rintf
-#define fminf min<float>  // These two drop a NaN in the first place, where the text has any.
+// Like CUDA's, these two drop a NaN that comes first. The text has none that comes second.
+#define fminf min<float>
 #define fmaxf max<float>
 #define fmaf multiply_add
 

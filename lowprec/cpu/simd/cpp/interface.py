@@ -1,4 +1,4 @@
-"""What the libraries hand each other. The structs that Python fills follow it, from `plans`."""
+"""What the libraries hand each other. The structs that Python fills follow it, from `structs`."""
 
 INTERFACE = r"""
 // Some rows and columns. A row's number counts through all the dimensions in front of the last.
@@ -9,7 +9,9 @@ struct Piece {
 // The offset of each index of some dimensions, the last of which comes first here.
 struct Dims {
     i64 count;
-    struct { i64 size, step; } each[MOST_DIMS];
+    struct {
+        i64 size, step;
+    } each[MOST_DIMS];
 
     i64 offset_of(i64 index) const {
         i64 offset = 0;
@@ -39,21 +41,22 @@ struct Fetcher {
     u64 start, bytes_each;
 
     template <int VALUES> void fetch(i64 first) const {
-        for (int i = 0; i < VALUES; i += 32) __builtin_prefetch((void*)(start + (first + i) * bytes_each));
+        for (int i = 0; i < VALUES; i += 32)
+            __builtin_prefetch((void*)(start + (first + i) * bytes_each), 0, 2);
     }
 };
 
-// The rows of weights that one call multiplies by a few tokens, over `length` values.
+// Some rows of weights, `length` values of each, and the arranged tokens that multiply them.
 struct Band {
     const u8* codes;
     i64 row_bytes, rows, length;
-    i64 ahead;           // From some codes to those that are worth fetching as they are read.
+    i64 ahead;  // From some codes to those that are worth fetching as they are read.
     const float *steps, *offsets;  // For each span of each row.
     u8* tokens;
     i64 token_bytes, token_count;
     float* sums;
     i64 sums_pitch;
-    float* panel;
+    float* panel;  // Room for decoded weights.
 };
 
 // A loop over values may run on to a multiple of SLACK, so buffers have that much to spare.
@@ -62,7 +65,8 @@ constexpr i64 SLACK = 128;
 // The functions of a format. Codes are one in each byte, in rows `pitch` apart.
 using Choose = float (*)(Spans&, const Tensor&);  // It returns any global scale.
 using Encode = void (*)(const Spans&, const float* values, const float* noise, u8*, Fetcher);
-using Decode = void (*)(const u8*, i64 spans, i64 length, const float*, const float*, float* values);
+using Decode = void (*)(const u8*, i64 spans, i64 length, const float*, const float*,
+                        float* values);
 using Pack = void (*)(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 width);
 using Unpack = void (*)(u8* codes, i64 pitch, const u8* data, i64 row_bytes, i64 height, i64 width);
 using DecodeScales = void (*)(const u32* stored, float global_scale, float* steps, i64 count);
@@ -121,10 +125,10 @@ struct Arena {
 
 // A kernel is a struct that begins with its plan, its operands and an Arena, from which its other
 // members take their memory.
-#define KERNEL(name, Kernel, Plan, method)                                            \
+#define KERNEL(name, Kernel, Plan, method) \
     EXPORT i64 name(const void* plan, const Operands& operands, i64 item, u8* memory) { \
-        Kernel kernel = {*(const Plan*)plan, operands, {memory}};                     \
-        if (memory) kernel.method(item);                                              \
-        return kernel.arena.used;                                                     \
+        Kernel kernel = {*(const Plan*)plan, operands, {memory}}; \
+        if (memory) kernel.method(item); \
+        return kernel.arena.used; \
     }
 """

@@ -1,93 +1,5 @@
 """Products. An item is some tokens by some columns, which one thread sums over the whole length."""
 
-TILES = r"""
-// A tile's sums stay in registers: ROWS of single values, each by up to WIDE lanes.
-constexpr int ROWS = 6, WIDE = REGISTERS / 8 * LANES;
-
-struct Tile {
-    const float* singles;  // Rows `pitch` apart.
-    i64 pitch;
-    const float* wide;  // A line for each term, `wide_pitch` apart.
-    i64 wide_pitch, terms;
-    float* sums;
-    i64 sums_pitch;
-};
-
-template <int HEIGHT, int VECTORS> APART void multiply_tile(const Tile& tile) {
-    using V = Vector<float>;
-    V sums[HEIGHT][VECTORS] = {};
-    const float *singles = tile.singles, *wide = tile.wide;
-    i64 pitch = tile.pitch, wide_pitch = tile.wide_pitch;
-    _Pragma("GCC unroll 4") for (i64 left = tile.terms; left > 0; left--) {
-        unrolled<HEIGHT * VECTORS>([&](auto i) {
-            constexpr int ROW = i / VECTORS, VECTOR = i % VECTORS;
-            sums[ROW][VECTOR] += ((const V*)wide)[VECTOR] * singles[ROW * pitch];
-        });
-        singles += 1, wide += wide_pitch;
-    }
-    float* target = tile.sums;
-    i64 sums_pitch = tile.sums_pitch;
-    unrolled<HEIGHT * VECTORS>([&](auto i) {
-        constexpr int ROW = i / VECTORS, VECTOR = i % VECTORS;
-        ((V*)(target + ROW * sums_pitch))[VECTOR] += sums[ROW][VECTOR];
-    });
-}
-
-// Any count of rows, by up to WIDE lanes.
-APART void multiply_tiles(Tile tile, i64 rows, i64 lanes) {
-    for (; rows > 0; rows -= ROWS) {
-        i64 height = min<i64>(rows, ROWS), vectors = ceil_div(min<i64>(lanes, WIDE), LANES);
-        unrolled<ROWS * (WIDE / LANES)>([&](auto i) {
-            constexpr int HEIGHT = i % ROWS + 1, VECTORS = i / ROWS + 1;
-            if (height == HEIGHT && vectors == VECTORS) multiply_tile<HEIGHT, VECTORS>(tile);
-        });
-        tile.singles += ROWS * tile.pitch, tile.sums += ROWS * tile.sums_pitch;
-    }
-}
-"""
-
-SHARES = r"""
-// Some tokens by one matrix of b, over the terms from `start` to `stop`.
-struct Share {
-    i64 a_row, tokens, product_row, matrix, start, stop;
-    i64 bias_row;  // Negative for none.
-};
-
-// An end before an earlier one counts as that one.
-inline i64 next_end(const Multiplying& plan, const u8* offsets, i64 expert, i64 start, i64 last) {
-    return max<double>(min<double>(scalar(offsets, plan.offsets_dtype, expert), last), start);
-}
-
-// Rows past the last end are those of one more expert, with no terms.
-inline Share share_of_rows(const Multiplying& plan, const u8* offsets, i64 number) {
-    for (i64 expert = 0, start = 0, end; expert <= plan.experts; expert++, start = end) {
-        bool is_real = expert < plan.experts;
-        end = is_real ? next_end(plan, offsets, expert, start, plan.tokens) : plan.tokens;
-        i64 first = start + number * plan.tokens_each, tokens = min(end - first, plan.tokens_each);
-        if (first < end && !is_real) return {first, tokens, first, 0, 0, 0, -1};
-        if (first < end)
-            return {first, tokens, first, expert, 0, plan.length, expert * plan.is_bias_stacked};
-        if (end > start) number -= ceil_div(end - start, plan.tokens_each);
-    }
-    return {};
-}
-
-inline Share share_of(const Multiplying& plan, const u8* offsets, i64 number) {
-    if (plan.divides_rows) return share_of_rows(plan, offsets, number);
-    i64 each = ceil_div(plan.tokens, plan.tokens_each), batch = number / each;
-    i64 first = number % each * plan.tokens_each;
-    Share share = {plan.a_rows.offset_of(batch) + first, min(plan.tokens - first, plan.tokens_each),
-                   batch * plan.tokens + first, plan.b_matrices.offset_of(batch), 0, plan.length};
-    if (!plan.divides_length) return share;
-    share.stop = 0;
-    for (i64 expert = 0; expert <= batch; expert++) {
-        share.start = share.stop;
-        share.stop = next_end(plan, offsets, expert, share.start, plan.length);
-    }
-    return share;
-}
-"""
-
 MULTIPLY = r"""
 struct Multiplier {
     static constexpr i64 STAGGER = 16;  // Values between tokens, which keep their cache sets apart.
@@ -164,8 +76,8 @@ struct Multiplier {
         }
     }
 
-    // A row that is short of its pitch meets zeros, so it may run on into the next unless that could
-    // hold a NaN, or there is none.
+    // A row that is short of its pitch meets zeros, so it may run on into the next unless that
+    // could hold a NaN, or there is none.
     void find_codes(Piece piece, Band& band) {
         const Layout& layout = plan.b;
         i64 pitch = band.length, bytes = pitch / 8 * layout.bits;
@@ -189,7 +101,8 @@ struct Multiplier {
                 const float *own = span_sums + token * spans, *offsets = b.offsets + row * spans;
                 Floats8 eights = {};
                 i64 i = 0;
-                for (; i + 8 <= spans; i += 8) eights += read<Floats8>(own + i) * read<Floats8>(offsets + i);
+                for (; i + 8 <= spans; i += 8)
+                    eights += read<Floats8>(own + i) * read<Floats8>(offsets + i);
                 float sum = sum_of_lanes(eights);
                 for (; i < spans; i++) sum += own[i] * offsets[i];
                 band.sums[token * sums_pitch + row] += sum;
@@ -259,8 +172,9 @@ struct Multiplier {
                 i64 rows = min(plan.panel_rows, columns - row);
                 fill_panel({share.matrix * plan.columns + column + row, rows, first, width}, pitch);
                 for (i64 token = 0; token < share.tokens; token += WIDE) {
-                    Tile tile = {panel + skipped, pitch, arranged + token * pitch + skipped * WIDE,
-                                 WIDE, terms, sums + row * turned_pitch + token, turned_pitch};
+                    const float* strip = arranged + token * pitch + skipped * WIDE;
+                    float* own = sums + row * turned_pitch + token;
+                    Tile tile = {panel + skipped, pitch, strip, WIDE, terms, own, turned_pitch};
                     multiply_tiles(tile, rows, share.tokens - token);
                 }
             }
@@ -303,7 +217,8 @@ struct Multiplier {
             i64 stop = min(share.stop, first + width);
             for (i64 start = max(share.start, first); start < stop; start += each) {
                 i64 terms = min(each, stop - start);
-                fill_panel({share.matrix * plan.length + start, terms, column, columns}, panel_pitch);
+                fill_panel({share.matrix * plan.length + start, terms, column, columns},
+                           panel_pitch);
                 multiply_panel(loaded + start - first, pitch, terms, panel_pitch);
             }
         });
@@ -312,14 +227,16 @@ struct Multiplier {
 
     void write_products(i64 turned_pitch) {
         float* bias = operands.bias && share.bias_row >= 0 ? lines + 8 * sums_pitch : nullptr;
-        if (bias) load(plan.bias, operands.bias, {share.bias_row, 1, column, columns}, bias, sums_pitch);
+        if (bias)
+            load(plan.bias, operands.bias, {share.bias_row, 1, column, columns}, bias, sums_pitch);
         for (i64 token = 0; token < share.tokens; token += 8) {
             i64 count = min<i64>(share.tokens - token, 8);
             float* own = turned_pitch ? lines : sums + token * sums_pitch;
             for (i64 i = 0; turned_pitch && i < columns; i += 8)
                 transpose(sums + i * turned_pitch + token, turned_pitch, own + i, sums_pitch, 8);
-            for (i64 row = 0; bias && row < count; row++)
+            for (i64 row = 0; bias && row < count; row++) {
                 SIMD for (i64 i = 0; i < columns; i++) own[row * sums_pitch + i] += bias[i];
+            }
             Piece piece = {share.product_row + token, count, column, columns};
             store(plan.product, operands.product, piece, own, sums_pitch, false);
         }

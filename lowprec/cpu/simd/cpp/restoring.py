@@ -10,7 +10,7 @@ inline void for_scales(const Grid& grid, i64 matrix, i64 row, i64 first, i64 cou
     };
     i64 start = position(first);
     if (grid.order == ROW_MAJOR) {
-        SIMD for (i64 i = 0; i < count; i++) body(i, start + i);
+    SIMD for (i64 i = 0; i < count; i++) body(i, start + i);
     } else {
         for (i64 i = 0; i < count; i++) body(i, position(first + i));
     }
@@ -89,8 +89,11 @@ struct Reader {
             i64 row = piece.row + done, first = done * spans;
             rows = min(piece.height - done, each - row % each);
             float own = wide ? read<float>(wide + row / each * 4) : 1;
-            if (!layout.is_per_tensor) layout.decode_scales(bits + first, own, steps + first, rows * spans);
-            else for (i64 i = 0; i < rows * spans; i++) steps[first + i] = own;
+            if (layout.is_per_tensor) {
+                for (i64 i = 0; i < rows * spans; i++) steps[first + i] = own;
+            } else {
+                layout.decode_scales(bits + first, own, steps + first, rows * spans);
+            }
         }
     }
 

@@ -10,7 +10,9 @@ int pthread_detach(void* thread);
 int sched_yield();
 }
 
-template <typename T> inline T load(T& shared) { return __atomic_load_n(&shared, __ATOMIC_ACQUIRE); }
+template <typename T> inline T load(T& shared) {
+    return __atomic_load_n(&shared, __ATOMIC_ACQUIRE);
+}
 template <typename T> inline T add(T& shared, int amount) {
     return __atomic_fetch_add(&shared, amount, __ATOMIC_ACQ_REL);
 }
@@ -43,7 +45,7 @@ struct Job {
 struct Helpers {
     static constexpr int PATIENCE = 2000;
     Job* job;
-    int is_taken, seats, finished, alive;
+    int is_taken, wanted, seats, finished, alive;
 
     static void wait() {
         for (int i = 0; i < 8; i++) pause();
@@ -83,8 +85,6 @@ struct Helpers {
         for (int seated = helpers - exchange(seats, 0); load(finished) < seated;) wait();
         exchange(is_taken, 0);
     }
-
-    int wanted;
 } helpers;
 
 EXPORT void forget_helpers() { helpers = {}; }
@@ -96,7 +96,8 @@ inline bool run_step(const Step& step, const Operands& operands, i64 threads, Op
     if (!memory) return false;
     job.memory = (u8*)round_up((i64)memory, 64);
     if (job.threads == 1) Job::work(&job);
-    else if (parallel) parallel(Job::work, &job, threads, 0);  // Fewer would end the rest of a team.
+    else if (parallel)
+        parallel(Job::work, &job, threads, 0);  // Fewer would end the rest of a team.
     else helpers.share(job);
     free(memory);
     return true;

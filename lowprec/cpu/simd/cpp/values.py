@@ -27,7 +27,7 @@ template <typename F> inline void as_dtype(i64 dtype, F body) {
 APART void load_line(float* values, const u8* line, i64 dtype, i64 step, i64 count) {
     as_dtype(dtype, [=](auto type) {
         if (step == type.BYTES) {
-            SIMD for (i64 i = 0; i < count; i++) values[i] = type.get(line + i * type.BYTES);
+    SIMD for (i64 i = 0; i < count; i++) values[i] = type.get(line + i * type.BYTES);
         } else {
             for (i64 i = 0; i < count; i++) values[i] = type.get(line + i * step);
         }
@@ -88,21 +88,24 @@ APART void load(const Strided& array, const u8* base, Piece piece, float* values
 // The piece where it lies, if that is just what loading it would give.
 inline const float* float_rows(const Strided& array, const u8* base, Piece piece, i64 pitch) {
     auto [size, step] = array.rows.each[0];
-    bool is_even = piece.height == 1 || (step == 4 * pitch && piece.row % size + piece.height <= size);
-    if (array.dtype != FLOAT32 || array.column_step != 4 || piece.width != pitch || !is_even) return 0;
+    if (array.dtype != FLOAT32 || array.column_step != 4 || piece.width != pitch) return nullptr;
+    bool is_even = step == 4 * pitch && piece.row % size + piece.height <= size;
+    if (piece.height > 1 && !is_even) return nullptr;
     return (const float*)(base + array.rows.offset_of(piece.row)) + piece.column;
 }
 
 // It reads whole eights of rows.
-APART void store(const Strided& array, u8* base, Piece piece, const float* values, i64 pitch, bool clamps) {
+APART void store(const Strided& array, u8* base, Piece piece, const float* values, i64 pitch,
+                 bool clamps) {
     auto line = [&](i64 at, i64 start, i64 count) {
         store_line(values + at, base + start, array.dtype, array.column_step, count, clamps);
     };
     walk(array, piece, pitch, line, [&](i64 at, i64 start, i64 step, i64 rows) {
         float columns[8][TURNED_ROWS];
         for (i64 first = 0; first < piece.width; first += 8) {
+            const float* own = values + at + first;
             for (i64 row = 0; row < rows; row += 8)
-                transpose(values + at + row * pitch + first, pitch, &columns[0][row], TURNED_ROWS, 8);
+                transpose(own + row * pitch, pitch, &columns[0][row], TURNED_ROWS, 8);
             for (i64 i = 0; i < min<i64>(piece.width - first, 8); i++) {
                 u8* column = base + start + (first + i) * array.column_step;
                 __builtin_prefetch(column + 8 * array.column_step, 1);
@@ -162,7 +165,8 @@ APART void load_rotated(const Strided& array, const u8* base, Piece piece, i64 r
 
 // Calls `body` for each of an item's pieces. None lies in two matrices, or in two tensors.
 template <typename F> inline void for_pieces(const Cut& cut, i64 item, F body) {
-    i64 down = ceil_div(cut.rows, cut.height), across = max<i64>(ceil_div(cut.length, cut.width), 1);
+    i64 down = ceil_div(cut.rows, cut.height);
+    i64 across = max<i64>(ceil_div(cut.length, cut.width), 1);
     i64 first = item * cut.pieces_each, last = min(first + cut.pieces_each, cut.pieces);
     i64 column = first % across * cut.width, row = first / across % down * cut.height;
     i64 top = first / across / down * cut.rows;

@@ -138,20 +138,20 @@ inline Bytes to_bytes(const Ints* words) {
     asm("vpackuswb %2, %1, %0" : "=v"(low) : "v"(low), "v"(high));
     bytes = (Bytes)shuffled(low, low, [](int i) { return i % (LANES / 4) * 4 + i / (LANES / 4); });
 #else
-    bytes = __builtin_convertvector(read<Vector<int, VECTOR_BYTES>>(words), Bytes);
+    bytes = __builtin_convertvector(read<Vector<int, VECTOR_BYTES> >(words), Bytes);
 #endif
     return bytes;
 }
 
 // As many signed bytes as a vector has lanes of T.
 template <typename T> inline Vector<T> widen_bytes(const u8* bytes) {
-    const auto& narrow = *(const u8 (*)[VECTOR_BYTES / sizeof(T)])bytes;
+    const auto& narrow = *(const u8(*)[VECTOR_BYTES / sizeof(T)]) bytes;
     Vector<T> wide;
 #if defined(__AVX2__)
     if constexpr (sizeof(T) == 4) asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(narrow));
     else asm("vpmovsxbw %1, %0" : "=v"(wide) : "m"(narrow));
 #else
-    wide = __builtin_convertvector(read<Vector<signed char, sizeof narrow>>(narrow), Vector<T>);
+    wide = __builtin_convertvector(read<Vector<signed char, sizeof narrow> >(narrow), Vector<T>);
 #endif
     return wide;
 }

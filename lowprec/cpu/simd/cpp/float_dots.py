@@ -1,0 +1,134 @@
+"""Float tokens by weights of any element, for the loop in `dots`."""
+
+TURN = r"""
+constexpr int VECTORS = TURN / LANES, TOKEN_BYTES = 4 * TURN;
+
+// Which of a turn's values `decode` leaves in a lane of a vector.
+constexpr int place(int vector, int lane) {
+    int start = vector / 8 * STEP, own = vector % 8, sixteen = start + lane / 4 * 32;
+    if (BITS != 4) return vector * LANES + lane;
+    if (LANES == 16) return start + 8 * lane + own;
+    if (ARE_BFLOAT16S) return sixteen + 2 * (own / 4 * 8 + lane % 4 * 2 + own % 2) + own / 2 % 2;
+    return sixteen + 2 * (own / 2 * 4 + lane % 4) + own % 2;
+}
+
+// The first or second HALF of each 16 bytes of a and b, item by item in turn.
+template <typename T, int HALF> inline Bytes interleave(Bytes a, Bytes b) {
+    return (Bytes)shuffled((Vector<T>)a, (Vector<T>)b, [](int i) {
+        constexpr int EACH = 16 / sizeof(T), COUNT = VECTOR_BYTES / sizeof(T);
+        return i / EACH * EACH + HALF * EACH / 2 + i % EACH / 2 + i % 2 * COUNT;
+    });
+}
+
+// One byte of each code's float32.
+template <int BYTE> constexpr Table PLANE = [](int code) { return PLANES[16 * BYTE + code]; };
+
+// The eight vectors of a step share most of this work, which the compiler does once.
+template <int OWN> inline Sums decode_nibbles(const u8* codes) {
+    Bytes own = nibbles(codes, ARE_BFLOAT16S ? OWN / 2 % 2 : OWN % 2);
+    if constexpr (LANES == 16) {
+        return look_up(read<Sums>(VALUES), read<Ints>(codes) >> 4 * OWN);
+    } else if constexpr (ARE_BFLOAT16S) {
+        auto pairs = (Vector<u32>)interleave<u8, OWN / 4>(PLANE<2>[own], PLANE<3>[own]);
+        return (Sums)(OWN % 2 ? pairs & opaque(Vector<u32>{} + 0xFFFF0000) : pairs << 16);
+    } else {
+        return (Sums)interleave<u16, OWN / 2 % 2>(
+            interleave<u8, OWN / 4>(PLANE<0>[own], PLANE<1>[own]),
+            interleave<u8, OWN / 4>(PLANE<2>[own], PLANE<3>[own]));
+    }
+}
+
+// Whether its fields can move into a float16, and any code beyond the largest is a NaN there.
+constexpr int SIGN_BIT = BITS - 1, SPARE_BITS = max(5 - EXPONENT_BITS, 0);
+constexpr bool FITS_FLOAT16 =
+    KIND == FLOAT &&
+    (EXPONENT_BITS < 5 ? LARGEST_CODE + 2 >= 1 << SIGN_BIT && MANTISSA_BITS > 0
+                       : EXPONENT_BITS == 5 && LARGEST_CODE + 1 == 31 << MANTISSA_BITS);
+
+template <int VECTOR> inline Sums decode(const u8* codes) {
+    if constexpr (BITS == 4) {
+        return decode_nibbles<VECTOR % 8>(codes + VECTOR / 8 * VECTOR_BYTES);
+    } else if constexpr (KIND == INTEGER) {
+        Ints whole = widen_bytes<int>(codes + VECTOR * LANES);
+        if (BITS < 8) whole = (Ints)((Vector<u32>)whole << (32 - BITS)) >> (32 - BITS);
+        return __builtin_convertvector(whole, Sums) * Integers::STEP;
+    } else if constexpr (FITS_FLOAT16) {
+        constexpr short MAGNITUDE = 0x7FFF >> SPARE_BITS, KEPT = MAGNITUDE - 0x8000;
+        constexpr short LARGEST_HALF = short(LARGEST_CODE << (10 - MANTISSA_BITS));
+        Shorts both = widen_bytes<short>(codes + VECTOR / 2 * 2 * LANES);
+        both = BITS == 8 ? (Shorts)((Vector<u16>)both << (8 - SPARE_BITS))
+                         : (Shorts)((Vector<u16>)both << (16 - BITS)) >> SPARE_BITS;
+        Shorts magnitudes = both & MAGNITUDE;
+        both &= KEPT;
+        if (SPARE_BITS && LARGEST_CODE + 1 < 1 << SIGN_BIT) both |= magnitudes > LARGEST_HALF;
+        auto halves = read<Vector<short, LANES>>((short*)&both + VECTOR % 2 * LANES);
+        constexpr float REBIAS = two_to(15 - Floats::BIAS);
+        return widen_halves(halves) * REBIAS;
+    } else {
+        Sums values;
+        for (int lane = 0; lane < LANES; lane++)
+            values[lane] = VALUES[codes[VECTOR * LANES + lane]];
+        return values;
+    }
+}
+
+// Whether a vector's lanes lie in other spans than those of the one before it.
+constexpr bool starts_spans(int vector) {
+    bool starts = vector % VECTORS == 0;
+    for (int lane = 0; lane < LANES && !starts; lane++)
+        starts = place(vector, lane) / SPAN != place(vector - 1, lane) / SPAN;
+    return starts;
+}
+
+template <int TOKENS>
+inline void add_turn(Sums (&totals)[TOKENS], const u8* codes, const float* steps, const u8* tokens,
+                     i64 token_bytes) {
+    // Each sum waits for the last, so few tokens take several in turn.
+    constexpr int CHAINS = SPAN < STEP ? 1 : 4 / TOKENS;
+    Sums sums[TOKENS][CHAINS], weights;
+    unrolled<VECTORS * TOKENS>([&](auto number) {
+        constexpr int VECTOR = number / TOKENS, TOKEN = number % TOKENS;
+        Sums* own = sums[TOKEN];
+        if constexpr (TOKEN == 0) weights = decode<VECTOR>(codes);
+        if constexpr (starts_spans(VECTOR))
+            for (int i = 0; i < CHAINS; i++) own[i] = -Sums{};  // Adding to -0 is free.
+        own[VECTOR % CHAINS] += weights * ((const Sums*)(tokens + TOKEN * token_bytes))[VECTOR];
+        if constexpr (starts_spans(VECTOR + 1)) {
+            for (int half = CHAINS / 2; half; half /= 2)
+                for (int i = 0; i < half; i++) own[i] += own[i + half];
+            totals[TOKEN] += own[0] * steps_at<place, VECTOR>(steps);
+        }
+    });
+}
+
+EXPORT void arrange(const void* values, const float*, const Band& band, i64 token) {
+    const float* __restrict from = (const float*)values;
+    float* __restrict to = (float*)(band.tokens + token * band.token_bytes);
+    for (i64 left = band.length; left > 0; left -= STEP, from += STEP, to += STEP) {
+        UNROLL(128) for (int i = 0; i < STEP; i++) to[i] = from[place(i / LANES, i % LANES)];
+    }
+}
+
+// The band's values, in the order of an arranged token, for many tokens to share.
+EXPORT void fill_panel(const Band& band) {
+    Sums* target = (Sums*)band.panel;
+    const float *steps = band.steps, *offsets = band.offsets;
+    for (i64 row = 0, turns = band.length / TURN, ahead = band.ahead; row < band.rows; row++) {
+        const u8* codes = band.codes + row * band.row_bytes;
+        for (i64 turn = 0; turn < turns; turn++) {
+            fetch_turn(codes + ahead);
+            Sums values[VECTORS];
+            unrolled<VECTORS>([&](auto i) {
+                values[i] = decode<i>(codes) * steps_at<place, i>(steps);
+                if (HAS_OFFSET) values[i] += steps_at<place, i>(offsets);
+            });
+            unrolled<VECTORS>([&](auto i) { *target++ = values[i]; });
+            codes += TURN_BYTES, steps += TURN / SPAN, offsets += TURN / SPAN;
+        }
+    }
+}
+"""
+
+DOT = r"""
+EXPORT void dot(const Band& band) { dot_by_turns(band); }
+"""
