@@ -1,9 +1,10 @@
 """ggml's 4-bit types, through the libraries in llama-cpp-python. pip builds them for this CPU."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 TYPES = {"q4_0": 2, "q4_K": 12, "iq4_nl": 20, "mxfp4": 39}
 _FLOAT32 = 0
+_SILENCE = ctypes.CFUNCTYPE(None, c_int, c_void_p, c_void_p)(lambda *_: None)
 
 
 class _Settings(ctypes.Structure):
@@ -25,7 +27,9 @@ def is_installed() -> bool:
 @functools.cache
 def _library() -> ctypes.CDLL:
     spec: Any = importlib.util.find_spec("llama_cpp")
-    return ctypes.CDLL(str(Path(spec.origin).with_name("lib") / "libggml-cpu.so"))
+    library = ctypes.CDLL(str(Path(spec.origin).with_name("lib") / "libggml-cpu.so"))
+    library.ggml_log_set(_SILENCE, None)
+    return library
 
 
 def _call(name: str, *arguments: Any) -> Any:
@@ -59,16 +63,21 @@ def _repacking() -> c_void_p:
     return c_void_p(kinds(_call("backend_reg_dev_get", backend, c_size_t()))[0])
 
 
-def product(x: np.ndarray, packed: np.ndarray, kind: str, rows: int) -> Callable[[int], np.ndarray]:
-    """`x @ weights.T` on so many threads. Each call rounds x to int8, as ggml always does."""
+@contextlib.contextmanager
+def product(x: np.ndarray, packed: np.ndarray, kind: str, repacks: bool) -> Iterator[Callable]:
+    """`x @ weights.T`, for a count of threads. Each call rounds x to int8, as ggml always does."""
     own, rest = (_call("init", _Settings(1 << 20, None, True)) for _ in range(2))
     tokens, length = map(c_int64, x.shape)
+    rows = packed.nbytes // _call("row_size", TYPES[kind], length).value
     weights = _call("new_tensor_2d", own, TYPES[kind], length, c_int64(rows))
     inputs = _call("new_tensor_2d", rest, _FLOAT32, length, tokens)
     outputs, graph = _call("mul_mat", rest, weights, inputs), _call("new_graph", rest)
     _call("build_forward_expand", graph, outputs)
-    _call("backend_alloc_ctx_tensors_from_buft", own, _repacking())
-    _call("backend_alloc_ctx_tensors", rest, backend := _call("backend_cpu_init"))
+    backend, plain = _call("backend_cpu_init"), _call("backend_cpu_buffer_type")
+    buffers = [
+        _call("backend_alloc_ctx_tensors_from_buft", *each)
+        for each in ((own, _repacking() if repacks else plain), (rest, plain))
+    ]
     for tensor, array in ((weights, packed), (inputs, x)):
         _call("backend_tensor_set", tensor, _address(array), c_size_t(), c_size_t(array.nbytes))
     result = ctypes.cast(_call("get_data", outputs), POINTER(ctypes.c_float))
@@ -81,4 +90,6 @@ def product(x: np.ndarray, packed: np.ndarray, kind: str, rows: int) -> Callable
         compute(backend, graph)
         return view
 
-    return run
+    yield run
+    for buffer in buffers:
+        _call("backend_buffer_free", buffer)

@@ -5,11 +5,9 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 import lowprec as lp
-from lowprec import interop
 
 
 def _fp8(x: Any, group: int) -> tuple[Any, Any]:
@@ -27,10 +25,9 @@ def _mx(x: Any, name: str) -> tuple[Any, Any]:
     return to_mx(x, torch.float4_e2m1fn_x2, 32, mode)[::-1]
 
 
-def _nvfp4(x: Any, amax: Any = None) -> tuple[Any, Any]:
+def _nvfp4(x: Any, amax: Any) -> tuple[Any, Any]:
     from torchao.prototype.mx_formats.nvfp4_tensor import nvfp4_quantize
 
-    amax = x.abs().amax().float() if amax is None else amax
     return nvfp4_quantize(x, 16, amax / 2688)[::-1]
 
 
@@ -39,14 +36,6 @@ def _check(name: str, codes: Any, q: lp.QuantizedArray) -> None:
     same = (codes.view(torch.uint8).flatten() == q.to("torch").data.flatten()).float().mean()
     if same < 0.98:
         raise AssertionError(f"{name}: only {same:.1%} of the peer's bytes are lowprec's")
-
-
-def on_the_cpu(name: str, x: np.ndarray, q: lp.QuantizedArray) -> Callable[[], Any]:
-    torch.set_num_threads(2)
-    tensor = interop.convert(x, "torch")
-    call = functools.partial(_nvfp4 if name == "nvfp4" else lambda x: _mx(x, name), tensor)
-    _check(name, call()[0], q)
-    return call
 
 
 def gpu_rows(shape: tuple[int, int], wanted: Callable[[str], Any]) -> Iterator[dict]:

@@ -133,8 +133,8 @@ def native_call(problem: Problem) -> Call:
 def _both_as_stored(problem: Problem) -> Call | None:
     if not isinstance(problem.a, Placement) or not problem.is_of_results:
         return None
-    if problem.device == HOST:
-        return stored.call_for(problem) if _host_takes_both(problem) else None
+    if problem.device == HOST and _host_takes_both(problem):
+        return stored.call_for(problem)
     if obstacle(problem):
         return None
     if _has_own_kernel(problem) and not problem.divides_length:
@@ -145,7 +145,7 @@ def _both_as_stored(problem: Problem) -> Call | None:
 
 
 def _host_takes_both(problem: Problem) -> bool:
-    """The NumPy backend dequantizes a whole, so it takes only what would be E times the work."""
+    """The NumPy backend dequantizes all of a, so it takes only what other routes do E times."""
     a, b = problem.a, problem.b
     assert isinstance(a, Placement) and isinstance(b, Placement)
     if a.header.axis != -1 or b.header.axis < -2 or problem.dtype == "float64":
