@@ -5,7 +5,16 @@ from typing import Any
 
 from lowprec.core import operations as ops
 from lowprec.core import search
-from lowprec.core.layout import FIELD_NAMES, Plan, Shape, ceil_div, make_plan, move_to_end, round_up
+from lowprec.core.layout import (
+    FIELD_NAMES,
+    Plan,
+    Shape,
+    ceil_div,
+    contiguous_strides,
+    make_plan,
+    move_to_end,
+    round_up,
+)
 from lowprec.core.operands import field_operand
 from lowprec.core.tasks import Task
 from lowprec.cpu.simd import libraries, structs
@@ -52,6 +61,8 @@ def _measure(task: Task, axis: int = -1, stacked_dims: int = 0, run: int = 0) ->
     axes = list(move_to_end(tuple(zip(shape, strides, strict=True)), axis)) or [(1, 1)]
     if not run:  # Then any order will do, and that of memory is the quickest.
         axes[stacked_dims:] = sorted(axes[stacked_dims:], key=lambda a: (a[0] > 1, -abs(a[1])))
+        while len(axes) > stacked_dims + 1 and axes[-2][1] == math.prod(axes[-1]):
+            axes[-2:] = [(axes[-2][0] * axes[-1][0], axes[-1][1])]
     shape, strides = zip(*axes, strict=True)
     x = strided(dtype, shape, strides)
     cut = _cut(shape, math.prod(shape[stacked_dims:-1]), run or 8, x.is_turned)
@@ -64,6 +75,23 @@ def _record(measuring: Pass) -> Pass:
 
 def amax(task: Task) -> list[Pass]:
     return [measuring := _measure(task), _record(measuring)]
+
+
+def _as_one_row(task: Task) -> Task:
+    """Where rows mean nothing to the format, since a short row costs as much as a longer one."""
+    operation, (plan, *others) = task.operation, task.plans
+    is_plain = not (others or operation.stacked_dims or "tensor_index" in operation.operands)
+    is_stream = plan.axis == -1 and task.shape[-1] * plan.scheme.element.bits % 8 == 0
+    is_dense = all(each == contiguous_strides(task.shape) for each in task.strides.values())
+    if (
+        plan.scheme.is_per_tensor
+        and not plan.scheme.hadamard
+        and is_plain
+        and is_stream
+        and is_dense
+    ):
+        return Task(operation, (math.prod(task.shape),))
+    return task
 
 
 def _quantizing(task: Task, plan: Plan) -> structs.Quantizing:
@@ -109,7 +137,7 @@ def _quantizing(task: Task, plan: Plan) -> structs.Quantizing:
 
 
 def quantize(task: Task) -> list[Pass]:
-    operation, passes = task.operation, []
+    task, operation, passes = _as_one_row(task), task.operation, []
     assert isinstance(operation, ops.Quantize)
     scheme, is_delayed = operation.scheme, "multiplier" in operation.inputs
     for direction, plan in enumerate(task.plans):
@@ -127,7 +155,7 @@ def quantize(task: Task) -> list[Pass]:
 
 
 def dequantize(task: Task) -> list[Pass]:
-    (plan,) = task.plans
+    (plan,) = (task := _as_one_row(task)).plans
     layout, restored = (
         layout_of(plan, task.operation.stacked_dims),
         operand(task, "restored", plan.axis),

@@ -376,3 +376,20 @@ def test_the_cpu_holds_only_panels():
     y, (_, peak) = x @ q.T, tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (y == 4096).all() and peak < 64 << 20
+
+
+@pytest.mark.parametrize("tokens", [1, 6, 40])
+def test_on_the_cpu_an_outlier_by_a_zero_weight_adds_nothing(tokens):
+    x, weights = sample((tokens, 256)), sample((64, 256), seed=1) + 1
+    x[:, 0], weights[:, 0] = 1e9, 0
+    q = lp.quantize(weights, "int4-zp")
+    np.testing.assert_allclose(x @ q.T, x[:, 1:] @ q.dequantize()[:, 1:].T, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 6, 40])
+def test_on_the_cpu_only_a_product_of_values_overflows(tokens):
+    x, q = sample((tokens, 128)) * 1e34, lp.quantize(sample((5, 128)) / 100, "fp8-e5m2").T
+    assert_product(x @ q, x, q)
+    a, b = np.zeros((tokens, 128), np.float32), np.zeros((5, 128), np.float32)
+    a[:, 0] = b[:, 1] = 1e22
+    assert not (lp.quantize(a, "int8-row") @ lp.quantize(b, "int4").T).any()

@@ -28,6 +28,13 @@ struct alignas(VECTOR_BYTES) Table {
     Bytes operator[](Bytes codes) const { return look_up(read<Bytes>(bytes), codes); }
 };
 
+// Those of a turn's spans.
+struct Scales {
+    const float *steps, *offsets;
+
+    void advance() { steps += TURN / SPAN, offsets += TURN / SPAN; }
+};
+
 // Each lane's step, out of a turn's. `place` says which of its values the lane holds.
 template <int (*place)(int, int), int VECTOR> inline Sums steps_at(const float* steps) {
     if constexpr (place(VECTOR, 0) / SPAN == place(VECTOR, LANES - 1) / SPAN)
@@ -41,7 +48,8 @@ LOOP = r"""
 // Up to LANES rows from `top`, whose lanes are then added up together.
 template <int TOKENS> inline void dot_rows(const Band& band, i64 top, i64 first) {
     i64 turns = band.length / TURN, token_bytes = band.token_bytes, ahead = band.ahead;
-    const float* steps = band.steps + top * (band.length / SPAN);
+    i64 skipped = top * (band.length / SPAN);
+    Scales scales = {band.steps + skipped, band.offsets + skipped};
     Sums each[TOKENS][LANES] = {};
     for (i64 row = 0, rows = min<i64>(band.rows - top, LANES); row < rows; row++) {
         Sums totals[TOKENS] = {};
@@ -49,8 +57,8 @@ template <int TOKENS> inline void dot_rows(const Band& band, i64 top, i64 first)
         const u8* tokens = band.tokens + first * token_bytes;
         for (i64 turn = 0; turn < turns; turn++) {
             fetch_turn(codes + ahead);
-            add_turn(totals, codes, steps, tokens, token_bytes);
-            codes += TURN_BYTES, steps += TURN / SPAN, tokens += TOKEN_BYTES;
+            add_turn(totals, codes, scales, tokens, token_bytes);
+            codes += TURN_BYTES, scales.advance(), tokens += TOKEN_BYTES;
         }
         for (int token = 0; token < TOKENS; token++) each[token][row] = totals[token];
     }

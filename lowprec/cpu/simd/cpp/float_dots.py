@@ -72,6 +72,12 @@ template <int VECTOR> inline Sums decode(const u8* codes) {
     }
 }
 
+// Rounded at each step, as dequantizing is, so that a zero point's code is exactly 0.
+template <int VECTOR> inline Sums values_of(const u8* codes, const Scales& scales) {
+    Sums scaled = decode<VECTOR>(codes) * steps_at<place, VECTOR>(scales.steps);
+    return HAS_OFFSET ? opaque(scaled) + steps_at<place, VECTOR>(scales.offsets) : scaled;
+}
+
 // Whether a vector's lanes lie in other spans than those of the one before it.
 constexpr bool starts_spans(int vector) {
     bool starts = vector % VECTORS == 0;
@@ -81,7 +87,7 @@ constexpr bool starts_spans(int vector) {
 }
 
 template <int TOKENS>
-inline void add_turn(Sums (&totals)[TOKENS], const u8* codes, const float* steps, const u8* tokens,
+inline void add_turn(Sums (&totals)[TOKENS], const u8* codes, Scales scales, const u8* tokens,
                      i64 token_bytes) {
     // Each sum waits for the last, so few tokens take several in turn.
     constexpr int CHAINS = SPAN < STEP ? 1 : 4 / TOKENS;
@@ -89,14 +95,16 @@ inline void add_turn(Sums (&totals)[TOKENS], const u8* codes, const float* steps
     unrolled<VECTORS * TOKENS>([&](auto number) {
         constexpr int VECTOR = number / TOKENS, TOKEN = number % TOKENS;
         Sums* own = sums[TOKEN];
-        if constexpr (TOKEN == 0) weights = decode<VECTOR>(codes);
+        // An offset that was added to the sum instead could cancel most of it.
+        if constexpr (TOKEN == 0)
+            weights = HAS_OFFSET ? values_of<VECTOR>(codes, scales) : decode<VECTOR>(codes);
         if constexpr (starts_spans(VECTOR))
             for (int i = 0; i < CHAINS; i++) own[i] = -Sums{};  // Adding to -0 is free.
         own[VECTOR % CHAINS] += weights * ((const Sums*)(tokens + TOKEN * token_bytes))[VECTOR];
         if constexpr (starts_spans(VECTOR + 1)) {
             for (int half = CHAINS / 2; half; half /= 2)
                 for (int i = 0; i < half; i++) own[i] += own[i + half];
-            totals[TOKEN] += own[0] * steps_at<place, VECTOR>(steps);
+            totals[TOKEN] += HAS_OFFSET ? own[0] : own[0] * steps_at<place, VECTOR>(scales.steps);
         }
     });
 }
@@ -112,18 +120,15 @@ EXPORT void arrange(const void* values, const float*, const Band& band, i64 toke
 // The band's values, in the order of an arranged token, for many tokens to share.
 EXPORT void fill_panel(const Band& band) {
     Sums* target = (Sums*)band.panel;
-    const float *steps = band.steps, *offsets = band.offsets;
+    Scales scales = {band.steps, band.offsets};
     for (i64 row = 0, turns = band.length / TURN, ahead = band.ahead; row < band.rows; row++) {
         const u8* codes = band.codes + row * band.row_bytes;
         for (i64 turn = 0; turn < turns; turn++) {
             fetch_turn(codes + ahead);
             Sums values[VECTORS];
-            unrolled<VECTORS>([&](auto i) {
-                values[i] = decode<i>(codes) * steps_at<place, i>(steps);
-                if (HAS_OFFSET) values[i] += steps_at<place, i>(offsets);
-            });
+            unrolled<VECTORS>([&](auto i) { values[i] = values_of<i>(codes, scales); });
             unrolled<VECTORS>([&](auto i) { *target++ = values[i]; });
-            codes += TURN_BYTES, steps += TURN / SPAN, offsets += TURN / SPAN;
+            codes += TURN_BYTES, scales.advance();
         }
     }
 }

@@ -19,12 +19,12 @@ constexpr int TOKEN_BYTES = sizeof(Token);
 constexpr int place(int, int lane) { return 8 * lane; }
 
 template <int TOKENS>
-inline void add_turn(Sums (&totals)[TOKENS], const u8* codes, const float* steps, const u8* tokens,
+inline void add_turn(Sums (&totals)[TOKENS], const u8* codes, Scales scales, const u8* tokens,
                      i64 token_bytes) {
     Bytes weights[PARTS];
     unrolled<PARTS>(
         [&](auto i) { weights[i] = BIASED[nibbles(codes + i / 2 * VECTOR_BYTES, i % 2)]; });
-    Sums own_steps = steps_at<place, 0>(steps);
+    Sums own_steps = steps_at<place, 0>(scales.steps);
     unrolled<TOKENS>([&](auto number) {
         const Token& token = *(const Token*)(tokens + number * token_bytes);
         ByteProducts sums = token.start;

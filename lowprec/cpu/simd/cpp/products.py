@@ -1,6 +1,13 @@
 """Products. An item is some tokens by some columns, which one thread sums over the whole length."""
 
 MULTIPLY = r"""
+// Those of the largest magnitude, which order as it does, with NaN highest.
+inline u32 largest_bits(const float* values, i64 count) {
+    int top = 0;
+    for (i64 i = 0; i < count; i++) top = max<int>(top, bits_of(values[i]) & 0x7FFFFFFF);
+    return top;
+}
+
 struct Multiplier {
     static constexpr i64 STAGGER = 16;  // Values between tokens, which keep their cache sets apart.
     static constexpr i64 FETCHED_AHEAD = 2048;  // Bytes of codes.
@@ -20,9 +27,9 @@ struct Multiplier {
     Reader b = {plan.b, Fields::first(operands), max(of_panel, plan.dotted_weights), arena};
     float* loaded = arena.buffer<float>(of_a);
     float* arranged = arena.buffer<float>(max(plan.chunk * most_tokens, of_dotted));
-    float* span_sums = arena.buffer<float>(plan.b.has_offset * of_dotted / b.span);
     float* panel = arena.buffer<float>(max(of_panel, plan.dotted_values));
     float* sums = arena.buffer<float>(most_tokens * sums_pitch);
+    float* redone = arena.buffer<float>(round_up(plan.most_dotted, WIDE) * sums_pitch);
     float* lines = arena.buffer<float>(9 * sums_pitch);  // Eight of sums, and the bias.
     Share share = {};
     i64 column = 0, columns = 0;
@@ -38,11 +45,8 @@ struct Multiplier {
 
     // As dequantizing does. Only under a huge step can a value overflow.
     APART static void clamp(const Reader& reader, float* values, i64 count) {
-        int top = 0;
-        for (i64 i = 0, spans = count / reader.span; i < spans; i++)
-            top = max<int>(top, bits_of(reader.steps[i]) & 0x7FFFFFFF);
-        for (i64 i = 0; top > bits_of(0x1p60f) && i < count; i++)
-            values[i] = saturate(values[i], FLOAT32_MAX);
+        if (largest_bits(reader.steps, count / reader.span) <= bits_of(0x1p60f)) return;
+        for (i64 i = 0; i < count; i++) values[i] = saturate(values[i], FLOAT32_MAX);
     }
 
     void load_tokens(i64 token, i64 count, i64 first, i64 width, i64 pitch) {
@@ -57,7 +61,7 @@ struct Multiplier {
         return band;
     }
 
-    // For `dot`. An offset is multiplied by its span's sum, and not by each value.
+    // For `dot`.
     void arrange_token(i64 token, i64 first, i64 width, const Band& band) {
         i64 pitch = band.length;
         if (plan.is_in_integers) {
@@ -69,11 +73,6 @@ struct Multiplier {
         load_tokens(token, 1, first, width, pitch);
         __builtin_memset(loaded + width, 0, 4 * (pitch - width));
         plan.arrange(loaded, nullptr, band, token);
-        for (i64 start = 0; plan.b.has_offset && start < pitch; start += b.span) {
-            Floats8 sum = {};
-            for (i64 i = 0; i < b.span; i += 8) sum += *(Floats8*)(loaded + start + i);
-            span_sums[(token * pitch + start) / b.span] = sum_of_lanes(sum);
-        }
     }
 
     // A row that is short of its pitch meets zeros, so it may run on into the next unless that
@@ -94,22 +93,6 @@ struct Multiplier {
         band.codes = b.codes, band.row_bytes = pitch, band.ahead = 0;
     }
 
-    APART void add_offsets(const Band& band) {
-        i64 spans = band.length / b.span;
-        for (i64 token = 0; token < share.tokens; token++) {
-            for (i64 row = 0; row < band.rows; row++) {
-                const float *own = span_sums + token * spans, *offsets = b.offsets + row * spans;
-                Floats8 eights = {};
-                i64 i = 0;
-                for (; i + 8 <= spans; i += 8)
-                    eights += read<Floats8>(own + i) * read<Floats8>(offsets + i);
-                float sum = sum_of_lanes(eights);
-                for (; i < spans; i++) sum += own[i] * offsets[i];
-                band.sums[token * sums_pitch + row] += sum;
-            }
-        }
-    }
-
     APART void by_dots() {
         i64 size = plan.dotted_values / min<i64>(share.tokens, 4) / 128 * 128;
         for_chunks(size, [&](i64 first, i64 width, i64 pitch) {
@@ -127,12 +110,11 @@ struct Multiplier {
                 find_codes(piece, band);
                 b.read_steps(piece, pitch);
                 plan.dot(band);
-                if (plan.b.has_offset) add_offsets(band);
             }
         });
     }
 
-    // Rows of b as floats, in the order of `arrange` if there is one.
+    // Rows of b as floats, in the order of `arrange` if the format's own function fills it.
     APART void fill_panel(Piece piece, i64 pitch) {
         if (plan.fill_panel) {
             Band band = band_of(pitch);
@@ -154,31 +136,44 @@ struct Multiplier {
         for (i64 row = 0; row < 8; row++) {
             i64 filled = row < count ? width : 0;
             __builtin_memset(loaded + row * pitch + filled, 0, 4 * (pitch - filled));
-            if (plan.arrange) plan.arrange(loaded + row * pitch, nullptr, band, row);
+            if (plan.fill_panel) plan.arrange(loaded + row * pitch, nullptr, band, row);
         }
         float* strip = arranged + token / WIDE * WIDE * pitch + token % WIDE;
         for (i64 i = 0; i < pitch; i += 8)
-            transpose((plan.arrange ? panel : loaded) + i, pitch, strip + i * WIDE, WIDE, 8);
+            transpose((plan.fill_panel ? panel : loaded) + i, pitch, strip + i * WIDE, WIDE, 8);
     }
 
     // For blocks along the length. Tokens lie in the lanes, so the sums are transposed.
-    APART void by_rows(i64 turned_pitch) {
+    APART void by_rows(float* turned, i64 turned_pitch) {
+        __builtin_memset(turned, 0, 4 * round_up(columns, 8) * turned_pitch);
         for_chunks(plan.chunk, [&](i64 first, i64 width, i64 pitch) {
             for (i64 token = 0; token < round_up(share.tokens, LANES); token += 8)
                 turn_tokens(token, first, width, pitch);
             i64 skipped = max<i64>(share.start - first, 0), terms = round_up(width, 8 * LANES);
-            if (!plan.arrange) terms = min(share.stop - first, width) - skipped;
+            if (!plan.fill_panel) terms = min(share.stop - first, width) - skipped;
             for (i64 row = 0; row < columns; row += plan.panel_rows) {
                 i64 rows = min(plan.panel_rows, columns - row);
                 fill_panel({share.matrix * plan.columns + column + row, rows, first, width}, pitch);
                 for (i64 token = 0; token < share.tokens; token += WIDE) {
                     const float* strip = arranged + token * pitch + skipped * WIDE;
-                    float* own = sums + row * turned_pitch + token;
+                    float* own = turned + row * turned_pitch + token;
                     Tile tile = {panel + skipped, pitch, strip, WIDE, terms, own, turned_pitch};
                     multiply_tiles(tile, rows, share.tokens - token);
                 }
             }
         });
+    }
+
+    // Dots scale a sum last, so they can overflow where the product of the values does not.
+    APART void redo_overflows() {
+        i64 turned_pitch = round_up(share.tokens, 2 * LANES), count = share.tokens * sums_pitch;
+        if (largest_bits(sums, count) <= bits_of(FLOAT32_MAX)) return;
+        by_rows(redone, turned_pitch);
+        for (i64 token = 0; token < share.tokens; token++) {
+            float* own = sums + token * sums_pitch;
+            for (i64 i = 0; i < columns; i++)
+                if (!is_finite(own[i])) own[i] = redone[i * turned_pitch + token];
+        }
     }
 
     // So many terms of the tokens, by the panel.
@@ -222,7 +217,7 @@ struct Multiplier {
                 multiply_panel(loaded + start - first, pitch, terms, panel_pitch);
             }
         });
-        if (plan.arrange) restore_order();
+        if (plan.fill_panel) restore_order();
     }
 
     void write_products(i64 turned_pitch) {
@@ -249,11 +244,14 @@ struct Multiplier {
         column = item % across * plan.columns_each;
         columns = min(plan.columns_each, plan.columns - column);
         bool is_dotted = share.tokens <= plan.most_dotted;
-        i64 turned_pitch = is_dotted || plan.is_across ? 0 : round_up(share.tokens, LANES * 2);
-        i64 count = turned_pitch ? round_up(columns, 8) * turned_pitch : share.tokens * sums_pitch;
-        __builtin_memset(sums, 0, 4 * count);
-        is_dotted ? by_dots() : plan.is_across ? by_columns() : by_rows(turned_pitch);
-        write_products(turned_pitch);
+        if (!is_dotted && !plan.is_across) {
+            i64 turned_pitch = round_up(share.tokens, 2 * LANES);
+            return by_rows(sums, turned_pitch), write_products(turned_pitch);
+        }
+        __builtin_memset(sums, 0, 4 * share.tokens * sums_pitch);
+        if (is_dotted) by_dots(), redo_overflows();
+        else by_columns();
+        write_products(0);
     }
 };
 KERNEL(multiply, Multiplier, Multiplying, run)

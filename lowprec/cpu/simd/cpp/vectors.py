@@ -71,10 +71,12 @@ template <typename T, typename F> inline void halve(T* values, i64 count, F merg
     }
 }
 
-// The compiler forgets its value, and so cannot choose a slower way to use it.
+// The compiler forgets its value, and so cannot fuse or rewrite the steps on either side.
 template <typename V> inline V opaque(V vector) {
 #if defined(__AVX2__)
     asm("" : "+v"(vector));
+#elif defined(__aarch64__)
+    asm("" : "+w"(vector));
 #endif
     return vector;
 }
