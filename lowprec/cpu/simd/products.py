@@ -17,7 +17,7 @@ class Tuning(NamedTuple):
     """For one kernel, as measured on Zen 3, whose nearest caches hold 32 KiB and 512 KiB."""
 
     most_tokens: int = 256  # Of an item.
-    most_sums: int = 1 << 17
+    most_sums: int = 1 << 19
     most_columns: int = 4096
     most_dotted: int = 11  # Tokens. With more, it costs less to decode a panel once.
     dotted_values: int = 4096

@@ -132,13 +132,14 @@ EXPORT void unpack(u8* codes, i64 pitch, const u8* data, i64 row_bytes, i64 heig
 }
 
 EXPORT void decode(const u8* codes, i64 spans, i64 length, const float* steps, const float* offsets,
-                   float* values) {
+                   float* values, Fetcher fetcher) {
     by_widest(length, [&](auto width) {
         constexpr int WIDTH = width;
         for (i64 span = 0, at = 0; span < spans; span++) {
             float step = steps[span], offset = HAS_OFFSET ? offsets[span] : -0.0f;
             for (i64 end = at + length; at < end; at += WIDTH) {
-    SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++)
+                fetcher.fetch<WIDTH, 16>(at);
+                SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++)
                     values[at + i] = Element::decode(codes[at + i] & MASK, 0) * step + offset;
             }
         }

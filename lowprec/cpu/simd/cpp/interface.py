@@ -36,13 +36,19 @@ struct Tensor {
     float amax, measured, multiplier, headroom;
 };
 
-// Brings memory into the cache at the pace of other work, so that neither waits for the other.
+// Brings memory into the cache at the pace of other work, so that neither waits for the other. It
+// takes a line from each of several pages in turn, since one core gets more from several streams.
 struct Fetcher {
+    static constexpr u64 STREAMS = 4, BLOCK = STREAMS * 4096, AHEAD = BLOCK + 8192;
     u64 start, bytes_each;
 
-    template <int VALUES> void fetch(i64 first) const {
-        for (int i = 0; i < VALUES; i += 32)
-            __builtin_prefetch((void*)(start + (first + i) * bytes_each), 0, 2);
+    // A cache line must hold the bytes of EVERY values.
+    template <int VALUES, int EVERY = 32> void fetch(i64 first) const {
+        for (int i = 0; i < VALUES; i += EVERY) {
+            u64 at = start + (first + i) * bytes_each, line = at % BLOCK / 64;
+            at = at / BLOCK * BLOCK + line % STREAMS * 4096 + line / STREAMS * 64;
+            __builtin_prefetch((void*)at, 0, 2);
+        }
     }
 };
 
@@ -65,8 +71,8 @@ constexpr i64 SLACK = 128;
 // The functions of a format. Codes are one in each byte, in rows `pitch` apart.
 using Choose = float (*)(Spans&, const Tensor&);  // It returns any global scale.
 using Encode = void (*)(const Spans&, const float* values, const float* noise, u8*, Fetcher);
-using Decode = void (*)(const u8*, i64 spans, i64 length, const float*, const float*,
-                        float* values);
+using Decode = void (*)(const u8*, i64 spans, i64 length, const float* steps, const float* offsets,
+                        float* values, Fetcher);
 using Pack = void (*)(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 width);
 using Unpack = void (*)(u8* codes, i64 pitch, const u8* data, i64 row_bytes, i64 height, i64 width);
 using DecodeScales = void (*)(const u32* stored, float global_scale, float* steps, i64 count);

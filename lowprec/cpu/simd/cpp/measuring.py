@@ -8,7 +8,7 @@ constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 enum Statistic { MAGNITUDE, HIGHEST, DEPTH };
 
 // The key of the greatest in each span. `keys` has room for eight times as many.
-template <Statistic WHICH>
+template <Statistic WHICH, int FETCHES_EVERY = 32>
 APART void measure_spans(const float* values, i64 spans, i64 length, int* keys, Fetcher fetcher) {
     auto eight = [&](i64 at) {
         Ints8 bits = read<Ints8>(values + at);
@@ -20,7 +20,7 @@ APART void measure_spans(const float* values, i64 spans, i64 length, int* keys, 
         for (i64 span = 0; span < spans; span++, values += length) {
             Ints8 top = eight(0);
             for (i64 at = 0; at < length; at += width) {
-                fetcher.fetch<width>(span * length + at);
+                fetcher.fetch<width, FETCHES_EVERY>(span * length + at);
                 Ints8 own = eight(at);
                 for (int i = 8; i < width; i += 8) own = larger(own, eight(at + i));
                 top = larger(top, own);
@@ -57,8 +57,8 @@ struct Measurer {
             const float* source = plan.hadamard ? 0 : float_rows(plan.x, operands.x, piece, pitch);
             if (!source) load_rotated(plan.x, operands.x, piece, plan.hadamard, values, pitch);
             if (!source) repeat_edge(values, pitch, piece), source = values;
-            measure_spans<MAGNITUDE>(source, 1, piece.height * pitch, keys,
-                                     {(u64)(source + 256), 4});
+            Fetcher fetcher = fetcher_after(plan.x, operands.x, piece);
+            measure_spans<MAGNITUDE, 16>(source, 1, piece.height * pitch, keys, fetcher);
             u32 amax = keys[0] > 0x7F800000 ? NAN_BITS : keys[0];
             raise_to((u32*)operands.measured + piece.row / plan.cut.rows, amax);
         });

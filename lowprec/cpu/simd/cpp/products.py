@@ -10,7 +10,7 @@ inline u32 largest_bits(const float* values, i64 count) {
 
 struct Multiplier {
     static constexpr i64 STAGGER = 16;  // Values between tokens, which keep their cache sets apart.
-    static constexpr i64 FETCHED_AHEAD = 2048;  // Bytes of codes.
+    static constexpr i64 CODES_AHEAD = 2048;  // Bytes that are fetched before their turn.
 
     const Multiplying& plan;
     const Operands& operands;
@@ -82,7 +82,7 @@ struct Multiplier {
         i64 pitch = band.length, bytes = pitch / 8 * layout.bits;
         band.rows = piece.height;
         band.codes = b.data_of(piece), band.row_bytes = layout.row_bytes;
-        band.ahead = ceil_div(FETCHED_AHEAD, bytes) * layout.row_bytes;
+        band.ahead = ceil_div(CODES_AHEAD, bytes) * layout.row_bytes;
         i64 end = band.codes - b.fields.data + (piece.height - 1) * layout.row_bytes + bytes;
         bool is_readable = piece.width == pitch || (plan.are_codes_finite && end <= plan.b_bytes);
         if (layout.bits % 4 == 0 && is_readable) return;

@@ -3,8 +3,6 @@
 QUANTIZE = r"""
 // A piece is made of whole blocks. One that is too long to hold is loaded in parts, for each pass.
 struct Quantizer {
-    static constexpr i64 FETCHED_AHEAD = 2048;  // Values.
-
     const Quantizing& plan;
     const Operands& operands;
     Arena arena;
@@ -52,10 +50,8 @@ struct Quantizer {
         spans.length = min(layout.group, max<i64>(round_up(part.width, 8), 8));
         pitch = max(round_up(part.width, spans.length), spans.length);
         spans.count = part.height * (pitch / spans.length);
-        // Where x is contiguous, a later part follows this one. Two loops each fetch half of that.
-        u64 step = plan.x.column_step, half = step <= 8 ? step / 2 : 0;
-        u64 later = (u64)operands.x + plan.x.rows.offset_of(part.row) +
-                    (part.column + FETCHED_AHEAD) * step;
+        auto [later, step] = fetcher_after(plan.x, operands.x, part);
+        u64 half = step / 2;  // Two loops share the fetching.
         fetchers[0] = {later, half}, fetchers[1] = {later + part.height * pitch * half, half};
         source = float_rows(plan.x, operands.x, part, pitch);
         if (source && !layout.hadamard && !plan.shows_infinity) return;
@@ -100,7 +96,7 @@ struct Quantizer {
             if (spans.is_broken[i]) __builtin_memset(codes + i * spans.length, 0, spans.length);
         if (plan.restores) {
             restore_codes(layout, codes, part, pitch, spans.length, spans.step, spans.offset,
-                          values);
+                          values, fetcher_after(plan.restored, operands.restored, part));
             store(plan.restored, operands.restored, part, values, pitch, true);
         } else {
             plan.pack(codes, pitch, data, layout.row_bytes, part.height, part.width);

@@ -38,8 +38,8 @@ APART void move_scales(const Layout& layout, const Grid& grid, u8* array, i64 by
 }
 
 inline void restore_codes(const Layout& layout, const u8* codes, Piece piece, i64 pitch, i64 span,
-                   const float* steps, const float* offsets, float* values) {
-    layout.decode(codes, piece.height * pitch / span, span, steps, offsets, values);
+                   const float* steps, const float* offsets, float* values, Fetcher fetcher) {
+    layout.decode(codes, piece.height * pitch / span, span, steps, offsets, values, fetcher);
     if (layout.hadamard) rotate(values, pitch, piece, layout.hadamard, true);
 }
 
@@ -98,10 +98,12 @@ struct Reader {
     }
 
     // `pitch` is a multiple of the span.
-    void restore(Piece piece, float* values, i64 pitch) {
-        read_codes(piece, pitch);
+    void restore(Piece piece, float* values, i64 pitch, Fetcher fetcher = {}) {
+        bool is_whole = piece.width == pitch && (piece.height == 1 || layout.length == pitch);
+        const u8* own = layout.bits == 8 && is_whole ? data_of(piece) : codes;
+        if (own == codes) read_codes(piece, pitch);
         read_steps(piece, pitch);
-        restore_codes(layout, codes, piece, pitch, span, steps, offsets, values);
+        restore_codes(layout, own, piece, pitch, span, steps, offsets, values, fetcher);
     }
 };
 """
@@ -118,7 +120,8 @@ struct Dequantizer {
     void run(i64 item) {
         for_pieces(plan.cut, item, [&](Piece piece) {
             i64 pitch = round_up(piece.width, reader.span);
-            reader.restore(piece, values, pitch);
+            Fetcher fetcher = fetcher_after(plan.restored, operands.restored, piece);
+            reader.restore(piece, values, pitch, fetcher);
             store(plan.restored, operands.restored, piece, values, pitch, true);
         });
     }
