@@ -157,7 +157,7 @@ def main() -> None:
         return
     with checkpoint(expert_tensors(), "qwen3_5_moe") as model:
         for format in formats:
-            measure("fused experts", model, format, device)
+            measure("fused experts", model, format, device, more=["--for", "vllm"])
     large = matrix(*LARGE)
     with checkpoint({"proj.weight": large}) as model:
         measure("compare", model, formats[-1], device, "compare")

@@ -88,7 +88,7 @@ inline void unpack_row(u8* codes, const u8* data, i64 count) {
     if constexpr (BITS == 8) {
         __builtin_memcpy(codes, data, count);
     } else if constexpr (BITS == 4) {
-    SIMD for (i64 i = 0; i < bytes; i++)
+        SIMD for (i64 i = 0; i < bytes; i++)
             write<u16>(codes + 2 * i, (data[i] | data[i] << 4) & 0x0F0F);
     } else {
         i64 whole = bytes < 8 ? 0 : (bytes - 8) / BITS + 1;
@@ -199,7 +199,7 @@ inline void encode_by(const Spans& spans, const float* values, const float* nois
         for (i64 end = at + length; at < end; at += WIDTH) {
             fetcher.template fetch<WIDTH>(at);
             Ints words[4] = {};
-    SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++) {
+            SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++) {
                 float scaled = (read<float>(values + at + i) - center) * multiplier;
                 ((u32*)words)[i] = encode_one(scaled, STOCHASTIC ? noise[at + i] : 0, zero);
             }
@@ -241,7 +241,7 @@ EXPORT void square(const Spans& spans, const float* __restrict values, float* __
         float multiplier = saturate(spans.multiplier[span] * size, FLOAT32_MAX);
         float center = HAS_OFFSET ? spans.center[span] * unit : 0;
         float zero = HAS_ZERO_POINT ? spans.zero[span] : 0;
-    SIMD_BY(8) for (i64 i = 0; i < length; i++) {
+        SIMD_BY(8) for (i64 i = 0; i < length; i++) {
             float value = read<float>(values + i);
             value = (KIND == FLOAT ? fabsf(value) : value) * unit - center;
             float miss = Element::nearest(value * multiplier, zero) * step - value;

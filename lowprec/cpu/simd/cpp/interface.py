@@ -36,19 +36,15 @@ struct Tensor {
     float amax, measured, multiplier, headroom;
 };
 
-// Brings memory into the cache at the pace of other work, so that neither waits for the other. It
-// takes a line from each of several pages in turn, since one core gets more from several streams.
+// Brings memory into the cache at the pace of other work, so that neither waits for the other.
 struct Fetcher {
-    static constexpr u64 STREAMS = 4, BLOCK = STREAMS * 4096, AHEAD = BLOCK + 8192;
+    static constexpr u64 AHEAD = 8192;  // Bytes.
     u64 start, bytes_each;
 
     // A cache line must hold the bytes of EVERY values.
     template <int VALUES, int EVERY = 32> void fetch(i64 first) const {
-        for (int i = 0; i < VALUES; i += EVERY) {
-            u64 at = start + (first + i) * bytes_each, line = at % BLOCK / 64;
-            at = at / BLOCK * BLOCK + line % STREAMS * 4096 + line / STREAMS * 64;
-            __builtin_prefetch((void*)at, 0, 2);
-        }
+        for (int i = 0; i < VALUES; i += EVERY)
+            __builtin_prefetch((void*)(start + (first + i) * bytes_each), 0, 2);
     }
 };
 

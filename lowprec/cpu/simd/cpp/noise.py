@@ -18,7 +18,7 @@ APART void fill_noise(const Quantizing& plan, const Operands& operands, Piece pi
     i64 skipped = piece.column % 16, draws = ceil_div(skipped + pitch, 16);
     for (i64 row = 0; row < piece.height; row++, noise += pitch) {
         u64 first = (piece.row + row) * ceil_div(plan.layout.length, 16) + piece.column / 16;
-    SIMD for (i64 i = 0; i < draws; i++) {
+        SIMD for (i64 i = 0; i < draws; i++) {
             u64 at = first + i;
             uint4 own = philox({u32(at), u32(at >> 32) | labels, tensor, u32(call)}, seed);
             words[4 * i] = own.x, words[4 * i + 1] = own.y;

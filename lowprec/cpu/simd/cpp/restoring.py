@@ -10,7 +10,7 @@ inline void for_scales(const Grid& grid, i64 matrix, i64 row, i64 first, i64 cou
     };
     i64 start = position(first);
     if (grid.order == ROW_MAJOR) {
-    SIMD for (i64 i = 0; i < count; i++) body(i, start + i);
+        SIMD for (i64 i = 0; i < count; i++) body(i, start + i);
     } else {
         for (i64 i = 0; i < count; i++) body(i, position(first + i));
     }

@@ -38,7 +38,7 @@ struct Search {
         for (i64 row = 0; row < part.height; row++) {
             float* own = squares + row * pitch;
             if (operands.importance) {
-        SIMD for (i64 i = 0; i < part.width; i++) own[i] *= weights[i];
+                SIMD for (i64 i = 0; i < part.width; i++) own[i] *= weights[i];
             }
             for (i64 i = part.width; i < pitch; i++) own[i] = 0;
         }

@@ -4,7 +4,7 @@ THREADS = r"""
 extern "C" {
 void* calloc(decltype(sizeof 0), decltype(sizeof 0));
 void* malloc(decltype(sizeof 0));
-APART void free(void*);
+void free(void*);
 int pthread_create(void** thread, const void*, void* (*)(void*), void*);
 int pthread_detach(void* thread);
 int sched_yield();
@@ -40,7 +40,7 @@ struct Job {
     }
 };
 
-// Helpers wait about a millisecond for the next job, and then end. So none sleeps, holds a lock or
+// Helpers wait a few milliseconds for the next job, and then end. So none sleeps, holds a lock or
 // lingers, and a caller never waits for one that has not begun.
 struct Helpers {
     static constexpr int PATIENCE = 2000;
@@ -95,9 +95,9 @@ inline bool run_step(const Step& step, const Operands& operands, i64 threads, Op
     void* memory = malloc(job.threads * job.bytes_each + 64);
     if (!memory) return false;
     job.memory = (u8*)round_up((i64)memory, 64);
+    // OpenMP would end the rest of its team if it were asked for fewer.
     if (job.threads == 1) Job::work(&job);
-    else if (parallel)
-        parallel(Job::work, &job, threads, 0);  // Fewer would end the rest of a team.
+    else if (parallel) parallel(Job::work, &job, threads, 0);
     else helpers.share(job);
     free(memory);
     return true;

@@ -27,7 +27,7 @@ template <typename F> inline void as_dtype(i64 dtype, F body) {
 APART void load_line(float* values, const u8* line, i64 dtype, i64 step, i64 count) {
     as_dtype(dtype, [=](auto type) {
         if (step == type.BYTES) {
-    SIMD for (i64 i = 0; i < count; i++) values[i] = type.get(line + i * type.BYTES);
+            SIMD for (i64 i = 0; i < count; i++) values[i] = type.get(line + i * type.BYTES);
         } else {
             for (i64 i = 0; i < count; i++) values[i] = type.get(line + i * step);
         }
