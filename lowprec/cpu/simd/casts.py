@@ -32,6 +32,7 @@ from lowprec.cpu.simd.structs import TURNED_ROWS, Cut
 
 PIECE_VALUES = 2048  # As float32 and as codes, they stay in the nearest cache.
 ITEM_VALUES = 1 << 16  # Some tens of microseconds of work.
+_TURNED_VALUES = 1 << 16  # A transposed piece is taller, to take whole cache lines.
 _TURNED_WIDTH = 128  # In blocks of 8, TURNED_ROWS of these make the MOST_SPANS.
 _MEASURED, _MEASURED_AGAIN = {"measured": "first_measured"}, {"measured": "second_measured"}
 _SECOND = {name: field_operand(name, 1) for name in FIELD_NAMES}
@@ -43,10 +44,8 @@ def _cut(shape: Shape, rows: int, unit: int, is_turned: bool, height: int = 0) -
     widest = PIECE_VALUES // height if height else _TURNED_WIDTH if is_turned else PIECE_VALUES
     width = min(max(widest // unit, 1), ceil_div(length, unit) or 1) * unit
     if not height:
-        tallest = (
-            min(TURNED_ROWS, max((1 << 16) // width, 8)) if is_turned else PIECE_VALUES // width
-        )
-        height = max(min(tallest, rows), 1)
+        turned_rows = min(max(_TURNED_VALUES // width, 8), TURNED_ROWS)
+        height = max(min(turned_rows if is_turned else PIECE_VALUES // width, rows), 1)
     pieces = total and total // rows * ceil_div(rows, height) * (ceil_div(length, width) or 1)
     return Cut(rows, length, height, width, pieces, ceil_div(ITEM_VALUES, height * width))
 
@@ -83,15 +82,9 @@ def _as_one_row(task: Task) -> Task:
     is_plain = not (others or operation.stacked_dims or "tensor_index" in operation.operands)
     is_stream = plan.axis == -1 and task.shape[-1] * plan.scheme.element.bits % 8 == 0
     is_dense = all(each == contiguous_strides(task.shape) for each in task.strides.values())
-    if (
-        plan.scheme.is_per_tensor
-        and not plan.scheme.hadamard
-        and is_plain
-        and is_stream
-        and is_dense
-    ):
-        return Task(operation, (math.prod(task.shape),))
-    return task
+    has_one_block = plan.scheme.is_per_tensor and not plan.scheme.hadamard
+    is_one_row = has_one_block and is_plain and is_stream and is_dense
+    return Task(operation, (math.prod(task.shape),)) if is_one_row else task
 
 
 def _quantizing(task: Task, plan: Plan) -> structs.Quantizing:
@@ -156,17 +149,14 @@ def quantize(task: Task) -> list[Pass]:
 
 def dequantize(task: Task) -> list[Pass]:
     (plan,) = (task := _as_one_row(task)).plans
-    layout, restored = (
-        layout_of(plan, task.operation.stacked_dims),
-        operand(task, "restored", plan.axis),
-    )
-    if layout.length < layout.span:
-        layout = layout._replace(span=round_up(layout.length, 8) or 8)
-    unit = (
-        LONGEST_SPAN if layout.length > LONGEST_SPAN else round_up(layout.length or 1, layout.span)
-    )
+    layout = layout_of(plan, task.operation.stacked_dims)
+    if not (length := layout.length):
+        return []
+    layout = layout._replace(span=min(layout.span, round_up(length, 8)))
+    restored = operand(task, "restored", plan.axis)
+    unit = min(round_up(length, layout.span), LONGEST_SPAN)
     cut = _cut(plan.stored_shape, layout.rows, unit, restored.is_turned)
-    return [_pass("dequantize", structs.Dequantizing(cut, layout, restored))] * bool(layout.length)
+    return [_pass("dequantize", structs.Dequantizing(cut, layout, restored))]
 
 
 def rotate(task: Task) -> list[Pass]:

@@ -28,6 +28,13 @@ def has_kernel(operation: ops.Operation) -> bool:
     return type(operation) in _PLANNERS and not getattr(operation, "fusion", None)
 
 
+def _step(own: Pass, places: dict[str, int], noop_dtype: int) -> bytes:
+    slots = structs.Slots(tuple(places.get(own.renamed.get(n, n), -1) for n in structs.NAMES))
+    plan = structs.to_bytes(own.plan)
+    step = structs.Step(own.work, own.items, own.most_threads, noop_dtype, len(plan), slots)
+    return structs.to_bytes(step) + plan
+
+
 class Launcher:
     def __init__(self, tasks: Sequence[Task], slots: Slots) -> None:
         self._run, self._pack = libraries.runner(), struct.Struct(f"{len(slots.all)}Q").pack
@@ -42,17 +49,11 @@ class Launcher:
                 places[name] = -2 - shared_bytes
                 tensors = math.prod(task.shape[: task.operation.stacked_dims])
                 shared_bytes += round_up(4 * tensors, 8)
-            for work, plan, items, most_threads, renamed in passes:
-                own = [places.get(renamed.get(name, name), -1) for name in structs.NAMES]
-                body, noop = structs.to_bytes(plan), given_dtype(task, "noop")
-                step = structs.Step(
-                    work, items, most_threads, noop, len(body), structs.Slots((*own,))
-                )
-                steps += [structs.to_bytes(step) + body] * bool(items)
-                self._is_parallel |= most_threads > 1
-        self._program = structs.to_bytes(structs.Program(len(steps), shared_bytes)) + b"".join(
-            steps
-        )
+            noop = given_dtype(task, "noop")
+            steps += [_step(each, places, noop) for each in passes if each.items]
+            self._is_parallel |= any(each.most_threads > 1 for each in passes)
+        header = structs.to_bytes(structs.Program(len(steps), shared_bytes))
+        self._program = b"".join([header, *steps])
 
     def run(self, row: Sequence[int], threads: Callable[[], Threads]) -> None:
         """`row` has the address of each array, and then the numbers."""
