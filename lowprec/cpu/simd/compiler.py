@@ -47,9 +47,10 @@ _AVX512 = (
     "-mfma",
     "-mf16c",
 )
+_ZIG_AVX512 = "x86_64_v4+avx512vnni+prefer_no_scatter"  # Bochs, which tests it, refuses a scatter.
 _AVX2 = "-march=x86-64", "-mavx2", "-mfma", "-mf16c"
 TARGETS = (  # The best come first.
-    Target("AVX-512", "x86_64", ("AVX512_SKX", "AVX512VNNI"), _AVX512, "x86_64_v4+avx512vnni"),
+    Target("AVX-512", "x86_64", ("AVX512_SKX", "AVX512VNNI"), _AVX512, _ZIG_AVX512),
     Target("AVX2", "x86_64", ("AVX2", "FMA3", "F16C"), _AVX2, "x86_64+avx2+fma+f16c"),
     Target("x86-64", "x86_64", (), ("-march=x86-64",), "x86_64"),
     Target(
