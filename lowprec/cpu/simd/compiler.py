@@ -47,7 +47,8 @@ _AVX512 = (
     "-mfma",
     "-mf16c",
 )
-_ZIG_AVX512 = "x86_64_v4+avx512vnni+prefer_no_scatter"  # Bochs, which tests it, refuses a scatter.
+# Bochs, under which this target is tested, refuses some gathers and scatters.
+_ZIG_AVX512 = "x86_64_v4+avx512vnni+prefer_no_gather+prefer_no_scatter"
 _AVX2 = "-march=x86-64", "-mavx2", "-mfma", "-mf16c"
 TARGETS = (  # The best come first.
     Target("AVX-512", "x86_64", ("AVX512_SKX", "AVX512VNNI"), _AVX512, _ZIG_AVX512),
