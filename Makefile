@@ -10,8 +10,6 @@ CUDA_EXTRA := $(shell $(SYSTEM_PYTHON) -c "import ctypes; version = ctypes.c_int
 	ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); \
 	print('cuda13' if version.value >= 13000 else 'cuda12' if version.value else '')" 2>/dev/null)
 
-COMMA := ,
-
 ifeq ($(origin PYTHON),command line)
 TEST_PYTHON := $(PYTHON)
 else
@@ -48,7 +46,7 @@ sanitize: $(TEST_ENVIRONMENT)
 
 .venv-demo/installed: setup.cfg
 	$(SYSTEM_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[$(if $(CUDA_EXTRA),$(CUDA_EXTRA)$(COMMA))cpu]"
+	$(@D)/bin/python -m pip install --quiet --editable ".[cpu$(CUDA_EXTRA:%=,%)]"
 	touch $@
 
 # With no driver, NVRTC alone still lets the tests compile every kind of kernel.

@@ -9,11 +9,10 @@ from lowprec.core.tasks import Slots, Task
 from lowprec.cpu.reference import run
 from lowprec.cpu.simd import compiler, libraries
 from lowprec.cpu.simd.launcher import Launcher, has_kernel
-from lowprec.cpu.threads import Threads, own_threads
+from lowprec.cpu.threads import own_threads
 
 __all__ = [
     "Launcher",
-    "Threads",
     "backend_name",
     "launcher_for",
     "own_threads",

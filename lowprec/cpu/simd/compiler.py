@@ -132,7 +132,7 @@ def _is_private(path: Path) -> bool:
         is_shared = status.st_mode & 0o022 and not (status.st_mode & stat.S_ISVTX and step != path)
         if status.st_uid not in (0, os.getuid()) or is_shared:
             return False
-        if not status.st_mode & 0o011 and step.is_dir():  # No one else can reach what is in it.
+        if not status.st_mode & 0o011:  # No one else can reach what is in it.
             return True
     return False
 

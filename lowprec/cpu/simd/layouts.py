@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lowprec.core import dtypes
-from lowprec.core.layout import Plan, ScaleGrid, Shape, move_to_end, round_up
+from lowprec.core.layout import Plan, ScaleGrid, Shape, contiguous_strides, move_to_end, round_up
 from lowprec.core.tasks import Task
 from lowprec.cpu.simd import libraries
 from lowprec.cpu.simd.structs import Grid, Layout, Strided, Work, dims_of
@@ -55,9 +55,10 @@ def strided(dtype: str, shape: Shape, strides: Shape) -> Strided:
 
 
 def operand(task: Task, name: str, axis: int = -1) -> Strided:
-    """A strided operand, with this axis last."""
+    """An operand of floats, with this axis last."""
     shape, dtype = task.fields[name]
-    return strided(dtype, move_to_end(shape, axis), move_to_end(task.strides[name], axis))
+    strides = task.strides.get(name) or contiguous_strides(shape)
+    return strided(dtype, move_to_end(shape, axis), move_to_end(strides, axis))
 
 
 def grid_of(grid: ScaleGrid) -> Grid:

@@ -8,7 +8,7 @@ from lowprec.core.layout import Shape, ceil_div, contiguous_strides, round_up
 from lowprec.core.operations import Factor, Multiply
 from lowprec.core.tasks import Task
 from lowprec.cpu.simd import libraries, structs
-from lowprec.cpu.simd.layouts import LONGEST_SPAN, Pass, given_dtype, layout_of, operand, strided
+from lowprec.cpu.simd.layouts import LONGEST_SPAN, Pass, given_dtype, layout_of, operand
 from lowprec.cpu.simd.structs import Dims, Layout, dims_of
 from lowprec.cpu.threads import thread_count
 
@@ -79,11 +79,6 @@ def _even_parts(count: int, most: int, unit: int) -> int:
     return round_up(ceil_div(count, ceil_div(count, max(most, 1))), unit)
 
 
-def _contiguous(task: Task, name: str) -> structs.Strided:
-    shape, dtype = task.fields[name]
-    return strided(dtype, shape, contiguous_strides(shape))
-
-
 def multiply(task: Task) -> list[Pass]:
     operation, (*_, length, columns) = task.operation, task.shape
     assert isinstance(operation, Multiply)
@@ -116,7 +111,7 @@ def multiply(task: Task) -> list[Pass]:
     columns_each = _even_parts(columns, widest, LONGEST_SPAN if kernel == "across" else 24)
     items = shares * ceil_div(columns, columns_each)
 
-    padded, product = round_up(length or 1, LONGEST_SPAN), _contiguous(task, "product")
+    padded, product = round_up(length or 1, LONGEST_SPAN), operand(task, "product")
     chunk = round_up(ceil_div(tuning.chunk_values, tokens_each), LONGEST_SPAN)
     plan = structs.Multiplying(
         tokens=batches.tokens,
@@ -133,7 +128,7 @@ def multiply(task: Task) -> list[Pass]:
         is_of_results=bool(a),
         b=b,
         is_across=kernel == "across",
-        bias=_contiguous(task, "bias") if "bias" in task.fields else product,
+        bias=operand(task, "bias") if "bias" in task.fields else product,
         is_bias_stacked=operation.is_bias_stacked,
         product=product,
         tokens_each=tokens_each,

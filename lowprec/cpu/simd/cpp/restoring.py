@@ -38,7 +38,8 @@ APART void move_scales(const Layout& layout, const Grid& grid, u8* array, i64 by
 }
 
 inline void restore_codes(const Layout& layout, const u8* codes, Piece piece, i64 pitch, i64 span,
-                   const float* steps, const float* offsets, float* values, Fetcher fetcher) {
+                          const float* steps, const float* offsets, float* values,
+                          Fetcher fetcher) {
     layout.decode(codes, piece.height * pitch / span, span, steps, offsets, values, fetcher);
     if (layout.hadamard) rotate(values, pitch, piece, layout.hadamard, true);
 }

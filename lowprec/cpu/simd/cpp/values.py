@@ -153,7 +153,7 @@ APART void rotate(float* values, i64 pitch, Piece piece, i64 run, bool is_invers
 
 // With a `run`, the values are rotated, and rounded to the array's dtype where they fit.
 APART void load_rotated(const Strided& array, const u8* base, Piece piece, i64 run, float* values,
-                       i64 pitch) {
+                        i64 pitch) {
     load(array, base, piece, values, pitch);
     if (!run) return;
     rotate(values, pitch, piece, run, false);

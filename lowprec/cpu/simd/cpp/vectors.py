@@ -52,15 +52,6 @@ template <typename V, typename F> inline V shuffled(V a, V b, F source) {
     return shuffled(a, b, source, UpTo<sizeof a / sizeof a[0]>());
 }
 
-template <typename V> inline auto sum_of_lanes(V lanes) {
-    constexpr int COUNT = sizeof lanes / sizeof lanes[0];
-    unrolled<__builtin_ctz(COUNT)>([&](auto power) {
-        constexpr int DISTANCE = COUNT / 2 >> power;
-        lanes += shuffled(lanes, lanes, [](int lane) { return lane ^ DISTANCE; });
-    });
-    return lanes[0];
-}
-
 // Each neighbouring pair becomes one value, in place.
 template <typename T, typename F> inline void halve(T* values, i64 count, F merge) {
     using V = Vector<T>;
@@ -140,7 +131,7 @@ inline Bytes to_bytes(const Ints* words) {
     asm("vpackuswb %2, %1, %0" : "=v"(low) : "v"(low), "v"(high));
     bytes = (Bytes)shuffled(low, low, [](int i) { return i % (LANES / 4) * 4 + i / (LANES / 4); });
 #else
-    bytes = __builtin_convertvector(read<Vector<int, VECTOR_BYTES> >(words), Bytes);
+    bytes = __builtin_convertvector(read<Vector<int, VECTOR_BYTES>>(words), Bytes);
 #endif
     return bytes;
 }
@@ -153,7 +144,7 @@ template <typename T> inline Vector<T> widen_bytes(const u8* bytes) {
     if constexpr (sizeof(T) == 4) asm("vpmovsxbd %1, %0" : "=v"(wide) : "m"(narrow));
     else asm("vpmovsxbw %1, %0" : "=v"(wide) : "m"(narrow));
 #else
-    wide = __builtin_convertvector(read<Vector<signed char, sizeof narrow> >(narrow), Vector<T>);
+    wide = __builtin_convertvector(read<Vector<signed char, sizeof narrow>>(narrow), Vector<T>);
 #endif
     return wide;
 }
