@@ -103,7 +103,7 @@ def gated(
     check_choice("activation", activation, ACTIVATIONS)
     framework, gate, view = _adopt(gate, "gate")
     up, up_view = _alike(up, "up", framework, view, "gate")
-    step = (activation, 0.0), (("up", None),), (up_view.strides,)
+    step = (activation, 0.0), (("up", None),), (up_view.strides,), ()
     return wanted.run(framework, gate, view, format, Fused(step, [up]))[0]
 
 
@@ -158,7 +158,7 @@ def rms_norm(
     weight, weight_view = checked(weight, "weight", expected, framework, view.device)
     given, strides = ("weight", weight_view.dtype), [weight_view.strides]
     if residual is None:
-        fused = Fused((fusion, (given,), tuple(strides)), [weight])
+        fused = Fused((fusion, (given,), tuple(strides), ()), [weight])
         return wanted.run(framework, x, view, format, fused)[0]
 
     residual, residual_view = _alike(residual, "residual", framework, view)
@@ -168,7 +168,7 @@ def rms_norm(
         outputs.check_mutable(framework)
         target, target_view = _alike(sum_out, "the sum in out", framework, view)
         strides.append(target_view.strides)
-    step = fusion, (given, ("residual", None)), tuple(strides)
+    step = fusion, (given, ("residual", None)), tuple(strides), ()
     results = []
 
     def add(target: Any) -> Any:

@@ -35,6 +35,10 @@ OPERANDS = {
     "residual": Operand("values"),
     "summed": Operand("values"),  # x + residual.
     "row_factors": Operand("values"),  # Scratch: what a norm multiplies each row by.
+    "picks": Operand("plain"),  # Rows of a contiguous x, in int32. -1 stands for a row of zeros.
+    "pick_weights": Operand("plain"),  # What each is multiplied by, in float32.
+    "partner": Operand("values"),
+    "dots": Operand("plain"),
     **{
         field_operand(name, direction): Operand("codes" if name == "data" else "plain")
         for direction in (0, 1)

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from lowprec.core.elements import FloatElement, IntElement, TableElement
-from lowprec.core.fusion import Fusion
+from lowprec.core.fusion import Fusion, picked_fields
 from lowprec.core.hadamard import rotated_dtype
 from lowprec.core.layout import Field, Plan, Shape, make_plan
 from lowprec.core.operands import NUMBERS, OPERANDS, Given, field_operand
@@ -129,7 +129,13 @@ class Quantize(Operation):
         fields += ["summed"] * ("residual" in self.inputs)
         return (*fields, *["statistics"] * self.is_of_delayed_layer)
 
+    @cached_property
+    def gathers(self) -> bool:
+        """Whether it quantizes picked rows of a matrix. Its shape is then as in `picked_fields`."""
+        return self.fusion is not None and self.fusion.gathers
+
     def plans(self, shape: Shape) -> tuple[Plan, ...]:
+        shape = shape[-2:] if self.gathers else shape
         return tuple([make_plan(self.scheme, shape, axis, self.scale_layout) for axis in self.axes])
 
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
@@ -141,7 +147,7 @@ class Quantize(Operation):
             for plan in plans[1:]:
                 named |= _second(plan, self.stacked_dims)
         if self.fusion:
-            named |= self.fusion.fields(named)
+            named |= picked_fields(shape, self.dtype) if self.gathers else self.fusion.fields(named)
         if self.is_of_delayed_layer:
             named["statistics"] = Field((1,), "float32")
         if self.stacked_dims and "amax" in named:
@@ -299,6 +305,38 @@ class Rotate(Operation):
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
         restored = self.restored or rotated_dtype(self.dtype)
         return {"x": Field(shape, self.dtype), "restored": Field(shape, restored)}
+
+
+@dataclass(frozen=True, eq=False)
+class SumRows(Operation):
+    """`restored[t] = Σ x[picks[t, j]] · pick_weights[t, j]`, in float32 and in the order of j.
+
+    Its shape is as in `picked_fields`. Without `pick_weights` they are ones.
+    """
+
+    dtype: str
+    count: int  # Of picks for each row.
+    given: Given = ()
+
+    _required, outputs = ("x", "picks"), ("restored",)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        restored = Field(shape[-2:], self.dtype)
+        return picked_fields(shape, self.dtype, self.count) | {"restored": restored}
+
+
+@dataclass(frozen=True, eq=False)
+class DotRows(Operation):
+    """`dots[t, j] = x[picks[t, j]] · partner[t]`: the gradient of the weights of a `SumRows`."""
+
+    dtype: str
+    count: int
+
+    inputs, outputs = ("x", "picks", "partner"), ("dots",)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        named = picked_fields(shape, self.dtype, self.count)
+        return named | {"partner": Field(shape[-2:], self.dtype), "dots": named["pick_weights"]}
 
 
 @dataclass(frozen=True, eq=False)

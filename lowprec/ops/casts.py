@@ -29,8 +29,9 @@ class Cast(NamedTuple):
     placements: tuple[Placement, ...]  # One for each axis; none where values are restored.
 
 
-# The arguments of a `Fusion`, which are quicker to hash, then its operands and their strides.
-FusedSignature = tuple[tuple[str, float], Given, tuple[Shape, ...]]
+# The arguments of a `Fusion`, which are quicker to hash; its operands; their strides; and any sizes
+# that its task has in front of the shape of the values.
+FusedSignature = tuple[tuple[str, float], Given, tuple[Shape, ...], Shape]
 
 
 class Fused(NamedTuple):
@@ -59,7 +60,8 @@ def plan_cast(
         raise ValueError(f"x has shape {shape}; {needed} or more dimensions")
     if axes not in ((-1,), BOTH):
         axes = tuple([negative_axis(axis, shape) for axis in axes])
-    format, (fusion, fused_operands, fused_strides) = as_format(format), fused or (None, (), ())
+    format = as_format(format)
+    fusion, fused_operands, fused_strides, sizes = fused or (None, (), (), ())
     dims = _stacked_dims(format, len(shape), axes, batch_dims) if batch_dims else 0
     settings = scale_layout, fused_operands + given, restored and restored.dtype, dims, search
     operation, headers = _operation(format, dtype, axes, *settings, fusion)
@@ -69,7 +71,7 @@ def plan_cast(
         Placement(header.along(header.axis, shape[header.axis]), shape, framework, x.device, dims)
         for header in headers
     ]
-    return Cast(Request(operation, shape, (x.strides, *fused_strides)), tuple(placements))
+    return Cast(Request(operation, sizes + shape, (x.strides, *fused_strides)), tuple(placements))
 
 
 def _stacked_dims(format: Format, rank: int, axes: tuple[int, ...], batch_dims: int) -> int:
@@ -120,7 +122,9 @@ def _operation(
 
 
 @prepared
-def _prepare(framework: Framework, x: View, *settings: Any) -> tuple[Call, tuple[Placement, ...]]:
+def prepare_cast(
+    framework: Framework, x: View, *settings: Any
+) -> tuple[Call, tuple[Placement, ...]]:
     request, placements = plan_cast(framework, x, *settings)
     return dispatch.prepare(framework, x.device, [request]), placements
 
@@ -153,7 +157,7 @@ def cast(
         layout = "compact" if restored else options.scale_layout
         plain = format if type(format) is str else plain_format(format)
         dims, search, step = options.batch_dims, options.search, fused.signature if fused else None
-        call, placements = _prepare[framework.is_traced](
+        call, placements = prepare_cast[framework.is_traced](
             framework, view, plain, axes, layout, given, restored, dims, search, step
         )
         if out is not None and not restored:

@@ -23,6 +23,8 @@ from samples import sample
 import lowprec as lp
 from lowprec import fused
 from lowprec.kernels.planning import products
+from lowprec.ops import picking
+from lowprec.ops.options import Options
 
 pytestmark = pytest.mark.gpu
 
@@ -307,3 +309,16 @@ def test_products_of_two_results(kernel_patch, formats, a_shape, b_shape, tiling
     bias = None if divided and b.ndim == 2 else on_both(b_shape[:-1])[0]
     y = lp.matmul(a, b.mT, bias=bias, offsets=offsets)
     assert_product(y, a, b.mT, bias, offsets, rounds=True, in_fp8=True)
+
+
+@pytest.mark.parametrize(("length", "shift"), [(131, 0), (144, 0), (64, 1)])
+def test_picked_rows(length, shift):
+    x, partner = on_both((7, length), shift=shift), on_both((35, length), shift=shift)
+    picks = (np.arange(70, dtype=np.int32) % 8 - 1).reshape(35, 2)
+    picks, weights = ((CUPY.array(each), each) for each in (picks, sample((35, 2), "float32")))
+    assert_same_bits(*map(picking.sum_rows, x, picks, weights))
+    dots, wanted = map(picking.dot_rows, x, picks, partner)
+    assert np.abs(dots.get() - wanted).max() <= 1e-4 * np.abs(wanted).max()
+    for axes in [(-1,), (-1, -2)]:
+        sides = ([x[n], picks[n].ravel(), weights[n].ravel()] for n in (0, 1))
+        assert_same_pairs(*(picking.quantize_rows(own, "mxfp8", axes, Options()) for own in sides))

@@ -9,6 +9,7 @@ from lowprec.core import operations as ops
 from lowprec.core.tasks import Task
 from lowprec.cpu.reference import (
     feedback,
+    picking,
     products,
     quantizing,
     rearrange,
@@ -24,6 +25,8 @@ _STEPS: dict[type, Callable[[Task, dict[str, Any]], None]] = {
     ops.Multiply: products.multiply,
     ops.Amax: amax,
     ops.Rotate: rotation.rotate_array,
+    ops.SumRows: picking.sum_rows,
+    ops.DotRows: picking.dot_rows,
     ops.RoundWithFeedback: feedback.round_with_feedback,
     ops.RearrangeScales: rearrange.rearrange_scales,
     ops.TransposeCodes: rearrange.transpose_codes,

@@ -7,6 +7,29 @@ static_assert(!GATES || (VIEWS == 2 && !ADDS && !NORMALIZES), "a gate has only x
 static_assert(!ADDS || VIEWS == 4, "the views are x, weight, residual and summed");
 static_assert(!NORMALIZES || (ROW_TEAM > 0) != (ROW_FACTORS >= 0), "a factor is found or read");
 static_assert(!(GATES || ADDS || NORMALIZES) || INPUT != FLOAT64, "the step is in float32");
+static_assert(PICKS < 0 || (BATCH_DIMS == 0 && !GATES && !NORMALIZES), "picks are a matrix's rows");
+
+// The nth of the PICK_COUNT rows of x that make up a place's row; negative if there is none.
+inline int pick_at(const Job& job, const Place& place, int nth = 0) {
+    return place.count ? job.operands.array<int>(PICKS)[(i64)place.row * PICK_COUNT + nth] : -1;
+}
+
+inline float weight_at(const Job& job, const Place& place, int nth = 0) {
+    if (PICK_WEIGHTS < 0 || pick_at(job, place, nth) < 0) return 1;
+    return job.operands.array<float>(PICK_WEIGHTS)[(i64)place.row * PICK_COUNT + nth];
+}
+
+inline Input load_picked(const Job& job, const Place& place, int pick) {
+    Input chunk = {};
+    i64 offset = (i64)pick * Straight::extent(job).length + place.column;
+    if (pick >= 0) chunk.load(job.operands.array<u8>(X) + offset * chunk.SIZE, 1, place.count);
+    return chunk;
+}
+
+// The chunk of x that a cast takes at a place.
+inline Input load_x(const Job& job, const Place& place) {
+    return PICKS < 0 ? load_input(job, place) : load_picked(job, place, pick_at(job, place));
+}
 
 // In PyTorch's order of operations, so that GELU's negative tail cancels as it does there.
 inline float activated(float x) {
@@ -58,6 +81,7 @@ template <int N, typename Chunks, typename Places> struct Fuser {
 
     // Every thread of the block must call it. Missing chunks stay zeros.
     void run() const {
+        if constexpr (PICK_WEIGHTS >= 0) weigh();
         if constexpr (GATES) gate();
         if constexpr (ADDS) add_residual();
         if constexpr (NORMALIZES) normalize();
@@ -66,6 +90,14 @@ template <int N, typename Chunks, typename Places> struct Fuser {
     template <Dtype TYPE> void load(Chunk<TYPE> (&chunks)[N], int slot, int view) const {
         #pragma unroll
         for (int i = 0; i < N; i++) chunks[i] = load_input<TYPE>(job, place(i), slot, view);
+    }
+
+    void weigh() const {
+        #pragma unroll
+        for (int i = 0; i < N; i++) {
+            float weight = weight_at(job, place(i));
+            chunk(i) = chunk_of([&](int j) { return chunk(i)[j] * weight; });
+        }
     }
 
     void gate() const {

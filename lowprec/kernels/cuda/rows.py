@@ -63,7 +63,7 @@ struct Share {
         for (int s = 0; s < SPANS; s++) {
             spans[s] = Span(job, block, s), spans[s].start += skip;
             #pragma unroll
-            for (int c = 0; c < CHUNKS; c++) loaded[s][c] = load_input(job, spans[s].place(c));
+            for (int c = 0; c < CHUNKS; c++) loaded[s][c] = load_x(job, spans[s].place(c));
         }
         fused(job).run();
         #pragma unroll

@@ -54,7 +54,7 @@ struct Tile {
             return at;
         };
         #pragma unroll
-        for (int i = 0; i < DEPTH; i++) chunks[i] = load_input(job, source(i));
+        for (int i = 0; i < DEPTH; i++) chunks[i] = load_x(job, source(i));
         fuser<DEPTH>(job, [&](int i) -> Input& { return chunks[i]; }, source).run();
     }
 

@@ -20,8 +20,8 @@ _DELAYED_ROUNDS = 16
 
 def _measuring_operands(operation: ops.Operation) -> list[str]:
     values = [name for name in operation.strided if name in operation.inputs]
-    conditions = [name for name in ("noop", "multiplier") if name in operation.inputs]
-    return [*values, "statistics", *conditions]
+    others = ("noop", "multiplier", "picks", "pick_weights")
+    return [*values, "statistics", *(name for name in others if name in operation.inputs)]
 
 
 @_cached
@@ -160,6 +160,15 @@ def rotate(operation: ops.Rotate, traits: Traits) -> Pass:
     walk = builder.walk_rows("rotate", 16, 0)
     constants = {"INVERSE": operation.is_inverse, "AS_QUANTIZED": not operation.restored}
     return builder.define("rotate", walk, 16, operation.operands, constants)
+
+
+@_cached
+def picked_rows(operation: ops.SumRows | ops.DotRows, traits: Traits) -> Pass:
+    """A thread has a load under way for each pick, so one chunk at a time is enough."""
+    is_dot = isinstance(operation, ops.DotRows)
+    walk = RowWalk(THREADS // 2, 32, 1, 1, 8, 0, False, loops=is_dot)
+    settings = walk, 8, operation.operands, {"PICK_COUNT": operation.count}
+    return PassBuilder(operation, traits).define("dot" if is_dot else "sum", *settings)
 
 
 @_cached

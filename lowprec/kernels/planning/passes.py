@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lowprec.core import dtypes, hadamard
 from lowprec.core import operations as ops
-from lowprec.core.fusion import Fusion
+from lowprec.core.fusion import ACTIVATIONS, Fusion
 from lowprec.core.layout import FIELD_NAMES, ceil_div
 from lowprec.core.operands import field_operand
 from lowprec.core.scheme import Scheme
@@ -139,7 +139,7 @@ class PassBuilder:
         """The thread blocks that share a multiprocessor's registers; 0 lets the compiler say."""
         if isinstance(walk, TileWalk):
             resident = 2 if self.itemsize > 2 else 4 if aligned else 3
-            if self.fusion:
+            if self.fusion and not self.fusion.gathers:
                 resident = min(resident, _RESIDENT_FUSED_TILES)
             resident -= len(self.plans) * bool(self.hadamard) + 2 * self.searches
             return max(resident - (self.is_stochastic and "restored" in self.dtypes), 1)
@@ -183,7 +183,8 @@ class PassBuilder:
             "SIGNS_WITHIN_16": hadamard.SIGNS_WITHIN_16,
             "SIGNS_OF_SIXTEENS": hadamard.SIGNS_OF_SIXTEENS,
             "ROW_TEAM": 0,
-            "ACTIVATION": "SILU" if fusion.normalizes else fusion.name.upper(),
+            "ACTIVATION": fusion.name.upper() if fusion.name in ACTIVATIONS else "SILU",
+            "PICK_COUNT": 1,
             "NORM_EPSILON": fusion.eps,
             "WEIGHT_DTYPE": dtype_constant(self.dtypes.get("weight")),
             **walk.constants,

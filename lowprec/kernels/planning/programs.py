@@ -41,6 +41,9 @@ def program_for(task: Task, off: frozenset[str] = frozenset(), gpu: Gpu = ANY_GP
         case ops.Rotate():
             framing = Framing(task, frame_of(shape, _views(task), -1, False), aligned)
             launch = _launch(choice.rotate(operation, framing.traits), framing)
+        case ops.SumRows() | ops.DotRows():
+            framing = Framing(task, frame_of(shape[-2:], _views(task), -1, False), aligned)
+            launch = _launch(choice.picked_rows(operation, framing.traits), framing)
         case ops.TransposeCodes():
             frame = frame_of(shape, [contiguous_strides(shape)], operation.axes[0], True)
             framing = Framing(
@@ -84,15 +87,15 @@ def _views(task: Task) -> Iterable[Shape]:
 
 def _framing(task: Task, aligned: bool, needs_tiles: bool, may_turn: bool = True) -> Framing:
     """The framing of a task that quantizes or dequantizes."""
-    operation, shape, plan = task.operation, task.shape, task.plans[0]
-    scheme, axis = plan.scheme, plan.axis
+    operation, plan = task.operation, task.plans[0]
+    scheme, shape, axis = plan.scheme, plan.shape, plan.axis
     keep_matrices = needs_tiles or scheme.is_square or not plan.is_compact
     frame = frame_of(shape, _views(task), axis, keep_matrices)
     if scheme.is_per_tensor and not (needs_tiles or operation.stacked_dims):
-        # Under one scale rows merge, unless bytes, runs, noise or a norm start anew with each.
+        # Under one scale rows merge, unless bytes, runs, noise, a norm or a pick start anew.
         unit = max(scheme.hadamard, 16 if "tensor_index" in operation.numbers else 1)
         is_seamless = shape[axis] % unit == 0 and shape[axis] * scheme.element.bits % 8 == 0
-        if is_seamless and "weight" not in operation.inputs:
+        if is_seamless and "weight" not in task.strides and "picks" not in task.fields:
             frame = flattened(frame)
     return Framing(task, frame, aligned, task.plans, keep_matrices, needs_tiles, may_turn)
 

@@ -48,6 +48,8 @@ _PIECES = {
     "search_rows": (*_ENCODING, "rows.WALK", "rows.CAST", "rows.SEARCH"),
     "factor_rows": (*_MEASURING, "rows.WALK", "rows.FACTOR"),
     "rotate_rows": (*_MEASURING, "rows.WALK", "rows.ROTATE"),
+    "sum_rows": (*_MEASURING, "rows.WALK", "picking.SUM"),
+    "dot_rows": (*_MEASURING, "rows.WALK", "picking.DOT"),
     "dequantize_rows": (*_DECODING, "rows.WALK", "rows.DEQUANTIZE"),
     "measure_tiles": (*_MEASURING, "tiles.WALK", "tiles.MEASURE"),
     "quantize_tiles": (*_ENCODING, "tiles.WALK", "tiles.QUANTIZE"),
