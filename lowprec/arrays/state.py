@@ -130,6 +130,13 @@ class RandomState(State):
     def __init__(self, seed: int, *, like: Array | None = None) -> None:
         super().__init__([self._pack(seed, 0)], like)
 
+    @classmethod
+    def _over(cls, array: Array) -> "RandomState":
+        """One whose seed and count are the two int64 of an array."""
+        self = object.__new__(cls)
+        self.__setstate__({"_arrays": [array], "_home": True})
+        return self
+
     @staticmethod
     def _pack(seed: int, calls: int) -> np.ndarray:
         words = check_seed(seed), check_seed(calls, "calls")

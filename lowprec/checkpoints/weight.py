@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
+from lowprec.checkpoints.activations import Activations
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape
 from lowprec.files.container import Allocator, Stored
@@ -46,6 +47,7 @@ class Weight(NamedTuple):
     assemble: Callable[..., Value]  # Takes the arrays of `parts` as keywords.
     warning: str | None = None
     axis: int | None = None  # That of its blocks, where a writer must keep them as they are.
+    activations: Activations | None = None  # What its layer is to make of its input.
 
     @classmethod
     def plain(cls, stored: Stored) -> "Weight":

@@ -9,11 +9,13 @@ from lowprec.core.tasks import Slots, Task
 from lowprec.cpu.reference import run
 from lowprec.cpu.simd import compiler, libraries
 from lowprec.cpu.simd.launcher import Launcher, has_kernel
+from lowprec.cpu.simd.products import is_in_integers
 from lowprec.cpu.threads import own_threads
 
 __all__ = [
     "Launcher",
     "backend_name",
+    "is_in_integers",
     "launcher_for",
     "own_threads",
     "run",

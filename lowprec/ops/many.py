@@ -1,6 +1,8 @@
 """Quantizing a list of tensors. The list is prepared as a whole, so little is done for each."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lowprec import dispatch, interop
@@ -19,6 +21,7 @@ from lowprec.ops.casts import BOTH, check_noop, plan_cast
 from lowprec.ops.options import (
     NO_OPERANDS,
     FormatLike,
+    Operands,
     Options,
     Seed,
     both_axes,
@@ -26,6 +29,9 @@ from lowprec.ops.options import (
     plain_format,
     read_operands,
 )
+
+_Columns = list[Sequence[Array]]  # For each operand, the array of every tensor.
+_DEVICE = itemgetter(View._fields.index("device"))
 
 
 @in_graph
@@ -93,6 +99,9 @@ class _Group(NamedTuple):
     placements: list[Placement]  # Of all their results in turn.
     call: Call
 
+    def own(self, items: Sequence[Any]) -> Sequence[Any]:
+        return items if len(items) == len(self.indices) else [items[n] for n in self.indices]
+
 
 def _each(function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
     """`map`, whose errors say which tensor they are about."""
@@ -139,13 +148,33 @@ def _describe(xs: list[Array]) -> tuple[tuple[Framework, ...], Sequence[Any], tu
     return tuple([pair[0] for pair in adopted]), [pair[1] for pair in adopted], tuple(views)
 
 
-def _out_arrays(
-    group: _Group, results: list[Any], outs: Sequence[Any], placements: Sequence[Any], both: bool
-) -> list[Any]:
-    """`results` are the group's. Unless they are known to fit, every one of `outs` is checked."""
-    framework = group.framework
-    known = [q._placement for q in results if getattr(q, "_is_writable", False)]
-    if not framework.mutable or known != group.placements:
+def _setting(column: Sequence[Any]) -> tuple[Any, ...]:
+    """One entry if all are equal, which is quicker to look up."""
+    return tuple(column[:1] if column.count(column[0]) == len(column) else column)
+
+
+def _plain_formats(formats: list[FormatLike]) -> tuple[Any, ...]:
+    if {*map(type, formats)} == {DelayedScaling}:
+        return _setting([each._format for each in formats])  # type: ignore[union-attr]
+    return _setting(_each(plain_format, formats))
+
+
+def _halves(out: list[Any]) -> tuple[list[Any], tuple[tuple[int, ...], ...]]:
+    """The results in each pair, and their axes."""
+    if {*map(type, out)} == {QuantizedPair}:
+        halves = [pair._halves for pair in out]
+        if not [None for rows, columns in halves if rows is None or columns is None]:
+            return halves, (BOTH,)
+    halves = _each(outputs.kept_halves, out)
+    return halves, _setting([tuple([q.axis for q in own]) for own in halves])
+
+
+def _out_arrays(group: _Group, outs: list[Any], placements: Sequence[Any], both: bool) -> list[Any]:
+    """Unless the group's results are known to fit, every one of `outs` is checked."""
+    results = group.own(outs)
+    results = list(chain.from_iterable(results)) if both else results
+    known = [q._placement for q in results if type(q) is QuantizedArray and q._is_writable]
+    if not group.framework.mutable or known != group.placements:
 
         def check(out: Any, wanted: Sequence[Placement]) -> None:
             for result, placement in zip(out if both else [out], wanted, strict=True):
@@ -153,6 +182,20 @@ def _out_arrays(
 
         _each(check, outs, placements)
     return [array for result in results for array in result._arrays]
+
+
+def _operands_like(first: Operands, scalings: list[Any], count: int) -> _Columns:
+    """Those of delayed casts that differ from the first only in their state; otherwise none."""
+    if len(scalings) < count or {*map(type, scalings)} != {DelayedScaling}:
+        return []
+    home, settings = scalings[0]._home, scalings[0]._settings
+    if first.numbers:  # It may have to measure, and those say how.
+        alike = [own for own in scalings if own._settings == settings]
+    else:
+        alike = [own for own in scalings if own._mirror and own._mirror.seen]
+    if len(states := [own._arrays for own in alike if own._home == home]) < count:
+        return []
+    return [*zip(*states, strict=True), *([shared] * count for shared in first.arrays[2:])]
 
 
 def _quantize_many(
@@ -178,18 +221,23 @@ def _quantize_many(
         format, view = formats[index % len(formats)], View(*views[index])
         return read_operands(own, format, frameworks[index], view, axes, index, fresh)
 
-    operands = [NO_OPERANDS]
+    operands, columns = [NO_OPERANDS], _Columns()
     if has_options or own_options or DelayedScaling in map(type, formats):
-        operands = _each(read, range(count))
-    outs = _each(outputs.kept_halves, out) if both and out else out
-    kept = [tuple([q.axis for q in halves]) for halves in outs] if both and outs else [axes]
+        operands = _each(read, [0])
+        is_one_call = frameworks.count(frameworks[0]) == count and len({*map(_DEVICE, views)}) == 1
+        is_shared = is_one_call and not own_options and options.seed is None
+        if count == 1:
+            columns = [[array] for array in operands[0].arrays]
+        elif not (is_shared and (columns := _operands_like(operands[0], formats, count))):
+            operands = _each(read, range(count))
+    outs, kept = _halves(out) if both and out else (out, (axes,))
     groups, placements = _prepare[frameworks[0].is_traced](
         frameworks,
         views,
-        tuple(_each(plain_format, formats)),
-        tuple(kept),
+        _plain_formats(formats),
+        kept,
         (options.scale_layout,),
-        tuple([each.given for each in operands]),
+        _setting([each.given for each in operands]),
         (None,),
         (options.batch_dims,),
         (options.search,),
@@ -197,16 +245,14 @@ def _quantize_many(
 
     runs = []
     for group in groups:
-        indices, targets = group.indices, None
-        if outs:
-            results = [q for n in indices for q in outs[n]] if both else [outs[n] for n in indices]
-            targets = _out_arrays(group, results, outs, placements, both)
-        if operands[0] is NO_OPERANDS:
-            inputs, numbers, is_skipped = [xs[n] for n in indices], [], False
+        targets = _out_arrays(group, outs, placements, both) if outs else None
+        if len(operands) == 1:
+            inputs = list(chain.from_iterable(zip(group.own(xs), *columns, strict=True)))
+            numbers, is_skipped = [*operands[0].numbers] * count, operands[0].is_skipped
         else:
-            inputs = [array for n in indices for array in (xs[n], *operands[n].arrays)]
-            numbers = [number for n in indices for number in operands[n].numbers]
-            is_skipped = operands[indices[0]].is_skipped
+            inputs = [array for n in group.indices for array in (xs[n], *operands[n].arrays)]
+            numbers = [number for n in group.indices for number in operands[n].numbers]
+            is_skipped = operands[group.indices[0]].is_skipped
         if not is_skipped:
             runs.append((group, inputs, targets, numbers))
     for group, inputs, targets, _ in runs[1:]:

@@ -175,7 +175,7 @@ def test_a_shape_that_does_not_fit_names_a_format_that_does(tmp_path, out, shape
         ("--format bf16 --calibrate text.txt", "is dense; drop --calibrate"),
         ("--format fp8 --target hf-fp8", "use fp8-128x128"),
         ("--format fp8-64x64 --target hf-fp8 --activations none", "always has dynamic"),
-        ("--format fp8 --target lowprec --activations dynamic", "weights only"),
+        ("--format fp8 --target lowprec --activations dynamic", "give them to from_pretrained"),
         ("--format mxpf4", "Near names: mxfp4"),
         ("--format fp8 --skip re:(", "not a regular expression"),
         ("--format fp8 --override q_proj", "is not PATTERN=FORMAT"),

@@ -28,6 +28,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch_expert_ranks import experts_get_the_mean_gradient
 from torch_helpers import assert_same, randn, relative_error
 from torch_qat_ranks import trains_what_is_served
 
@@ -255,6 +256,7 @@ if __name__ == "__main__":
     replicas_draw_the_same_noise(mesh)
     a_forward_pass_before_the_step_hides_no_optimizer(mesh)
     trains_what_is_served(mesh)
+    experts_get_the_mean_gradient(mesh)
     dist.barrier()
     sys.stdout.write(f"rank {rank} passed\n")
     dist.destroy_process_group()

@@ -42,14 +42,14 @@ def _experts(tensors: dict[str, Stored], name: str, dtype: str) -> Weight:
 class GptOss(Target):
     splits_experts = False
 
-    def _adapt(self, format: Format, activations: str | None) -> None:
+    def _adapt(self, format: Format, activations: Format | str | None) -> None:
         if not (isinstance(format, MXFP4) and format.element == "e2m1"):
             raise TargetError(
                 f"the gpt-oss target holds only mxfp4, not {format}",
                 "use mxfp4 in its place, or --target lowprec",
             )
         if self.is_dynamic:
-            raise ValueError("the gpt-oss target holds weights only; drop --activations")
+            raise TargetError("the gpt-oss target holds weights only", "drop --activations")
 
     @classmethod
     def model_dtype(cls, formats: Iterable[Format], dtype: str) -> str:

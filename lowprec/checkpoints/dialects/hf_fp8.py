@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lowprec.checkpoints.activations import Activations, dynamic_format
 from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS, fp8_weight, read_block
 from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
 from lowprec.checkpoints.weight import Weight
@@ -17,17 +18,20 @@ from lowprec.formats import FP8, Format
 def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> Iterator[Weight]:
     size = entry(settings, "weight_block_size", list, None)
     block: Block = "tensor" if size is None else read_block("weight_block_size", size)
+    is_dynamic = entry(settings, "activation_scheme", str, "dynamic") == "dynamic"
     # A weight on the config's skip list may still be FP8, so the dtype decides.
     for name in [name for name, stored in tensors.items() if stored.dtype in FP8_ELEMENTS]:
         if name in tensors:
             scale = f"{name}_scale" if f"{name}_scale" in tensors else f"{name}_scale_inv"
-            yield fp8_weight(tensors, name, scale, block, dtype)
+            weight = fp8_weight(tensors, name, scale, block, dtype)
+            inputs = dynamic_format(weight.format or FP8())
+            yield weight._replace(activations=Activations.stored(inputs, is_dynamic))
 
 
 class HfFp8(Target):
     format: FP8
 
-    def _adapt(self, format: Format, activations: str | None) -> None:
+    def _adapt(self, format: Format, activations: Format | str | None) -> None:
         if not (isinstance(format, FP8) and format.element == "e4m3" and format._scheme.is_square):
             raise TargetError(
                 f"hf-fp8 holds square blocks of e4m3, not {format}",
@@ -39,6 +43,8 @@ class HfFp8(Target):
                 "--target compressed-tensors"
             )
         self.is_dynamic = True
+        if self.input_format != (own := dynamic_format(format)):
+            raise ValueError(f"hf-fp8 has {own} activations, not {self.input_format}")
 
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         return {name: Field(record.shape, "float8_e4m3fn"), f"{name}_scale_inv": record.plan.scale}

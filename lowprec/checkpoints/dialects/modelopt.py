@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from lowprec.checkpoints.activations import Activations, dynamic_format
 from lowprec.checkpoints.dialects import parts
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.scheme import Block
@@ -14,6 +15,7 @@ _ALGORITHMS = (
     *("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
     "MIXED_PRECISION",
 )
+_DYNAMIC = ("FP8_PER_CHANNEL_PER_TOKEN", "MXFP8")
 
 
 def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> Iterator[Weight]:
@@ -31,7 +33,13 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
             names = ("weight", "weight_scale_2")
             yield parts.nvfp4_weight(tensors, module, names, dtype, divides=False)
         elif leaf == "weight" and stored.dtype in parts.FP8_ELEMENTS:
-            yield _fp8_weight(tensors, name, dtype)
+            weight, is_static = (
+                _fp8_weight(tensors, name, dtype),
+                f"{module}.input_scale" in tensors,
+            )
+            is_asked = is_static or algorithm.upper() in _DYNAMIC
+            inputs = dynamic_format(weight.format) if is_asked and weight.format else None
+            yield weight._replace(activations=Activations.stored(inputs, not is_static))
 
 
 def _fp8_weight(tensors: dict[str, Stored], name: str, dtype: str) -> Weight:

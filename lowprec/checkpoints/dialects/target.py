@@ -8,6 +8,7 @@ import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints import experts, names
+from lowprec.checkpoints.activations import dynamic_format
 from lowprec.checkpoints.dialects import patterns
 from lowprec.checkpoints.families import SERVED_AS, Family
 from lowprec.checkpoints.reasons import FUSED_EXPERTS, Reason
@@ -92,6 +93,7 @@ class Target(ABC):
     """One format in one dialect. The constructor refuses what the dialect cannot hold.
 
     `format` may then differ from the one asked for; `notes` says why. `dtype` is the model's.
+    `activations` is a setting of `convert`, or the format that a packed model has for them.
     """
 
     needs_config = True  # Whether its weights are unreadable without config.json.
@@ -101,7 +103,11 @@ class Target(ABC):
     loaders: tuple[str, ...] = tuple(LOADERS)  # Those that it is written for.
 
     def __init__(
-        self, format: Format, activations: str | None, dtype: str, for_experts: bool = False
+        self,
+        format: Format,
+        activations: Format | str | None,
+        dtype: str,
+        for_experts: bool = False,
     ) -> None:
         if format.hadamard and not self.holds_rotations:
             raise TargetError(
@@ -109,12 +115,13 @@ class Target(ABC):
                 f"drop -had{format.hadamard}, or use --target lowprec",
             )
         self.format, self.dtype, self.for_experts = format, dtype, for_experts
-        self.is_dynamic = activations == "dynamic"
+        self.is_dynamic = activations not in (None, "none")
+        self.given_activations = activations if isinstance(activations, Format) else None
         self.notes: list[str] = []
         self._adapt(format, activations)
 
     @abstractmethod
-    def _adapt(self, format: Format, activations: str | None) -> None:
+    def _adapt(self, format: Format, activations: Format | str | None) -> None:
         """Refuse what was asked for, or change it to what the dialect holds."""
 
     @classmethod
@@ -132,8 +139,14 @@ class Target(ABC):
         return False
 
     @property
+    def input_format(self) -> Format | None:
+        if not self.is_dynamic:
+            return None
+        return self.given_activations or dynamic_format(self.format, self.for_experts)
+
+    @property
     def needs_input_amax(self) -> bool:
-        return self.is_dynamic and self.calibrates_activations(self.format)
+        return self.input_format is not None and self.calibrates_activations(self.input_format)
 
     @classmethod
     def declines(cls, weight: Weight, is_stack: bool, family: Family) -> Reason | None:

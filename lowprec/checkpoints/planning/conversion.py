@@ -93,7 +93,7 @@ class _Planner:
         asked = [request.format, *(format for _, format in request.overrides)]
         self.formats = [format for format in asked if isinstance(format, Format)]
         self.dtype = request.format if isinstance(request.format, str) else model.dtype
-        self.targets: dict[tuple[Format, bool], Target] = {}
+        self.targets: dict[tuple[Format, bool, Format | None], Target] = {}
         self.searches = request.search or request.calibrate is not None
         self.notes: list[str] = []
         self.target_name = self._choose_target()
@@ -209,16 +209,17 @@ class _Planner:
             model, self.target_name, became, planned, config, notes, warnings, findings
         )
 
-    def _target(self, format: Format, for_experts: bool) -> Target:
+    def _target(self, format: Format, for_experts: bool, inputs: Format | None = None) -> Target:
+        """`inputs` is the format that a packed model has for its activations."""
         assert self.dialect is not None
-        if (format, for_experts) not in self.targets:
-            activations = self._activations(format)
+        if (format, for_experts, inputs) not in self.targets:
+            activations = inputs or self._activations(format)
             dtype = self.dialect.model_dtype(self.formats, self.dtype)
             target = self.dialect(format, activations, dtype, for_experts)
             # Two names may come to one format, as int4 and int4-bf16 do.
-            target = self.targets.setdefault((target.format, for_experts), target)
-            self.targets[format, for_experts] = target
-        return self.targets[format, for_experts]
+            target = self.targets.setdefault((target.format, for_experts, inputs), target)
+            self.targets[format, for_experts, inputs] = target
+        return self.targets[format, for_experts, inputs]
 
     def _activations(self, format: Format) -> str | None:
         """The activations setting for a format. One that cannot have them may go without."""
@@ -264,7 +265,9 @@ class _Planner:
         for weight in self.model.weights:
             format, stack = chosen.formats.get(weight.name), self.stacks.get(weight.name)
             if isinstance(format, Format):
-                target = self._target(format, experts.module_of(weight) is not None)
+                own = weight.activations if self.keeps_codes else None
+                inputs = Format.parse(own.format) if own else None
+                target = self._target(format, experts.module_of(weight) is not None, inputs)
                 planned += steps.quantized(weight, target, stack, self.searches)
             else:
                 dtype, reason = format or weight.dtype, chosen.left.get(weight.name)

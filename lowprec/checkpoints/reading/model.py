@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowprec.checkpoints import configs, dialects
+from lowprec.checkpoints.dialects import native
 from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS
 from lowprec.checkpoints.reading.locate import (
     CONFIG,
@@ -57,7 +58,9 @@ def open_model(model: str) -> Model:
         settings = configs.quantization(config)
         if modelopt and not settings:
             settings = {"quant_method": "modelopt", **modelopt}
-        if settings and settings.get("quant_method") != "lowprec":
+        if settings and settings.get("quant_method") == "lowprec":
+            weights = native.with_activations(settings, weights)
+        elif settings:
             weights += dialects.read(settings, tensors, dtype)
             warnings += _drop_calibration(tensors, settings)
         if settings or not is_native:  # `lowprec.save` takes plain arrays of any dtype.

@@ -62,16 +62,20 @@ class _Batches(NamedTuple):
         return cls(math.prod(batch), tokens, a_rows, b_matrices)
 
 
-def _kernel_for(operation: Multiply) -> str:
+def is_in_integers(operation: Multiply) -> bool:
+    """Whether the codes of a and b are multiplied as they are, which beats any float."""
     a, b = operation.a, operation.b.scheme
+    if not isinstance(a, Factor) or operation.divides_length:
+        return False
+    is_plain = not any(each.has_offset or each.hadamard for each in (a.scheme, b))
+    is_int8 = isinstance(a.scheme.element, IntElement) and a.scheme.element.bits == 8
+    return is_int8 and is_plain and bool(libraries.whole_factor(b.element))
+
+
+def _kernel_for(operation: Multiply) -> str:
     if operation.b.axis == -1:
         return "across"
-    if isinstance(a, Factor) and not operation.divides_length:
-        is_int8 = isinstance(a.scheme.element, IntElement) and a.scheme.element.bits == 8
-        is_plain = not any(each.has_offset or each.hadamard for each in (a.scheme, b))
-        if is_int8 and is_plain and libraries.whole_factor(b.element):
-            return "integers"
-    return "floats"
+    return "integers" if is_in_integers(operation) else "floats"
 
 
 def _even_parts(count: int, most: int, unit: int) -> int:
@@ -92,9 +96,9 @@ def multiply(task: Task) -> list[Pass]:
             a, b = (each._replace(span=math.gcd(a.span, b.span)) for each in (a, b))
     # Decoding in registers reorders a row, so no end of an expert's terms may lie within one.
     has_dots = not b.hadamard and (kernel == "across" or not operation.divides_length)
-    dots, is_in_integers = libraries.UNUSED, kernel == "integers"
+    dots, in_integers = libraries.UNUSED, kernel == "integers"
     if has_dots:
-        dots = libraries.dots(element, b.span, is_in_integers, b.has_offset)
+        dots = libraries.dots(element, b.span, in_integers, b.has_offset)
 
     tuning, batches = TUNINGS[kernel], _Batches.of(task, operation, a)
     experts = task.shape[0] * operation.has_offsets
@@ -140,10 +144,10 @@ def multiply(task: Task) -> list[Pass]:
         dotted_weights=tuning.dotted_weights,
         b_bytes=task.plans[0].data.nbytes,
         are_codes_finite=all(map(math.isfinite, element.values)),
-        is_in_integers=is_in_integers,
+        is_in_integers=in_integers,
         a_denominator=1 << task.plans[-1].scheme.element.mantissa_bits,
         arrange=dots["arrange"],
         dot=dots["dot"],
-        fill_panel=(libraries.UNUSED if is_in_integers else dots)["fill_panel"],
+        fill_panel=(libraries.UNUSED if in_integers else dots)["fill_panel"],
     )
     return [Pass(libraries.PRODUCTS["multiply"], plan, items, min(items, worthwhile))]

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import starmap
-from operator import attrgetter
 from types import MethodType
 
 import numpy as np
@@ -34,7 +33,6 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SAME_SIZE_INTEGER = {1: "uint8", 2: "int16"}
 _PAUSE_SOFT = 1
 _STRIDED = torch.strided
-_SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
 _new_view = functools.partial(tuple.__new__, View)  # Half the time of View(...).
 
 
@@ -119,18 +117,11 @@ class PyTorch(Framework[Tensor]):
         return _new_view((_NAMES[array.dtype], array.shape, array.stride(), device))
 
     def describe_all(self, arrays: Sequence[Tensor]) -> Sequence[tuple]:
-        """Attribute by attribute, which runs no Python for each tensor."""
-        devices = list(map(_DEVICE, arrays))
-        is_plain = set(map(attrgetter("layout"), arrays)) == {_STRIDED}
-        if (
-            not is_plain
-            or devices.count(devices[0]) < len(arrays)
-            or any(map(Tensor.is_neg, arrays))
-        ):
-            return super().describe_all(arrays)
-        names, device = map(_NAMES.__getitem__, map(_DTYPE, arrays)), [_ordinal(devices[0])]
-        shapes, strides = map(_SHAPE, arrays), map(Tensor.stride, arrays)
-        return list(zip(names, shapes, strides, device * len(arrays), strict=True))
+        recent = internals.recent("views", len(arrays), arrays[0].numel(), arrays[-1].numel())
+        for is_same, views in recent:
+            if is_same(*arrays):
+                return views
+        return internals.remember(recent, arrays, tuple(map(self.describe, arrays)))
 
     def contiguous(self, array: Tensor) -> Tensor:
         return array if array.is_contiguous() else self.backed(array).contiguous()

@@ -5,10 +5,11 @@ Each stands for what has no public form, or one that costs the host as much as a
 
 import contextlib
 import ctypes
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import _C, Tensor
@@ -19,6 +20,8 @@ from torch.utils._python_dispatch import _disable_current_modes, is_in_torch_dis
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["FakeTensor", "FunctionalTensor", "is_fake", "tree_leaves", "tree_map_only"]
+
+T = TypeVar("T")
 
 # Devices and memory. A build for the CPU lacks the first two.
 current_device: Callable[[], int] = vars(_C).get("_cuda_getDevice", torch.cuda.current_device)
@@ -34,10 +37,22 @@ def own_library() -> ctypes.CDLL:
     return ctypes.CDLL(_C.__file__)
 
 
-def signature_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test that tensors are like these in all but their values and addresses."""
+@functools.lru_cache(4096)
+def recent(*key: object) -> list[tuple[Callable[..., bool], Any]]:
+    """What was last prepared under a key, each with a test of the tensors that it is for.
+
+    That passes tensors that are alike in all but their values and addresses, and takes a tenth of
+    the time of describing them.
+    """
+    return []
+
+
+def remember(entries: list[Any], tensors: Sequence[Tensor], prepared: T, most: int = 4) -> T:
+    """Put it first in a list from `recent`."""
     guards = _C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    is_same = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    entries[:] = (is_same, prepared), *entries[: most - 1]
+    return prepared
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -147,6 +162,12 @@ def hide_from_dynamo(function: Any, may_inline: bool = False) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def hook_around(module: Any, before: Callable[..., None], after: Callable[..., None]) -> None:
+    """`after` runs on an error too. Registering it would give each module a graph of its own."""
+    module._forward_pre_hooks[-1], module._forward_hooks[-1] = before, after
+    module._forward_hooks_always_called[-1] = True
+
+
 def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(reason)
 
@@ -186,6 +207,23 @@ def mend_reflected_matmul() -> bool:
         _translator().speculation_log.clear()
         raise torch._dynamo.exc.RestartAnalysis(restart_reason="lowprec told Dynamo to reflect @")
     return True
+
+
+# Inductor.
+def rewrite_in_inductor(target: Any, rewrite: Callable[[torch.fx.Node], None]) -> None:
+    """Have it pass each call of an operator to `rewrite`, last first, once all is decomposed."""
+    from torch._inductor import pattern_matcher
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+
+    pattern: Any = pattern_matcher.CallFunctionVarArgs(target, users=pattern_matcher.MULTIPLE)
+    register = pattern_matcher.register_graph_pattern(pattern, pass_dict=pass_patterns[0])
+    register(lambda match, *_, **__: rewrite(match.output_node()))
+
+
+def is_known_equal(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
+    """With no guard on any symbol among them."""
+    shapes = torch.fx.experimental.symbolic_shapes
+    return shapes.statically_known_true(shapes.sym_eq(tuple(sizes), tuple(others)))
 
 
 # torch.distributed.

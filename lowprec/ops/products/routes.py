@@ -10,18 +10,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lowprec import cpu, kernels, registry
-from lowprec.arrays.placement import Placement
+from lowprec.arrays.placement import Header, Placement
 from lowprec.arrays.quantized import QuantizedArray, wrap
-from lowprec.core.layout import HOST
+from lowprec.core.layout import HOST, View
 from lowprec.core.types import Array
-from lowprec.dispatch import Call
-from lowprec.formats.base import unrotated
+from lowprec.dispatch import SIGNATURES, Call
+from lowprec.formats.base import Format, unrotated
+from lowprec.interop import Framework
 from lowprec.ops.products import experts, pieces, scaled, stored
 from lowprec.ops.products.problem import Dense, Problem, read
 from lowprec.ops.values import rotate
 
 Operand = Array | QuantizedArray
 _MOST_DECODED_ONCE = 1 << 24  # Values of b, on the host. In float32 they take 64 MiB.
+_LARGE = 4096
 
 
 def run(problem: Problem, inputs: list[Array], out: Array | None = None) -> Any:
@@ -111,6 +113,23 @@ def obstacle(problem: Problem) -> str | None:
     if _has_own_kernel(problem):
         return kernels.obstacle_to_both(problem.operation(), problem.task_shape)
     return scaled.obstacle(problem)
+
+
+@functools.lru_cache(SIGNATURES)
+def has_quick_product(
+    framework: Framework, device: int, a: Format, b: Format, is_grouped: bool = False
+) -> bool:
+    """Whether large results in these formats multiply faster there than their values would."""
+    shapes = (_LARGE, _LARGE), (*[1] * is_grouped, _LARGE, _LARGE)
+    left, right = (
+        Placement(Header.of(format, "bfloat16", shape, axis, "compact"), shape, framework, device)
+        for format, shape, axis in zip((a, b), shapes, (-1, -2), strict=True)
+    )
+    offsets = Dense(framework, View("int32", (1,), (1,), device)) if is_grouped else None
+    problem = Problem(framework, left, right, None, offsets, None, None)
+    if device == HOST:
+        return not cpu.why_not_compiled() and cpu.is_in_integers(problem.operation())
+    return _both_as_stored(problem) is not None
 
 
 def _has_own_kernel(problem: Problem) -> bool:

@@ -4,6 +4,7 @@ An operator takes the text of a `Multiply`, the length of each result's blocked 
 a and b, and any bias and offsets. It chooses a route only when it runs.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from lowprec.arrays.placement import Header, Placement
 from lowprec.arrays.quantized import QuantizedArray
+from lowprec.core import dtypes
 from lowprec.core.operations import Factor, Multiply, product_shape
 from lowprec.core.text import from_text
 from lowprec.dispatch import SIGNATURES, Call
@@ -36,32 +38,36 @@ class RecordedProduct(Call):
 
 def multiply(problem: Problem, inputs: list[Tensor]) -> Tensor:
     """With its gradient, which as an operator it keeps in an exported program."""
-    if problem.framework.is_traced:
-        return torch.ops.lowprec.matmul(*_arguments(problem, inputs))
-    return _Multiply.apply(problem, *_operands(problem, inputs))
+    run = torch.ops.lowprec.matmul if problem.framework.is_traced else _with_gradient
+    return run(*_arguments(problem, inputs))
 
 
 def multiply_arrays(
-    text: str, lengths: list[int], arrays: list[Tensor], bias: Tensor | None, offsets: Tensor | None
+    text: str,
+    lengths: list[int],
+    arrays: list[Tensor],
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    source: Tensor | None = None,
 ) -> Tensor:
-    """The same from an operator's arguments, which is how a layer holds its weight."""
+    """The same from an operator's arguments, which is how a layer holds its weight.
+
+    `source` is what a quantized a was cast from. It takes the gradient, straight through.
+    """
     if is_dynamo_compiling() or FRAMEWORK.current().is_traced:
-        return torch.ops.lowprec.matmul(text, lengths, arrays, bias, offsets)
-    run = _with_gradient if FRAMEWORK.is_followed(arrays[0], bias) else _without_gradient
-    return run(text, lengths, arrays, bias, offsets)
-
-
-def _operands(problem: Problem, inputs: Sequence[Tensor]) -> list[Any]:
-    """The bias, the offsets, and then the arrays of a and b. A result's take no gradient."""
-    first, *arrays = inputs
-    offsets = problem.offsets and arrays.pop()
-    return [problem.bias and arrays.pop(), offsets, first, *detached(arrays)]
+        return torch.ops.lowprec.matmul(text, lengths, arrays, bias, offsets, source)
+    if FRAMEWORK.is_followed(arrays[0], bias, source):
+        return _with_gradient(text, lengths, arrays, bias, offsets, source)
+    return _without_gradient(text, lengths, arrays, bias, offsets)
 
 
 def _arguments(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-    bias, offsets, *arrays = _operands(problem, inputs)
+    """A result's arrays take no gradient."""
+    first, *arrays = inputs
+    offsets = problem.offsets and arrays.pop()
+    bias = problem.bias and arrays.pop()
     lengths = [side.header.length for side in (problem.a, problem.b) if isinstance(side, Placement)]
-    return str(problem.operation()), lengths, arrays, bias, offsets
+    return str(problem.operation()), lengths, [first, *detached(arrays)], bias, offsets
 
 
 def _factors(text: str, lengths: Sequence[int], arrays: Sequence[Any]) -> tuple[Any, Any, str]:
@@ -78,61 +84,85 @@ def _factors(text: str, lengths: Sequence[int], arrays: Sequence[Any]) -> tuple[
 def _without_gradient(
     text: str, lengths: list[int], arrays: list[Tensor], bias: Tensor | None, offsets: Tensor | None
 ) -> Tensor:
-    """Checking tensors against those of the last calls takes a tenth of describing them."""
     size, other_size, inputs = arrays[0].numel(), arrays[-2].numel(), arrays
     if bias is not None:
         inputs = [*inputs, bias]
     if offsets is not None:
         inputs = [*inputs, offsets]
-    recent = _recent(text, lengths[0], lengths[-1], size, other_size, bias is None, offsets is None)
-    for is_same, run in recent:
+    key = text, lengths[0], lengths[-1], size, other_size, bias is None, offsets is None
+    for is_same, run in (recent := internals.recent(*key)):
         if is_same(*inputs):
             return run(inputs)[0]
     a, b, dtype = _factors(text, lengths, arrays)
     call = routes.call_for(read(a, b, bias, offsets, dtype)[0])
-    recent[:] = (internals.signature_check(inputs), call.run), *recent[:3]
-    return call.run(inputs)[0]
+    return internals.remember(recent, inputs, call.run)(inputs)[0]
+
+
+def _with_gradient(
+    text: str,
+    lengths: list[int],
+    arrays: list[Tensor],
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    source: Tensor | None = None,
+    run: Callable[..., Tensor] = _without_gradient,
+) -> Tensor:
+    apply = _Multiply.apply if internals.is_func_transforming() else _apply_directly
+    x = arrays[0] if len(lengths) == 1 else source
+    return apply(x, bias, (run, text, lengths, arrays, offsets))
 
 
 @functools.lru_cache(SIGNATURES)
-def _recent(*key: object) -> list[tuple[Callable[..., bool], Callable[..., Sequence[Tensor]]]]:
-    """For these sizes, the calls for the last few shapes, devices, strides and modes."""
-    return []
-
-
-def _with_gradient(text: str, lengths: list[int], arrays: list[Tensor], *rest: Tensor) -> Tensor:
-    x, q, dtype = _factors(text, lengths, arrays)
-    return _Multiply.apply(read(x, q, rest[0], rest[1], dtype)[0], *rest, *arrays)
+def _of_gradient(text: str, dtype: torch.dtype) -> str:
+    """The product of the gradient and b's transpose, for an x of this dtype."""
+    forward: Multiply = from_text(text)
+    turned = dataclasses.replace(forward.b, axis=-3 - forward.b.axis)
+    return str(Multiply(forward.product, turned, dtypes.float_name(dtype), forward.b_rank))
 
 
 class _Multiply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, problem: Problem, bias: Any, offsets: Any, *factors: Tensor) -> Tensor:
-        ctx.save_for_backward(offsets, *factors[1:])
-        ctx.save_for_forward(offsets, *factors[1:])
-        ctx.problem, others = problem, [each for each in (bias, offsets) if each is not None]
-        return routes.call_for(problem).run([*factors, *others])[0]
+    def forward(ctx: Any, x: Tensor | None, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
+        run, text, lengths, arrays, offsets = rest
+        saved = offsets, *arrays[-len(from_text(text).b.scheme.field_names) :]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        ctx.of_b = text, lengths[-1:]
+        ctx.of_x = None if x is None else (x.shape, x.dtype)
+        ctx.of_bias = None if bias is None else (bias.ndim, dtypes.float_name(bias.dtype))
+        ctx.leading = arrays[0].shape[:-1]
+        return run(text, lengths, arrays, bias, offsets)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, of_bias: Any, __: None, of_x: Tensor, *___: None) -> Tensor:
-        problem, (offsets, *arrays) = ctx.problem, ctx.saved_tensors
-        q = QuantizedArray._wrap(problem.b.header, arrays[-len(problem.b.header.names) :])
-        if problem.is_of_results:
-            of_x = of_bias.new_zeros(problem.a.shape)
-        return matmul(of_x, q, bias=of_bias, offsets=offsets, out_dtype=problem.dtype)
+    def jvp(ctx: Any, of_x: Tensor | None, of_bias: Any, _: None) -> Tensor:
+        (text, (length,)), (offsets, *arrays) = ctx.of_b, ctx.saved_tensors
+        operation = from_text(text)
+        q = QuantizedArray._wrap(Header.of_factor(operation.b, length), arrays)
+        if of_x is None:
+            of_x = of_bias.new_zeros(*ctx.leading, q.shape[-2])
+        return matmul(of_x, q, bias=of_bias, offsets=offsets, out_dtype=operation.product)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        problem, (offsets, *arrays) = ctx.problem, ctx.saved_tensors
+        (text, lengths), (offsets, *arrays) = ctx.of_b, ctx.saved_tensors
         of_x = of_bias = None
-        if ctx.needs_input_grad[3]:
-            turned = QuantizedArray._wrap(problem.b.header.transposed(), arrays)
-            of_x = matmul(gradient, turned, offsets=offsets, out_dtype=problem.a.view.dtype)
-            of_x = of_x.sum_to_size(problem.a.shape) if problem.is_broadcast else of_x
-        if ctx.needs_input_grad[1]:
-            dtype, shape, _, _ = problem.bias.view
-            of_bias = experts.bias_gradient(FRAMEWORK, gradient, len(shape), dtype, offsets)
-        return None, of_bias, None, of_x, *[None] * len(arrays)
+        if ctx.needs_input_grad[0]:
+            shape, dtype = ctx.of_x
+            text = _of_gradient(text, dtype)
+            of_x = multiply_arrays(text, lengths, [gradient, *arrays], None, offsets)
+            of_x = of_x.sum_to_size(shape) if arrays[0].ndim > 2 else of_x
+        if ctx.of_bias and ctx.needs_input_grad[1]:
+            rank, name = ctx.of_bias
+            of_bias = experts.bias_gradient(FRAMEWORK, gradient, rank, name, offsets)
+        return of_x, of_bias, None
+
+
+# What `apply` calls, after its dealings with torch.func.
+_apply_directly = super(torch.autograd.Function, _Multiply).apply
+
+
+def _operator(*arguments: Any) -> Tensor:
+    return _with_gradient(*arguments, run=torch.ops.lowprec.multiply)  # type: ignore[misc]
 
 
 def _fake(text: str, lengths: list[int], arrays: list[Tensor], _: Any, offsets: Any) -> Tensor:
@@ -141,9 +171,10 @@ def _fake(text: str, lengths: list[int], arrays: list[Tensor], _: Any, offsets: 
     return arrays[0].new_empty(shape, dtype=DTYPES[dtype])
 
 
-_SCHEMA = "(str operation, SymInt[] lengths, Tensor[] factors, Tensor? bias, Tensor? offsets)"
-define(f"multiply{_SCHEMA} -> Tensor", _without_gradient, _fake)
-define(f"matmul{_SCHEMA} -> Tensor", _with_gradient)  # Compiling leaves only `multiply` of it.
+_OPERANDS = "str operation, SymInt[] lengths, Tensor[] factors, Tensor? bias, Tensor? offsets"
+define(f"multiply({_OPERANDS}) -> Tensor", _without_gradient, _fake)
+# Compiling leaves only `multiply` of it.
+define(f"matmul({_OPERANDS}, Tensor? source=None) -> Tensor", _operator)
 internals.hide_from_dynamo(_without_gradient)
 internals.hide_from_dynamo(_Multiply.forward)
 

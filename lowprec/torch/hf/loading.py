@@ -11,8 +11,10 @@ from torch import Tensor
 from lowprec import interop
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints import experts
+from lowprec.checkpoints.activations import for_weights
 from lowprec.checkpoints.families import FusedExperts, family_of
 from lowprec.checkpoints.notices import needing, warn
+from lowprec.checkpoints.planning.request import Request
 from lowprec.checkpoints.reading.locate import CONFIG, fetch
 from lowprec.checkpoints.reading.model import Model, open_model
 from lowprec.checkpoints.weight import Weight
@@ -40,23 +42,27 @@ def from_pretrained(
     skip: str | Iterable[str] = (),
     overrides: Mapping[str, Format | str] | None = None,
     search: bool = False,
+    activations: Format | str | None = None,
     **options: Any,
 ) -> Any:
     """A transformers model on packed weights, from anything that `lowprec convert` reads.
 
     With `format`, weights are quantized as they arrive, as by `quantize_model`. The dense model is
-    never in memory. Other options, such as `device_map` and `dtype`, go to transformers.
+    never in memory. `activations` replaces what the checkpoint asks for, of which by default only
+    dynamic 8-bit ones are quantized, on a device where that is faster. Other options, such as
+    `device_map` and `dtype`, go to transformers.
     """
     with needing("from_pretrained", '"transformers>=5.17" accelerate'):
         from lowprec.torch.hf import building, quantizer
     if format is None and (skip or overrides or search):
         raise ValueError("skip, overrides and search say how to quantize, so they need a format")
-    request = None if format is None else read_request(format, skip, overrides, search)
+    request = None if format is None else read_request(format, skip, overrides, search, activations)
     if refused := [name for name in _REFUSED if options.get(name) is not None]:
         raise ValueError(f"{refused[0]} cannot be given, since lowprec reads the weights itself")
     source = _open(os.fspath(name_or_folder), options)
+    _check_activations(activations, source, request)
     state, stored = _lazy_state(source)
-    settings = quantizer.LoadSettings(stored, request)
+    settings = quantizer.LoadSettings(stored, request, activations)
     kind, options = building.loader_for(source, options)
     try:
         loaded = kind.from_pretrained(
@@ -70,6 +76,15 @@ def from_pretrained(
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     warn([*source.warnings, *model.hf_quantizer.finish(model)])
     return loaded
+
+
+def _check_activations(asked: Format | str | None, source: Model, request: Request | None) -> None:
+    """Before any weight is read."""
+    wanted = [request.format, *dict(request.overrides).values()] if request else []
+    formats = [f for f in (*wanted, *(w.format for w in source.weights)) if isinstance(f, Format)]
+    if not formats and asked not in (None, "none"):
+        raise ValueError("activations are quantized only beside packed weights; give a format")
+    for_weights(asked, formats, [False] * len(formats))
 
 
 def _open(name: str, options: dict[str, Any]) -> Model:

@@ -6,12 +6,14 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from lowprec.checkpoints.activations import Activations
 from lowprec.checkpoints.planning.request import Request
 from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight
+from lowprec.formats import Format
 from lowprec.torch.hf.building import Places, transformers
-from lowprec.torch.serving.choosing import OVERRIDDEN, Choice, choose, tied_weights
-from lowprec.torch.serving.kinds import Place
+from lowprec.torch.serving.choosing import OVERRIDDEN, Choice, activations_for, choose, tied_weights
+from lowprec.torch.serving.kinds import Place, give_activations, weights_of
 from lowprec.torch.serving.modules import Packed
 from lowprec.torch.serving.packer import Packer
 from lowprec.torch.serving.weights import PackedWeight, ReadOnly
@@ -27,8 +29,14 @@ _DEQUANTIZED = Reason("dequantized")
 class LoadSettings(_settings.QuantizationConfigMixin):
     """The `quantization_config` of one load: the checkpoint's weights, and what to make of them."""
 
-    def __init__(self, stored: Sequence[Weight] = (), request: Request | None = None) -> None:
+    def __init__(
+        self,
+        stored: Sequence[Weight] = (),
+        request: Request | None = None,
+        activations: Format | str | None = None,
+    ) -> None:
         self.quant_method, self.stored, self.request = _METHOD, stored, request
+        self.activations = activations
         self.error: Exception | None = None  # transformers would report only that there was one.
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -54,6 +62,7 @@ class Quantizer(_quantizers.HfQuantizer):
         self._stored_sizes = {
             places.of(w.name): w.nbytes / w.size for w in settings.stored if w.format and w.size
         }
+        self._with_activations = {places.of(w.name): w for w in settings.stored if w.activations}
         self._sizes = self._stored_sizes | {
             path: step.record.format.bits_per_value / 8 for path, step in choice.steps.items()
         }
@@ -127,6 +136,7 @@ class Quantizer(_quantizers.HfQuantizer):
         self._packer.pack_the_rest()
         mark_packed(model)
         left, warnings = self._choice.left, self._choice.warnings
+        warnings += give_activations(model, self._activations(model))
         model.left_dense = {path: why.text("") for path, why in left.items()}
         if dense := [path for path, why in left.items() if why == _DEQUANTIZED]:
             warnings.append(
@@ -134,6 +144,17 @@ class Quantizer(_quantizers.HfQuantizer):
                 "ties them, or rearranges them across their blocks"
             )
         return warnings
+
+    def _activations(self, model: nn.Module) -> dict[Place, Activations | None]:
+        """Those asked for, or else those of the weights that are still in their stored formats."""
+        if (asked := self.quantization_config.activations) is not None:
+            return activations_for(model, self._choice, asked)
+        return {
+            place: stored.activations
+            for path, place in weights_of(model).items()
+            if place.is_packed and (stored := self._with_activations.get(path))
+            if place.weight.parts[0].format == stored.format
+        }
 
     def is_serializable(self, *_: object, **__: object) -> bool:
         return True

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lowprec import interop
 from lowprec.checkpoints import configs, experts
+from lowprec.checkpoints.activations import Activations
 from lowprec.checkpoints.api import SHARD_SIZE, byte_count
 from lowprec.checkpoints.devices import Cpu
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
@@ -30,9 +31,12 @@ from lowprec.files.manifest import Record
 from lowprec.interop.torch.internals import COMPILED_CHILD
 from lowprec.torch.arguments import check_model
 from lowprec.torch.serving.choosing import described, dtype_name, model_dtype
-from lowprec.torch.serving.kinds import packed_weights, unwrapped
+from lowprec.torch.serving.kinds import packed_weights, unwrapped, weights_of
 from lowprec.torch.serving.modules import Packed
 from lowprec.torch.serving.weights import PackedWeight
+
+State = dict[str, Tensor]
+Inputs = dict[str, Activations | None]  # By the name of each packed weight.
 
 
 def save_pretrained(
@@ -63,7 +67,9 @@ def save_pretrained(
     dtype = model_dtype(state.values())
     with tempfile.TemporaryDirectory() as temporary:
         config = _write_configs(model, dtype, Path(temporary))
-        weights = _weights(_as_published(model, state) if config else state, config)
+        inputs = _activations_in(model)
+        state, inputs = _as_published(model, state, inputs) if config else (state, inputs)
+        weights = _weights(state, inputs, config)
         source = Model(Location([], Path(temporary), {}), config, weights, dtype, [])
         conversion = plan_unchanged(source, target, loader)
         origin = _origin(model)
@@ -90,7 +96,7 @@ def _origin(model: nn.Module) -> Path | None:
         return None
 
 
-def _state_of(model: nn.Module) -> dict[str, Tensor]:
+def _state_of(model: nn.Module) -> State:
     """The dense model's state dict, with each tied weight once."""
     state = model.state_dict() | packed_weights(model)
     for path, module in model.named_modules(remove_duplicate=False):
@@ -131,7 +137,15 @@ def _write_configs(model: nn.Module, dtype: str, folder: Path) -> dict[str, Any]
     return read_config(folder)
 
 
-def _as_published(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tensor]:
+def _activations_in(model: nn.Module) -> Inputs:
+    return {
+        path.lstrip(".").replace(f"{COMPILED_CHILD}.", ""): module._pack(name).activations
+        for path, (module, name) in weights_of(model, remove_duplicate=False).items()
+        if name not in module._parameters
+    }
+
+
+def _as_published(model: nn.Module, state: State, inputs: Inputs) -> tuple[State, Inputs]:
     """The state as the model's own checkpoints arrange it, unless that would unpack a weight.
 
     transformers also reads a model's state dict as it is.
@@ -140,9 +154,19 @@ def _as_published(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Tenso
     try:
         published = loading.revert_weight_conversion(model, dict(state))
     except AttributeError:  # Some conversions look a weight up among the parameters.
-        return state
+        return state, inputs
     is_kept = _packed_values(published) == _packed_values(state)
-    return published if is_kept and all(map(_can_write, published, published.values())) else state
+    if not (is_kept and all(map(_can_write, published, published.values()))):
+        return state, inputs
+    if not any(inputs.values()):
+        return published, {}
+    from lowprec.torch.hf.building import Places
+
+    names = [name for name, tensor in published.items() if isinstance(tensor, PackedWeight)]
+    paths = dict(zip(names, map(Places(model).of, names), strict=True))
+    if not inputs.keys() >= {*paths.values()}:
+        return state, inputs
+    return published, {name: inputs[path] for name, path in paths.items()}
 
 
 def _can_write(name: str, tensor: Tensor) -> bool:
@@ -151,7 +175,7 @@ def _can_write(name: str, tensor: Tensor) -> bool:
     return experts.is_fused(described(name, tensor)) if tensor.ndim == 3 else len(tensor.parts) == 1
 
 
-def _packed_values(state: dict[str, Tensor]) -> int:
+def _packed_values(state: State) -> int:
     return sum(tensor.numel() for tensor in state.values() if isinstance(tensor, PackedWeight))
 
 
@@ -168,7 +192,7 @@ class _Held:
         return interop.convert(self.tensor.detach().contiguous(), "numpy", None)
 
 
-def _weights(state: dict[str, Tensor], config: dict[str, Any]) -> list[Weight]:
+def _weights(state: State, inputs: Inputs, config: dict[str, Any]) -> list[Weight]:
     """A checkpoint's weights. Experts whose gate and up are not one result get a matrix each."""
     outlines = [*map(described, state, state.values())]
     stacks = experts.stacks(outlines, family_of(config).experts)
@@ -179,9 +203,10 @@ def _weights(state: dict[str, Tensor], config: dict[str, Any]) -> list[Weight]:
             oriented = tensor.mT if stack.is_transposed else tensor
             sides = oriented.chunk(len(stack.projections), 1)
             matrices = (side[index] for index in range(len(tensor)) for side in sides)
-            weights += map(_weight, stack.split_names(), matrices)
+            own = [*map(_weight, stack.split_names(), matrices)]
         else:
-            weights.append(_weight(name, tensor))
+            own = [_weight(name, tensor)]
+        weights += (weight._replace(activations=inputs.get(name)) for weight in own)
     return weights
 
 

@@ -10,6 +10,7 @@ from lowprec.formats import as_format
 from lowprec.torch.serving.choosing import Choice, listed, target_of
 from lowprec.torch.serving.kinds import Place
 from lowprec.torch.serving.modules import Packed
+from lowprec.torch.training.experts import TrainedExperts
 from lowprec.torch.training.linear import Linear
 from lowprec.torch.training.rounding import Rounding
 from lowprec.torch.training.trained import rounding_of
@@ -64,7 +65,8 @@ def _rounding_at(place: Place) -> Rounding | None:
     if name in vars(module).get("_roundings", ()):
         return module._roundings[name]
     is_linear = name == "weight" and type(module) is Linear
-    if is_linear and module._is_straight_through() and module.recipe.weight:
+    has_recipe = is_linear or (place.is_experts and isinstance(module, TrainedExperts))
+    if has_recipe and module._is_straight_through() and module.recipe.weight:
         return Rounding({place.weight.dtype: str(module.recipe.weight)}, place.weight.dtype)
     return None
 
@@ -72,7 +74,7 @@ def _rounding_at(place: Place) -> Rounding | None:
 def _has_format(own: Rounding, step: Step, choice: Choice) -> bool:
     """Whether it trained with nothing rounded but weights, in the format that is asked for."""
     module = choice.places[step.weight.name].module
-    if type(module) is Linear and module.recipe.input:
+    if isinstance(module, Linear | TrainedExperts) and module.recipe.input:
         return False
     return any(
         target_of(format, step.weight.dtype, bool(step.batch_dims)).format == step.record.format

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lowprec.checkpoints import experts, families, names, reasons
+from lowprec.checkpoints.activations import Activations, for_weights
 from lowprec.checkpoints.dialects import CompressedTensors, Native
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.planning.request import Request, can_search, pairs_of, parse_request
@@ -17,7 +18,7 @@ from lowprec.checkpoints.planning.steps import Step, with_shared_amaxes
 from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight
 from lowprec.formats import Format
-from lowprec.torch.serving.kinds import Place, weights_of
+from lowprec.torch.serving.kinds import Place, experts_class, weights_of
 from lowprec.torch.serving.modules import Packed
 from lowprec.torch.serving.weights import PackedWeight
 from lowprec.torch.training.linear import Linear
@@ -45,8 +46,22 @@ def read_request(
     skip: str | Iterable[str],
     overrides: Mapping[str, Format | str] | None = None,
     search: bool = False,
+    activations: Format | str | None = None,
 ) -> Request:
-    return parse_request(format, None, None, skip, pairs_of(overrides), search, None)
+    request = parse_request(format, None, None, skip, pairs_of(overrides), search, None)
+    return request._replace(activations=None if activations in (None, "none") else "dynamic")
+
+
+def activations_for(
+    model: nn.Module, choice: Choice, asked: Format | str | None
+) -> dict[Place, Activations | None]:
+    """What an `activations=` argument means for each weight that is packed, or is about to be."""
+    places = weights_of(model)
+    formats = {p: p.weight.parts[0].format for p in places.values() if p.is_packed}
+    steps = (item for item in choice.steps.items() if item[0] not in choice.left)
+    formats |= {places[path]: step.record.format for path, step in steps}
+    found = for_weights(asked, [*formats.values()], [place.is_experts for place in formats])
+    return {} if asked is None else dict(zip(formats, found, strict=True))
 
 
 def choose(model: nn.Module, request: Request) -> Choice:
@@ -73,7 +88,8 @@ def choose(model: nn.Module, request: Request) -> Choice:
     planned, left = [], {}
     for weight, place in zip(weights, places.values(), strict=True):
         if isinstance(format := chosen.formats.get(weight.name), Format):
-            target = target_of(format, dtype, experts.module_of(weight) is not None)
+            for_experts = experts.module_of(weight) is not None
+            target = target_of(format, dtype, for_experts, request.activations)
             axis, search = place.summed_axis or -1, request.search and can_search(target.format)
             planned.append(Step(weight, {}, target=target, axis=axis, search=search))
         elif isinstance(place.weight, PackedWeight):
@@ -89,7 +105,7 @@ def choose(model: nn.Module, request: Request) -> Choice:
 
 
 def choose_linear(model: nn.Module, skip: Iterable[str]) -> Choice:
-    """Every plain linear layer, heads included: the rule of the other recipes. It has no steps."""
+    """Every plain linear layer, heads included, and experts: the rule of the other recipes."""
     places = {path: place for path, place in weights_of(model).items() if not is_lazy(place.weight)}
     found = {pattern: _matching(model, pattern) for pattern in skip}
     skipped = {
@@ -126,6 +142,8 @@ def _why_not_linear(path: str, place: Place) -> Reason | None:
         return None
     if isinstance(module, Packed):
         return Reason("packed already")
+    if experts_class(module):
+        return None
     if isinstance(module, nn.Embedding):
         return reasons.EMBEDDING
     if names.ends_in(path.rpartition(".")[0], families.ROUTER):
@@ -181,9 +199,12 @@ def described(path: str, tensor: Tensor) -> Weight:
     return Weight(path, tuple(tensor.shape), dtype_name(tensor), None, {}, NotImplemented)
 
 
-def target_of(format: Format, dtype: str, for_experts: bool) -> Target:
+def target_of(
+    format: Format, dtype: str, for_experts: bool, activations: str | None = None
+) -> Target:
     """`convert`'s default wherever that holds the format, so that the model can be saved to it."""
+    activations = activations if CompressedTensors.takes_activations(format) else None
     try:
-        return CompressedTensors(format, None, dtype, for_experts)
+        return CompressedTensors(format, activations, dtype, for_experts)
     except ValueError:
         return Native(format, None, dtype, for_experts)

@@ -1,13 +1,22 @@
 """The walk over a model's weights, and the kinds of layer that lowprec can convert."""
 
 import inspect
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from lowprec.checkpoints.activations import Activations
 from lowprec.interop.torch.internals import COMPILED_CHILD
+from lowprec.torch.serving.activations import share_casts
 from lowprec.torch.serving.experts import EvenExperts, PartlyPackedExperts, RoutedExperts
-from lowprec.torch.serving.modules import Packed, QuantizedLinear, hold, packed_class
+from lowprec.torch.serving.modules import (
+    Packed,
+    QuantizedLinear,
+    hold,
+    packed_class,
+    set_activations,
+)
 from lowprec.torch.serving.parts import transposed
 from lowprec.torch.serving.weights import PackedWeight
 from lowprec.torch.training.linear import Linear
@@ -32,7 +41,7 @@ class Place(NamedTuple):
             return -1
         if self.name == "weight" and _is_from_transformers(self.module, "Conv1D"):
             return -2
-        if self.name in _EXPERT_WEIGHTS and experts_class(self.module):
+        if self.is_experts:
             return -2 if getattr(self.module, "is_transposed", True) else -1
         return None
 
@@ -44,6 +53,14 @@ class Place(NamedTuple):
             if not (is_plain or _is_from_transformers(self.module, "FalconLinear")):
                 return False
         return self.summed_axis is not None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.name in vars(self.module).get("_packs", ())
+
+    @property
+    def is_experts(self) -> bool:
+        return self.name in _EXPERT_WEIGHTS and experts_class(self.module) is not None
 
     def pack(self, weight: PackedWeight) -> None:
         """Put a packed weight here. The module stays the same object, so its hooks all hold.
@@ -73,6 +90,28 @@ def weights_of(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Pla
         for name in [*dense, *vars(module).get("_packs", ())]:
             places[f"{path}.{name}"] = Place(module, name)
     return places
+
+
+def give_activations(model: nn.Module, wanted: Mapping[Place, Activations | None]) -> list[str]:
+    """Set those of some packed weights. It returns a warning if any layer will not use them."""
+    for place, activations in wanted.items():
+        set_activations(*place, activations)
+    used = {place.module: own.when for place, own in wanted.items() if own and own.when != "never"}
+    for parent in model.modules():
+        inputs = [
+            m.in_features for m in parent.children() if m in used and hasattr(m, "in_features")
+        ]
+        if len({*inputs}) < len(inputs):
+            share_casts(parent)
+    idle = [
+        path
+        for path, module in model.named_modules()
+        if used.get(module) == "always"
+        and not isinstance(module, QuantizedLinear | RoutedExperts | EvenExperts)
+    ]
+    if not idle:
+        return []
+    return [f"{len(idle)} layers, such as {idle[0]}, run their own code on dense activations"]
 
 
 def packed_weights(model: nn.Module) -> dict[str, Tensor]:

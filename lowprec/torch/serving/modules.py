@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lowprec import ops
 from lowprec.arrays.placement import Header, stacked_dims_of
 from lowprec.arrays.quantized import QuantizedArray
+from lowprec.checkpoints.activations import Activations, for_weights
 from lowprec.core import dtypes
 from lowprec.core.operations import Factor, Multiply
 from lowprec.core.text import from_text, has_text, to_text
@@ -18,9 +19,11 @@ from lowprec.dispatch import SIGNATURES
 from lowprec.files.manifest import Record
 from lowprec.formats import Format, as_format
 from lowprec.interop import in_graph
-from lowprec.interop.torch import DTYPES, internals
+from lowprec.interop.torch import DTYPES, FRAMEWORK, internals
 from lowprec.torch.bridge.products import multiply_arrays
+from lowprec.torch.inputs import values_of
 from lowprec.torch.serving import parts as packed
+from lowprec.torch.serving.activations import cast_input, format_on, shared_cast
 from lowprec.torch.serving.weights import READ_ONLY, PackedWeight, as_autocast
 
 
@@ -35,6 +38,7 @@ class Pack:
 
     parts: tuple[tuple[tuple[str, ...], int, Factor], ...]  # Each one's buffers, length and layout.
     is_transposed: bool  # Whether the weight is `[in, out]` itself.
+    activations: Activations | None = None
 
     @property
     def buffers(self) -> list[str]:
@@ -45,16 +49,24 @@ class Pack:
         return " ".join(factor.format for _, _, factor in self.parts)
 
 
+# The format to cast an input to, if any. Then each part's buffers, length and text of a product.
+_Products = tuple[str | None, tuple[tuple[tuple[str, ...], int, str], ...]]
+
+
 @functools.lru_cache(SIGNATURES)
-def _products(text: str, dtype: torch.dtype) -> tuple[tuple[tuple[str, ...], int, str], ...]:
-    """Each part's buffers and length, and the text of its product with an input of this dtype."""
-    name, parts = dtypes.float_name(dtype, "the dtype of input"), from_text(text).parts
-    return tuple((buffers, length, str(Multiply(name, b, name))) for buffers, length, b in parts)
+def _products(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _Products:
+    pack: Pack = from_text(text)
+    name = dtypes.float_name(dtype, "the dtype of input")
+    weights = [Format.parse(b.format) for _, _, b in pack.parts]
+    format = format_on(device, pack.activations, weights, is_grouped)
+    a = Header.of(format, name, (0,), -1, "compact").factor() if format else name
+    parts = [(buffers, length, str(Multiply(a, b, name))) for buffers, length, b in pack.parts]
+    return str(format) if format else None, tuple(parts)
 
 
 @internals.constant_while_compiling
-def _products_of(text: str, dtype: torch.dtype) -> tuple[tuple[tuple[str, ...], int, str], ...]:
-    return _products(text, dtype)
+def _products_of(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _Products:
+    return _products(text, dtype, device, is_grouped)
 
 
 def multiply(
@@ -63,20 +75,32 @@ def multiply(
     x: Tensor,
     bias: Tensor | None = None,
     offsets: Tensor | None = None,
+    step: str = "",
+    other: Tensor | None = None,
 ) -> Tensor:
-    """By a packed weight. As a method, it would be one more check for each layer of a graph."""
+    """By a packed weight. As a method, it would be one more check for each layer of a graph.
+
+    The input is what a `step` in `inputs` makes of x and `other`.
+    """
     if x.is_meta:
         columns = module._weight(name).shape[-1 if module._pack(name).is_transposed else -2]
         return x.new_empty(*x.shape[:-1], columns)
     x, held, outputs, start = as_autocast(x), module._buffers, [], 0
-    parts = _products_of(module._packs[name], x.dtype)
+    format, parts = _products_of(module._packs[name], x.dtype, x.get_device(), offsets is not None)
+    source = None
+    if step and format and not FRAMEWORK.is_followed(x, other):
+        left = cast_input(format, step, [x, other])
+    else:
+        x = values_of(step, [x, other]) if step else x
+        left, source = (shared_cast(format, x), x) if format else ([x], None)
     for buffers, length, text in parts:
-        arrays = [x, *[held[each] for each in buffers]]
+        arrays = [*left, *[held[each] for each in buffers]]
+        lengths = [length] if not format else [x.shape[-1], length]
         if len(parts) == 1:
-            return multiply_arrays(text, [length], arrays, bias, offsets)
-        stop = start + arrays[1].shape[-2]
+            return multiply_arrays(text, lengths, arrays, bias, offsets, source)
+        stop = start + arrays[len(left)].shape[-2]
         own_bias, start = None if bias is None else bias[..., start:stop], stop
-        outputs.append(multiply_arrays(text, [length], arrays, own_bias, offsets))
+        outputs.append(multiply_arrays(text, lengths, arrays, own_bias, offsets, source))
     return torch.cat(outputs, -1)
 
 
@@ -192,6 +216,8 @@ class Packed(nn.Module):
 
     def extra_repr(self) -> str:
         formats = [f"{name}={self._pack(name).formats}" for name in self._packs]
+        asked = [own for name in self._packs if (own := self._pack(name).activations)]
+        formats += [f"activations={own}" for own in dict.fromkeys(asked)]
         return ", ".join(filter(None, [super().extra_repr(), *formats]))
 
 
@@ -203,7 +229,8 @@ class QuantizedLinear(Packed, nn.Linear):
     """`nn.Linear` with a frozen, packed weight. Gradients reach its input and its bias.
 
     `weight` is a read-only tensor, and `weight.quantized` has the codes. To change them, assign
-    a `QuantizedArray` to `weight`.
+    a `QuantizedArray` to `weight`. With `activations`, a format or "dynamic", each input is
+    quantized too, and its gradient passes straight through that.
     """
 
     was_transposed = False  # Whether its model's checkpoints hold it as `[in, out]`.
@@ -218,9 +245,12 @@ class QuantizedLinear(Packed, nn.Linear):
         dtype: torch.dtype | None = None,
         *,
         format: Format | str = "int4",
+        activations: Format | str | None = None,
     ) -> None:
+        (asked,) = for_weights(activations, [as_format(format)], [False])
         self.__setstate__(vars(nn.Linear(in_features, out_features, bias, device, dtype)))
         self._round(self._parameters["weight"], as_format(format))
+        set_activations(self, "weight", asked)
 
     def _round(self, weight: Tensor, format: Format) -> None:
         q = unfilled(weight, format) if weight.is_meta else ops.quantize(weight.detach(), format)
@@ -251,8 +281,9 @@ def unfilled(weight: Tensor, format: Format, axis: int = -1, batch_dims: int = 0
 def hold(module: nn.Module, name: str, weight: PackedWeight, is_transposed: bool) -> None:
     """Put a weight's fields in the place of the parameter, or the packed weight, of that name."""
     packs = vars(module).setdefault("_packs", {})
+    old = from_text(packs[name]) if name in packs else Pack((), is_transposed)
     module._parameters.pop(name, None)
-    for buffer in from_text(packs[name]).buffers if name in packs else ():
+    for buffer in old.buffers:
         del module._buffers[buffer]
     parts = []
     for index, q in enumerate(weight.parts if is_transposed else packed.transposed(weight.parts)):
@@ -262,7 +293,11 @@ def hold(module: nn.Module, name: str, weight: PackedWeight, is_transposed: bool
         module._buffers.update(zip(buffers, q._arrays, strict=True))
         factor = header.factor(stacked_dims_of(header, q.scale, q._arrays[-1]))
         parts.append((buffers, header.length, factor))
-    packs[name] = to_text(Pack(tuple(parts), is_transposed))
+    packs[name] = to_text(Pack(tuple(parts), is_transposed, old.activations))
+
+
+def set_activations(module: Packed, name: str, activations: Activations | None) -> None:
+    module._packs[name] = to_text(dataclasses.replace(module._pack(name), activations=activations))
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -38,22 +38,17 @@ def run(text: str, tensors: list[Tensor], is_operator: bool = False) -> list[Ten
     if is_dynamo_compiling():  # As under compiled autograd.
         return torch.ops.lowprec.linear_pass(text, detached(tensors))
     if is_operator or not FRAMEWORK.current().is_traced:
-        for is_same, prepared in _recent(text):
+        for is_same, prepared in internals.recent(text):
             if is_same(*tensors):
                 return prepared.run(tensors)
     if any(hasattr(tensor, "trigger_wait") for tensor in tensors):
         return run(text, list(map(arrived, tensors)), is_operator)
     if not is_operator and True in [interop.adopt(t, "input")[0].is_traced for t in tensors]:
         return torch.ops.lowprec.linear_pass(text, detached(tensors))
-    recent, prepared = _recent(text), _prepare(text, *map(FRAMEWORK.describe, tensors))
-    recent[:] = (internals.signature_check(tensors), prepared), *recent[: _RECENT_PASSES - 1]
-    return prepared.run(tensors)
-
-
-@functools.cache
-def _recent(text: str) -> list[tuple[Callable[..., bool], "_PreparedPass"]]:
-    """Those last run. Checking tensors against one takes a tenth of describing them."""
-    return []
+    prepared = _prepare(text, *map(FRAMEWORK.describe, tensors))
+    return internals.remember(internals.recent(text), tensors, prepared, _RECENT_PASSES).run(
+        tensors
+    )
 
 
 class _PreparedPass:

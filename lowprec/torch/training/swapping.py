@@ -9,6 +9,8 @@ from lowprec.formats import Format, as_format
 from lowprec.formats.recipes import Recipe
 from lowprec.torch.arguments import Model, check_model
 from lowprec.torch.serving.choosing import choose, choose_linear, read_request
+from lowprec.torch.serving.kinds import experts_class
+from lowprec.torch.serving.modules import Packed
 from lowprec.torch.training import trained
 from lowprec.torch.training.fused_paths import unfuse
 from lowprec.torch.training.linear import DEFAULT_FORMAT, Linear, choose_recipe
@@ -25,8 +27,9 @@ def swap_linear(
 ) -> Model:
     """Turn each `nn.Linear` of a model into a `Linear`, in place, and return the model.
 
-    `skip` holds patterns of layers to leave, such as "down_proj" or "layers.0". Subclasses of
-    `nn.Linear` are left too, since they may compute something else.
+    transformers' experts take the recipe too. `skip` holds patterns of layers to leave, such as
+    "experts" or "layers.0". Subclasses of `nn.Linear` are left, since they may compute something
+    else.
 
     A recipe with only a weight format trains what `quantize_model` will pack: the same weights,
     experts included, rounded in the same way.
@@ -48,7 +51,7 @@ def swap_linear(
     if served_format:
         layers, warnings = trained.roundings_for(choice, as_format(served_format))
     else:
-        plain = (module for module in model.modules() if type(module) in (nn.Linear, Linear))
+        plain = filter(_takes_recipe, model.modules())
         layers, warnings = {module: {} for module in plain if module not in choice.skipped}, []
     for module in model.modules():
         if module in layers:
@@ -58,3 +61,8 @@ def swap_linear(
     unfuse(model)
     warn(choice.warnings + warnings)
     return model
+
+
+def _takes_recipe(module: nn.Module) -> bool:
+    is_experts = experts_class(module) is not None and not isinstance(module, Packed)
+    return is_experts or type(module) in (nn.Linear, Linear)

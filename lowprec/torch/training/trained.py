@@ -13,13 +13,16 @@ from lowprec.formats import Format
 from lowprec.formats.recipes import Recipe
 from lowprec.interop.torch import DTYPES
 from lowprec.torch.serving.choosing import Choice, listed, target_of
-from lowprec.torch.serving.kinds import dense_class, recast
+from lowprec.torch.serving.experts import EvenExperts
+from lowprec.torch.serving.kinds import dense_class, experts_class, recast
 from lowprec.torch.serving.modules import Packed, packed_class
 from lowprec.torch.serving.packer import count_pieces
+from lowprec.torch.training.experts import EvenTraining, RoutedTraining, TrainedExperts
 from lowprec.torch.training.linear import Linear
 from lowprec.torch.training.rounding import Rounded, Rounding
 
 Roundings = dict[str, Rounding]  # Those of one module, by the weight's name.
+_MIXINS = Rounded, RoutedTraining, EvenTraining
 
 
 def roundings_for(choice: Choice, format: Format) -> tuple[dict[nn.Module, Roundings], list[str]]:
@@ -58,14 +61,23 @@ def start(module: nn.Module, recipe: Recipe, roundings: Roundings, shares_scales
     if type(module) in (nn.Linear, Linear):
         recast(module, Linear)
         module._set_recipe(recipe, shares_scales=shares_scales)
-    elif not isinstance(module, Rounded):
-        recast(module, packed_class(Rounded, dense_class(module), ()))
+    elif roundings:
+        _mix_in(module, Rounded)
+    else:
+        _mix_in(module, EvenTraining if experts_class(module) is EvenExperts else RoutedTraining)
+        module._set_recipe(recipe)
     module._roundings = roundings
+
+
+def _mix_in(module: nn.Module, mixin: type) -> None:
+    if not isinstance(module, mixin):
+        stop(module)
+        recast(module, packed_class(mixin, dense_class(module), ()))
 
 
 def is_trained(module: nn.Module) -> bool:
     """Whether `stop` can undo it, which it cannot once FSDP has given it a class of its own."""
-    return type(module) is Linear or Rounded in type(module).__bases__
+    return type(module) is Linear or type(module).__bases__[0] in _MIXINS
 
 
 def stop(module: nn.Module) -> None:
@@ -74,7 +86,8 @@ def stop(module: nn.Module) -> None:
         module._remove_recipe()
         recast(module, nn.Linear)
     elif is_trained(module):
-        del module._roundings
+        for name in ("_roundings", *TrainedExperts.__annotations__):
+            vars(module).pop(name, None)
         recast(module, dense_class(module))
 
 

@@ -324,22 +324,15 @@ def test_experts_treat_an_id_past_the_last_as_the_dense_model_does(implementatio
 def test_another_swap_replaces_the_first():
     model = swapped(lpt.swap_linear(dense(), "mxfp4"))
     assert_same(step(model), step(as_served("llama", "nvfp4")))
-    with pytest.warns(UserWarning, match="left dense"):
-        models = [lpt.swap_linear(each, "fp8") for each in (swapped(dense("moe")), dense("moe"))]
+    models = [lpt.swap_linear(each, "fp8") for each in (swapped(dense("moe")), dense("moe"))]
     assert_same(*map(step, models))
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("deepseek", r"\d% of the parameters are left dense: 2 like .*experts.*weight-only recipe"),
-        ("gpt2", r"\d% of the parameters are left dense: 4 like .*c_attn.*Conv1D takes only"),
-    ],
-)
-def test_a_swap_says_what_it_leaves(name, message):
+def test_a_swap_says_what_it_leaves():
+    message = r"\d% of the parameters are left dense: 4 like .*c_attn.*Conv1D takes only"
     with pytest.warns(UserWarning, match=message):
-        lpt.swap_linear(dense(name))
-    lpt.swap_linear(dense(name), skip="re:.*(experts|c_attn|c_proj|c_fc)")
+        lpt.swap_linear(dense("gpt2"))
+    lpt.swap_linear(dense("gpt2"), skip="re:.*(c_attn|c_proj|c_fc)")
 
 
 @pytest.mark.slow

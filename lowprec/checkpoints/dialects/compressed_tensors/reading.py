@@ -1,11 +1,14 @@
 """Reading compressed-tensors checkpoints."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
+from lowprec.checkpoints import experts
+from lowprec.checkpoints.activations import Activations, dynamic_format
 from lowprec.checkpoints.dialects import parts
 from lowprec.checkpoints.dialects.compressed_tensors import int32
 from lowprec.checkpoints.dialects.parts import take, take_matrix
@@ -17,7 +20,7 @@ from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry
 from lowprec.files.manifest import Record
-from lowprec.formats import MXFP4, Int4, Int8
+from lowprec.formats import FP8, MXFP4, MXFP8, Format, Int4, Int8
 
 _FORMATS = [
     f"{kind}-quantized"
@@ -40,7 +43,9 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
                 format = entry(group, "format", str, None) or entry(settings, "format", str)
                 if format not in (*_FORMATS, "mixed-precision"):
                     raise ValueError(f"format is {format!r}; lowprec reads {', '.join(_FORMATS)}")
-                yield _weight(tensors, module, group["weights"], dtype)
+                weight = _weight(tensors, module, group["weights"], dtype)
+                inputs = entry(group, "input_activations", dict, None)
+                yield weight._replace(activations=(inputs and _activations(inputs, weight)) or None)
                 _drop_zero_zero_point(tensors, f"{module}.weight_zero_point")
 
 
@@ -96,6 +101,33 @@ def _weight(
     if (kind, bits) == ("float", 8):
         return parts.fp8_weight(tensors, name, f"{name}_scale", block, dtype)
     raise ValueError(f"lowprec does not read {bits}-bit weights of type {kind!r}, block {block}")
+
+
+def _activations(arguments: dict[str, Any], weight: Weight) -> Activations | None:
+    """Static scales are left out, so such a layer asks for dynamic ones that suit its weight."""
+    if arguments.get("dynamic") is True:
+        return Activations.stored(input_format(arguments))
+    if arguments.get("num_bits") != 8 or not weight.format:
+        return None
+    own = dynamic_format(weight.format, bool(experts.module_of(weight)))
+    return Activations.stored(own, is_dynamic=False)
+
+
+def input_format(arguments: dict[str, Any]) -> Format | None:
+    """That of dynamic `input_activations`, or None where lowprec has none like it."""
+    kind = arguments.get("type", "int"), arguments.get("num_bits")
+    strategy, size = arguments.get("strategy"), arguments.get("group_size")
+    block: Any = (1, size) if strategy == "group" else "row" if strategy == "token" else strategy
+    if kind[0] == "float" and block == (1, 32) and "uint8" in str(arguments.get("scale_dtype")):
+        return MXFP8() if kind[1] == 8 else MXFP4() if kind[1] == 4 else None
+    symmetric = arguments.get("symmetric", True)
+    with contextlib.suppress(TypeError, ValueError):
+        if kind == ("int", 8):
+            rule = "standard" if symmetric else "zero_point"
+            return Int8(block[1] if strategy == "group" else block, symmetric, rule)
+        if kind == ("float", 8):
+            return FP8(block=block)
+    return None
 
 
 def _block_of(arguments: dict[str, Any]) -> Block:

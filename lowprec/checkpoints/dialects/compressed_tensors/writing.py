@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
+from lowprec.checkpoints.activations import WITH_DYNAMIC
 from lowprec.checkpoints.dialects.compressed_tensors import config, int32
+from lowprec.checkpoints.dialects.compressed_tensors.reading import input_format
 from lowprec.checkpoints.dialects.parts import NVFP4_RANGE
 from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
 from lowprec.core.dtypes import FLOAT32_MAX
@@ -19,12 +21,16 @@ PACKED_INTEGERS = "pack-quantized"
 
 
 class CompressedTensors(Target):
-    def _adapt(self, format: Format, activations: str | None) -> None:
+    def _adapt(self, format: Format, activations: Format | str | None) -> None:
         if self.for_experts and activations is None and isinstance(format, FP8):
             self.is_dynamic = True
             self.notes.append(
                 "the experts get dynamic activations, since vLLM has no weight-only FP8 experts"
             )
+        if activations == "dynamic" and not self.takes_activations(format):
+            raise ValueError(f"--activations dynamic goes with {WITH_DYNAMIC}, not {format}")
+        if (given := self.given_activations) and input_format(_input_arguments(given)) != given:
+            raise ValueError(f"compressed-tensors cannot ask for {given} activations as they are")
         self.storage = _storage_of(format, self.is_dynamic)
         if isinstance(format, Int):
             self._adapt_integers(format)
@@ -110,50 +116,45 @@ class CompressedTensors(Target):
 
     def _group(self) -> dict[str, Any]:
         # Without a format of its own, transformers guesses the group's.
-        group = {"format": self.storage, "weights": self._weight_arguments()}
-        if self.is_dynamic:
-            group["input_activations"] = self._activation_arguments()
+        group = {"format": self.storage, "weights": _arguments(self.format)}
+        if inputs := self.input_format:
+            group["input_activations"] = _input_arguments(inputs)
         return group
 
-    def _weight_arguments(self) -> dict[str, Any]:
-        scheme = self.format._scheme
-        arguments: dict[str, Any] = {
-            "num_bits": scheme.element.bits,
-            "type": "int" if isinstance(self.format, Int) else "float",
-            "symmetric": not scheme.has_offset,
-        }
-        if scheme.is_square:
-            return arguments | {"strategy": "block", "block_structure": list(scheme.block)}
-        if not scheme.block_columns:
-            return arguments | {"strategy": "tensor" if scheme.is_per_tensor else "channel"}
-        arguments |= {"strategy": "group", "group_size": scheme.block_columns}
-        if scheme.has_global_scale:
-            return arguments | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
-        return arguments | ({"scale_dtype": "torch.uint8"} if scheme.rule == "mx" else {})
 
-    def _activation_arguments(self) -> dict[str, Any]:
-        arguments = self._weight_arguments() | {"dynamic": True}
-        arguments.pop("block_structure", None)
-        if self.needs_input_amax:  # Only the blocks' scales are found as the model runs.
-            return arguments | {"dynamic": "local"}
-        if size := self.format._scheme.block_columns:
-            return arguments | {"strategy": "group", "group_size": size}
-        # vLLM pairs per-tensor experts with nothing but per-tensor activations.
-        is_per_tensor = self.for_experts and self.format._scheme.is_per_tensor
-        return arguments | {"strategy": "tensor" if is_per_tensor else "token"}
+def _arguments(format: Format) -> dict[str, Any]:
+    scheme = format._scheme
+    arguments: dict[str, Any] = {
+        "num_bits": scheme.element.bits,
+        "type": "int" if isinstance(format, Int) else "float",
+        "symmetric": not scheme.has_offset,
+    }
+    if scheme.is_square:
+        return arguments | {"strategy": "block", "block_structure": list(scheme.block)}
+    if not scheme.block_columns:
+        return arguments | {"strategy": "tensor" if scheme.is_per_tensor else "channel"}
+    arguments |= {"strategy": "group", "group_size": scheme.block_columns}
+    if scheme.has_global_scale:
+        return arguments | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    return arguments | ({"scale_dtype": "torch.uint8"} if scheme.rule == "mx" else {})
+
+
+def _input_arguments(format: Format) -> dict[str, Any]:
+    """Under a global scale, only the blocks' scales are found as the model runs."""
+    arguments = _arguments(format)
+    strategy = arguments["strategy"].replace("channel", "token")
+    return arguments | {
+        "strategy": strategy,
+        "dynamic": "local" if format._scheme.has_global_scale else True,
+    }
 
 
 def _storage_of(format: Format, is_dynamic: bool) -> str:
     """What compressed-tensors calls the way that it stores a format."""
-    if is_dynamic and not CompressedTensors.takes_activations(format):
-        raise ValueError(
-            f"--activations dynamic goes with int8-row, fp8, fp8-row, fp8-128x128, mxfp8, "
-            f"mxfp4 or nvfp4, not {format}"
-        )
     match format:
         case Int(group_size="tensor"):
             pass
-        case Int() if is_dynamic:
+        case Int(bits=8, symmetric=True) if is_dynamic:
             return "int-quantized"
         case Int(bits=4) | Int(bits=8, symmetric=True):
             return PACKED_INTEGERS
