@@ -33,6 +33,7 @@ PARTS = (
     "training",
     "recipes",
     "generating",
+    "models",
 )
 
 

@@ -5,7 +5,6 @@ since the host's speed differs by a few percent from process to process. All are
 """
 
 import gc
-import itertools
 import multiprocessing
 import statistics
 import time
@@ -20,25 +19,30 @@ import lowprec.torch as lpt
 
 PROMPT = 16
 TOLERANCE = 0.03  # Of the norm of a layer's output, against that of its dequantized weights.
-VARIANTS = ("bfloat16", "int4", "nvfp4")
+_LLAMA = transformers.LlamaConfig(
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=32,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+)
 MODELS = {
-    "llama-8b": transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=32,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-    ),
+    "llama-8b": _LLAMA,
     # A quarter of the layers of Qwen3-30B-A3B.
     "moe": transformers.Qwen3MoeConfig(
         num_hidden_layers=12, head_dim=128, num_experts=128, moe_intermediate_size=768
     ),
+    "w8a8": _LLAMA,
+}
+# Each is compared with the first. A second word is a format for activations.
+VARIANTS = dict.fromkeys(MODELS, ("bfloat16", "int4", "nvfp4")) | {
+    "w8a8": ("fp8-row", "fp8-row dynamic")
 }
 # New tokens, rounds, and the Llama's least speed-up. Compiled modes have a static cache.
 MODES = {"eager": (24, 7, 1.0), "compiled generate": (200, 3, 1.7), "compiled loop": (200, 3, 1.7)}
 COMPILED = [*MODES][1:]
-MOST_MEMORY = 0.4
+MOST_MEMORY, LEAST_WITH_ACTIVATIONS = 0.4, 0.9
 
 
 def _model(name: str, variant: str) -> Any:
@@ -50,19 +54,20 @@ def _model(name: str, variant: str) -> Any:
         return model.eval()
     dense = model.model.layers[0].mlp
     twin = type(dense)(model.config).to("cuda", torch.bfloat16)
-    lpt.quantize_model(model.eval(), variant)
-    _check(dense, twin, model.config.hidden_size)
+    format, _, activations = variant.partition(" ")
+    lpt.quantize_model(model.eval(), format, activations=activations or None)
+    _check(dense, twin, model.config.hidden_size, TOLERANCE * (3 if activations else 1))
     return model
 
 
 @torch.no_grad()
-def _check(packed: Any, twin: Any, width: int) -> None:
+def _check(packed: Any, twin: Any, width: int, tolerance: float) -> None:
     for name, parameter in twin.named_parameters():
         module, _, leaf = name.rpartition(".")
         parameter.copy_(getattr(packed.get_submodule(module), leaf))
     x = torch.randn(1, 1, width, device="cuda", dtype=torch.bfloat16)
     got, wanted = packed(x).float(), twin(x).float()
-    if not (error := float((got - wanted).norm() / wanted.norm())) < TOLERANCE:
+    if not (error := float((got - wanted).norm() / wanted.norm())) < tolerance:
         raise AssertionError(f"a packed layer is {error:.3f} of its norm from the dequantized one")
 
 
@@ -125,13 +130,18 @@ def _rows_of(name: str, mode: str, generators: list[Any]) -> Iterator[dict]:
     medians = [
         [*map(statistics.median, zip(*each, strict=True))] for each in zip(*rounds, strict=True)
     ]
-    for variant, (rate, memory) in zip(VARIANTS, medians, strict=True):
+    for variant, (rate, memory) in zip(VARIANTS[name], medians, strict=True):
         speed_up, share = rate / medians[0][0], memory / medians[0][1]
         row = {"job": f"generate {name} {mode} {variant}", "tokens/s": rate, "GiB": memory}
         row |= {"speed-up": speed_up, "of its memory": share}
         if name == "llama-8b" and variant != "bfloat16":
             met = speed_up >= least and share <= MOST_MEMORY
             row |= {"target": f"{least}; {MOST_MEMORY}", "met": met}
+        elif " " in variant:
+            row |= {
+                "target": str(LEAST_WITH_ACTIVATIONS),
+                "met": speed_up >= LEAST_WITH_ACTIVATIONS,
+            }
         yield row
 
 
@@ -140,7 +150,7 @@ def _compiled_rows(jobs: list[tuple[str, list[str]]]) -> Iterator[dict]:
     context, processes = multiprocessing.get_context("spawn"), []
     lock, pipes = context.Lock(), {}
     try:
-        for (name, modes), variant in itertools.product(jobs, VARIANTS):
+        for name, modes, variant in ((*job, each) for job in jobs for each in VARIANTS[job[0]]):
             pipes[name, modes[0], variant], theirs = context.Pipe()
             arguments = name, modes, variant, theirs, lock
             processes.append(context.Process(target=_serve, args=arguments))
@@ -149,7 +159,7 @@ def _compiled_rows(jobs: list[tuple[str, list[str]]]) -> Iterator[dict]:
         for pipe in pipes.values():
             pipe.recv()
         for name, modes in jobs:
-            generators = [partial(_ask, pipes[name, modes[0], each]) for each in VARIANTS]
+            generators = [partial(_ask, pipes[name, modes[0], each]) for each in VARIANTS[name]]
             for mode in modes:
                 yield from _rows_of(name, mode, generators)
     finally:
@@ -160,12 +170,13 @@ def _compiled_rows(jobs: list[tuple[str, list[str]]]) -> Iterator[dict]:
 
 def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
     chosen = {name: [m for m in COMPILED if wanted(f"generate {name} {m}")] for name in MODELS}
-    jobs = [(name, modes) for name, modes in chosen.items() if modes]
-    if len(jobs) == 1:  # There is then room for each mode to have its own copies.
-        jobs = [(name, [mode]) for name, modes in jobs for mode in modes]
-    yield from _compiled_rows(jobs)
+    for together in (("llama-8b", "moe"), ("w8a8",)):  # As many as fit.
+        jobs = [(name, chosen[name]) for name in together if chosen[name]]
+        if len(jobs) == 1:  # There is then room for each mode to have its own copies.
+            jobs = [(name, [mode]) for name, modes in jobs for mode in modes]
+        yield from _compiled_rows(jobs)
     for name in MODELS:
         if wanted(f"generate {name} eager"):
-            yield from _rows_of(name, "eager", [Generator(name, each) for each in VARIANTS])
+            yield from _rows_of(name, "eager", [Generator(name, each) for each in VARIANTS[name]])
             gc.collect()
             torch.cuda.empty_cache()

@@ -18,6 +18,7 @@ import lowprec as lp
 import lowprec.torch as lpt
 
 FORMAT = "fp8-1x128"
+_FROZEN = lpt.QuantizedLinear, torch.nn.Linear
 _FIRST_CALL = f"""
 import time, cupy, lowprec, numpy
 x = cupy.asarray(numpy.ones((16, 7168), "bfloat16"))
@@ -114,7 +115,7 @@ def _calls(x: Any) -> Iterator[tuple[str, Callable[[], float], Any]]:
     many = functools.partial(timed, lp.quantize_many, xs, repeats=100)
     yield "quantize_many with out=", many("mxfp8", out=qs), 30.0
     yield "quantize_many", many("mxfp8"), 100.0
-    yield "quantize_many delayed both with out=", many(scalings, both=True, out=pairs), None
+    yield "quantize_many delayed both with out=", many(scalings, both=True, out=pairs), 30.0
 
 
 def _with_history(x: Any) -> lp.DelayedScaling:
@@ -154,6 +155,9 @@ def rows(wanted: Callable[[str], Any], with_peers: bool) -> Iterator[dict]:
         if wanted(job):
             steps = (_training_step(kind, bias) for kind in (lpt.Linear, torch.nn.Linear))
             yield _against(job, *steps, 2.0)
+    if wanted(job := "QuantizedLinear and its gradient"):
+        frozen = (lambda *a, own=own, **k: own(*a, **k).requires_grad_(False) for own in _FROZEN)
+        yield _against(job, *(_training_step(kind, False) for kind in frozen), 1.0)
     if wanted(job := "Linear on a new row count"):
         yield _against(job, *map(_new_token_counts, (lpt.Linear, torch.nn.Linear)), None)
     weights = _randn(512, 7168)
