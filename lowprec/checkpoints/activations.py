@@ -13,18 +13,24 @@ WITH_DYNAMIC = "int8-row, fp8, fp8-row, fp8-128x128, mxfp8, mxfp4 or nvfp4"
 @has_text
 @dataclass(frozen=True)
 class Activations:
-    """A format, and when it is used. Whichever that is, a saved model asks for it."""
+    """A format, and when it is used. Whichever that is, a saved model asks for it.
+
+    "calibrated" ones have a scale from a weight's `input_amax`, and are only for other loaders.
+    """
 
     format: str
-    when: Literal["always", "where faster", "never"] = "always"
+    when: Literal["always", "where faster", "never", "calibrated"] = "always"
 
     @classmethod
-    def stored(cls, format: Format | None, is_dynamic: bool = True) -> "Activations | None":
-        """As a checkpoint asks for them. Static scales are not read, and 4 bits cost accuracy."""
+    def stored(cls, format: Format | None) -> "Activations | None":
+        """As a checkpoint asks for dynamic ones. Fewer bits than 8 cost too much accuracy."""
         if format is None:
             return None
-        is_usual = is_dynamic and format._scheme.element.bits == 8
-        return cls(str(format), "where faster" if is_usual else "never")
+        return cls(str(format), "where faster" if format._scheme.element.bits == 8 else "never")
+
+    @property
+    def may_run(self) -> bool:
+        return self.when in ("always", "where faster")
 
     def __str__(self) -> str:
         return self.format if self.when == "always" else f"{self.format} ({self.when})"

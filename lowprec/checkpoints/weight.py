@@ -48,6 +48,7 @@ class Weight(NamedTuple):
     warning: str | None = None
     axis: int | None = None  # That of its blocks, where a writer must keep them as they are.
     activations: Activations | None = None  # What its layer is to make of its input.
+    input_amax: float | None = None  # For calibrated activations.
 
     @classmethod
     def plain(cls, stored: Stored) -> "Weight":

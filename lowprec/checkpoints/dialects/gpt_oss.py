@@ -7,7 +7,7 @@ import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.dialects.parts import EXPONENTS, take
-from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
+from lowprec.checkpoints.dialects.target import Contents, Setting, Target, TargetError
 from lowprec.checkpoints.families import Family
 from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight, assembled
@@ -42,7 +42,7 @@ def _experts(tensors: dict[str, Stored], name: str, dtype: str) -> Weight:
 class GptOss(Target):
     splits_experts = False
 
-    def _adapt(self, format: Format, activations: Format | str | None) -> None:
+    def _adapt(self, format: Format, activations: Setting) -> None:
         if not (isinstance(format, MXFP4) and format.element == "e2m1"):
             raise TargetError(
                 f"the gpt-oss target holds only mxfp4, not {format}",

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from lowprec.checkpoints.activations import Activations, dynamic_format
-from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS, fp8_weight, read_block
-from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
+from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS, calibrated, fp8_weight, read_block
+from lowprec.checkpoints.dialects.target import Contents, Setting, Target, TargetError
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field
 from lowprec.core.scheme import Block
@@ -24,14 +24,16 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
         if name in tensors:
             scale = f"{name}_scale" if f"{name}_scale" in tensors else f"{name}_scale_inv"
             weight = fp8_weight(tensors, name, scale, block, dtype)
-            inputs = dynamic_format(weight.format or FP8())
-            yield weight._replace(activations=Activations.stored(inputs, is_dynamic))
+            if is_dynamic and weight.format:
+                yield weight._replace(activations=Activations.stored(dynamic_format(weight.format)))
+            else:
+                yield calibrated(weight, tensors, FP8())
 
 
 class HfFp8(Target):
     format: FP8
 
-    def _adapt(self, format: Format, activations: Format | str | None) -> None:
+    def _adapt(self, format: Format, activations: Setting) -> None:
         if not (isinstance(format, FP8) and format.element == "e4m3" and format._scheme.is_square):
             raise TargetError(
                 f"hf-fp8 holds square blocks of e4m3, not {format}",
@@ -44,7 +46,7 @@ class HfFp8(Target):
             )
         self.is_dynamic = True
         if self.input_format != (own := dynamic_format(format)):
-            raise ValueError(f"hf-fp8 has {own} activations, not {self.input_format}")
+            raise ValueError(f"hf-fp8 has dynamic {own} activations, not {activations}")
 
     def fields(self, name: str, record: Record, batch_dims: int) -> dict[str, Field]:
         return {name: Field(record.shape, "float8_e4m3fn"), f"{name}_scale_inv": record.plan.scale}

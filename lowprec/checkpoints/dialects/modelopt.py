@@ -10,6 +10,7 @@ from lowprec.checkpoints.weight import Weight
 from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import entry
+from lowprec.formats import FP8, NVFP4
 
 _ALGORITHMS = (
     *("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
@@ -31,15 +32,15 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
             raise ValueError(f"{name} rescales a layer's input, which lowprec does not read")
         if leaf == "weight" and stored.dtype == "uint8":
             names = ("weight", "weight_scale_2")
-            yield parts.nvfp4_weight(tensors, module, names, dtype, divides=False)
+            weight = parts.nvfp4_weight(tensors, module, names, dtype, divides=False)
+            is_weight_only = algorithm.upper() == "W4A16_NVFP4"
+            yield weight if is_weight_only else parts.calibrated(weight, tensors, NVFP4())
         elif leaf == "weight" and stored.dtype in parts.FP8_ELEMENTS:
-            weight, is_static = (
-                _fp8_weight(tensors, name, dtype),
-                f"{module}.input_scale" in tensors,
-            )
-            is_asked = is_static or algorithm.upper() in _DYNAMIC
-            inputs = dynamic_format(weight.format) if is_asked and weight.format else None
-            yield weight._replace(activations=Activations.stored(inputs, not is_static))
+            weight = _fp8_weight(tensors, name, dtype)
+            if algorithm.upper() in _DYNAMIC and weight.format:
+                yield weight._replace(activations=Activations.stored(dynamic_format(weight.format)))
+            else:
+                yield parts.calibrated(weight, tensors, FP8())
 
 
 def _fp8_weight(tensors: dict[str, Stored], name: str, dtype: str) -> Weight:

@@ -1,10 +1,11 @@
 """lowprec's own files, as `lowprec.save` writes them. They hold any format."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from lowprec.checkpoints.activations import Activations
-from lowprec.checkpoints.dialects.target import Contents, Target
+from lowprec.checkpoints.dialects.target import Contents, Setting, Target
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field
 from lowprec.files import manifest
@@ -16,8 +17,14 @@ from lowprec.formats import Format
 def with_activations(settings: dict[str, Any], weights: list[Weight]) -> list[Weight]:
     """The shards describe the weights, and the config only the formats of their inputs."""
     named = entry(settings, "activations", dict, {})
-    formats = {name: Format.parse(entry(named, name, str)) for name in named}
-    return [w._replace(activations=Activations.stored(formats.get(w.name))) for w in weights]
+    return [_with(w, entry(named, w.name, dict)) if w.name in named else w for w in weights]
+
+
+def _with(weight: Weight, inputs: dict[str, Any]) -> Weight:
+    format, amax = Format.parse(entry(inputs, "format", str)), inputs.get("amax")
+    if not (isinstance(amax, float) and 0 < amax < math.inf):
+        return weight._replace(activations=Activations.stored(format))
+    return weight._replace(activations=Activations(str(format), "calibrated"), input_amax=amax)
 
 
 class Native(Target):
@@ -27,7 +34,7 @@ class Native(Target):
     holds_partial_blocks = True
     loaders = ("lowprec",)
 
-    def _adapt(self, format: Format, activations: Format | str | None) -> None:
+    def _adapt(self, format: Format, activations: Setting) -> None:
         if activations == "dynamic":
             raise ValueError(
                 "the lowprec target takes no --activations; give them to from_pretrained instead"
@@ -40,7 +47,7 @@ class Native(Target):
     @classmethod
     def settings(cls, contents: Contents) -> dict[str, Any]:
         inputs = {
-            weight.name: str(target.input_format)
+            weight.name: {"format": str(target.input_format), "amax": weight.input_amax}
             for target, weights in contents.quantized.items()
             for weight in weights
             if target.is_dynamic

@@ -1,10 +1,12 @@
 """Putting weights together from their stored arrays, in the ways that dialects share."""
 
+import math
 from collections.abc import Collection
 
 import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
+from lowprec.checkpoints.activations import Activations
 from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, ceil_div
@@ -48,6 +50,20 @@ def read_block(key: str, value: object) -> tuple[int, int]:
     if block is None or min(block) < 1 or max(block) > 1 << 32 or block[1] % 8:
         raise ValueError(f"{key!r} is {value}; it must be two sizes, the second a multiple of 8")
     return block
+
+
+def calibrated(weight: Weight, tensors: dict[str, Stored], format: Format) -> Weight:
+    """The weight, with activations in this format if it has one usable scale for them."""
+    largest = NVFP4_RANGE if format._scheme.has_global_scale else format._scheme.element.largest
+    for leaf in ("input_global_scale", "input_scale", "activation_scale"):
+        stored = tensors.get(f"{weight.module}.{leaf}")
+        if stored and stored.dtype in dtypes.FLOATS and math.prod(stored.shape) == 1:
+            if not 0 < (scale := float(stored.read().reshape(()))) < math.inf:
+                break
+            amax = largest / scale if "global" in leaf else largest * scale
+            inputs = Activations(str(format), "calibrated")
+            return weight._replace(activations=inputs, input_amax=amax)
+    return weight
 
 
 def fp8_weight(

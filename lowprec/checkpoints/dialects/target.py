@@ -8,7 +8,7 @@ import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints import experts, names
-from lowprec.checkpoints.activations import dynamic_format
+from lowprec.checkpoints.activations import Activations, dynamic_format
 from lowprec.checkpoints.dialects import patterns
 from lowprec.checkpoints.families import SERVED_AS, Family
 from lowprec.checkpoints.reasons import FUSED_EXPERTS, Reason
@@ -19,6 +19,7 @@ from lowprec.formats import Format
 
 # What a request calls each loader, and what a message does.
 LOADERS = {"transformers": "transformers", "vllm": "vLLM", "lowprec": "lowprec"}
+Setting = Activations | str | None  # Those of a packed model, or else `--activations`.
 
 
 class TargetError(ValueError):
@@ -93,7 +94,6 @@ class Target(ABC):
     """One format in one dialect. The constructor refuses what the dialect cannot hold.
 
     `format` may then differ from the one asked for; `notes` says why. `dtype` is the model's.
-    `activations` is a setting of `convert`, or the format that a packed model has for them.
     """
 
     needs_config = True  # Whether its weights are unreadable without config.json.
@@ -105,7 +105,7 @@ class Target(ABC):
     def __init__(
         self,
         format: Format,
-        activations: Format | str | None,
+        activations: Setting,
         dtype: str,
         for_experts: bool = False,
     ) -> None:
@@ -116,12 +116,12 @@ class Target(ABC):
             )
         self.format, self.dtype, self.for_experts = format, dtype, for_experts
         self.is_dynamic = activations not in (None, "none")
-        self.given_activations = activations if isinstance(activations, Format) else None
+        self.given = activations if isinstance(activations, Activations) else None
         self.notes: list[str] = []
         self._adapt(format, activations)
 
     @abstractmethod
-    def _adapt(self, format: Format, activations: Format | str | None) -> None:
+    def _adapt(self, format: Format, activations: Setting) -> None:
         """Refuse what was asked for, or change it to what the dialect holds."""
 
     @classmethod
@@ -140,13 +140,15 @@ class Target(ABC):
 
     @property
     def input_format(self) -> Format | None:
-        if not self.is_dynamic:
-            return None
-        return self.given_activations or dynamic_format(self.format, self.for_experts)
+        if self.given:
+            return Format.parse(self.given.format)
+        return dynamic_format(self.format, self.for_experts) if self.is_dynamic else None
 
     @property
     def needs_input_amax(self) -> bool:
-        return self.input_format is not None and self.calibrates_activations(self.input_format)
+        if self.given:
+            return self.given.when == "calibrated"
+        return self.is_dynamic and self.calibrates_activations(self.format)
 
     @classmethod
     def declines(cls, weight: Weight, is_stack: bool, family: Family) -> Reason | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lowprec.checkpoints import configs, experts, families, names, reasons
 from lowprec.checkpoints.dialects import DEFAULT_TARGET, TARGETS
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
-from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
+from lowprec.checkpoints.dialects.target import Contents, Setting, Target, TargetError
 from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.planning import loaders, selection, steps
 from lowprec.checkpoints.planning.loaders import Finding, transformers, vllm
@@ -93,7 +93,7 @@ class _Planner:
         asked = [request.format, *(format for _, format in request.overrides)]
         self.formats = [format for format in asked if isinstance(format, Format)]
         self.dtype = request.format if isinstance(request.format, str) else model.dtype
-        self.targets: dict[tuple[Format, bool, Format | None], Target] = {}
+        self.targets: dict[tuple[Format, bool, Setting], Target] = {}
         self.searches = request.search or request.calibrate is not None
         self.notes: list[str] = []
         self.target_name = self._choose_target()
@@ -209,8 +209,8 @@ class _Planner:
             model, self.target_name, became, planned, config, notes, warnings, findings
         )
 
-    def _target(self, format: Format, for_experts: bool, inputs: Format | None = None) -> Target:
-        """`inputs` is the format that a packed model has for its activations."""
+    def _target(self, format: Format, for_experts: bool, inputs: Setting = None) -> Target:
+        """`inputs` are a packed model's own activations."""
         assert self.dialect is not None
         if (format, for_experts, inputs) not in self.targets:
             activations = inputs or self._activations(format)
@@ -265,8 +265,7 @@ class _Planner:
         for weight in self.model.weights:
             format, stack = chosen.formats.get(weight.name), self.stacks.get(weight.name)
             if isinstance(format, Format):
-                own = weight.activations if self.keeps_codes else None
-                inputs = Format.parse(own.format) if own else None
+                inputs = weight.activations if self.keeps_codes else None
                 target = self._target(format, experts.module_of(weight) is not None, inputs)
                 planned += steps.quantized(weight, target, stack, self.searches)
             else:

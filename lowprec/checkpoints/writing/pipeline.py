@@ -28,7 +28,7 @@ class Pipeline:
     def run(self, stage: Stage, write: Write, advance: Callable[[int], object]) -> None:
         def store(step: Step, result: Any) -> None:
             observed = stage.observed.get(step.weight.name)
-            input_amax = observed.input_amax if observed else None
+            input_amax = observed.input_amax if observed else step.weight.input_amax
             arrays = step.target.pack(result, input_amax) if step.target else [result]
             for name, array in zip(step.fields, arrays, strict=True):
                 write(name, array)

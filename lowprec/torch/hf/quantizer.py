@@ -62,7 +62,12 @@ class Quantizer(_quantizers.HfQuantizer):
         self._stored_sizes = {
             places.of(w.name): w.nbytes / w.size for w in settings.stored if w.format and w.size
         }
-        self._with_activations = {places.of(w.name): w for w in settings.stored if w.activations}
+        asking = sorted(
+            (w for w in settings.stored if w.activations), key=lambda w: w.input_amax or 0
+        )
+        self._asking = {
+            places.of(w.name): w for w in asking
+        }  # The largest amax serves all experts.
         self._sizes = self._stored_sizes | {
             path: step.record.format.bits_per_value / 8 for path, step in choice.steps.items()
         }
@@ -149,12 +154,16 @@ class Quantizer(_quantizers.HfQuantizer):
         """Those asked for, or else those of the weights that are still in their stored formats."""
         if (asked := self.quantization_config.activations) is not None:
             return activations_for(model, self._choice, asked)
-        return {
-            place: stored.activations
+        kept = {
+            place: stored
             for path, place in weights_of(model).items()
-            if place.is_packed and (stored := self._with_activations.get(path))
+            if place.is_packed and (stored := self._asking.get(path))
             if place.weight.parts[0].format == stored.format
         }
+        for (module, name), stored in kept.items():
+            if stored.input_amax:
+                module._input_amaxes = module._input_amaxes | {name: stored.input_amax}
+        return {place: stored.activations for place, stored in kept.items()}
 
     def is_serializable(self, *_: object, **__: object) -> bool:
         return True

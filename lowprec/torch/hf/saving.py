@@ -36,7 +36,8 @@ from lowprec.torch.serving.modules import Packed
 from lowprec.torch.serving.weights import PackedWeight
 
 State = dict[str, Tensor]
-Inputs = dict[str, Activations | None]  # By the name of each packed weight.
+# By the name of each packed weight, its layer's activations and any amax that they need.
+Inputs = dict[str, tuple[Activations | None, float | None]]
 
 
 def save_pretrained(
@@ -139,7 +140,10 @@ def _write_configs(model: nn.Module, dtype: str, folder: Path) -> dict[str, Any]
 
 def _activations_in(model: nn.Module) -> Inputs:
     return {
-        path.lstrip(".").replace(f"{COMPILED_CHILD}.", ""): module._pack(name).activations
+        path.lstrip(".").replace(f"{COMPILED_CHILD}.", ""): (
+            module._pack(name).activations,
+            module._input_amaxes.get(name),
+        )
         for path, (module, name) in weights_of(model, remove_duplicate=False).items()
         if name not in module._parameters
     }
@@ -158,7 +162,7 @@ def _as_published(model: nn.Module, state: State, inputs: Inputs) -> tuple[State
     is_kept = _packed_values(published) == _packed_values(state)
     if not (is_kept and all(map(_can_write, published, published.values()))):
         return state, inputs
-    if not any(inputs.values()):
+    if not any(activations for activations, _ in inputs.values()):
         return published, {}
     from lowprec.torch.hf.building import Places
 
@@ -206,7 +210,8 @@ def _weights(state: State, inputs: Inputs, config: dict[str, Any]) -> list[Weigh
             own = [*map(_weight, stack.split_names(), matrices)]
         else:
             own = [_weight(name, tensor)]
-        weights += (weight._replace(activations=inputs.get(name)) for weight in own)
+        activations, amax = inputs.get(name, (None, None))
+        weights += (weight._replace(activations=activations, input_amax=amax) for weight in own)
     return weights
 
 

@@ -23,7 +23,7 @@ def format_on(
     device: int, activations: Activations | None, weights: Sequence[Format], is_grouped: bool
 ) -> Format | None:
     """That of the input of weights in these formats, if this device quantizes it."""
-    if activations is None or activations.when == "never":
+    if activations is None or not activations.may_run:
         return None
     format = Format.parse(activations.format)
     are_quick = (has_quick_product(FRAMEWORK, device, format, each, is_grouped) for each in weights)

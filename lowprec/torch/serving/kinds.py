@@ -96,7 +96,7 @@ def give_activations(model: nn.Module, wanted: Mapping[Place, Activations | None
     """Set those of some packed weights. It returns a warning if any layer will not use them."""
     for place, activations in wanted.items():
         set_activations(*place, activations)
-    used = {place.module: own.when for place, own in wanted.items() if own and own.when != "never"}
+    used = {place.module: own.when for place, own in wanted.items() if own and own.may_run}
     for parent in model.modules():
         inputs = [
             m.in_features for m in parent.children() if m in used and hasattr(m, "in_features")

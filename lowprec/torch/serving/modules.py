@@ -123,6 +123,7 @@ class Packed(nn.Module):
     """Mixed into the class of a module that has packed weights."""
 
     _packs: dict[str, str]  # The text of each.
+    _input_amaxes: dict[str, float] = {}  # noqa: RUF012  (In a text, each would need its own graph.)
 
     def _pack(self, name: str) -> Pack:
         return from_text(self._packs[name])
@@ -298,6 +299,8 @@ def hold(module: nn.Module, name: str, weight: PackedWeight, is_transposed: bool
 
 def set_activations(module: Packed, name: str, activations: Activations | None) -> None:
     module._packs[name] = to_text(dataclasses.replace(module._pack(name), activations=activations))
+    if not activations or activations.when != "calibrated":
+        vars(module).get("_input_amaxes", {}).pop(name, None)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers", minversion="5.17")
 
 from architectures import TOKENS, load, write_small_model
+from safetensors import torch as safetensors
 from torch import nn
 from torch_experts import experts_in, routed_input, small_model, with_plain_experts
 from torch_helpers import assert_same, on_each_device, randn, relative_error
@@ -46,6 +47,10 @@ def asked(model):
 def logits(model):
     with torch.no_grad():
         return model(TOKENS.to(model.device), use_cache=False).logits.float()
+
+
+def tensors_in(folder):
+    return safetensors.load((folder / "model.safetensors").read_bytes())
 
 
 def settings_in(folder):
@@ -305,12 +310,36 @@ def test_a_cpu_quantizes_int8_activations_for_4_bit_weights(folders, tmp_path):
     assert is_same == (cpu.why_not_compiled() is None)
 
 
-def test_static_activations_run_dense_and_save_as_dynamic_ones(folders, tmp_path):
-    checkpoints.convert(folders["llama"], tmp_path / "a", "int8-row", activations="dynamic")
-    dynamic, path = settings_in(tmp_path / "a"), tmp_path / "a" / "config.json"
-    static = path.read_text().replace('"dynamic": true', '"dynamic": false')
-    path.write_text(static.replace('"token"', '"tensor"'))
-    model = lpt.from_pretrained(tmp_path / "a")
-    assert asked(model) == {"int8-row (never)"}
-    lpt.save_pretrained(model, tmp_path / "b")
-    assert settings_in(tmp_path / "b") == dynamic
+@pytest.mark.parametrize(
+    ("name", "format", "leaf", "inputs", "loaded"),
+    [
+        ("llama", "fp8", "input_scale", {"num_bits": 8, "type": "float"}, "fp8"),
+        ("llama", "int8-row", "input_scale", {"num_bits": 8, "type": "int"}, "int8-tensor"),
+        ("moe", "nvfp4", "input_global_scale", None, "nvfp4"),
+    ],
+)
+def test_calibrated_activations_are_not_used_but_are_saved(
+    folders, tmp_path, name, format, leaf, inputs, loaded
+):
+    source, saved, own = (tmp_path / each for each in "abc")
+    activations = "dynamic" if inputs else None
+    checkpoints.convert(folders[name], source, format, activations=activations, loader="vllm")
+    config, tensors = json.loads((source / "config.json").read_text()), tensors_in(source)
+    for group in config["quantization_config"]["config_groups"].values():
+        static = inputs and inputs | {"symmetric": True, "strategy": "tensor", "dynamic": False}
+        group["input_activations"] = static or group["weights"] | {"dynamic": "local"}
+    for key in [key for key in tensors if key.endswith("weight_scale")]:
+        tensors[key.replace("weight_scale", leaf)] = torch.tensor(
+            [len(key.replace("gate", "up")) / 7]
+        )
+    (source / "config.json").write_text(json.dumps(config))
+    safetensors.save_file(tensors, source / "model.safetensors")
+    with pytest.warns(UserWarning, match="calibration tensors"):
+        model, plain = (lpt.from_pretrained(source, activations=each) for each in (None, "none"))
+    assert asked(model) == {f"{loaded} (calibrated)"}
+    assert_same(logits(model), logits(plain))
+    lpt.save_pretrained(model, own, target="lowprec")
+    lpt.save_pretrained(lpt.from_pretrained(own), saved, loader="vllm")
+    assert settings_in(saved) == settings_in(source)
+    wanted = {key: value.item() for key, value in tensors.items() if key.endswith(leaf)}
+    assert {k: v.item() for k, v in tensors_in(saved).items() if k.endswith(leaf)} == wanted

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
-from lowprec.checkpoints import experts
-from lowprec.checkpoints.activations import Activations, dynamic_format
+from lowprec.checkpoints.activations import Activations
 from lowprec.checkpoints.dialects import parts
 from lowprec.checkpoints.dialects.compressed_tensors import int32
 from lowprec.checkpoints.dialects.parts import take, take_matrix
@@ -20,7 +19,7 @@ from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, entry
 from lowprec.files.manifest import Record
-from lowprec.formats import FP8, MXFP4, MXFP8, Format, Int4, Int8
+from lowprec.formats import FP8, MXFP4, MXFP8, NVFP4, Format, Int4, Int8
 
 _FORMATS = [
     f"{kind}-quantized"
@@ -45,7 +44,7 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
                     raise ValueError(f"format is {format!r}; lowprec reads {', '.join(_FORMATS)}")
                 weight = _weight(tensors, module, group["weights"], dtype)
                 inputs = entry(group, "input_activations", dict, None)
-                yield weight._replace(activations=(inputs and _activations(inputs, weight)) or None)
+                yield _with_activations(weight, inputs, tensors) if inputs else weight
                 _drop_zero_zero_point(tensors, f"{module}.weight_zero_point")
 
 
@@ -103,21 +102,24 @@ def _weight(
     raise ValueError(f"lowprec does not read {bits}-bit weights of type {kind!r}, block {block}")
 
 
-def _activations(arguments: dict[str, Any], weight: Weight) -> Activations | None:
-    """Static scales are left out, so such a layer asks for dynamic ones that suit its weight."""
-    if arguments.get("dynamic") is True:
-        return Activations.stored(input_format(arguments))
-    if arguments.get("num_bits") != 8 or not weight.format:
-        return None
-    own = dynamic_format(weight.format, bool(experts.module_of(weight)))
-    return Activations.stored(own, is_dynamic=False)
+def _with_activations(weight: Weight, arguments: dict[str, Any], tensors: Any) -> Weight:
+    """No format has a static zero point, so a scale for each token stands in for that."""
+    is_dynamic = arguments.get("dynamic") is True
+    if arguments.get("symmetric") is False and arguments.get("strategy") == "tensor":
+        arguments, is_dynamic = arguments | {"strategy": "token"}, True
+    format = input_format(arguments)
+    if format is None or is_dynamic:
+        return weight._replace(activations=Activations.stored(format))
+    return parts.calibrated(weight, tensors, format)
 
 
 def input_format(arguments: dict[str, Any]) -> Format | None:
-    """That of dynamic `input_activations`, or None where lowprec has none like it."""
+    """That of `input_activations`, or None where lowprec has none like it."""
     kind = arguments.get("type", "int"), arguments.get("num_bits")
     strategy, size = arguments.get("strategy"), arguments.get("group_size")
     block: Any = (1, size) if strategy == "group" else "row" if strategy == "token" else strategy
+    if (kind, strategy, size) == (("float", 4), "tensor_group", 16):
+        return NVFP4()
     if kind[0] == "float" and block == (1, 32) and "uint8" in str(arguments.get("scale_dtype")):
         return MXFP8() if kind[1] == 8 else MXFP4() if kind[1] == 4 else None
     symmetric = arguments.get("symmetric", True)

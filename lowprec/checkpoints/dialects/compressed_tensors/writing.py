@@ -11,7 +11,7 @@ from lowprec.checkpoints.activations import WITH_DYNAMIC
 from lowprec.checkpoints.dialects.compressed_tensors import config, int32
 from lowprec.checkpoints.dialects.compressed_tensors.reading import input_format
 from lowprec.checkpoints.dialects.parts import NVFP4_RANGE
-from lowprec.checkpoints.dialects.target import Contents, Target, TargetError
+from lowprec.checkpoints.dialects.target import Contents, Setting, Target, TargetError
 from lowprec.core.dtypes import FLOAT32_MAX
 from lowprec.core.layout import Field
 from lowprec.files.manifest import Record
@@ -21,7 +21,7 @@ PACKED_INTEGERS = "pack-quantized"
 
 
 class CompressedTensors(Target):
-    def _adapt(self, format: Format, activations: Format | str | None) -> None:
+    def _adapt(self, format: Format, activations: Setting) -> None:
         if self.for_experts and activations is None and isinstance(format, FP8):
             self.is_dynamic = True
             self.notes.append(
@@ -29,8 +29,8 @@ class CompressedTensors(Target):
             )
         if activations == "dynamic" and not self.takes_activations(format):
             raise ValueError(f"--activations dynamic goes with {WITH_DYNAMIC}, not {format}")
-        if (given := self.given_activations) and input_format(_input_arguments(given)) != given:
-            raise ValueError(f"compressed-tensors cannot ask for {given} activations as they are")
+        if self.given and not self._can_ask_for(Format.parse(self.given.format)):
+            raise ValueError(f"compressed-tensors cannot ask for {self.given} activations")
         self.storage = _storage_of(format, self.is_dynamic)
         if isinstance(format, Int):
             self._adapt_integers(format)
@@ -54,6 +54,10 @@ class CompressedTensors(Target):
     def is_packed(self) -> bool:
         """Whether `weight_packed` takes the place of `weight`."""
         return "pack" in self.storage
+
+    def _can_ask_for(self, inputs: Format) -> bool:
+        is_described = input_format(_input_arguments(inputs, False)) == inputs
+        return is_described and (self.needs_input_amax or not self.calibrates_activations(inputs))
 
     def _adapt_integers(self, format: Int) -> None:
         """Loaders cast scales to the model's dtype, and hold a zero point in place of an offset."""
@@ -88,19 +92,25 @@ class CompressedTensors(Target):
             fields["_global_scale"] = Field((1,), "float32")
         named = {name + suffix: field for suffix, field in fields.items()}
         if self.needs_input_amax:
-            named[f"{name.removesuffix('.weight')}.input_global_scale"] = Field((1,), "float32")
+            leaf = "input_global_scale" if self.input_format == NVFP4() else "input_scale"
+            named[f"{name.removesuffix('.weight')}.{leaf}"] = Field((1,), "float32")
         return named
 
     def pack(self, q: QuantizedArray, input_amax: float | None) -> list[np.ndarray]:
+        if not (self.needs_input_amax and self.input_format and input_amax):
+            return self._pack_weight(q)
+        scale = input_amax / self.input_format._scheme.element.largest
+        if self.input_format == NVFP4():
+            scale = min(NVFP4_RANGE / input_amax, FLOAT32_MAX)
+        return [*self._pack_weight(q), np.array(scale, np.float32)]
+
+    def _pack_weight(self, q: QuantizedArray) -> list[np.ndarray]:
         if q.global_scale is not None:
             with np.errstate(over="ignore", divide="ignore"):
                 divisor = np.minimum(np.float32(1) / q.global_scale, np.float32(FLOAT32_MAX))
-            arrays = [q.data, q.scale, np.asarray(divisor)]
-            if self.needs_input_amax and input_amax is not None:
-                arrays.append(np.array(min(NVFP4_RANGE / input_amax, FLOAT32_MAX), np.float32))
-            return arrays
+            return [q.data, q.scale, np.asarray(divisor)]
         if self.storage != PACKED_INTEGERS:
-            return super().pack(q, input_amax)
+            return list(q._arrays)
         bits = q.format._scheme.element.bits
         arrays = [int32.pack(q.data, q.shape[-1], bits), q.scale, np.array(q.shape, np.int64)]
         if q.offset is not None:
@@ -118,7 +128,7 @@ class CompressedTensors(Target):
         # Without a format of its own, transformers guesses the group's.
         group = {"format": self.storage, "weights": _arguments(self.format)}
         if inputs := self.input_format:
-            group["input_activations"] = _input_arguments(inputs)
+            group["input_activations"] = _input_arguments(inputs, self.needs_input_amax)
         return group
 
 
@@ -139,14 +149,12 @@ def _arguments(format: Format) -> dict[str, Any]:
     return arguments | ({"scale_dtype": "torch.uint8"} if scheme.rule == "mx" else {})
 
 
-def _input_arguments(format: Format) -> dict[str, Any]:
+def _input_arguments(format: Format, is_calibrated: bool) -> dict[str, Any]:
     """Under a global scale, only the blocks' scales are found as the model runs."""
     arguments = _arguments(format)
+    dynamic = "local" if format._scheme.has_global_scale else not is_calibrated
     strategy = arguments["strategy"].replace("channel", "token")
-    return arguments | {
-        "strategy": strategy,
-        "dynamic": "local" if format._scheme.has_global_scale else True,
-    }
+    return arguments | {"strategy": strategy, "dynamic": dynamic}
 
 
 def _storage_of(format: Format, is_dynamic: bool) -> str:
