@@ -10,6 +10,7 @@ import argparse
 import sysconfig
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -45,6 +46,11 @@ def measured_texts() -> dict[str, str]:
     return {"manual": MANUAL, "licence": " ".join(licence.split()), "prose": BUILT_IN}
 
 
+def figures(wanted: torch.Tensor, got: torch.Tensor, windows: Sequence[torch.Tensor]) -> str:
+    divergence = (wanted.exp() * (wanted - got)).sum(-1).mean()
+    return f"{divergence:12.4f}{perplexity(got, windows):12.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default=MODEL)
@@ -57,14 +63,13 @@ def main() -> None:
     wanted = {name: log_probabilities(original, windows) for name, windows in texts.items()}
     del original
 
-    def figures(name: str, got: torch.Tensor) -> str:
-        divergence = (wanted[name].exp() * (wanted[name] - got)).sum(-1).mean()
-        return f"{divergence:12.4f}{perplexity(got, texts[name]):12.2f}"
+    def cell(name: str, got: torch.Tensor) -> str:
+        return figures(wanted[name], got, texts[name])
 
     print(f"{model}, {versions()}")
     print(", ".join(f"{name}: {sum(w.numel() for w in texts[name])} tokens" for name in texts))
     print(f"{'':26}{'seconds':>8}", *(f"{name + ' KL':>12}{'perplexity':>12}" for name in texts))
-    print(f"{'original':34}", *(figures(name, wanted[name]) for name in texts), flush=True)
+    print(f"{'original':34}", *(cell(name, wanted[name]) for name in texts), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         text_file = Path(scratch, "calibration.txt")
         text_file.write_text(calibration_text(model), encoding="utf-8")
@@ -75,7 +80,7 @@ def main() -> None:
                 with converted(model, "--format", format, *options[rounding]) as out:
                     seconds = time.perf_counter() - started
                     loaded = in_float32(out)
-                    row = [figures(name, log_probabilities(loaded, texts[name])) for name in texts]
+                    row = [cell(name, log_probabilities(loaded, texts[name])) for name in texts]
                 print(f"{format:15}{rounding:11}{seconds:8.0f}", *row, flush=True)
 
 

@@ -124,11 +124,12 @@ def choose_linear(model: nn.Module, skip: Iterable[str]) -> Choice:
 
 
 def _matching(model: nn.Module, pattern: str) -> list[nn.Module]:
-    """The linear layers whose whole name is the pattern, or else what `convert` would skip."""
+    """The layers whose whole name is the pattern, or else what `convert` would skip."""
     return [
         module
         for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, nn.Linear) and fnmatch.fnmatchcase(path, pattern)
+        if isinstance(module, nn.Linear) or experts_class(module)
+        if fnmatch.fnmatchcase(path, pattern)
     ] or [
         place.module
         for path, place in weights_of(model, remove_duplicate=False).items()

@@ -148,7 +148,8 @@ def test_swapping_skipping_and_undoing(recwarn):
     model = small_model("Mixtral")
     experts, names = experts_in(model)[0], list(model.state_dict())
     kind = type(experts)
-    assert type(experts_in(lpt.swap_linear(model, skip="experts"))[0]) is kind
+    for pattern in ("experts", "model.layers.0.*", "layers.0"):
+        assert type(experts_in(lpt.swap_linear(model, skip=pattern))[0]) is kind
     lpt.swap_linear(model, recipe="mxfp8")
     assert "recipe=mxfp8" in repr(experts) and list(model.state_dict()) == names
     assert not recwarn.list
