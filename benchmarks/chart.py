@@ -13,10 +13,11 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 UNITS = {"ms": "{:.1f} ms", "us": "{:.1f} µs", "tokens/s": "{:.0f}/s", "share": "{:.2f} of a copy"}
+UNITS["cupy us"] = UNITS["us"]
 RATES = ("tokens/s", "share")  # More of these is better.
 TIE = 0.02
 # Other parts time some of the same jobs again, under the same names.
-PARTS = ("training", "generating", "products", "large", "fused", "host")
+PARTS = ("training", "generating", "products", "two_operands", "large", "fused", "host", "models")
 
 
 class Match(NamedTuple):
@@ -29,6 +30,10 @@ class Match(NamedTuple):
 
 def _training(label: str, run: str, ours: str, peer: str) -> Match:
     return Match(f"Train {label}", f"train {run} {ours}", "ms", peer, f"train {run} {peer}")
+
+
+def _model(label: str, run: str, ours: str, peer: str = "bfloat16") -> Match:
+    return Match(label, f"{run} {ours}", "ms", peer.split()[0], f"{run} {peer}")
 
 
 def _generating(label: str, mode: str) -> Match:
@@ -44,11 +49,17 @@ def _kernel(label: str, job: str, peer: str, theirs: str | float) -> Match:
     return Match(label, job, "share", peer, theirs)
 
 
+_BLOCKWISE = "fp8-1x128 by fp8-128x128 8192x8192x8192"
 MATCHES = [
     _training("a large Llama, per-tensor FP8", "large compiled", "fp8", "torchao"),
     _training("a large Llama, FP8 1×128", "large compiled", "fp8-1x128", "torchao"),
     _training("a small Llama, CUDA graphs", "small graphs", "fp8-1x128", "bfloat16"),
     _training("a small Llama, no graphs", "small compiled", "fp8-1x128", "bfloat16"),
+    _model("Train Qwen3-MoE, eager", "train qwen3-moe 16384 eager", "fp8-blockwise"),
+    _model("Train Mixtral, compiled", "train mixtral 16384 compiled", "fp8-blockwise"),
+    _model("LoRA on NF4, 512 tokens", "lora llama 512 eager", "nf4"),
+    _model("Read a prompt in FP8", "read llama 8192 compiled", "fp8-row", "torchao fp8"),
+    _model("Read a prompt in int8", "read llama 8192 compiled", "int8-row", "torchao int8"),
     _generating("compiled loop", "compiled loop"),
     _generating("compiled generate", "compiled generate"),
     _generating("eager", "eager"),
@@ -56,6 +67,7 @@ MATCHES = [
     _product("NVFP4, 16 tokens", "nvfp4 8192x8192 M=16", "Best of four†", 20.9),
     _product("int4, 64 tokens", "int4-bf16 8192x8192 M=64", "Best of four†", 25.6),
     _product("int4, 256 tokens", "int4-bf16 8192x8192 M=256", "cuBLAS bfloat16", "cuBLAS us"),
+    Match("Multiply blockwise FP8, 8192³", _BLOCKWISE, "cupy us", "DeepGEMM†", 754),
     _kernel("Quantize int4", "quantize int4-g128", "DeepSpeed†", 1.01),
     _kernel(
         "Quantize FP8 1×128",
@@ -113,7 +125,7 @@ def outcome_of(match: Match, rows: dict[str, dict]) -> Outcome:
 
 
 def draw(outcomes: list[Outcome], gpu: str, picture: Path) -> None:
-    figure = Figure(figsize=(8, 6), dpi=130, layout="constrained")
+    figure = Figure(figsize=(8, 7.2), dpi=130, layout="constrained")
     axes = figure.subplots()
     for each in outcomes:
         label, ratio = each.match.label, each.speed_up

@@ -103,10 +103,19 @@ class Places:
 
     def of(self, name: str) -> str:
         """The path of the first parameter that the tensor of this name goes to."""
+        return self.all_of(name)[0]
+
+    def all_of(self, name: str) -> list[str]:
+        """There are several where transformers splits it."""
         renamings = [t for t in self.transforms if isinstance(t, _loading.WeightRenaming)]
         converters = [t for t in self.transforms if isinstance(t, _loading.WeightConverter)]
-        place, _ = _loading.rename_source_key(name, renamings, converters, self._prefix, self.state)
-        return name if place not in self.state and name in self.state else place
+        place, source = _loading.rename_source_key(
+            name, renamings, converters, self._prefix, self.state
+        )
+        if place not in self.state and name in self.state:
+            return [name]
+        targets = next((t.target_patterns for t in converters if source in t.source_patterns), [""])
+        return [place.replace(targets[0], target) for target in targets]
 
 
 def tokenizer_in(folder: Path) -> Any:

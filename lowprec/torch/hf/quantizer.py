@@ -65,9 +65,8 @@ class Quantizer(_quantizers.HfQuantizer):
         asking = sorted(
             (w for w in settings.stored if w.activations), key=lambda w: w.input_amax or 0
         )
-        self._asking = {
-            places.of(w.name): w for w in asking
-        }  # The largest amax serves all experts.
+        # In that order, the largest amax serves all of a layer's experts.
+        self._asking = {path: w for w in asking for path in places.all_of(w.name)}
         self._sizes = self._stored_sizes | {
             path: step.record.format.bits_per_value / 8 for path, step in choice.steps.items()
         }

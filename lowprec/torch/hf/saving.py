@@ -167,10 +167,12 @@ def _as_published(model: nn.Module, state: State, inputs: Inputs) -> tuple[State
     from lowprec.torch.hf.building import Places
 
     names = [name for name, tensor in published.items() if isinstance(tensor, PackedWeight)]
-    paths = dict(zip(names, map(Places(model).of, names), strict=True))
-    if not inputs.keys() >= {*paths.values()}:
+    found = [{*map(inputs.get, paths)} for paths in map(Places(model).all_of, names)]
+    if any(len(own) > 1 or None in own for own in found):
         return state, inputs
-    return published, {name: inputs[path] for name, path in paths.items()}
+    return published, {
+        name: own.pop() or (None, None) for name, own in zip(names, found, strict=True)
+    }
 
 
 def _can_write(name: str, tensor: Tensor) -> bool:

@@ -74,21 +74,22 @@ class _Scope(threading.local):
     """
 
     is_open = False
-    last: tuple[Tensor, tuple[object, ...], Sequence[Tensor]] | None = None
+    # An input, what shows that it is the same, its cast, and the layer that made that.
+    last: tuple[Tensor, tuple[object, ...], Sequence[Tensor], nn.Module] | None = None
 
 
 _scope = _Scope()
 
 
-def shared_cast(format: str, x: Tensor) -> Sequence[Tensor]:
-    """That of the layer before, if it was the same. In a graph, `fusing` finds those."""
+def shared_cast(format: str, x: Tensor, layer: nn.Module) -> Sequence[Tensor]:
+    """That of another layer, if it was the same. In a graph, `fusing` finds those."""
     if is_dynamo_compiling() or FRAMEWORK.current().is_traced:
         return cast_input(format, "", [x])
-    if not _scope.is_open:
+    if not _scope.is_open or (version := internals.version_of(x)) is None:
         return _plain_cast(format, x)
-    stamp = format, internals.version_of(x), x.is_cuda and FRAMEWORK.stream(x.get_device())
-    if not (last := _scope.last) or last[0] is not x or last[1] != stamp:
-        last = _scope.last = x, stamp, _plain_cast(format, x)
+    stamp = format, version, x.is_cuda and FRAMEWORK.stream(x.get_device())
+    if not (last := _scope.last) or last[0] is not x or last[1] != stamp or last[3] is layer:
+        last = _scope.last = x, stamp, _plain_cast(format, x), layer
     return last[2]
 
 

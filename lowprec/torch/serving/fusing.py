@@ -61,7 +61,7 @@ def _norm(x: Node) -> tuple[str, float, list[Node]] | None:
     if not (bound := _match(x, _NORM, {}, x)):
         return None
     values, weight, eps = x.meta["val"], bound["weight"], bound["eps"]
-    is_by_rows = list(bound["axes"]) in ([-1], [values.ndim - 1])
+    is_by_rows = list(bound["axes"] or ()) in ([-1], [values.ndim - 1])
     has_weight = isinstance(weight, Node) and weight.meta["val"].is_floating_point()
     has_weight = has_weight and internals.is_known_equal(
         weight.meta["val"].shape, values.shape[-1:]

@@ -92,7 +92,7 @@ def multiply(
         left = cast_input(format, step, [x, other])
     else:
         x = values_of(step, [x, other]) if step else x
-        left, source = (shared_cast(format, x), x) if format else ([x], None)
+        left, source = (shared_cast(format, x, module), x) if format else ([x], None)
     for buffers, length, text in parts:
         arrays = [*left, *[held[each] for each in buffers]]
         lengths = [length] if not format else [x.shape[-1], length]

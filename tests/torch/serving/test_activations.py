@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from unittest import mock
 
 import pytest
 
@@ -124,35 +125,41 @@ def test_experts_quantize_both_their_inputs(name, format, device, monkeypatch):
         assert max(map(relative_error, *gradients)) < tolerance
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_projections_share_one_cast(llama, mode, monkeypatch):
+def test_projections_share_one_cast(llama, monkeypatch):
     lpt.quantize_model(llama, "fp8-row", activations="dynamic")
     casts, cast = [], activations._plain_cast
     monkeypatch.setattr(activations, "_plain_cast", lambda *a: casts.append(a) or cast(*a))
-    with mode():
-        shared = llama(TOKENS).logits
-        assert len(casts) == 2 * 4
-        monkeypatch.setattr(
-            activations,
-            "_scope",
-            type("Shut", (), {"is_open": property(lambda _: False, lambda *_: None)})(),
-        )
-        assert_same(llama(TOKENS).logits, shared)
-        assert len(casts) == 2 * (4 + 7)
+    shared = logits(llama)
+    assert len(casts) == 2 * 4
+    with torch.inference_mode():  # Where no version would show a write.
+        assert_same(logits(llama), shared)
+    assert len(casts) == 2 * (4 + 7)
 
 
-def test_a_changed_input_is_cast_again(llama):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_changed_input_is_cast_again(llama, mode):
     mlp = lpt.quantize_model(llama, "fp8-row", activations="dynamic").model.layers[0].mlp
-    x = randn(5, 128, dtype=torch.bfloat16)
-    wanted = mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x * 2))
-    mlp.up_proj.register_forward_pre_hook(lambda _, arguments: arguments[0].mul_(2))
-    assert_same(mlp(x), wanted)
-    with pytest.raises(ValueError, match="a is"):
-        mlp(x[:, :64])
-    assert not activations._scope.is_open and activations._scope.last is None
-    first = mlp.gate_proj(x)
-    x.data.mul_(2)
-    assert_same(mlp.gate_proj(x), 2 * first)
+    with mode():
+        x = randn(5, 128, dtype=torch.bfloat16)
+        wanted = mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x * 2))
+        mlp.up_proj.register_forward_pre_hook(lambda _, arguments: arguments[0].mul_(2))
+        assert_same(mlp(x), wanted)
+        with pytest.raises(ValueError, match="a is"):
+            mlp(x[:, :64])
+        assert not activations._scope.is_open and activations._scope.last is None
+        interrupting = mock.patch.object(mlp, "forward", side_effect=KeyboardInterrupt)
+        with interrupting, pytest.raises(KeyboardInterrupt):
+            mlp(x)
+        first = mlp.gate_proj(x)
+        x.data.mul_(2)
+        assert_same(mlp.gate_proj(x), 2 * first)
+
+
+def test_a_weight_that_transformers_splits_keeps_its_activations(tmp_path):
+    dense = write_small_model(tmp_path / "dense", "NomicBertForMaskedLM")
+    model = lpt.from_pretrained(dense, "int8-row", activations="dynamic")
+    lpt.save_pretrained(model, tmp_path / "packed", target="lowprec")
+    assert asked(lpt.from_pretrained(tmp_path / "packed")) == {"int8-row (where faster)"}
 
 
 class Block(nn.Module):
