@@ -46,6 +46,7 @@ def dense(config: dict[str, Any], old_dtype: str, dtype: str) -> dict[str, Any]:
         part.pop(_WEIGHTS_FILE, None)
     for level in _levels(config):
         level.pop(QUANTIZATION, None)
+        level.pop("expert_dtype", None)  # DeepSeek-V4 says with it how its experts are stored.
     if config and dtype != old_dtype:
         for level in _levels(config):
             level |= {key: dtype for key in _DTYPE_KEYS if key in level}

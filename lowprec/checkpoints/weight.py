@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -49,12 +49,18 @@ class Weight(NamedTuple):
     axis: int | None = None  # That of its blocks, where a writer must keep them as they are.
     activations: Activations | None = None  # What its layer is to make of its input.
     input_amax: float | None = None  # For calibrated activations.
+    reordered: "Reordered | None" = None  # The codes behind values that no format holds in order.
 
     @classmethod
     def plain(cls, stored: Stored) -> "Weight":
         return cls(
             stored.name, stored.shape, stored.dtype, None, {"data": stored}, lambda data: data
         )
+
+    @property
+    def codes(self) -> "Weight":
+        """Itself, unless it is stored with its columns reordered."""
+        return self.reordered.weight if self.reordered else self
 
     @property
     def module(self) -> str:
@@ -77,5 +83,28 @@ class Weight(NamedTuple):
         """Whether NaN or infinity in it is an error. A mask may rightly hold −∞."""
         return self.is_float and "mask" not in self.name
 
+    def transposed(self) -> "Weight":
+        def assemble(**arrays: np.ndarray) -> Value:
+            value = self.assemble(**arrays).T
+            return np.ascontiguousarray(value) if isinstance(value, np.ndarray) else value
+
+        return self._replace(shape=self.shape[::-1], assemble=assemble, reordered=None)
+
     def read(self, empty: Allocator = np.empty) -> Value:
         return self.assemble(**{role: part.read(empty) for role, part in self.parts.items()})
+
+
+class Reordered(NamedTuple):
+    """A quantized weight whose nth column is column `order[n]` of the matrix."""
+
+    weight: Weight
+    order: np.ndarray
+
+    def as_values(self) -> Weight:
+        """Exactly, in float32."""
+
+        def assemble(**arrays: np.ndarray) -> np.ndarray:
+            codes: Any = self.weight.assemble(**arrays)
+            return codes.dequantize("float32").take(self.order.argsort(), -1)
+
+        return self.weight._replace(format=None, assemble=assemble, reordered=self)

@@ -4,6 +4,7 @@ import argparse
 
 from lowprec.checkpoints.devices import choose_device
 from lowprec.checkpoints.reading.model import open_model
+from lowprec.checkpoints.weight import Weight
 from lowprec.cli.terminal import MODEL_HELP, Report, say, show_table, size_text
 
 
@@ -22,7 +23,7 @@ def run(arguments: argparse.Namespace) -> Report:
         "tensors": [
             {
                 "name": weight.name,
-                "format": str(weight.format or weight.dtype),
+                "format": _storage(weight),
                 "shape": weight.shape,
                 "bytes": weight.nbytes,
             }
@@ -40,3 +41,8 @@ def show(report: Report) -> None:
     show_table([["tensor", "format", "shape", "size"], *rows], "<<<>")
     say()
     say(f"{len(rows)} tensors, {report['values']:,} values, {size_text(report['bytes'])}")
+
+
+def _storage(weight: Weight) -> str:
+    name = str(weight.codes.format or weight.dtype)
+    return f"{name}, reordered" if weight.reordered else name

@@ -40,6 +40,7 @@ TAGS = {
 _PACKED_BITS = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, "float4_e2m1fn": 4}
 _DTYPES = {tag: dtype for dtype, tag in TAGS.items()}
 _LENGTH_BYTES = 8
+IS_GGUF = "it is llama.cpp's GGUF, which lowprec does not read; use the model's safetensors"
 
 Allocator = Callable[[Shape, str], np.ndarray]
 
@@ -133,6 +134,8 @@ def _check_coverage(tensors: dict[str, Stored], start: int, size: int) -> None:
 
 def _header_length(prefix: bytes, size: int) -> int:
     length = int.from_bytes(prefix, "little")
+    if prefix.startswith(b"GGUF"):
+        raise ValueError(IS_GGUF)
     if length > HEADER_LIMIT:
         raise ValueError(
             f"its header claims {length:,} bytes and the limit is {HEADER_LIMIT:,}; "

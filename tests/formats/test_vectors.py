@@ -2,30 +2,24 @@
 
 import functools
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from backends import host
 from checks import FIELDS, assert_same_bits, assert_same_fields, fields_of
-from processes import ROOT
+from vectors import vector
 
 import lowprec as lp
 
-FOLDER = Path(os.environ.get("LOWPREC_VECTORS") or ROOT.parent / "shared" / "vectors")
 CASE_COUNT = 104
 
 
 @functools.cache
 def recorded():
-    if not (FOLDER / "peers.json").exists():
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"the recorded vectors are not in {FOLDER}; set LOWPREC_VECTORS to their folder")
-    cases = json.loads((FOLDER / "peers.json").read_text())
+    cases = json.loads(vector("peers.json").read_text())
     assert len(cases) == CASE_COUNT
-    return cases, safetensors.numpy.load_file(FOLDER / "peers.safetensors")
+    return cases, safetensors.numpy.load_file(vector("peers.safetensors"))
 
 
 def assert_near_deepspeed(got, wanted, label):

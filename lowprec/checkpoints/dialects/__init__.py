@@ -2,7 +2,14 @@
 
 from typing import Any
 
-from lowprec.checkpoints.dialects import compressed_tensors, gpt_oss, hf_fp8, modelopt
+from lowprec.checkpoints.dialects import (
+    bitsandbytes,
+    compressed_tensors,
+    gpt_oss,
+    gptq,
+    hf_fp8,
+    modelopt,
+)
 from lowprec.checkpoints.dialects.compressed_tensors import CompressedTensors
 from lowprec.checkpoints.dialects.native import Native
 from lowprec.checkpoints.dialects.target import Target
@@ -22,15 +29,18 @@ _READERS = {
     "fp8": hf_fp8.read,
     "modelopt": modelopt.read,
     "mxfp4": gpt_oss.read,
+    "gptq": gptq.read_gptq,
+    "awq": gptq.read_awq,
+    "bitsandbytes": bitsandbytes.read,
 }
+_IMPLIED = {"quant_algo": "modelopt", "load_in_8bit": "bitsandbytes"}  # By older configs' keys.
 
 
 def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> list[Weight]:
     """The weights that a `quantization_config` describes. Their arrays leave `tensors`."""
     with blaming("quantization_config"):
-        method = entry(
-            settings, "quant_method", str, "modelopt" if "quant_algo" in settings else ""
-        )
+        implied = next((_IMPLIED[key] for key in _IMPLIED if key in settings), "")
+        method = entry(settings, "quant_method", str, implied)
         if method not in _READERS:
             raise ValueError(f"quant_method is {method!r}; lowprec reads {', '.join(_READERS)}")
     return list(_READERS[method](settings, tensors, dtype))

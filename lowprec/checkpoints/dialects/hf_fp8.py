@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from lowprec.checkpoints.activations import Activations, dynamic_format
-from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS, calibrated, fp8_weight, read_block
+from lowprec.checkpoints.dialects.parts import (
+    EXPONENTS,
+    FP8_ELEMENTS,
+    calibrated,
+    fp8_weight,
+    microscaled_weight,
+    read_block,
+    take_matrix,
+)
 from lowprec.checkpoints.dialects.target import Contents, Setting, Target, TargetError
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.layout import Field
@@ -12,22 +20,32 @@ from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import entry
 from lowprec.files.manifest import Record
-from lowprec.formats import FP8, Format
+from lowprec.formats import FP8, MXFP4, Format
 
 
 def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> Iterator[Weight]:
     size = entry(settings, "weight_block_size", list, None)
     block: Block = "tensor" if size is None else read_block("weight_block_size", size)
-    is_dynamic = entry(settings, "activation_scheme", str, "dynamic") == "dynamic"
     # A weight on the config's skip list may still be FP8, so the dtype decides.
-    for name in [name for name, stored in tensors.items() if stored.dtype in FP8_ELEMENTS]:
-        if name in tensors:
-            scale = f"{name}_scale" if f"{name}_scale" in tensors else f"{name}_scale_inv"
-            weight = fp8_weight(tensors, name, scale, block, dtype)
-            if is_dynamic and weight.format:
-                yield weight._replace(activations=Activations.stored(dynamic_format(weight.format)))
-            else:
-                yield calibrated(weight, tensors, FP8())
+    for name in [name for name in tensors if tensors[name].dtype in ("int8", *FP8_ELEMENTS)]:
+        if name not in tensors:
+            continue
+        module = name.removesuffix(".weight")
+        names = f"{name}_scale", f"{module}.scale"
+        scale = next((each for each in names if each in tensors), f"{name}_scale_inv")
+        if tensors[name].dtype in FP8_ELEMENTS:
+            yield _with_activations(
+                fp8_weight(tensors, name, scale, block, dtype), tensors, settings
+            )
+        elif scale in tensors and tensors[scale].dtype in EXPONENTS:  # DeepSeek-V4's experts.
+            tensors[names[0]], data = tensors.pop(scale), take_matrix(tensors, name, ["int8"])
+            yield microscaled_weight(tensors, module, data, MXFP4(), dtype)
+
+
+def _with_activations(weight: Weight, tensors: dict[str, Stored], settings: Any) -> Weight:
+    if entry(settings, "activation_scheme", str, "dynamic") != "dynamic" or not weight.format:
+        return calibrated(weight, tensors, FP8())
+    return weight._replace(activations=Activations.stored(dynamic_format(weight.format)))
 
 
 class HfFp8(Target):

@@ -53,14 +53,15 @@ def read_block(key: str, value: object) -> tuple[int, int]:
 
 
 def calibrated(weight: Weight, tensors: dict[str, Stored], format: Format) -> Weight:
-    """The weight, with activations in this format if it has one usable scale for them."""
+    """The weight, with activations in this format if it has usable scales for them."""
     largest = NVFP4_RANGE if format._scheme.has_global_scale else format._scheme.element.largest
-    for leaf in ("input_global_scale", "input_scale", "activation_scale"):
-        stored = tensors.get(f"{weight.module}.{leaf}")
-        if stored and stored.dtype in dtypes.FLOATS and math.prod(stored.shape) == 1:
-            if not 0 < (scale := float(stored.read().reshape(()))) < math.inf:
+    for leaf in (".input_global_scale", ".input_scale", ".activation_scale", "_activation_scale"):
+        stored = tensors.get(weight.module + leaf)
+        if stored and stored.dtype in dtypes.FLOATS and stored.nbytes:
+            scales = stored.read().astype(np.float64)
+            if not 0 < scales.min() <= scales.max() < math.inf:
                 break
-            amax = largest / scale if "global" in leaf else largest * scale
+            amax = float(largest / scales.min() if "global" in leaf else largest * scales.max())
             inputs = Activations(str(format), "calibrated")
             return weight._replace(activations=inputs, input_amax=amax)
     return weight
@@ -75,6 +76,8 @@ def fp8_weight(
         height, block = block[0], (1, block[1])
     record = Record(FP8(FP8_ELEMENTS[data.dtype], block), data.shape, dtype)
     rows, grid = data.shape[-2], record.plan.scale.shape
+    if block == "tensor" and scale_name in tensors and math.prod(tensors[scale_name].shape) > 1:
+        grid = data.shape[:-2]  # Each of fused experts has its own.
     if height > 1:
         grid = (*grid[:-2], ceil_div(rows, height), grid[-1])
     scale = take(tensors, scale_name, (*dtypes.FLOATS, *EXPONENTS), grid)

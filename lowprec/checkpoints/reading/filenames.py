@@ -4,14 +4,14 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from lowprec.checkpoints.reading.locate import CONFIG, MODELOPT_CONFIG
+from lowprec.checkpoints.reading.locate import CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG
 
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 CHAT_TEMPLATES = "additional_chat_templates"
 
 # These say how the weights are stored, so they are true of one checkpoint only.
-DESCRIPTIONS = (CONFIG, MODELOPT_CONFIG, "quantize_config.json", "quantization_config.json")
+DESCRIPTIONS = (CONFIG, MODELOPT_CONFIG, GPTQ_CONFIG, "quantization_config.json")
 ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 # No loader reads these, and they are the likeliest to be the user's own writing.
 PROSE = ("*.md", "readme*", ".gitattributes")

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from lowprec.checkpoints.reading import hub
 from lowprec.files import swapping
-from lowprec.files.container import HEADER_LIMIT
+from lowprec.files.container import HEADER_LIMIT, IS_GGUF
 from lowprec.files.documents import blaming, entry, read_json
 
 CONFIG = "config.json"
 _CONFIG_LIMIT = 16_000_000  # Bytes.
 INDEX = "model.safetensors.index.json"
+GPTQ_CONFIG = "quantize_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 SINGLE_SHARD = "model.safetensors"
 NUMBERED_SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors", re.IGNORECASE)
@@ -105,6 +106,10 @@ def _without_index(folder: Path) -> Location:
     files = (path for path in swapping.entries(folder) if not path.name.startswith("."))
     shards = sorted(path for path in files if has_suffix(path, ".safetensors"))
     if not shards:
+        if gguf := next(
+            (path for path in swapping.entries(folder) if has_suffix(path, ".gguf")), None
+        ):
+            raise ValueError(f"{gguf}: {IS_GGUF}")
         raise ValueError(f"{folder} holds no .safetensors file; pickled weights are not read")
     if len(shards) == 1 and not NUMBERED_SHARD.fullmatch(shards[0].name):
         return Location(shards, folder, {})

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowprec.checkpoints import configs, dialects
+from lowprec.checkpoints import configs, dialects, names
 from lowprec.checkpoints.dialects import native
 from lowprec.checkpoints.dialects.parts import FP8_ELEMENTS
+from lowprec.checkpoints.families import family_of
 from lowprec.checkpoints.reading.locate import (
     CONFIG,
+    GPTQ_CONFIG,
     INDEX,
     MODELOPT_CONFIG,
     Location,
@@ -27,11 +29,13 @@ from lowprec.files.container import Stored
 from lowprec.files.documents import blaming, checked_size
 
 # Calibration that only means something under the quantization config that it came with.
-_CALIBRATION = re.compile(r"\.(input|output|activation|[qkv])_(global_scale|scale|zero_point)$")
+_CALIBRATION = re.compile(
+    r"(\.(input|output|[qkv])|[._]activation)_(global_scale|scale|zero_point)$"
+)
 _WEIGHT_PARAMETERS = re.compile(r"\.weight_(scale(_inv|_2)?|zero_point|global_scale)$")
 # In these states of compressed-tensors, weights have their scales but are still dense.
 _UNCOMPRESSED = ("initialized", "calibration", "frozen")
-_NEEDS_CONFIG = (".weight_packed", ".qweight", ".weight_scale_2", "_proj_blocks")
+_NEEDS_CONFIG = (".weight_packed", ".qweight", ".weight_scale_2", "_proj_blocks", ".weight.absmax")
 
 
 class Model(NamedTuple):
@@ -53,15 +57,16 @@ def open_model(model: str) -> Model:
     warnings = [*location.warnings]
     tensors, weights, is_native = _read_shards(location, warnings)
     dtype = stated or _commonest_dtype([*map(Weight.plain, tensors.values())])
-    modelopt = read_config(location.folder, MODELOPT_CONFIG)
     with blaming(model):
         settings = configs.quantization(config)
-        if modelopt and not settings:
-            settings = {"quant_method": "modelopt", **modelopt}
+        if not settings and any(name.endswith(".qweight") for name in tensors):
+            settings = _beside_config(location, GPTQ_CONFIG, "gptq")
+        settings = settings or _beside_config(location, MODELOPT_CONFIG, "modelopt")
         if settings and settings.get("quant_method") == "lowprec":
             weights = native.with_activations(settings, weights)
         elif settings:
-            weights += dialects.read(settings, tensors, dtype)
+            found = dialects.read(settings, tensors, dtype)
+            weights += _as_the_model_holds_them(found, settings, config)
             warnings += _drop_calibration(tensors, settings)
         if settings or not is_native:  # `lowprec.save` takes plain arrays of any dtype.
             _refuse_unread_codes(tensors)
@@ -74,6 +79,19 @@ def open_model(model: str) -> Model:
     return Model(
         location, config, weights, dtype if stated else _commonest_dtype(weights), warnings
     )
+
+
+def _as_the_model_holds_them(weights: list[Weight], settings: Any, config: Any) -> list[Weight]:
+    """These libraries turn GPT-2's `[in, out]` matrices into those of linear layers."""
+    if settings.get("quant_method", "bitsandbytes") not in ("gptq", "awq", "bitsandbytes"):
+        return weights
+    conv1d = family_of(config).conv1d
+    return [w.transposed() if names.ends_in(w.module, conv1d) else w for w in weights]
+
+
+def _beside_config(location: Location, name: str, method: str) -> dict[str, Any]:
+    settings = read_config(location.folder, name)
+    return settings and {"quant_method": method, **settings}
 
 
 def _drop_calibration(tensors: dict[str, Stored], settings: dict[str, Any]) -> list[str]:

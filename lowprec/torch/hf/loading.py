@@ -81,7 +81,9 @@ def from_pretrained(
 def _check_activations(asked: Format | str | None, source: Model, request: Request | None) -> None:
     """Before any weight is read."""
     wanted = [request.format, *dict(request.overrides).values()] if request else []
-    formats = [f for f in (*wanted, *(w.format for w in source.weights)) if isinstance(f, Format)]
+    formats = [
+        f for f in (*wanted, *(w.codes.format for w in source.weights)) if isinstance(f, Format)
+    ]
     if not formats and asked not in (None, "none"):
         raise ValueError("activations are quantized only beside packed weights; give a format")
     for_weights(asked, formats, [False] * len(formats))
@@ -110,10 +112,11 @@ class _Lazy:
 
 
 def _read(weight: Weight) -> Tensor:
-    value = weight.read()
+    value = weight.codes.read()
     if isinstance(value, QuantizedArray):
         q = value.with_scale_layout("compact").to("torch")
-        return PackedWeight((q,), DTYPES[weight.dtype])
+        order = weight.reordered and torch.from_numpy(weight.reordered.order)
+        return PackedWeight((q,), DTYPES[weight.dtype], order)
     return interop.convert(value, "torch", None)
 
 
@@ -129,12 +132,12 @@ def _lazy_state(source: Model) -> tuple[dict[str, _Lazy], list[Weight]]:
             apart[layer].append(weight)
         else:
             state[weight.name] = _Lazy(_read, weight)
-            stored.append(weight)
+            stored.append(weight.codes)
     for members in apart.values():
         assert form is not None
         for name, sides in experts.sides_of(members, form).items():
             state[name] = _Lazy(_fused, sides, form)
-            stored.append(sides[0][0]._replace(name=name))
+            stored.append(sides[0][0].codes._replace(name=name))
     return state, stored
 
 

@@ -181,6 +181,8 @@ def _can_hold(place: Place, weight: Tensor) -> bool:
     """Whether it is packed, stands for a parameter, and has parts whose products lie in a row."""
     if not isinstance(weight, PackedWeight) or place.name not in place.module._parameters:
         return False
+    if weight.order is not None:
+        return isinstance(place.module, nn.Linear) and place.is_only_multiplied
     q, *others = weight.parts
     return q.ndim > 1 and q.axis > -3 and (not others or q.axis == place.summed_axis)
 

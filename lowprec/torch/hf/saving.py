@@ -83,7 +83,7 @@ def _holds_dense_weights(path: Path) -> bool:
     if not (path.is_file() or replacement.checkpoint_in(path)):
         return False
     try:
-        return not any(weight.format for weight in open_model(os.fspath(path)).weights)
+        return not any(weight.codes.format for weight in open_model(os.fspath(path)).weights)
     except (OSError, ValueError):  # It is damaged, or quantized in a way that is not read.
         return path.is_file() or not configs.quantization(read_config(path))
 
@@ -118,6 +118,11 @@ def _state_of(model: nn.Module) -> State:
         is_dense = name in state and not isinstance(state[name], PackedWeight)
         if is_dense and first in state and state[name].data_ptr() == state[first].data_ptr():
             del state[name]
+    if moved := [n for n, tensor in state.items() if getattr(tensor, "order", None) is not None]:
+        raise ValueError(
+            f"{moved[0]} has reordered columns, which no target holds; give from_pretrained or "
+            "lowprec convert another format, to round it again"
+        )
     if absent := [name for name, tensor in state.items() if tensor.is_meta]:
         raise ValueError(f"{absent[0]} is on the meta device, so it has no values to save")
     return state

@@ -39,18 +39,20 @@ class Pack:
     parts: tuple[tuple[tuple[str, ...], int, Factor], ...]  # Each one's buffers, length and layout.
     is_transposed: bool  # Whether the weight is `[in, out]` itself.
     activations: Activations | None = None
+    order: str | None = None  # The buffer that has the order of its columns, if they are reordered.
 
     @property
     def buffers(self) -> list[str]:
-        return [name for buffers, _, _ in self.parts for name in buffers]
+        fields = [name for buffers, _, _ in self.parts for name in buffers]
+        return [*fields, self.order] if self.order else fields
 
     @property
     def formats(self) -> str:
         return " ".join(factor.format for _, _, factor in self.parts)
 
 
-# The format to cast an input to, if any. Then each part's buffers, length and text of a product.
-_Products = tuple[str | None, tuple[tuple[tuple[str, ...], int, str], ...]]
+# Any format and any order for an input. Then each part's buffers, length and text of a product.
+_Products = tuple[str | None, str | None, tuple[tuple[tuple[str, ...], int, str], ...]]
 
 
 @functools.lru_cache(SIGNATURES)
@@ -61,7 +63,7 @@ def _products(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _
     format = format_on(device, pack.activations, weights, is_grouped)
     a = Header.of(format, name, (0,), -1, "compact").factor() if format else name
     parts = [(buffers, length, str(Multiply(a, b, name))) for buffers, length, b in pack.parts]
-    return str(format) if format else None, tuple(parts)
+    return str(format) if format else None, pack.order, tuple(parts)
 
 
 @internals.constant_while_compiling
@@ -86,8 +88,10 @@ def multiply(
         columns = module._weight(name).shape[-1 if module._pack(name).is_transposed else -2]
         return x.new_empty(*x.shape[:-1], columns)
     x, held, outputs, start = as_autocast(x), module._buffers, [], 0
-    format, parts = _products_of(module._packs[name], x.dtype, x.get_device(), offsets is not None)
-    source = None
+    source, is_grouped = None, offsets is not None
+    format, order, parts = _products_of(module._packs[name], x.dtype, x.get_device(), is_grouped)
+    if order and x.shape[-1] == parts[0][1]:  # Any other width is refused below.
+        x = x.index_select(-1, held[order])
     if step and format and not FRAMEWORK.is_followed(x, other):
         left = cast_input(format, step, [x, other])
     else:
@@ -110,8 +114,8 @@ def _weight_of(text: str, held: dict[str, Tensor]) -> PackedWeight:
         QuantizedArray._wrap(Header.of_factor(factor, length), [held[each] for each in buffers])
         for buffers, length, factor in pack.parts
     )
-    dtype = DTYPES[parts[0].dtype]
-    return PackedWeight(parts if pack.is_transposed else packed.transposed(parts), dtype)
+    dtype, order = DTYPES[parts[0].dtype], held[pack.order] if pack.order else None
+    return PackedWeight(parts if pack.is_transposed else packed.transposed(parts), dtype, order)
 
 
 @in_graph
@@ -140,6 +144,8 @@ class Packed(nn.Module):
             raise RuntimeError(READ_ONLY)
         if tuple(value.shape) != old.shape:
             raise ValueError(f"{name} is {tuple(old.shape)}, but was given {tuple(value.shape)}")
+        if getattr(value, "order", None) is not None and not isinstance(self, QuantizedLinear):
+            raise ValueError(f"{name} was given reordered columns, which only a linear layer takes")
         if isinstance(value, QuantizedArray):
             value = PackedWeight((value.to("torch", old.device),), old.dtype)
         hold(self, name, value, self._pack(name).is_transposed)
@@ -151,7 +157,8 @@ class Packed(nn.Module):
             weight = self._weight(name)
             dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
             if dtype != weight.dtype:
-                hold(self, name, PackedWeight(weight.parts, dtype), self._pack(name).is_transposed)
+                weight = PackedWeight(weight.parts, dtype, weight.order)
+                hold(self, name, weight, self._pack(name).is_transposed)
 
         def sparing_fields(tensor: Tensor) -> Tensor:
             if id(tensor) in fields and (like := fn(tensor.new_empty(0))).dtype != tensor.dtype:
@@ -294,7 +301,9 @@ def hold(module: nn.Module, name: str, weight: PackedWeight, is_transposed: bool
         module._buffers.update(zip(buffers, q._arrays, strict=True))
         factor = header.factor(stacked_dims_of(header, q.scale, q._arrays[-1]))
         parts.append((buffers, header.length, factor))
-    packs[name] = to_text(Pack(tuple(parts), is_transposed, old.activations))
+    if order := None if weight.order is None else f"{name}_order":
+        module._buffers[order] = weight.order
+    packs[name] = to_text(Pack(tuple(parts), is_transposed, old.activations, order))
 
 
 def set_activations(module: Packed, name: str, activations: Activations | None) -> None:

@@ -11,7 +11,6 @@ from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.planning.steps import Step
 from lowprec.torch.serving.choosing import Choice
 from lowprec.torch.serving.modules import unfilled
-from lowprec.torch.serving.parts import values_of
 from lowprec.torch.serving.weights import PackedWeight
 
 Hessians = Callable[[int], Tensor | None]  # Of a weight's nth matrix; None if no token reached it.
@@ -61,7 +60,7 @@ class Packer:
     def _values(self, path: str) -> Tensor:
         weight = self._places[path].weight
         if isinstance(weight, PackedWeight):
-            return values_of(weight.parts, torch.float32)
+            return weight.dequantize(torch.float32)
         return weight.detach()
 
 

@@ -80,13 +80,16 @@ class PackedWeight(ReadOnly):
     """A read-only tensor with no memory but that of its parts."""
 
     parts: Parts
+    order: Tensor | None  # As after GPTQ's act-order, the column that each stored one stands for.
     _is_hf_initialized = True  # Or transformers would try to fill it with random values.
 
     @staticmethod
-    def __new__(cls: Any, parts: Parts, dtype: torch.dtype) -> "PackedWeight":
+    def __new__(
+        cls: Any, parts: Parts, dtype: torch.dtype, order: Tensor | None = None
+    ) -> "PackedWeight":
         shape, device = packed.shape_of(parts), parts[0].data.device
         self = new_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self.parts = parts
+        self.parts, self.order = parts, order
         return self
 
     @property
@@ -94,23 +97,32 @@ class PackedWeight(ReadOnly):
         """Its codes and scales: one result, or several that lie side by side."""
         return self.parts[0] if len(self.parts) == 1 else self.parts
 
-    def dequantize(self) -> Tensor:
-        return packed.values_of(self.parts, self.dtype)
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        values = packed.values_of(self.parts, dtype or self.dtype)
+        return values if self.order is None else values.index_select(-1, self.order.argsort())
+
+    def with_arrays(
+        self, function: Callable[[Tensor], Tensor], dtype: torch.dtype
+    ) -> "PackedWeight":
+        order = None if self.order is None else function(self.order)
+        return PackedWeight(packed.with_arrays(self.parts, function), dtype, order)
 
     def __repr__(self) -> str:  # type: ignore[override]
         formats = ", ".join(dict.fromkeys(str(q.format) for q in self.parts))
         return f"PackedWeight({formats}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return PackedWeight, (self.parts, self.dtype)
+        return PackedWeight, (self.parts, self.dtype, self.order)
 
     def __deepcopy__(self, memo: Any) -> "PackedWeight":
-        return PackedWeight(packed.with_arrays(self.parts, Tensor.clone), self.dtype)
+        return self.with_arrays(Tensor.clone, self.dtype)
 
 
 def _parts(weight: Tensor) -> Parts:
     if not isinstance(weight, PackedWeight) or weight.is_meta or weight.parts[0].axis < -2:
         raise TypeError("it has no codes that can be rearranged")
+    if weight.order is not None:
+        raise TypeError("its codes are in another order than its values")
     return weight.parts
 
 
@@ -121,14 +133,16 @@ def _negative(axis: int, weight: Tensor) -> int:
 def _same(weight: Tensor) -> PackedWeight:
     if not isinstance(weight, PackedWeight):
         raise TypeError("it has no codes")
-    return PackedWeight(weight.parts, weight.dtype)
+    return PackedWeight(weight.parts, weight.dtype, weight.order)
 
 
 def _moved(weight: Tensor, *arguments: Any, **keywords: Any) -> PackedWeight:
     like = torch.empty(0, dtype=weight.dtype, device=weight.device).to(*arguments, **keywords)
     if not like.is_floating_point() or like.itemsize == 1:
         raise TypeError("values are only decoded to floats")
-    return PackedWeight(packed.with_arrays(_parts(weight), lambda t: t.to(like.device)), like.dtype)
+    if weight.is_meta:
+        raise TypeError("it has no codes to move")
+    return _same(weight).with_arrays(lambda array: array.to(like.device), like.dtype)
 
 
 def _transpose(weight: Tensor, dim0: int = -2, dim1: int = -1) -> PackedWeight:

@@ -130,7 +130,7 @@ def test_fp8_on_a_skip_list_is_dequantized_with_its_scale(tmp_path):
         ({}, HF_FP8, "a.weight_scale_inv is missing"),
         ({}, None, "a.weight is quantized (float8_e4m3fn), but has no scale"),
         ({"a.weight_scale_inv": np.ones((2, 1), "f4")}, HF_FP8, "the config calls for [1, 1]"),
-        ({}, {"quant_method": "awq"}, "quant_method is 'awq'"),
+        ({}, {"quant_method": "hqq"}, "quant_method is 'hqq'"),
         ({}, {"quant_method": "modelopt", "quant_algo": "W4A8"}, "quant_algo is 'W4A8'"),
         ({}, compressed("marlin-24", {"num_bits": 4}), "format is 'marlin-24'"),
         ({}, compressed("pack-quantized", {"num_bits": 3}), "3-bit weights"),
