@@ -127,10 +127,8 @@ class _Multiply(torch.autograd.Function):
         saved = offsets, *arrays[-len(from_text(text).b.scheme.field_names) :]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
-        ctx.of_b = text, lengths[-1:]
-        ctx.of_x = None if x is None else (x.shape, x.dtype)
+        ctx.of_b, ctx.of_a = (text, lengths[-1:]), (arrays[0].shape[:-1], x is not None and x.dtype)
         ctx.of_bias = None if bias is None else (bias.ndim, dtypes.float_name(bias.dtype))
-        ctx.leading = arrays[0].shape[:-1]
         return run(text, lengths, arrays, bias, offsets)
 
     @staticmethod
@@ -139,7 +137,7 @@ class _Multiply(torch.autograd.Function):
         operation = from_text(text)
         q = QuantizedArray._wrap(Header.of_factor(operation.b, length), arrays)
         if of_x is None:
-            of_x = of_bias.new_zeros(*ctx.leading, q.shape[-2])
+            of_x = of_bias.new_zeros(*ctx.of_a[0], q.shape[-2])
         return matmul(of_x, q, bias=of_bias, offsets=offsets, out_dtype=operation.product)
 
     @staticmethod
@@ -147,10 +145,10 @@ class _Multiply(torch.autograd.Function):
         (text, lengths), (offsets, *arrays) = ctx.of_b, ctx.saved_tensors
         of_x = of_bias = None
         if ctx.needs_input_grad[0]:
-            shape, dtype = ctx.of_x
+            leading, dtype = ctx.of_a
             text = _of_gradient(text, dtype)
             of_x = multiply_arrays(text, lengths, [gradient, *arrays], None, offsets)
-            of_x = of_x.sum_to_size(shape) if arrays[0].ndim > 2 else of_x
+            of_x = of_x.sum_to_size(*leading, of_x.shape[-1]) if arrays[0].ndim > 2 else of_x
         if ctx.of_bias and ctx.needs_input_grad[1]:
             rank, name = ctx.of_bias
             of_bias = experts.bias_gradient(FRAMEWORK, gradient, rank, name, offsets)
