@@ -340,6 +340,19 @@ class DotRows(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class SwigluGradient(Operation):
+    """That of `x = [gate, up]`, if `partner` is that of `silu(gate) · up`, and has its shape."""
+
+    dtype: str
+
+    inputs, outputs = ("x", "partner"), ("restored",)
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        both = Field((shape[0], 2 * shape[1]), self.dtype)
+        return {"x": both, "partner": Field(shape, self.dtype), "restored": both}
+
+
+@dataclass(frozen=True, eq=False)
 class RoundWithFeedback(Operation):
     """GPTQ's inner loop, on the listed `columns` of a matrix whose scales are known.
 

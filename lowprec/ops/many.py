@@ -1,5 +1,6 @@
 """Quantizing a list of tensors. The list is prepared as a whole, so little is done for each."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from operator import itemgetter
@@ -13,7 +14,7 @@ from lowprec.arrays.state import DelayedScaling, Fresh, unbind
 from lowprec.core.arguments import check_flag
 from lowprec.core.layout import View
 from lowprec.core.types import Array
-from lowprec.dispatch import Call, prepared
+from lowprec.dispatch import SIGNATURES, Call, prepared
 from lowprec.formats import as_format
 from lowprec.interop import Framework, in_graph
 from lowprec.ops import outputs
@@ -115,6 +116,12 @@ def _each(function: Callable[..., Any], *columns: Iterable[Any]) -> list[Any]:
     return results
 
 
+@functools.lru_cache(SIGNATURES)
+def _first_equal(placements: tuple[Placement, ...]) -> tuple[Placement, ...]:
+    """So that `out` from another call is seen to fit by identity, which is quicker."""
+    return placements
+
+
 @prepared
 def _prepare(
     frameworks: tuple[Framework, ...],
@@ -125,6 +132,8 @@ def _prepare(
     described = [View(*view) for view in views]
     columns = [column * (len(views) // len(column)) for column in settings]
     casts = _each(plan_cast, frameworks, described, *columns)
+    if not frameworks[0].is_traced:
+        casts = [cast._replace(placements=_first_equal(cast.placements)) for cast in casts]
     homes: dict[tuple[str, int], list[int]] = {}
     for index, view in enumerate(described):
         homes.setdefault((frameworks[index].name, view.device), []).append(index)

@@ -1,4 +1,4 @@
-"""The functions that give plain arrays and take no options: `dequantize`, `amax` and `rotate`."""
+"""The functions that give plain arrays and take no options, such as `dequantize` and `amax`."""
 
 from lowprec import dispatch, interop
 from lowprec.arrays.pair import QuantizedPair
@@ -7,7 +7,7 @@ from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core import dtypes
 from lowprec.core.hadamard import read_run
 from lowprec.core.layout import View
-from lowprec.core.operations import Amax, Dequantize, Rotate, interned
+from lowprec.core.operations import Amax, Dequantize, Rotate, SwigluGradient, interned
 from lowprec.core.types import Array, ArrayT, DTypeLike
 from lowprec.dispatch import Call, Request, prepared
 from lowprec.interop import Framework, in_graph
@@ -60,6 +60,14 @@ def rotate(
     """Along the last axis. With no `dtype`, the values that a format with `hadamard=run` sees."""
     prepare, view = _prepare_on_values[framework.is_traced], framework.describe(x)
     return prepare(framework, view, Rotate, run, dtype, is_inverse).run([x])[0]
+
+
+def swiglu_gradient(gate_up: ArrayT, gradient: Array) -> ArrayT:
+    """That of the matrix `[gate, up]`, given that of `silu(gate) · up`."""
+    framework, gradient = interop.adopt(gradient)
+    dtype, shape, _, device = framework.describe(gradient)
+    arrays = map(framework.contiguous, (gate_up, gradient))
+    return dispatch.run(framework, device, interned(SwigluGradient, dtype), shape, *arrays)[0]
 
 
 @prepared

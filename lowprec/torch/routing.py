@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lowprec.interop.torch import FRAMEWORK
+from lowprec.interop.torch.internals import constant_while_compiling
 from lowprec.ops.picking import sum_rows
 
 _ACTIVATIONS = {
@@ -63,8 +64,15 @@ def combine(y: Tensor, places: Tensor, weights: Tensor) -> Tensor:
 
 def activation_of(experts: Any) -> str:
     """Its name if the experts' gate is `activation(gate) * up` of two halves; otherwise empty."""
-    is_usual = experts.has_gate and experts._apply_gate.__name__ == "_default_apply_gate"
-    return _ACTIVATIONS.get(type(experts.act_fn).__name__, "") if is_usual else ""
+    if not experts.has_gate or "_apply_gate" in experts.__dict__:
+        return ""
+    return _activation_of(type(experts), type(getattr(experts, "act_fn", None)))
+
+
+@constant_while_compiling
+def _activation_of(experts: Any, activation: type) -> str:
+    is_usual = getattr(experts._apply_gate, "__name__", "") == "_default_apply_gate"
+    return _ACTIVATIONS.get(activation.__name__, "") if is_usual else ""
 
 
 def activated(experts: Any, x: Tensor) -> Tensor:

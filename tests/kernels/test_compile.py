@@ -102,6 +102,7 @@ EVERYWHERE = [
     quantize("int8", "float16", (2, 20001), fusion=Fusion("rms_norm"), weight="float64"),
     Task(ops.Rotate("float16", 64, "float32", is_inverse=True), SHAPE),
     Task(ops.SumRows("bfloat16", 8, (("pick_weights", None),)), (64, *SHAPE)),
+    Task(ops.SwigluGradient("bfloat16"), SHAPE),
     Task(ops.DotRows("float16", 2), (64, 5, 47)),
     Task(ops.RoundWithFeedback(scheme("nvfp4")), (*SHAPE, 128)),
     dequantize("fp8-1x128", "float16"),

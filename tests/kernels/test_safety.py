@@ -25,6 +25,7 @@ from lowprec import fused
 from lowprec.kernels.planning import products
 from lowprec.ops import picking
 from lowprec.ops.options import Options
+from lowprec.ops.values import swiglu_gradient
 
 pytestmark = pytest.mark.gpu
 
@@ -319,6 +320,8 @@ def test_picked_rows(length, shift):
     assert_same_bits(*map(picking.sum_rows, x, picks, weights))
     dots, wanted = map(picking.dot_rows, x, picks, partner)
     assert np.abs(dots.get() - wanted).max() <= 1e-4 * np.abs(wanted).max()
+    got, wanted = map(swiglu_gradient, on_both((35, 2 * length), shift=shift), partner)
+    assert np.allclose(got.get().astype(float), wanted.astype(float), 0.01, 1e-3)
     for axes in [(-1,), (-1, -2)]:
         sides = ([x[n], picks[n].ravel(), weights[n].ravel()] for n in (0, 1))
         assert_same_pairs(*(picking.quantize_rows(own, "mxfp8", axes, Options()) for own in sides))

@@ -1,4 +1,4 @@
-"""Sums, dot products and casts of picked rows."""
+"""What experts need beside products: sums, dots and casts of picked rows, and a gate's gradient."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from backends import CUPY, host
 import lowprec as lp
 from lowprec.ops import picking
 from lowprec.ops.options import Options
+from lowprec.ops.values import swiglu_gradient
 
 DTYPES = ("bfloat16", "float16", "float32")
 SIZES = [(9, 5, 47), (300, 257, 256), (4, 1, 2056), (1, 130, 1), (3, 0, 8), (0, 4, 8), (3, 2, 0)]
@@ -65,6 +66,23 @@ def test_a_gathered_cast_has_the_bytes_of_a_plain_one(backend, format, dtype, si
             assert q.shape == wanted.shape
             for own, other in zip(q._arrays, wanted._arrays, strict=True):
                 assert host(own).tobytes() == other.tobytes()
+
+
+@pytest.mark.parametrize("shape", [(130, 768), (5, 47), (1, 8), (3, 1), (0, 8)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_gradient_of_a_gate(backend, shape, dtype):
+    gate, up, gradient = np.random.default_rng(0).standard_normal((3, *shape)).astype(dtype)
+    gate.flat[:3] = [-200, 200, 0]
+    got = swiglu_gradient(*map(backend.array, (np.hstack([gate, up]), gradient)))
+    gate, up, gradient = (each.astype(float) for each in (gate, up, gradient))
+
+    def silu(x):
+        return x / (1 + np.exp(-x))
+
+    slope = (silu(gate + 1e-6) - silu(gate - 1e-6)) / 2e-6
+    wanted = np.hstack([gradient * up * slope, gradient * silu(gate)])
+    tolerance = 1e-5 if dtype == "float32" else 0.005
+    np.testing.assert_allclose(host(got).astype(float), wanted, tolerance, 1e-5)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ from lowprec.core import operations as ops
 from lowprec.core.tasks import Task
 from lowprec.cpu.reference import (
     feedback,
+    fusion,
     picking,
     products,
     quantizing,
@@ -27,6 +28,7 @@ _STEPS: dict[type, Callable[[Task, dict[str, Any]], None]] = {
     ops.Rotate: rotation.rotate_array,
     ops.SumRows: picking.sum_rows,
     ops.DotRows: picking.dot_rows,
+    ops.SwigluGradient: fusion.swiglu_gradient,
     ops.RoundWithFeedback: feedback.round_with_feedback,
     ops.RearrangeScales: rearrange.rearrange_scales,
     ops.TransposeCodes: rearrange.transpose_codes,

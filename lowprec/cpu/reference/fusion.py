@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lowprec.core.fusion import Fusion
+from lowprec.core.tasks import Task
 from lowprec.cpu.reference.pieces import Piece, cut, for_each, load, whole
 
 
@@ -65,3 +66,10 @@ def fused(fusion: Fusion, operands: dict[str, Any]) -> np.ndarray:
     unit = 1, max(x.shape[-1], 1) if fusion.normalizes else 1
     for_each(normalize if fusion.normalizes else gate, cut(whole(x.shape), unit))
     return result
+
+
+def swiglu_gradient(task: Task, operands: dict[str, Any]) -> None:
+    gate, up = np.hsplit(operands["x"].astype(np.float32), 2)
+    gradient, sigmoid = operands["partner"].astype(np.float32), 1 / (1 + np.exp(-gate))
+    of_gate = gradient * up * (sigmoid * (1 + gate * (1 - sigmoid)))
+    operands["restored"][...] = np.hstack([of_gate, gradient * (gate * sigmoid)])

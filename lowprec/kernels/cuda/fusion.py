@@ -173,3 +173,26 @@ inline Fuser<N, Chunks, Places> fuser(const Job& job, Chunks chunk, Places place
     return {job, chunk, place};
 }
 """
+
+GRADIENT = r"""
+static_assert(CHUNKS * SPANS == 1 && ACTIVATION == SILU, "a thread takes a chunk of each half");
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    ungate_rows(const __grid_constant__ JobTable table) {
+    u32 block = blockIdx.x;
+    const Job& job = table.find(block);
+    Place left = Span(job, block, 0).place(0), right = left;
+    right.column += Straight::extent(job).length;
+    Input gate = load_input(job, left), up = load_input(job, right);
+    Input gradient = load_input(job, left, PARTNER, 1);
+    float sigmoids[WIDTH];
+    for (int i = 0; i < WIDTH; i++)
+        sigmoids[i] = Input::PAIRED ? rough_reciprocal(1 + rough_exp2(gate[i] * -1.44269504f))
+                                    : 1 / (1 + expf(-gate[i]));
+    store_values(job, left, chunk_of([&](int i) {
+        return gradient[i] * up[i] * (sigmoids[i] * fmaf(gate[i], 1 - sigmoids[i], 1));
+    }));
+    Input of_up = chunk_of([&](int i) { return gradient[i] * (gate[i] * sigmoids[i]); });
+    store_values(job, right, of_up);
+}
+"""

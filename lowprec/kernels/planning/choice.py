@@ -163,12 +163,12 @@ def rotate(operation: ops.Rotate, traits: Traits) -> Pass:
 
 
 @_cached
-def picked_rows(operation: ops.SumRows | ops.DotRows, traits: Traits) -> Pass:
-    """A thread has a load under way for each pick, so one chunk at a time is enough."""
-    is_dot = isinstance(operation, ops.DotRows)
-    walk = RowWalk(THREADS // 2, 32, 1, 1, 8, 0, False, loops=is_dot)
-    settings = walk, 8, operation.operands, {"PICK_COUNT": operation.count}
-    return PassBuilder(operation, traits).define("dot" if is_dot else "sum", *settings)
+def by_chunks(operation: ops.Operation, traits: Traits) -> Pass:
+    """A thread has loads from several rows under way, so one chunk at a time is enough."""
+    stage = {ops.SumRows: "sum", ops.DotRows: "dot", ops.SwigluGradient: "ungate"}[type(operation)]
+    walk = RowWalk(THREADS // 2, 32, 1, 1, 8, 0, False, loops=stage == "dot")
+    constants = {"PICK_COUNT": getattr(operation, "count", 1)}
+    return PassBuilder(operation, traits).define(stage, walk, 8, operation.operands, constants)
 
 
 @_cached

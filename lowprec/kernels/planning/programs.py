@@ -41,9 +41,9 @@ def program_for(task: Task, off: frozenset[str] = frozenset(), gpu: Gpu = ANY_GP
         case ops.Rotate():
             framing = Framing(task, frame_of(shape, _views(task), -1, False), aligned)
             launch = _launch(choice.rotate(operation, framing.traits), framing)
-        case ops.SumRows() | ops.DotRows():
+        case ops.SumRows() | ops.DotRows() | ops.SwigluGradient():
             framing = Framing(task, frame_of(shape[-2:], _views(task), -1, False), aligned)
-            launch = _launch(choice.picked_rows(operation, framing.traits), framing)
+            launch = _launch(choice.by_chunks(operation, framing.traits), framing)
         case ops.TransposeCodes():
             frame = frame_of(shape, [contiguous_strides(shape)], operation.axes[0], True)
             framing = Framing(

@@ -50,6 +50,7 @@ _PIECES = {
     "rotate_rows": (*_MEASURING, "rows.WALK", "rows.ROTATE"),
     "sum_rows": (*_MEASURING, "rows.WALK", "picking.SUM"),
     "dot_rows": (*_MEASURING, "rows.WALK", "picking.DOT"),
+    "ungate_rows": (*_MEASURING, "rows.WALK", "fusion.GRADIENT"),
     "dequantize_rows": (*_DECODING, "rows.WALK", "rows.DEQUANTIZE"),
     "measure_tiles": (*_MEASURING, "tiles.WALK", "tiles.MEASURE"),
     "quantize_tiles": (*_ENCODING, "tiles.WALK", "tiles.QUANTIZE"),

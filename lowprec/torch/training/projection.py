@@ -21,6 +21,7 @@ from lowprec.interop.torch import FRAMEWORK
 from lowprec.interop.torch.internals import constant_while_compiling
 from lowprec.ops.picking import dot_rows, sum_rows
 from lowprec.ops.products.experts import bias_gradient
+from lowprec.ops.values import swiglu_gradient
 from lowprec.torch import inputs
 from lowprec.torch.bridge.operators import define
 from lowprec.torch.routing import Routing
@@ -168,14 +169,10 @@ def _bias_gradient(dy: Tensor, dtype: torch.dtype, route: Routing) -> Tensor:
 
 def _ungated(gradient: Tensor, gate_up: Tensor, step: str) -> Tensor:
     """The gradient of `[gate, up]`, from that of their gated product."""
+    if step == "silu" and inputs.can_fuse(gate_up):
+        return swiglu_gradient(gate_up, gradient)
     (gate, up), (forward, backward) = gate_up.chunk(2, -1), inputs.ACTIVATIONS[step]
-    if FRAMEWORK.current().is_traced:
-        return torch.cat([backward(gradient * up, gate), gradient * forward(gate)], -1)
-    both = torch.empty_like(gate_up)
-    of_gate, of_up = both.chunk(2, -1)
-    backward(gradient * up, gate, grad_input=of_gate)
-    torch.mul(gradient, forward(gate), out=of_up)
-    return both
+    return torch.cat([backward(gradient * up, gate), gradient * forward(gate)], -1)
 
 
 def _save(ctx: Any, factors: Sequence[Factor | None]) -> None:

@@ -193,6 +193,18 @@ def test_one_graph_serves_any_count_of_tokens(name, recipe, backend, device, fre
         assert_near(got, step(layer, *arguments), 0.4 if recipe == "nvfp4" else 0.01)
 
 
+@pytest.mark.parametrize(("name", "gate"), [("Mixtral", "silu"), ("gpt-oss", "")])
+def test_a_graph_has_the_steps_of_an_eager_layer(name, gate, fresh_compiler):
+    layer, steps = lpt.swap_linear(layer_of(name)), []
+
+    def backend(graph, _):
+        steps.extend(n.args[1] for n in graph.graph.nodes if n.target is torch.ops.lowprec.project)
+        return graph
+
+    torch.compile(layer, backend=backend, fullgraph=True)(*routed_input(layer))
+    assert steps == ["gather", gate]
+
+
 @pytest.mark.gpu
 def test_group_sizes_never_leave_the_device():
     layer = lpt.swap_linear(layer_of("gpt-oss", "cuda", torch.bfloat16))
