@@ -8,7 +8,6 @@ import copy
 import gc
 import importlib.util
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,11 +16,10 @@ import torch
 import transformers
 
 import lowprec.torch as lpt
+from parts.training import milliseconds_of
 
 SEQUENCE, ROUNDS, STEPS = 2048, 5, 4
-TOLERANCE = (
-    0.75  # Of a norm. Four bits move a random model by up to half, and a fault by 1 or more.
-)
+TOLERANCE = 0.85  # Of a norm. Four bits move a random model's gradient by 0.7; a fault, by 1.
 _SHARED: dict[str, Any] = {"vocab_size": 256, "use_cache": False, "num_attention_heads": 32}
 _WIDE = _SHARED | {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
 MODELS = {
@@ -110,13 +108,7 @@ class Runner:
         return gradient
 
     def milliseconds(self) -> float:
-        self.step()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(STEPS):
-            self.step()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / STEPS * 1e3
+        return milliseconds_of(self.step, STEPS)
 
 
 def measure(job: Job, variants: list[str]) -> dict[str, dict]:

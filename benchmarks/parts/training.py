@@ -58,6 +58,17 @@ def _llama(size: Size) -> Any:
         return LlamaModel(config).bfloat16()
 
 
+def milliseconds_of(step: Callable[[], Any], count: int) -> float:
+    """By the wall clock, after one more step."""
+    step()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count * 1e3
+
+
 class Trainer:
     def __init__(self, base: Any, size: Size, variant: str, mode: str) -> None:
         self.model = copy.deepcopy(base)
@@ -94,15 +105,9 @@ class Trainer:
         return gradient
 
     def milliseconds(self) -> float:
-        self.step()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(STEPS):
-            self.step()
-        torch.cuda.synchronize()
-        elapsed = time.perf_counter() - start
+        elapsed = milliseconds_of(self.step, STEPS)
         self.model.zero_grad()
-        return elapsed / STEPS * 1e3
+        return elapsed
 
     def peak_gibibytes(self) -> float:
         """Its parameters, and the most that a step holds beside them."""
