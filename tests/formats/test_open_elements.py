@@ -161,7 +161,7 @@ def test_one_declaration_adds_an_element(backend, monkeypatch, tmp_path, name):
     for half, wanted in zip(*pairs, strict=True):
         assert_same_fields(half, wanted)
     activations = backend.array(sample((3, 64), "bfloat16"))
-    assert_product(activations @ q.T, activations, q.T)
+    assert_product(activations @ q.T, activations, q.T, rounds=backend.on_gpu)
     lp.save(tmp_path / "new.safetensors", {"q": q})
     assert_same_fields(lp.load(tmp_path / "new.safetensors")["q"], q)
 

@@ -79,6 +79,8 @@ def test_a_converted_model_loads_packed_and_saves_the_same(name, device, origina
         assert not any(found.values())
         lpt.save_pretrained(model, tmp_path / "again", target=written["target"], loader="lowprec")
         assert_same_files(tmp_path / "out", tmp_path / "again")
+        if format.startswith("fp8"):  # Such experts ask for activations.
+            model = lpt.from_pretrained(tmp_path / "out", device_map=device, activations="none")
         assert_runs_as_dequantized(model, tmp_path / "out", class_name, device)
 
 
