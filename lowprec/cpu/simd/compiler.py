@@ -47,8 +47,8 @@ _AVX512 = (
     "-mfma",
     "-mf16c",
 )
-# Bochs, under which this target is tested, refuses some gathers and scatters. With its preference
-# for 256 bits, clang would split even the vectors that are declared with 512.
+# Gathers and scatters gain nothing, and the Bochs emulator refuses some. With its preference for
+# 256 bits, clang would split even the vectors that are declared with 512.
 _ZIG_AVX512 = "x86_64_v4+avx512vnni+prefer_no_gather+prefer_no_scatter-prefer_256_bit"
 _AVX2 = "-march=x86-64", "-mavx2", "-mfma", "-mf16c"
 TARGETS = (  # The best come first.
