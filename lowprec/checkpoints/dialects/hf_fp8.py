@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lowprec.checkpoints.activations import Activations, dynamic_format
+from lowprec.checkpoints.activations import dynamic_format
 from lowprec.checkpoints.dialects.parts import (
     EXPONENTS,
     FP8_ELEMENTS,
-    calibrated,
     fp8_weight,
     microscaled_weight,
     read_block,
     take_matrix,
+    with_fp8_activations,
 )
 from lowprec.checkpoints.dialects.target import Contents, Setting, Target, TargetError
 from lowprec.checkpoints.weight import Weight
@@ -34,18 +34,12 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
         names = f"{name}_scale", f"{module}.scale"
         scale = next((each for each in names if each in tensors), f"{name}_scale_inv")
         if tensors[name].dtype in FP8_ELEMENTS:
-            yield _with_activations(
-                fp8_weight(tensors, name, scale, block, dtype), tensors, settings
-            )
+            weight = fp8_weight(tensors, name, scale, block, dtype)
+            is_dynamic = entry(settings, "activation_scheme", str, "dynamic") == "dynamic"
+            yield with_fp8_activations(weight, tensors, is_dynamic)
         elif scale in tensors and tensors[scale].dtype in EXPONENTS:  # DeepSeek-V4's experts.
             tensors[names[0]], data = tensors.pop(scale), take_matrix(tensors, name, ["int8"])
             yield microscaled_weight(tensors, module, data, MXFP4(), dtype)
-
-
-def _with_activations(weight: Weight, tensors: dict[str, Stored], settings: Any) -> Weight:
-    if entry(settings, "activation_scheme", str, "dynamic") != "dynamic" or not weight.format:
-        return calibrated(weight, tensors, FP8())
-    return weight._replace(activations=Activations.stored(dynamic_format(weight.format)))
 
 
 class HfFp8(Target):

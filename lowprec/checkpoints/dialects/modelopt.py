@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from lowprec.checkpoints.activations import Activations, dynamic_format
 from lowprec.checkpoints.dialects import parts
 from lowprec.checkpoints.weight import Weight
 from lowprec.core.scheme import Block
 from lowprec.files.container import Stored
 from lowprec.files.documents import entry
-from lowprec.formats import FP8, NVFP4
+from lowprec.formats import NVFP4
 
 _ALGORITHMS = (
     *("NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
@@ -37,10 +36,7 @@ def read(settings: dict[str, Any], tensors: dict[str, Stored], dtype: str) -> It
             yield weight if is_weight_only else parts.calibrated(weight, tensors, NVFP4())
         elif leaf == "weight" and stored.dtype in parts.FP8_ELEMENTS:
             weight = _fp8_weight(tensors, name, dtype)
-            if algorithm.upper() in _DYNAMIC and weight.format:
-                yield weight._replace(activations=Activations.stored(dynamic_format(weight.format)))
-            else:
-                yield parts.calibrated(weight, tensors, FP8())
+            yield parts.with_fp8_activations(weight, tensors, algorithm.upper() in _DYNAMIC)
 
 
 def _fp8_weight(tensors: dict[str, Stored], name: str, dtype: str) -> Weight:

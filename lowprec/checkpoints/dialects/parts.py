@@ -6,7 +6,7 @@ from collections.abc import Collection
 import numpy as np
 
 from lowprec.arrays.quantized import QuantizedArray
-from lowprec.checkpoints.activations import Activations
+from lowprec.checkpoints.activations import Activations, dynamic_format
 from lowprec.checkpoints.weight import Weight, assembled
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, ceil_div
@@ -65,6 +65,13 @@ def calibrated(weight: Weight, tensors: dict[str, Stored], format: Format) -> We
             inputs = Activations(str(format), "calibrated")
             return weight._replace(activations=inputs, input_amax=amax)
     return weight
+
+
+def with_fp8_activations(weight: Weight, tensors: dict[str, Stored], is_dynamic: bool) -> Weight:
+    """Those that go with its format if they are dynamic, or else any calibrated ones."""
+    if is_dynamic and weight.format:
+        return weight._replace(activations=Activations.stored(dynamic_format(weight.format)))
+    return calibrated(weight, tensors, FP8())
 
 
 def fp8_weight(
