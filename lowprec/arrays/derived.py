@@ -18,6 +18,7 @@ class Derived(NamedTuple):
     header: Header
     arrays: Sequence[Array]
     is_view: bool  # Whether writing it would change those values of its source, and no others.
+    is_new: bool = False  # Whether a plain array's would be a copy too, which anyone may write.
 
 
 @functools.lru_cache(maxsize=512)

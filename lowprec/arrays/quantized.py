@@ -27,7 +27,7 @@ from lowprec.core.types import Array, ArrayT, DTypeLike
 from lowprec.formats import Format, as_format
 from lowprec.interop import in_graph, outside_graph
 
-_Index = int | slice | EllipsisType
+_Index = int | slice | EllipsisType | None | Array | Sequence[Any]
 
 
 class QuantizedArray(Generic[ArrayT]):
@@ -76,7 +76,7 @@ class QuantizedArray(Generic[ArrayT]):
 
     def _derive(self, derived: Derived, placement: Placement | None = None) -> Self:
         result: Any = QuantizedArray._wrap(derived.header, derived.arrays, placement)
-        result._is_writable = self._is_writable and derived.is_view
+        result._is_writable = derived.is_new or (self._is_writable and derived.is_view)
         return result
 
     def _placed(self, shape: Shape | None = None) -> Placement:
@@ -192,8 +192,10 @@ class QuantizedArray(Generic[ArrayT]):
 
     @in_graph
     def __getitem__(self, key: _Index | tuple[_Index, ...]) -> Self:
-        """A part, by integers, unit-step slices and `...`, which must cut no block or byte."""
-        return self._derive(indexing.part(self._placed(), self._arrays, key))
+        """A part, by any index but a mask. It must cut no block or byte."""
+        placement = self._placed()
+        with placement.framework.selecting(placement.device):
+            return self._derive(indexing.part(placement, self._arrays, key))
 
     def __matmul__(self, other: "Array | QuantizedArray") -> ArrayT:
         return lowprec.matmul(cast(Any, self), other)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from lowprec.core import dtypes
 from lowprec.core.scheme import Scheme
@@ -33,6 +33,17 @@ def move_to_end(items: tuple[T, ...], axis: int) -> tuple[T, ...]:
         return items
     axis %= len(items)
     return (*items[:axis], *items[axis + 1 :], items[axis])
+
+
+def broadcast_shape(*shapes: Shape) -> Shape | None:
+    """None if they do not broadcast. Sizes may be symbolic."""
+    result = []
+    for sizes in itertools.zip_longest(*[shape[::-1] for shape in shapes], fillvalue=1):
+        size, *others = [size for size in sizes if size != 1] or [1]
+        if any(other != size for other in others):
+            return None
+        result.append(size)
+    return tuple(result[::-1])
 
 
 def contiguous_strides(shape: Shape) -> Shape:
@@ -119,6 +130,14 @@ class ScaleGrid(NamedTuple):
         if self.order == "column_major":
             return self.padded_columns, self.padded_rows
         return self.padded_rows, self.padded_columns
+
+    def locate(self, row: Any, column: Any) -> tuple[Any, Any]:
+        """The index, in an array of `shape`, of a scale or of arrays of them."""
+        if self.order != "blocked":
+            return (column, row) if self.order == "column_major" else (row, column)
+        width = self.shape[1]
+        in_band = row % 32 * 16 + row % 128 // 32 * 4 + (column // 4 * 512 + column % 4)
+        return row // 128 * 32 + in_band // width, in_band % width
 
 
 class Plan(NamedTuple):

@@ -42,6 +42,8 @@ class Framework(ABC, Generic[ArrayT]):
     mutable = True  # Whether its arrays can be written to.
     has_quick_product = False  # Whether its own product on a GPU is there to be relied on.
     is_traced = False  # Whether calls are being recorded, and their sizes may then be symbols.
+    gathers_by_integers = True  # Whether an integer beside index arrays counts as one of them.
+    mask_dtypes: tuple[str, ...] = ()  # Integers that it reads, in an index, as a mask.
 
     @abstractmethod
     def adapter_for(self, array: object) -> "Framework | None":
@@ -64,15 +66,24 @@ class Framework(ABC, Generic[ArrayT]):
     @abstractmethod
     def concatenate(self, arrays: Sequence[ArrayT], axis: int) -> ArrayT: ...
 
-    def copy(self, array: ArrayT) -> ArrayT:
-        return self.concatenate([array.reshape(-1)], 0).reshape(array.shape)
+    def copy(self, array: Any) -> ArrayT:
+        """A contiguous one."""
+        return array.copy()
 
     def astype(self, array: Any, dtype: str) -> ArrayT:
         """The array itself, if it is of that dtype."""
         return array.astype(dtype, copy=False)
 
-    def arange(self, count: int, like: ArrayT) -> ArrayT:
-        return self.namespace.arange(count)
+    def arange(self, count: int, like: ArrayT, start: int = 0, step: int = 1) -> ArrayT:
+        return self.namespace.arange(start, start + count * step, step)
+
+    def as_indices(self, array: Any, like: ArrayT) -> ArrayT:
+        """Its own or NumPy's integers, beside `like` and in a dtype that it can index by."""
+        return array.astype(np.int64, copy=False)
+
+    def in_range(self, indices: Any, size: int, beyond: int | None) -> ArrayT:
+        """From 0 to `size`, the entries that they reach. Any that a write skips become `beyond`."""
+        return indices % size
 
     def product(
         self, a: Any, b: Any, bias: ArrayT | None = None, out: ArrayT | None = None
@@ -101,6 +112,10 @@ class Framework(ABC, Generic[ArrayT]):
 
     def reshape(self, array: ArrayT, shape: Sequence[int]) -> ArrayT:
         return array.reshape(shape)
+
+    def broadcast(self, array: ArrayT, shape: Sequence[int]) -> ArrayT:
+        is_same = tuple(array.shape) == tuple(shape)
+        return array if is_same else self.namespace.broadcast_to(array, tuple(shape))
 
     def repeat(self, vector: Any, times: int) -> ArrayT:
         """Each entry that many times in a row."""

@@ -37,10 +37,17 @@ class CuPy(Framework[CuPyArray]):
         return View(dtype_name(array.dtype), array.shape, strides, array.data.device_id)
 
     def contiguous(self, array: CuPyArray) -> CuPyArray:
-        if array.flags.c_contiguous:
-            return array
+        return array if array.flags.c_contiguous else self.copy(array)
+
+    def copy(self, array: CuPyArray) -> CuPyArray:
         with array.device:
             return _as_bits(array).copy(order="C").view(array.dtype)
+
+    def take(self, array: CuPyArray, key: object) -> CuPyArray:
+        return _as_bits(array)[key].view(array.dtype)
+
+    def as_indices(self, array: Any, like: CuPyArray) -> CuPyArray:
+        return cupy.asarray(array, np.int64)
 
     def astype(self, array: CuPyArray, dtype: str) -> CuPyArray:
         if dtype_name(array.dtype) == dtype:

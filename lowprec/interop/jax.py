@@ -130,6 +130,17 @@ class Jax(Framework[jax.Array]):
     def take(self, array: jax.Array, key: Any) -> jax.Array:
         return _gathering(lambda array: array[key], array)
 
+    def as_indices(self, array: Any, like: jax.Array) -> jax.Array:
+        indices = gathered(jnp.asarray(array))
+        return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+
+    def in_range(self, indices: jax.Array, size: int, beyond: int | None) -> jax.Array:
+        """A read clamps an index that is out of range, and a write skips it."""
+        indices = jnp.where(indices < 0, indices + size, indices)
+        clamped = jnp.clip(indices, 0, size - 1)
+        found = clamped if beyond is None else jnp.where(clamped == indices, clamped, beyond)
+        return found.astype(int)
+
     def reshape(self, array: jax.Array, shape: Sequence[int]) -> jax.Array:
         return _gathering(lambda array: array.reshape(shape), array)
 

@@ -43,7 +43,7 @@ class NumPy(Framework[np.ndarray]):
         return View(dtype_name(array.dtype), array.shape, strides, HOST)
 
     def contiguous(self, array: np.ndarray) -> np.ndarray:
-        return np.asarray(array, array.dtype.name, order="C")
+        return np.asarray(array, dtype_name(array.dtype), order="C")
 
     def concatenate(self, arrays: Sequence[np.ndarray], axis: int) -> np.ndarray:
         return self.contiguous(np.concatenate(arrays, axis))

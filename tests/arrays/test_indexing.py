@@ -39,10 +39,15 @@ def draw_key(rng, shape):
         ends = [None, None, 0, 1, 16, 32, 128, -32, size, 999]
         if size and rng.random() < 0.25:
             return int(rng.integers(-size, size))
-        return slice(ends[rng.integers(len(ends))], ends[rng.integers(len(ends))])
+        if size and rng.random() < 0.15:
+            return rng.integers(-size, size, [(), (3,), (2, 1), (0, 1, 1)][rng.integers(4)])
+        step = [2, -1, -3, *[None] * 12][rng.integers(15)]
+        return slice(ends[rng.integers(len(ends))], ends[rng.integers(len(ends))], step)
 
     items = [item(size) for size in shape]
-    start, stop = sorted(rng.integers(0, len(shape) + 1, 2))
+    if rng.random() < 0.2:
+        items.insert(rng.integers(len(items) + 1), None)
+    start, stop = sorted(rng.integers(0, len(items) + 1, 2))
     return (*items[:start], ..., *items[stop:]) if rng.random() < 0.6 else tuple(items[:stop])
 
 
@@ -58,13 +63,14 @@ def draw_shape(rng, shape):
     return tuple(shape)
 
 
-def check_derived(q, derive):
+def check_derived(q, derive, is_copy=False):
     """It is right or refused, and if `out=` takes it, that changes exactly those values of q."""
     values = q.dequantize()
     try:
         part = derive(q)
     except ValueError as error:
-        assert any(word in str(error) for word in ("good cut", "one value", "cannot take shape"))
+        reasons = "good cut", "dequantize first", "cannot take shape", "last two axes"
+        assert any(words in str(error) for words in reasons)
         return False
     assert (part.format, part.scale_layout) == (q.format, q.scale_layout)
     assert_same_values(rebuilt(part).dequantize(), derive(values), f"{q!r} to {part!r}")
@@ -72,7 +78,8 @@ def check_derived(q, derive):
         part.data[...] //= 2
         for name in fields_of(part).keys() - {"data"}:
             getattr(part, name)[...] //= 2
-        derive(values)[...] = part.dequantize()
+        if not is_copy:
+            derive(values)[...] = part.dequantize()
         assert_same_values(q.dequantize(), values, f"{q!r} written through {part!r}")
     return True
 
@@ -85,8 +92,8 @@ def test_parts_and_reshapes_are_right_or_refused(name):
         for _ in range(2):
             key, shape = draw_key(rng, q.shape), draw_shape(rng, q.shape)
             reshaped += check_derived(q, lambda a, shape=shape: a.reshape(shape))
-            indexed += check_derived(q, lambda a, key=key: a[key])
-    assert min(indexed, reshaped) > 50
+            indexed += check_derived(q, lambda a, key=key: a[key], np.ndarray in map(type, key))
+    assert min(indexed, reshaped) > 40
 
 
 @pytest.mark.parametrize(
@@ -145,13 +152,23 @@ def test_a_transpose_is_kept_and_already_checked():
         ("fp8-32x32", lambda q: q[:30], ValueError, "cuts a block.*0:32"),
         ("fp8-32x32", lambda q: q[3], ValueError, "square blocks.*0:32"),
         ("fp8", lambda q: q[0, 0], ValueError, "one value"),
-        ("fp8", lambda q: q[::2], ValueError, "step 2"),
+        ("mxfp4", lambda q: q[:, ::2], ValueError, "a step on axis 1 cuts a block"),
+        ("int4-row", lambda q: q[:, [0, 1]], ValueError, "an array on axis 1 cuts a byte"),
+        ("fp8-32x32", lambda q: q[[0]], ValueError, "an array on axis 0 cuts a block"),
+        ("fp8-32x32", lambda q: q[:, None], ValueError, "last two axes"),
+        ("fp8-row", lambda q: q[[0], [1]], ValueError, "must stay a row"),
+        ("fp8", lambda q: lp.stack([q, q])[:, 0, 0], ValueError, "different tensor-wide"),
+        ("fp8", lambda q: q[::0], ValueError, "step 0"),
+        ("fp8", lambda q: q[[0, 1], [0, 1, 2]], IndexError, "do not broadcast"),
+        ("fp8", lambda q: q[:0][[0]], IndexError, "out of range"),
         ("fp8", lambda q: q[37], IndexError, "out of range"),
         ("fp8", lambda q: q[0, 0, 0], IndexError, "too many"),
         ("fp8", lambda q: q[..., ...], IndexError, "only one"),
-        ("fp8", lambda q: q[None], TypeError, "NoneType"),
+        ("fp8", lambda q: q[1.0], TypeError, "float"),
         ("fp8", lambda q: q[True], TypeError, "bool"),
-        ("fp8", lambda q: q[np.array([1])], TypeError, "ndarray"),
+        ("fp8", lambda q: q[np.ones(37, bool)], TypeError, "For a mask"),
+        ("fp8", lambda q: q[np.array([1.0])], TypeError, "float64"),
+        ("fp8", lambda q: q[np.array(1) :], TypeError, "arange"),
         ("fp8", lambda q: q[0].T, ValueError, "for matrices"),
         ("fp8", lambda q: q[0].mT, ValueError, "two axes"),
         ("fp8", lambda q: q.T.reshape(151, 37, 1).mT, ValueError, "one of the last two"),

@@ -82,6 +82,8 @@ class PyTorch(Framework[Tensor]):
     name = "torch"
     namespace = torch
     has_quick_product = True
+    gathers_by_integers = False
+    mask_dtypes = ("uint8",)
     address = staticmethod(Tensor.data_ptr)
     claim = staticmethod(internals.count_writes)
     stream = staticmethod(internals.current_stream)
@@ -135,8 +137,13 @@ class PyTorch(Framework[Tensor]):
     def astype(self, array: Tensor, dtype: str) -> Tensor:
         return array if array.dtype == DTYPES[dtype] else self.backed(array).to(DTYPES[dtype])
 
-    def arange(self, count: int, like: Tensor) -> Tensor:
-        return torch.arange(count, device=like.device)
+    def arange(self, count: int, like: Tensor, start: int = 0, step: int = 1) -> Tensor:
+        return torch.arange(start, start + count * step, step, device=like.device)
+
+    def as_indices(self, array: np.ndarray | Tensor, like: Tensor) -> Tensor:
+        if isinstance(array, np.ndarray):
+            array = torch.from_numpy(array.astype(np.int64))
+        return self.backed(array).to(like.device, torch.int64)
 
     def product(
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None

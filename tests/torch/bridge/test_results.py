@@ -3,7 +3,7 @@
 import pytest
 import torch
 from processes import run_python
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.testing import CompileCounter, CompileCounterWithBackend
 from torch_helpers import assert_same, on_each_device, randn
 
 import lowprec as lp
@@ -44,6 +44,22 @@ def test_new_sizes_and_a_kept_transpose_compile_nothing():
     for count in (3, 5, 6):
         arguments = randn(count, count + 7, 64), randn(2 * count)[::2], weight
         assert_same(compiled(*arguments), function(*arguments))
+    assert counter.frame_count == 1
+
+
+@on_each_device
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_one_graph_looks_up_any_ids(device, backend):
+    def look_up(ids, *tables):
+        return [q[ids].dequantize() for q in tables]
+
+    x = randn(200, 64, device=device)
+    tables = lp.quantize(x, "int4-g32-zp-bf16"), lp.quantize(x, "nvfp4", scale_layout="gemm")
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(look_up, backend=counter, fullgraph=True, dynamic=True)
+    for shape in ((3, 5), (4, 7)):
+        ids = torch.randint(-200, 200, shape, dtype=torch.int32, device=device)
+        assert_same(compiled(ids, *tables), [q.dequantize()[ids] for q in tables])
     assert counter.frame_count == 1
 
 
