@@ -53,10 +53,10 @@ class Launcher:
             steps += [_step(each, places, noop) for each in passes if each.items]
             self._is_parallel |= any(each.most_threads > 1 for each in passes)
         header = structs.to_bytes(structs.Program(len(steps), shared_bytes))
-        self._program = b"".join([header, *steps])
+        self.program = b"".join([header, *steps])
 
     def run(self, row: Sequence[int], threads: Callable[[], Threads]) -> None:
         """`row` has the address of each array, and then the numbers."""
         count, openmp = threads() if self._is_parallel else (1, None)
-        if not self._run(self._program, self._pack(*row), count, openmp):
+        if not self._run(self.program, self._pack(*row), count, openmp):
             raise MemoryError("there is no memory for lowprec's working space")

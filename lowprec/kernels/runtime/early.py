@@ -16,12 +16,18 @@ _pack_attribute = struct.Struct("I4x3I52x").pack
 _pack_config = struct.Struct("7IPPI4x").pack
 
 
-@functools.cache
-def launcher(cluster: int) -> Callable[..., None]:
-    """A function like cuLaunchKernel, for clusters of this many thread blocks."""
+def attributes_for(cluster: int) -> list[bytes]:
+    """Each is a CUlaunchAttribute."""
     wanted = [_pack_attribute(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
     if (driver_version() or 0) >= 12030:  # Older drivers cannot capture it in a graph.
         wanted.append(_pack_attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
+    return wanted
+
+
+@functools.cache
+def launcher(cluster: int) -> Callable[..., None]:
+    """A function like cuLaunchKernel, for clusters of this many thread blocks."""
+    wanted = attributes_for(cluster)
     attributes = ctypes.create_string_buffer(b"".join(wanted))
     launch_kernel, pointer = load_driver().cuLaunchKernelEx, ctypes.c_void_p
 

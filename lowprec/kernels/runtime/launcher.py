@@ -39,7 +39,7 @@ def is_capturing(stream: int) -> bool:
 
 
 @functools.cache
-def _load(kernel: Kernel, jobs: int, device: int) -> Any:
+def loaded(kernel: Kernel, jobs: int, device: int) -> Any:
     """The loaded function of a RawKernel. `device` must be the current one."""
     architecture, _, shared_bytes = compiler.gpu_of(device)
     path = compiler.compiled_file(kernel.source(architecture, jobs), architecture)
@@ -112,7 +112,7 @@ def _steps_for(
             launch = _cuda().driver.launchKernel
             if first.starts_early and compiler.gpu_of(device).starts_early:
                 launch = early.launcher(first.cluster)
-            function, pack = _load(first.kernel, room, device).ptr, struct.Struct(layout).pack_into
+            function, pack = loaded(first.kernel, room, device).ptr, struct.Struct(layout).pack_into
             pick = operator.itemgetter(*picks, tables_at + len(steps), sizes_at - 1)
             steps.append(((launch, function, first.threads, pack, pick), [n for _, n, _ in jobs]))
     return steps

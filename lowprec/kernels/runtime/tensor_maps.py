@@ -18,20 +18,23 @@ def _encoder() -> Callable[..., int]:
     return load_driver().cuTensorMapEncodeTiled
 
 
+def arguments_for(tensor_map: TensorMap) -> tuple[bytes, bytes, bytes, bytes, int, int, int, int]:
+    """Those of cuTensorMapEncodeTiled that follow the address."""
+    _, line_bytes, lines, pitch, box_bytes, box_lines = tensor_map
+    sizes = struct.pack("2Q", line_bytes, lines), struct.pack("Q", pitch)
+    box = struct.pack("2I", box_bytes, box_lines), _EVERY_ELEMENT
+    return *sizes, *box, _NO_INTERLEAVE, _SWIZZLES[box_bytes], _L2_FETCHES_256, _FILL_WITH_ZEROS
+
+
 @functools.lru_cache(maxsize=4096)
 def encoded(address: int, tensor_map: TensorMap | None) -> bytes:
     """It depends on nothing but its arguments, so it serves any later array at that address."""
     if tensor_map is None:
         return bytes(MAP_BYTES)
-    _, line_bytes, lines, pitch, box_bytes, box_lines = tensor_map
     room = ctypes.create_string_buffer(2 * MAP_BYTES)
     skip = -ctypes.addressof(room) % MAP_BYTES
-    status = _encoder()(
-        *(ctypes.byref(room, skip), _UINT8, _RANK, ctypes.c_void_p(address)),
-        *(struct.pack("2Q", line_bytes, lines), struct.pack("Q", pitch)),
-        *(struct.pack("2I", box_bytes, box_lines), _EVERY_ELEMENT),
-        *(_NO_INTERLEAVE, _SWIZZLES[box_bytes], _L2_FETCHES_256, _FILL_WITH_ZEROS),
-    )
+    target, source = ctypes.byref(room, skip), ctypes.c_void_p(address)
+    status = _encoder()(target, _UINT8, _RANK, source, *arguments_for(tensor_map))
     if status:
         raise RuntimeError(f"cuTensorMapEncodeTiled failed with CUDA error {status}")
     return room.raw[skip : skip + MAP_BYTES]
