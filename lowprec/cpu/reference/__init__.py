@@ -1,4 +1,8 @@
-"""The NumPy backend: the readable definition of the bytes. It fills the arrays it is handed."""
+"""The NumPy backend: the readable definition of the bytes. It fills the arrays it is handed.
+
+JAX also traces it, with stand-ins that follow NumPy's protocols. So it makes new arrays `like=`
+those that it was handed, reads tables by `look_up`, and decides by values only for real arrays.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

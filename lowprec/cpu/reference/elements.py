@@ -9,6 +9,10 @@ from lowprec.core.elements import Element, FloatElement, IntElement, TableElemen
 from lowprec.core.layout import packed_bytes, round_up
 
 
+def look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    return np.asarray(table, like=indices).take(indices)
+
+
 @functools.cache
 def code_values(element: Element) -> np.ndarray:
     """The value of every code."""
@@ -66,7 +70,7 @@ def _encode_floats(
     index += (1 << low) - 1
     index |= bits
     index >>= low
-    return nearest_codes(element).take(index)
+    return look_up(nearest_codes(element), index)
 
 
 def _round_to_integers(
@@ -81,14 +85,16 @@ def _round_to_integers(
     return np.clip(rounded, -sign, sign - 1, out=rounded)
 
 
-def _look_up(values: np.ndarray, element: TableElement, noise: np.ndarray | None) -> np.ndarray:
+def _encode_levels(
+    values: np.ndarray, element: TableElement, noise: np.ndarray | None
+) -> np.ndarray:
     """A binary search among the midpoints. A tie goes down."""
     midpoints, gaps = np.array(element.midpoints, np.float32), np.diff(code_values(element))
-    codes = np.zeros(values.shape, np.uint8)
+    codes = np.zeros(values.shape, np.uint8, like=values)
     for power in reversed(range(element.bits)):
         probe = codes + np.uint8((1 << power) - 1)
-        moved = values if noise is None else values + noise * gaps.take(probe)
-        codes += (moved > midpoints.take(probe)) * np.uint8(1 << power)
+        moved = values if noise is None else values + noise * look_up(gaps, probe)
+        codes += (moved > look_up(midpoints, probe)) * np.uint8(1 << power)
     return codes
 
 
@@ -102,7 +108,7 @@ def encode(
     if isinstance(element, FloatElement):
         return _encode_floats(values, element, noise)
     if isinstance(element, TableElement):
-        return _look_up(values, element, noise)
+        return _encode_levels(values, element, noise)
     codes = _round_to_integers(values, element, noise, zero).astype(np.int8).view(np.uint8)
     return codes & ((1 << element.bits) - 1)
 
@@ -110,7 +116,7 @@ def encode(
 def nearest(values: np.ndarray, element: Element, zero: np.ndarray | None) -> np.ndarray:
     """Round to the element's nearest value. It is faster than encoding and then decoding."""
     if isinstance(element, TableElement):
-        return decode(_look_up(values, element, None), element)
+        return decode(_encode_levels(values, element, None), element)
     if isinstance(element, FloatElement):
         values = np.clip(values, -element.largest, element.largest)
         step = _spacing(values, element)
@@ -124,7 +130,7 @@ def nearest(values: np.ndarray, element: Element, zero: np.ndarray | None) -> np
 def decode(codes: np.ndarray, element: Element) -> np.ndarray:
     if element == IntElement(8):
         return codes.view(np.int8).astype(np.float32)
-    return code_values(element).take(codes)
+    return look_up(code_values(element), codes)
 
 
 def _regroup(items: np.ndarray, bits: int, new_bits: int) -> np.ndarray:
@@ -139,7 +145,7 @@ def _regroup(items: np.ndarray, bits: int, new_bits: int) -> np.ndarray:
         words |= items[..., place::old] * word_dtype(1 << (place * bits))
     if new == 1:
         return words
-    result = np.empty((*words.shape[:-1], words.shape[-1] * new), np.uint8)
+    result = np.empty((*words.shape[:-1], words.shape[-1] * new), np.uint8, like=words)
     for place in range(new):
         result[..., place::new] = (words >> (place * new_bits)) & ((1 << new_bits) - 1)
     return result

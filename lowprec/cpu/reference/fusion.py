@@ -9,12 +9,14 @@ import numpy as np
 
 from lowprec.core.fusion import Fusion
 from lowprec.core.tasks import Task
+from lowprec.cpu.reference.elements import look_up
 from lowprec.cpu.reference.pieces import Piece, cut, for_each, load, whole
+
+ERF = np.frompyfunc(math.erf, 1, 1)  # NumPy has none.
 
 
 def _erf(x: np.ndarray) -> np.ndarray:
-    """NumPy has no erf."""
-    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float32, x.size).reshape(x.shape)
+    return ERF(x).astype(np.float32)
 
 
 def _tanh(x: np.ndarray) -> np.ndarray:
@@ -42,12 +44,12 @@ def _activated(activation: str, gate: np.ndarray, piece: Piece) -> np.ndarray:
     if gate.itemsize > 2:
         return _ACTIVATIONS[activation](load(gate, piece))
     dtype = gate.dtype.name  # In this machine's order of bytes.
-    return _table(activation, dtype)[gate[piece].astype(dtype, copy=False).view(np.uint16)]
+    return look_up(_table(activation, dtype), gate[piece].astype(dtype, copy=False).view(np.uint16))
 
 
 def fused(fusion: Fusion, operands: dict[str, Any]) -> np.ndarray:
     """The values to quantize. It also fills any `summed`."""
-    result = np.empty(operands["x"].shape, operands["x"].dtype.name)
+    result = np.empty(operands["x"].shape, operands["x"].dtype.name, like=operands["x"])
     names = ("x", "up", "weight", "residual", "summed")
     arrays = {name: np.atleast_2d(operands[name]) for name in names if name in operands}
     x, target = arrays["x"], np.atleast_2d(result)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowprec.core.layout import Shape, ceil_div
+from lowprec.core.layout import ceil_div
 from lowprec.cpu.reference.pieces import Piece, row_numbers
 
 _LOW = 0xFFFFFFFF
@@ -32,10 +32,10 @@ class Noise(NamedTuple):
     tensor: int
     axis: int
 
-    def over(self, piece: Piece, shape: Shape) -> np.ndarray:
-        """One of 256 evenly spaced values in (−0.5, 0.5) for each position of a piece."""
-        start, stop = piece[-1].start, piece[-1].stop
-        rows = row_numbers(piece[:-1], shape[:-1])[..., None]
+    def over(self, piece: Piece, x: np.ndarray) -> np.ndarray:
+        """One of 256 evenly spaced values in (−0.5, 0.5) for each position of a piece of x."""
+        start, stop, shape = piece[-1].start, piece[-1].stop, x.shape
+        rows = row_numbers(piece[:-1], shape[:-1], x)[..., None]
         draws = rows * ceil_div(shape[-1], 16) + np.arange(start // 16, ceil_div(stop, 16))
         position = draws.astype(np.uint64)
         labels = -self.axis << 8 | (self.call >> 32 & 0xFFFF) << 16

@@ -1,6 +1,7 @@
 """Cutting an array into pieces that fit the processor's cache, and pieces into blocks."""
 
 import contextlib
+import contextvars
 import itertools
 import math
 import threading
@@ -25,6 +26,12 @@ np.empty(32 * PIECE_VALUES, np.uint8)
 # A piece is one slice for each axis of an array `[..., M, K]`.
 Piece = tuple[slice, ...]
 T = TypeVar("T")
+# While it is set, a region is one piece. A compiler does its own dividing.
+UNCUT = contextvars.ContextVar("uncut", default=False)
+
+
+def is_traced(array: object) -> bool:
+    return not isinstance(array, np.ndarray | np.generic)
 
 
 def as_matrices(array: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -67,6 +74,8 @@ def cut(region: Piece, unit: tuple[int, int], widest: int = PIECE_VALUES) -> Ite
 
     They are no wider than `widest`, unless there are too few rows to fill them.
     """
+    if UNCUT.get():
+        return iter([region] if all(extents(region)) else [])
     *sizes, length = extents(region)
     widest = max(widest, PIECE_VALUES // max(math.prod(sizes), 1))
     height = max(min(unit[0], sizes[-1]), 1)
@@ -115,11 +124,11 @@ def for_each(work: Callable[[Piece], T], pieces: Iterator[Piece]) -> list[T]:
     return results
 
 
-def row_numbers(piece: Piece, shape: Shape) -> np.ndarray:
+def row_numbers(piece: Piece, shape: Shape, like: np.ndarray) -> np.ndarray:
     """For a piece of leading axes, the index of each entry if `shape` were flattened."""
-    numbers = np.zeros((), np.int64)
+    numbers = np.zeros((), np.int64, like=like)
     for part, size in zip(piece, shape, strict=True):
-        numbers = numbers[..., None] * size + np.arange(part.start, part.stop)
+        numbers = numbers[..., None] * size + np.arange(part.start, part.stop, like=like)
     return numbers
 
 
@@ -151,7 +160,7 @@ class Blocking(NamedTuple):
         """Pick each row of blocks' entry from one for each stacked tensor. None stays None."""
         if tensor_wide is None or tensor_wide.size == 1:
             return None if tensor_wide is None else tensor_wide.reshape(1, 1)
-        rows = row_numbers(piece[:-1], shape[:-1])[..., :: self.rows, None]
+        rows = row_numbers(piece[:-1], shape[:-1], tensor_wide)[..., :: self.rows, None]
         return tensor_wide.reshape(-1)[rows // (math.prod(shape[:-1]) // tensor_wide.size)]
 
 

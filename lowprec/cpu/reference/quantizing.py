@@ -1,5 +1,6 @@
 """Quantizing, a piece at a time."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -54,7 +55,8 @@ def _tensor_wide(operation: Quantize, plan: Plan, operands: dict[str, Any]) -> t
         measured = (statistics.tensor_amax(np.moveaxis(x, plan.axis, -1), dims, scheme.hadamard),)
     amax = measured[0] if measured else None
     if "amax_bits" in operands:
-        amax = np.full(math.prod(x.shape[:dims]), operands["amax_bits"], np.uint32).view("f4")
+        count = math.prod(x.shape[:dims])
+        amax = np.full(count, operands["amax_bits"], np.uint32, like=x).view(np.float32)
     elif "amax" in operands:
         amax = np.abs(operands["amax"].astype(np.float32).reshape(-1))
     if not scheme.is_per_tensor:
@@ -83,7 +85,7 @@ def _delayed_scale(operation: Quantize, operands: dict[str, Any]) -> Scale:
 
 def _noise(operands: dict[str, Any], axis: int) -> Noise | None:
     if "draw" in operands:
-        seed, call = np.frombuffer(operands["draw"].tobytes(), np.uint64).tolist()
+        seed, call = operands["draw"].view(np.uint64)[:2]  # A shard may be handed several.
     else:
         seed, call = operands.get("seed"), 0
     return None if seed is None else Noise(seed, call, operands["tensor_index"], axis)
@@ -142,7 +144,7 @@ class _Quantizer:
         elif self.grid.size != self.grid.rows * self.grid.columns:
             self.fields["scale"][...] = 0
         elif self.x.shape[-1] == 0 and self.fields["scale"].size:
-            zeros = np.zeros((1, 1), np.float32)
+            zeros = np.zeros((1, 1), np.float32, like=self.x)
             scale = rules.scale_for(self.scheme, (zeros, zeros), None)
             if self.given_grid:
                 scale = rules.from_stored(self.scheme, *self.given, None)
@@ -181,7 +183,8 @@ class _Quantizer:
 
     def _long_block(self, block: Piece) -> None:
         parts = list(cut(block, unit_of(self.scheme)))
-        merged = tuple(np.maximum.reduce([self._measure(self._load(part)) for part in parts]))
+        measured = zip(*[self._measure(self._load(part)) for part in parts], strict=True)
+        merged = tuple([functools.reduce(np.maximum, each) for each in measured])
         scale = self._choose_scale(block, merged, ((part, self._load(part)) for part in parts))
         for part in parts:
             self._write(part, self._load(part), scale)
@@ -191,7 +194,7 @@ class _Quantizer:
         tensor_amax = self._entries(self.tensor_amax, piece)
         global_scale = self._entries(self.global_scale, piece)
         if self.given_grid:
-            places = ScalePlaces(self.given_grid, self.blocking, piece, self.x.shape)
+            places = ScalePlaces(self.given_grid, self.blocking, piece, self.x)
             stored, offset = self.given
             stored, offset = places.read(stored), None if offset is None else places.read(offset)
             scale = rules.from_stored(self.scheme, stored, offset, global_scale, measured)
@@ -203,7 +206,7 @@ class _Quantizer:
         else:
             scale = rules.scale_for(self.scheme, measured, tensor_amax)
         if self.restored is None:
-            places = ScalePlaces(self.grid, self.blocking, piece, self.x.shape)
+            places = ScalePlaces(self.grid, self.blocking, piece, self.x)
             places.write(self.fields["scale"], scale.stored)
             if scale.offset is not None:
                 places.write(self.fields["offset"], scale.offset)
@@ -230,6 +233,6 @@ class _Quantizer:
         blocks *= spread(scale.multiplier)
         noise = None
         if self.noise is not None:
-            noise = self.blocking.split(self.noise.over(piece, self.x.shape))
+            noise = self.blocking.split(self.noise.over(piece, self.x))
         zero = None if scale.zero is None else spread(scale.zero)
         self._store(piece, elements.encode(blocks, self.scheme.element, noise, zero), scale)

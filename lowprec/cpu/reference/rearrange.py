@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lowprec.core.layout import ScaleGrid, Shape, ceil_div, packed_bytes
+from lowprec.core.layout import ScaleGrid, ceil_div, packed_bytes
 from lowprec.core.tasks import Task
 from lowprec.cpu.reference import elements
 from lowprec.cpu.reference.pieces import Piece, cut, extents, row_numbers, whole
@@ -23,13 +23,15 @@ def _positions(grid: ScaleGrid, matrices: Any, rows: np.ndarray, columns: np.nda
 
 
 class ScalePlaces:
-    """The entries of a scale array that belong to the blocks of one piece."""
+    """The entries of a scale array that belong to the blocks of one piece `of` values or codes."""
 
-    def __init__(self, grid: ScaleGrid, block: tuple[int, int], piece: Piece, shape: Shape) -> None:
+    def __init__(
+        self, grid: ScaleGrid, block: tuple[int, int], piece: Piece, of: np.ndarray
+    ) -> None:
         def covering(part: slice, step: int) -> np.ndarray:
-            return np.arange(part.start // step, ceil_div(part.stop, step))
+            return np.arange(part.start // step, ceil_div(part.stop, step), like=of)
 
-        matrices = row_numbers(piece[:-2], shape[:-2])
+        matrices = row_numbers(piece[:-2], of.shape[:-2], of)
         rows, columns = covering(piece[-2], grid.height), covering(piece[-1], block[1])
         self._positions = _positions(grid, matrices, rows, columns)
         self._repeats = block[0] // grid.height
@@ -53,7 +55,7 @@ def rearrange_scales(task: Task, operands: dict[str, Any]) -> None:
     source, target = operands["source"].reshape(-1), operands["target"].reshape(-1)
     target[:] = 0
     for piece in cut(whole((target.size // max(new.size, 1), new.rows, new.columns)), (1, 1)):
-        matrices, rows, columns = (np.arange(part.start, part.stop) for part in piece)
+        matrices, rows, columns = (np.arange(part.start, part.stop, like=source) for part in piece)
         if task.plans[0].axis != task.plans[1].axis:
             origin = _positions(old, matrices, columns, rows).swapaxes(-1, -2)
         else:

@@ -75,7 +75,7 @@ class Restorer:
         if scheme.is_per_tensor:
             step = blocking.entries(fields["scale"], piece, shape)
         else:
-            places = ScalePlaces(self._plan.grid, blocking, piece, shape)
+            places = ScalePlaces(self._plan.grid, blocking, piece, self._data)
             global_scale = blocking.entries(fields.get("global_scale"), piece, shape)
             step = rules.step_of(places.read(fields["scale"]), scheme, global_scale)
             offset = places.read(fields["offset"]) if scheme.has_offset else None

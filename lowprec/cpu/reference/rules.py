@@ -9,7 +9,8 @@ import numpy as np
 from lowprec.core import dtypes
 from lowprec.core.elements import E4M3, emax_of
 from lowprec.core.scheme import Scheme
-from lowprec.cpu.reference.elements import code_values, encode
+from lowprec.cpu.reference.elements import code_values, encode, look_up
+from lowprec.cpu.reference.pieces import is_traced
 
 MAX = np.float32(dtypes.FLOAT32_MAX)
 SMALLEST_NORMAL = np.float32(2.0**-126)
@@ -37,7 +38,7 @@ def _ratio(top: float, amax: np.ndarray) -> np.ndarray:
 
 
 def clear_mantissa(value: np.ndarray) -> np.ndarray:
-    return (np.asarray(value).view(np.uint32) & np.uint32(0xFF800000)).view(np.float32)
+    return (value.view(np.uint32) & np.uint32(0xFF800000)).view(np.float32)
 
 
 def _half_and_mid(statistics: Statistics) -> tuple[np.ndarray, np.ndarray]:
@@ -172,7 +173,7 @@ def _checked(scheme: Scheme, scale: Scale, first: np.ndarray, *others: np.ndarra
     for other in others:
         if other is not None:
             finite &= np.isfinite(other)
-    if finite.all():
+    if not is_traced(finite) and finite.all():
         return scale._replace(stored=stored)
     stored = np.where(finite, stored, NAN_BYTES.get(scheme.scale_dtype, NAN).astype(stored.dtype))
     if offset is not None:
@@ -187,7 +188,7 @@ def global_scale_for(scheme: Scheme, tensor_amax: np.ndarray) -> np.ndarray:
 def step_of(stored: np.ndarray, scheme: Scheme, global_scale: np.ndarray | None) -> np.ndarray:
     """A stored scale as float32: what an element of 1 dequantizes to."""
     if scheme.scale_dtype == "float8_e4m3fn":
-        step = code_values(E4M3).take(stored)
+        step = look_up(code_values(E4M3), stored)
     elif scheme.scale_dtype == "float8_e8m0fnu":
         step = stored.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
     else:

@@ -33,9 +33,9 @@ class Search:
         self._usual = rules.scale_for(scheme, statistics, tensor_amax)
         self._numbers = np.array(candidates(scheme), np.float32)
         self._scales = [self._candidate(*numbers) for numbers in self._numbers]
-        self._errors = np.zeros((len(self._numbers), *statistics[0].shape), np.float32)
+        self._errors = [np.zeros_like(statistics[0]) for _ in self._numbers]
         # Errors are in units of a power of two near the amax, so that their squares stay in range.
-        reach = np.abs(statistics).max(axis=0)
+        reach = np.abs(np.stack(statistics)).max(axis=0)
         self._size = np.clip(rules.clear_mantissa(reach), rules.SMALLEST_NORMAL, 2.0**126)
 
     def _candidate(self, first: Any, second: Any = None) -> Scale:
@@ -90,8 +90,8 @@ class Search:
         return np.square(errors, out=errors)
 
     def best(self) -> Scale:
-        least, numbers = self._errors[0], np.zeros(self._errors[0].shape, np.intp)
+        least, numbers = self._errors[0], np.zeros_like(self._errors[0], np.intp)
         for number, error in enumerate(self._errors):
             is_less = error < least
             least, numbers[is_less] = np.where(is_less, error, least), number
-        return self._candidate(*np.moveaxis(self._numbers[numbers], -1, 0))
+        return self._candidate(*[elements.look_up(each, numbers) for each in self._numbers.T])

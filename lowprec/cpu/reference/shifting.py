@@ -11,6 +11,7 @@ import numpy as np
 from lowprec.core.elements import FloatElement, emax_of
 from lowprec.core.scheme import Scheme
 from lowprec.cpu.reference.elements import nearest_codes, sticky_bits
+from lowprec.cpu.reference.pieces import is_traced
 
 _BIAS, _MANTISSA_BITS, _SIGN = 127, 7, 0x8000
 # Zeros and subnormals have no exponent to add to. Shifted this far, they still round to zero.
@@ -20,9 +21,8 @@ _LARGEST_SHIFT = 100
 def applies(scheme: Scheme, x: np.ndarray) -> bool:
     element = scheme.element
     is_narrow = isinstance(element, FloatElement) and element.exponent_bits <= 5
-    return (
-        scheme.rule == "mx" and x.dtype == ml_dtypes.bfloat16 and is_narrow and not scheme.hadamard
-    )
+    is_plain_mx = scheme.rule == "mx" and is_narrow and not scheme.hadamard
+    return is_plain_mx and x.dtype == ml_dtypes.bfloat16 and not is_traced(x)
 
 
 def measure(blocks: np.ndarray) -> np.ndarray:

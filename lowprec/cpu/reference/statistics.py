@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from lowprec.core.tasks import Task
-from lowprec.cpu.reference.pieces import Piece, cut, extents, for_each, whole
+from lowprec.cpu.reference.pieces import Piece, cut, extents, for_each, is_traced, whole
 from lowprec.cpu.reference.rotation import load_rotated
 from lowprec.cpu.reference.rules import NAN, Statistics
 
 
 def _block_max(blocks: np.ndarray) -> np.ndarray:
+    if is_traced(blocks):
+        return blocks.max(axis=(-3, -1))
     *leading, rows, count, columns = blocks.shape
     blocks = blocks.max(axis=-3) if rows > 1 else blocks
     # Both are faster than max(axis=-1), which has a large cost for each run.
@@ -43,7 +45,7 @@ def tensor_amax(x: np.ndarray, stacked_dims: int = 0, hadamard: int = 0) -> np.n
         (largest,) = measure(values.reshape(math.prod(counts), 1, 1, -1))
         return piece[:stacked_dims], largest.reshape(counts)
 
-    amax = np.zeros(x.shape[:stacked_dims], np.float32)
+    amax = np.zeros(x.shape[:stacked_dims], np.float32, like=x)
     for tensors, largest in for_each(measure_piece, cut(whole(x.shape), (1, hadamard or 1))):
         amax[tensors] = np.maximum(amax[tensors], largest)
     return np.where(np.isnan(amax), NAN, amax).reshape(-1)
