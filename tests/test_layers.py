@@ -20,8 +20,8 @@ LAYERS = [
     {"dispatch"},
     {"arrays"},
     {"ops", "files", "migrations"},
-    {"checkpoints", "compat", "fused", "jax"},
-    {"torch"},
+    {"checkpoints", "compat", "fused"},
+    {"jax", "torch"},
     {"cli", "__init__"},
     {"__main__"},
 ]

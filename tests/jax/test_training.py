@@ -8,6 +8,7 @@ import pytest
 from jax_helpers import assert_same, host_mesh, platform_devices, run_and_watch, sharded
 
 import lowprec as lp
+from lowprec import kernels
 from lowprec.formats.recipes import NAMED, Recipe
 
 jax = pytest.importorskip("jax")
@@ -22,6 +23,15 @@ def on_the_host():
     """A GPU's sums differ from program to program, and the noise would follow their last bits."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture(params=["simulated", "of codes"])
+def either_way(request, monkeypatch):
+    """The CPU's kernels multiply any two results, though not quickly."""
+    monkeypatch.setattr(lpj.training, "has_quick_product", lambda *_: request.param == "of codes")
+    lpj.training.apply.clear_cache()
+    yield
+    lpj.training.apply.clear_cache()
 
 
 def random(*shapes, dtype="float32"):
@@ -87,6 +97,7 @@ def test_the_default_recipe_is_that_of_pytorchs_linear():
 @pytest.mark.parametrize(
     "recipe",
     [
+        "fp8-blockwise",
         "fp8-current",
         "mxfp8",
         NEAREST_NVFP4,
@@ -96,9 +107,9 @@ def test_the_default_recipe_is_that_of_pytorchs_linear():
     ],
     ids=str,
 )
-def test_recipes(recipe):
+def test_recipes(either_way, recipe):
     x, w, dy = random((40, 72), (48, 72), (40, 48))
-    ours = products(linear(recipe, precision="highest"), x, w, dy)
+    ours = products(linear(recipe), x, w, dy)
     assert_close(ours, reference(recipe, x, w, dy))
 
 
@@ -121,7 +132,9 @@ def test_weight_only_is_a_product_with_the_fake_quantized_weight():
         (NEAREST_NVFP4, "l", "m", "", ""),
     ],
 )
-def test_any_dimension_numbers_are_a_stack_of_matrices(recipe, x_dims, w_dims, summed, batch):
+def test_any_dimension_numbers_are_a_stack_of_matrices(
+    either_way, recipe, x_dims, w_dims, summed, batch
+):
     sizes = {"b": 2, "c": 3, "s": 3, "t": 32, "u": 8, "j": 5, "k": 4, "l": 32, "m": 16, "n": 3}
     tokens, outputs = (
         "".join(d for d in own if d not in summed + batch) for own in (x_dims, w_dims)
@@ -135,8 +148,7 @@ def test_any_dimension_numbers_are_a_stack_of_matrices(recipe, x_dims, w_dims, s
     arrays = x, w, dy = random(*[[sizes[d] for d in own] for own in dims])
     numbers = [[list(map(own.index, part)) for own in dims[:2]] for part in (summed, batch)]
     product = functools.partial(lpj.dot_general, dimension_numbers=numbers, recipe=recipe)
-    with jax.default_matmul_precision("highest"):
-        y, dx, dw = products(product, x, w, dy)
+    y, dx, dw = products(product, x, w, dy)
     parts = (tokens, summed), (outputs, summed), (tokens, outputs)
     given, (dx, dw, y) = (
         [stacked(array, own, *part) for array, own, part in zip(three, dims, parts, strict=True)]
@@ -146,7 +158,7 @@ def test_any_dimension_numbers_are_a_stack_of_matrices(recipe, x_dims, w_dims, s
         assert_close([y[index], dx[index], dw[index]], reference(recipe, *matrices))
 
 
-def test_dtypes_are_those_of_the_dense_product():
+def test_dtypes_are_those_of_the_dense_product(either_way):
     x, w = random((32, 32), (32, 32), dtype="bfloat16")
     (dy,) = random((32, 32))
     ours = products(linear("mxfp8", preferred_element_type=jnp.float32), x, w, dy)
@@ -174,8 +186,8 @@ def test_the_input_is_saved_quantized():
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(transpose)) < w.nbytes + x.nbytes / 3
 
 
-def test_transformations():
-    layer = linear("nvfp4", precision="highest")
+def test_transformations(either_way):
+    layer = linear("nvfp4")
     x, ws = random((32, 32), (3, 32, 32))
 
     def unrolled(x, ws):
@@ -188,7 +200,7 @@ def test_transformations():
     assert_close(jax.jit(functools.partial(products, scanned))(x, ws, x), expected)
     mapped = jax.vmap(lambda w: products(layer, x, w, x))(ws)
     assert_close([array[1] for array in mapped], products(layer, x, ws[1], x))
-    inside = products(jax.vmap(linear("fp8-current", precision="highest")), ws, ws[::-1], ws)
+    inside = products(jax.vmap(linear("fp8-current")), ws, ws[::-1], ws)
     assert_close([array[0] for array in inside], reference("fp8-current", ws[0], ws[2], ws[0]))
 
 
@@ -210,6 +222,77 @@ def test_noise_is_unbiased_and_new_for_each_step_layer_and_seed():
     assert all(0.3 < (other != dx).mean() < 0.45 for other in others)
 
 
+def test_the_forward_derivative_is_the_transpose_of_the_gradient(either_way):
+    x, w, dx, dw = random((32, 64), (32, 64), (32, 64), (32, 64))
+    dy, layer = np.ones((32, 32), "float32"), linear("mxfp8")  # Ones lose nothing to their cast.
+    y, tangent = jax.jvp(layer, (x, w), (dx, dw))
+    expected, of_x, of_w = products(layer, x, w, dy)
+    assert_same(y, expected)
+    np.testing.assert_allclose(tangent.sum(), (of_x * dx).sum() + (of_w * dw).sum(), rtol=1e-3)
+    assert_close(jax.grad(lambda w: layer(x, w).sum())(w), of_w)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_second_derivatives_are_right_or_refused(either_way, transform):
+    x, w = random((32, 32), (32, 32))
+
+    def twice(layer):
+        of_w = transform(jax.grad(lambda w, x: jnp.square(layer(x, w)).sum()))
+        return jax.grad(lambda x: jnp.square(of_w(w, x)).sum())(x)
+
+    with pytest.raises(TypeError, match="no second derivative"):
+        twice(linear("fp8-current"))
+    assert_close(twice(linear(Recipe("int8-row", "int8-row", None))), twice(jnp.inner), 0.03)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("td,df->ft", [(8, 64), (64, 32)]),
+        ("...d,hdk->h...k", [(2, 4, 64), (3, 64, 8)]),
+        ("etd,edf->tef", [(2, 4, 64), (2, 64, 8)]),
+        ("thk,hkd", [(4, 2, 32), (2, 32, 8)]),
+    ],
+)
+def test_einsum_rounds_its_second_operand_as_the_weight(subscripts, shapes):
+    (x, w), axis = random(*shapes), len(shapes[1]) - 2
+    q = lp.quantize(jnp.asarray(w), "int4-g32", axis=axis)
+    expected = np.einsum(subscripts, x, np.asarray(q.dequantize()))
+    assert_close(lpj.einsum(subscripts, x, w, recipe=Recipe(None, "int4-g32", None)), expected)
+    assert_close(jax.jit(functools.partial(lpj.einsum, subscripts))(x, q), expected)
+    across = lp.quantize(jnp.asarray(w), "int8-row")
+    expected = np.einsum(subscripts, x, np.asarray(across.dequantize()))
+    assert_close(lpj.einsum(subscripts, x, across), expected)
+
+
+def test_operands_that_jaxs_einsum_has_swapped_are_refused():
+    x, w = random((8, 64), (64, 32))
+    product = functools.partial(lpj.dot_general, recipe=Recipe(None, "int4-g32", None))
+    expected = x @ lp.fake_quantize(w, "int4-g32", axis=0)
+    assert_close(jnp.einsum("td,df->tf", x, w, _dot_general=product), expected)
+    with pytest.raises(TypeError, match="use lowprec.jax.einsum"):
+        jnp.einsum("td,df->ft", x, w, _dot_general=product)
+
+
+def test_a_packed_product_has_every_derivative():
+    x, w, bias = map(jnp.asarray, random((3, 64), (8, 64), (8,)))
+    q = lp.quantize(w, "nvfp4")
+
+    def derivatives(product):
+        def loss(x, bias):
+            return jnp.sin(product(x, bias) / 50).sum()
+
+        forward = jax.jvp(product, (x, bias), (x[::-1], bias))
+        return (
+            forward,
+            jax.jit(jax.hessian(loss, (0, 1)))(x, bias),
+            jax.jacrev(jax.grad(loss))(x, bias),
+        )
+
+    ours = derivatives(lambda x, bias: lp.matmul(x, q.T, bias=bias))
+    assert_close(ours, derivatives(lambda x, bias: x @ q.dequantize().T + bias), 1e-4)
+
+
 def test_refusals():
     x, w = random((4, 32), (8, 32))
     for recipe, options, lhs, error, message in [
@@ -222,6 +305,11 @@ def test_refusals():
     ]:
         with pytest.raises(error, match=message):
             linear(recipe, **options)(lhs, w)
+    with pytest.raises(ValueError, match="takes no recipe"):
+        linear("mxfp8")(x, lp.quantize(w, "int4"))
+    for subscripts in ("td,fd->t", "dd,fd->f"):
+        with pytest.raises(ValueError, match="none may repeat"):
+            lpj.einsum(subscripts, x, w)
 
 
 @pytest.mark.parametrize(
@@ -286,7 +374,19 @@ def test_sharded_products_send_no_more_than_dense_ones(axis_type, layout):
     assert_close(ours, reference(NEAREST_NVFP4, x.reshape(128, 64), w, dy.reshape(128, 96)))
 
 
-def test_shards_that_cut_blocks_give_the_same_products():
+@pytest.mark.parametrize("either_way", ["of codes"], indirect=True)
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sharded_products_of_codes(either_way, axis_type, layout):
+    arrays = x, w, dy = random((4, 64, 128), (128, 128), (4, 64, 128))
+    recipe, mesh = Recipe("fp8-1x32", "fp8", "fp8-1x32"), host_mesh(axis_type, a=2, b=2)
+    (y, dx, dw), sent = spread_products(recipe, mesh, LAYOUTS[layout], arrays)
+    assert not sent or layout in ("tokens and weights", "sequence")
+    ours = np.reshape(np.asarray(y), (256, 128)), np.reshape(np.asarray(dx), (256, 128)), dw
+    assert_close(ours, reference(recipe, x.reshape(256, 128), w, dy.reshape(256, 128)))
+
+
+def test_shards_that_cut_blocks_give_the_same_products(either_way):
     arrays = x, w, dy = random((4, 6, 64), (96, 64), (4, 6, 96))
     mesh = host_mesh("Explicit", a=2, b=2)
     (y, dx, dw), _ = spread_products("mxfp8", mesh, LAYOUTS["sequence"], arrays)
@@ -307,7 +407,7 @@ def test_each_shard_draws_its_own_noise_and_its_copies_the_same(axis_type):
     assert (first != second).mean() > 0.25 and abs((np.asarray(dx) - dy).mean()) < 0.05
 
 
-def test_shard_map():
+def test_shard_map(either_way):
     x, w, dy = random((128, 32), (32, 32), (128, 32))
     mesh = host_mesh("Auto", a=4)
 
@@ -332,3 +432,6 @@ def test_the_gpu_gives_the_hosts_products(recipe):
     )
     assert {device.platform for array in on_gpu for device in array.devices()} == {"gpu"}
     assert_close(on_gpu, on_host, 2**-6)
+    if recipe.startswith("fp8") and kernels.gpu_of(0).has_warpgroups:
+        text = step.lower(*jax.device_put(arrays, platform_devices("gpu")[0])).as_text()
+        assert "stablehlo.dot_general" not in text and text.count("Multiply") == 3

@@ -13,13 +13,15 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 from jax.sharding import ManualAxisType
 
-from lowprec.core.layout import Shape
+from lowprec import cpu
+from lowprec.core.layout import HOST, Shape
 from lowprec.core.operands import OPERANDS, field_operand
-from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize
+from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize, RoundWithFeedback
 from lowprec.dispatch.call import Call, Request
-from lowprec.interop.jax import check_width, gathered
-from lowprec.jax.bridge.callback import Gpu, Host, Step
+from lowprec.interop.jax import FRAMEWORK, check_width, gathered
+from lowprec.jax.bridge import native
 from lowprec.jax.bridge.sharding import explicit_sharding, lower
+from lowprec.jax.bridge.steps import Step
 
 _primitive = Primitive("lowprec")
 _primitive.multiple_results = True
@@ -43,8 +45,22 @@ class RecordedCall(Call):
                 if name == "draw" or OPERANDS[name].kind == "scalar":
                     arrays[at] = _beside(arrays[0], arrays[at])
             own_numbers = tuple([next(unused_numbers) for _ in operation.numbers])
-            results += _step(Step(operation, shape, own_numbers, self._is_noise_local), *arrays)
+            step = Step(operation, tuple(shape), own_numbers, self._is_noise_local)
+            is_looped = isinstance(operation, RoundWithFeedback) and not _is_on_cuda(arrays[0])
+            results += _by_numpy(step, arrays) if is_looped else _step(step, *arrays)
         return results
+
+
+def _is_on_cuda(array: jax.Array) -> bool:
+    return FRAMEWORK.describe(array).device != HOST and native.library() is not None
+
+
+def _by_numpy(step: Step, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    """GPTQ's loop would take long to compile, and is never traced."""
+    outputs = [np.empty(*field) for field in step.task.outputs]
+    row = [*map(np.asarray, inputs), *outputs]
+    cpu.run([step.task], [dict(zip(step.operation.operands, row, strict=True))])
+    return [FRAMEWORK.from_numpy(own, FRAMEWORK.describe(inputs[0]).device) for own in outputs]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -75,7 +91,7 @@ def _output_types(*inputs: Any, step: Step) -> list[Any]:
             jax.core.ShapedArray(
                 sizes,
                 np.dtype(dtype),
-                sharding=explicit_sharding(step, inputs[0].sharding, name, len(sizes)),
+                sharding=explicit_sharding(step, inputs, name),
                 manual_axis_type=ManualAxisType(varying=axes),
             )
         )
@@ -103,7 +119,9 @@ def _batch(
 
     def bind(operation: Operation, shape: Shape, replaced: dict[int, Any]) -> Sequence[Any]:
         operands = [replaced.get(index, array) for index, array in enumerate(inputs)]
-        return _primitive.bind(*operands, step=step._replace(operation=operation, shape=shape))
+        return _primitive.bind(
+            *operands, step=dataclasses.replace(step, operation=operation, shape=shape)
+        )
 
     stacked = _stacked(operation, shape) if len(mapped) == len(inputs) else None
     is_plain = isinstance(operation, Multiply) and operation.b_rank == 2
@@ -134,5 +152,4 @@ def _stacked(operation: Operation, shape: Shape) -> Operation | None:
 _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
 _primitive.def_abstract_eval(_output_types)
 batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, functools.partial(lower, Host()), platform="cpu")
-mlir.register_lowering(_primitive, functools.partial(lower, Gpu()), platform="cuda")
+mlir.register_lowering(_primitive, lower)

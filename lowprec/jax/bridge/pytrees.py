@@ -1,21 +1,85 @@
 """Importing this makes `QuantizedArray` and `QuantizedPair` JAX pytrees.
 
-The first JAX array that lowprec sees does so too. Rebuilding checks nothing, because JAX also puts
-placeholders and partition specs where the arrays go; a result is checked when it is first used.
+JAX cuts and stacks the leaves by their own axes, of which the blocked one is last. Where that is
+not the axis of the values that a caller would mean, rebuilding raises. The rest is checked when a
+result is first used, because JAX also puts placeholders and partition specs where the arrays go.
 """
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jax.tree_util import GetAttrKey, register_pytree_with_keys
 
 from lowprec.arrays.pair import QuantizedPair
-from lowprec.arrays.quantized import Header, QuantizedArray
+from lowprec.arrays.placement import Header
+from lowprec.arrays.quantized import QuantizedArray
+from lowprec.core.cuts import grains
+from lowprec.core.layout import Shape, packed_bytes
 
 _Children = list[tuple[GetAttrKey, Any]]
 
 
-def _fields(q: QuantizedArray) -> tuple[_Children, Header]:
-    return [(GetAttrKey(name), q._field(name)) for name in q._header.names], q._header
+class _Static(NamedTuple):
+    header: Header  # Its length leaves out whole grains, where the leaves may be cut along them.
+    later: Shape  # The sizes of the axes after the blocked one.
+
+
+class _Placeholders(list):
+    """The leaves of a result that holds no arrays, with all that it must give back to JAX."""
+
+    static: _Static
+    label: Any
+
+
+@functools.lru_cache(maxsize=512)
+def label_of(header: Header) -> str:
+    """What gives the arrays their meaning."""
+    return f"{header.format} along {header.axis} {header.scale_layout}"
+
+
+def _grain(header: Header) -> int | None:
+    is_compact = header.scale_layout == "compact" or not header.scheme.has_gemm_layout
+    return grains(header.scheme, 1)[0] if header.axis == -1 and is_compact else None
+
+
+def _flatten(q: QuantizedArray) -> tuple[list[Any], _Static]:
+    """The last child is empty. Its key is for checkpoints, which store keys and leaves alone."""
+    header, arrays = q._header, q._arrays
+    if isinstance(arrays, _Placeholders):
+        return [*arrays, arrays.label], arrays.static
+    if grain := _grain(header):
+        header = header.along(-1, header.length % grain)
+    return [*arrays, ()], _Static(header, tuple(arrays[0].shape[header.axis : -1]))
+
+
+def _with_keys(q: QuantizedArray) -> tuple[_Children, _Static]:
+    children, static = _flatten(q)
+    names = *static.header.names, label_of(static.header)
+    return list(zip(map(GetAttrKey, names), children, strict=True)), static
+
+
+def _unflatten(static: _Static, children: Sequence[Any]) -> QuantizedArray:
+    (*arrays, label), (header, later) = children, static
+    data, is_empty = arrays[0], isinstance(label, tuple) and not label
+    is_codes = getattr(data, "dtype", None) == header.scheme.data_storage
+    if not (is_empty and is_codes and len(getattr(data, "shape", ())) >= -header.axis):
+        held = _Placeholders(arrays)
+        held.static, held.label = static, label
+        return QuantizedArray._wrap(header, held)
+    mapped = getattr(data, "batch_dim", None)  # Where `vmap` has taken an axis away.
+    is_mapped_late = isinstance(mapped, int) and mapped > len(data.shape) + header.axis
+    if is_mapped_late or tuple(data.shape[header.axis : -1]) != later:
+        raise ValueError(
+            f"a result that is blocked along axis {header.axis} stores that axis last, so JAX can "
+            "map or cut only the axes in front of it. Pass one that is blocked along its last "
+            "axis, and transpose it inside"
+        )
+    if grain := _grain(header):
+        bits = header.scheme.element.bits
+        whole = (data.shape[-1] - packed_bytes(header.length, bits)) // packed_bytes(grain, bits)
+        header = header.along(-1, header.length + max(whole, 0) * grain)
+    return QuantizedArray._wrap(header, arrays)
 
 
 def _halves(pair: QuantizedPair) -> tuple[_Children, None]:
@@ -23,5 +87,5 @@ def _halves(pair: QuantizedPair) -> tuple[_Children, None]:
     return [(GetAttrKey("rowwise"), rowwise), (GetAttrKey("columnwise"), columnwise)], None
 
 
-register_pytree_with_keys(QuantizedArray, _fields, QuantizedArray._wrap)
+register_pytree_with_keys(QuantizedArray, _with_keys, _unflatten, _flatten)
 register_pytree_with_keys(QuantizedPair, _halves, lambda _, halves: QuantizedPair._wrap(*halves))

@@ -1,14 +1,20 @@
 """The verbs on JAX arrays, eagerly and transformed, against the same calls on NumPy arrays."""
 
-import sys
-
 import numpy as np
 import pytest
-from jax_helpers import assert_same, contents, every_verb, platform_devices, sharded, values
+from jax_helpers import (
+    assert_same,
+    contents,
+    every_verb,
+    needs_compiler,
+    platform_devices,
+    sharded,
+    values,
+)
 from processes import ROOT, run_python
 
 import lowprec as lp
-from lowprec import cpu, kernels
+from lowprec import cpu
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -25,16 +31,6 @@ def device(request):
 
 def stack(results):
     return jax.tree.map(lambda *arrays: np.stack(arrays), *results)
-
-
-def count_calls(function, *arguments):
-    """How many times a backend runs for one call."""
-    calls = []
-    with pytest.MonkeyPatch.context() as patch:
-        for backend in (cpu, cpu.Launcher, kernels.Launcher):
-            patch.setattr(backend, "run", lambda *a, run=backend.run: calls.append(run(*a)))
-        jax.block_until_ready(function(*arguments))
-    return len(calls)
 
 
 # Eagerly and under jit
@@ -73,6 +69,7 @@ def test_empty_arrays(device, format, shape):
     assert_same(every_verb(jnp.asarray(x), format), every_verb(x, format))
 
 
+@needs_compiler
 @pytest.mark.parametrize(("format", "dtype"), [("mxfp8", "float32"), ("fp8", "bfloat16")])
 def test_subnormals_survive(device, format, dtype):
     x = (values(2, 64) * 1e-39).astype(dtype)
@@ -82,6 +79,7 @@ def test_subnormals_survive(device, format, dtype):
     assert_same(lp.amax(jnp.asarray(x)), lp.amax(x))
 
 
+@needs_compiler
 def test_subnormals_survive_on_the_threads_of_a_large_array():
     x = np.resize(values(1, 64) * np.float32(1e-39), (2048, 1024))
     q = lp.quantize(jax.device_put(x, jax.devices("cpu")[0]), "mxfp8")
@@ -101,6 +99,17 @@ def test_float64_needs_x64(device):
     assert_same(q.dequantize("float32"), lp.quantize(x, "mxfp8").dequantize("float32"))
 
 
+def test_gptq_under_strict_promotion(device):
+    w, x = values(8, 64), values(128, 64)
+    with jax.numpy_rank_promotion("raise"):
+        q = lp.gptq(jnp.asarray(w), "int4-g32", jnp.asarray(x.T @ x))
+    errors = [
+        np.linalg.norm(x @ (own - w).T)
+        for own in (np.asarray(q.dequantize()), lp.fake_quantize(w, "int4-g32"))
+    ]
+    assert errors[0] < 0.9 * errors[1]
+
+
 def test_debugging_modes(device):
     x = values(4, 64)
     with jax.disable_jit():
@@ -111,6 +120,7 @@ def test_debugging_modes(device):
         lp.quantize(x, "fp8")
 
 
+@needs_compiler
 def test_new_numbers_compile_nothing(device, caplog):
     x = values(5, 48)
     on_device = jnp.asarray(x)
@@ -309,6 +319,16 @@ def test_vmap_equals_separate_calls(device, format, shape, options):
     assert_same(results[0].dequantize(), results[1])
 
 
+def test_vmap_refuses_an_axis_that_is_stored_elsewhere():
+    x = values(32, 32, 32)
+    q = lp.quantize(jnp.asarray(x), "mxfp8", axis=1)
+    with pytest.raises(ValueError, match="only the axes in front"):
+        jax.vmap(lp.dequantize, 1, 1)(q)
+    assert_same(jax.vmap(lp.dequantize)(q), q.dequantize())
+    last = lp.quantize(jnp.asarray(x), "mxfp8")
+    assert_same(jax.vmap(lp.dequantize, 1, 1)(last), last.dequantize())
+
+
 def test_nested_vmap_with_a_shared_amax_or_a_shared_input(device):
     xs, amaxes = values(2, 4, 32), np.float32([1, 2, 30])
 
@@ -323,9 +343,13 @@ def test_nested_vmap_with_a_shared_amax_or_a_shared_input(device):
 
 def test_vmap_loops_only_where_it_must(device):
     xs = jnp.asarray(values(3, 4, 64))
-    assert count_calls(jax.vmap(lambda x: lp.quantize(x, "mxfp8").dequantize()), xs) == 2
-    assert count_calls(jax.vmap(lambda x: lp.quantize(x, "fp8").dequantize()), xs) == 2
-    assert count_calls(jax.vmap(lp.amax), xs) == 3
+
+    def loops(function):
+        return "scan" in str(jax.make_jaxpr(jax.vmap(function))(xs))
+
+    assert not loops(lambda x: lp.quantize(x, "mxfp8").dequantize())
+    assert not loops(lambda x: lp.quantize(x, "fp8").dequantize())
+    assert loops(lp.amax)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8"])
@@ -408,6 +432,16 @@ def test_shard_map(mesh, check_vma):
         assert_same(results, verbs(x))
 
 
+def test_shard_map_refuses_an_axis_that_is_stored_elsewhere():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], ("rows",))
+    q = lp.quantize(jnp.asarray(values(32, 32, 32)), "int8-row", axis=1)
+    specs = {"in_specs": P(None, "rows"), "out_specs": P(None, "rows")}
+    with pytest.raises(ValueError, match="only the axes in front"):
+        jax.shard_map(lp.dequantize, mesh=mesh, **specs)(
+            jax.device_put(q, jax.NamedSharding(mesh, P()))
+        )
+
+
 def test_shards_share_a_scale_only_when_they_share_an_amax(mesh):
     def quantize(x, share):
         amax = jax.lax.pmax(lp.amax(x), "rows") if share else None
@@ -466,39 +500,6 @@ def test_work_stays_on_a_device_that_is_not_the_default():
     assert all(leaf.devices() == {device} for leaf in jax.tree.leaves(results))
 
 
-# The hand-over to the kernels
-
-
-def test_kernels_get_xlas_own_buffers(stand_in, monkeypatch):
-    """The GPU callback, run on host memory."""
-    from lowprec.core.operations import Quantize
-    from lowprec.jax import bridge
-
-    def with_stream(callback, types, real=bridge.callback.buffer_callback):
-        context = type("Context", (), {"stream": 77})
-        return real(lambda _, *buffers: callback(context, *buffers), types)
-
-    monkeypatch.setattr(bridge.callback, "buffer_callback", with_stream)
-    x = jax.device_put(values(4, 64, dtype="bfloat16"), jax.devices("cpu")[0])
-    given = (("seed", None), ("tensor_index", None))
-    operation = Quantize(lp.FP8()._scheme, "bfloat16", (-1,), given=given)
-    data, _ = bridge.callback.Gpu().whole(bridge.callback.Step(operation, x.shape, (9, 3)), [x])
-    data.block_until_ready()
-    memset, measure, cast = stand_in.events
-    (job,) = cast.jobs
-    assert (job["X"], job["SEED"], job["TENSOR_INDEX"]) == (x.unsafe_buffer_pointer(), 9, 3)
-    assert job["STRAIGHT_DATA"] == data.unsafe_buffer_pointer()
-    assert job["STATISTICS"] == measure.jobs[0]["STATISTICS"] == memset.address != 0
-    assert {event.stream for event in stand_in.events} == {77}
-
-
-def test_lowering_for_a_gpu_without_cupy_says_how_to_install_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    traced = jax.jit(lambda x: lp.quantize(x, "mxfp4")).trace(values(3, 96))
-    with pytest.raises(ImportError, match="pip install"):
-        traced.lower(lowering_platforms=("cuda",))
-
-
 @pytest.mark.gpu
 def test_kernels_follow_xlas_stream_and_avoid_the_host(monkeypatch):
     def slowly(x):
@@ -508,7 +509,7 @@ def test_kernels_follow_xlas_stream_and_avoid_the_host(monkeypatch):
     expected = lp.quantize(np.roll(-x, 101, axis=0), "nvfp4").dequantize()
     on_gpu = jax.device_put(x, platform_devices("gpu")[0])
     monkeypatch.delattr(cpu, "run")
-    monkeypatch.delattr(cpu.Launcher, "run")
+    monkeypatch.delattr(cpu, "launcher_for")
     assert_same(jax.jit(lambda x: lp.quantize(slowly(x), "nvfp4").dequantize())(on_gpu), expected)
 
 

@@ -1,6 +1,7 @@
 """Sharded arrays under jit, on four host devices, against the same calls on NumPy arrays."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -9,11 +10,10 @@ from jax_helpers import assert_same, every_verb, host_mesh, run_and_watch, shard
 import lowprec as lp
 from lowprec import interop
 from lowprec.core.operations import Quantize
-from lowprec.jax.bridge import callback
+from lowprec.jax.bridge import local
 from lowprec.jax.bridge.cuts import cuts_of
 
 jax = pytest.importorskip("jax")
-jax_callback = pytest.importorskip("lowprec.jax.bridge.callback")
 P = jax.sharding.PartitionSpec
 AB = ("a", "b")
 
@@ -26,13 +26,13 @@ def mesh(request):
 @pytest.fixture
 def shapes_run(monkeypatch):
     """The shapes of the tasks that reach the backend."""
-    shapes, run = set(), callback.Host.run
+    shapes, run = set(), local._on
 
-    def noting(backend, step, *arguments):
+    def noting(platform, step, inputs):
         shapes.add(step.shape)
-        run(backend, step, *arguments)
+        return run(platform, step, inputs)
 
-    monkeypatch.setattr(callback.Host, "run", noting)
+    monkeypatch.setattr(local, "_on", noting)
     return shapes
 
 
@@ -231,22 +231,85 @@ def test_an_unknown_operand_or_setting_is_not_cut():
     assert cuts_of(Normalizing(*settings, epsilon=1.0), (4, 64), False) is None
 
 
-def test_kernels_get_each_shards_own_buffers(stand_in, monkeypatch):
-    """The GPU callback, run on host memory."""
-    gpu, context = jax_callback.Gpu(), type("Context", (), {"stream": 77})
-    monkeypatch.setattr(jax_callback.Host, "buffers", lambda _, task: gpu.buffers(task))
-    monkeypatch.setattr(jax_callback.Host, "run", lambda _, *a: gpu.run(a[0], context, a[2]))
-    monkeypatch.setattr(
-        jax_callback, "_launcher", lambda *a, own=jax_callback._launcher: own(*a[:2], 0)
-    )
-    x = sharded(values(12, 80), host_mesh("Auto", a=4), "a")
-    q = jax.block_until_ready(lp.quantize(x, "int8-tensor"))  # It needs scratch.
-    casts = [job for event in stand_in.events for job in getattr(event, "jobs", ())]
-    found = {(job["X"], job["STRAIGHT_DATA"]) for job in casts if job.get("STRAIGHT_DATA")}
-    pairs = zip(x.addressable_shards, q.data.addressable_shards, strict=True)
-    assert found >= {tuple(shard.data.unsafe_buffer_pointer() for shard in pair) for pair in pairs}
+def spread_weights(q, mesh, *spec):
+    """A scale that has one entry along a dimension is not cut there."""
+
+    def own(field):
+        return sharded(field, mesh, *[a if n > 1 else None for a, n in zip(spec, field.shape)])  # noqa: B905
+
+    return jax.tree.map(own, q)
 
 
-def test_one_device_compiles_no_more_than_the_callback():
+@pytest.mark.parametrize("format", ["int4-g32-asym", "nvfp4", "fp8-row", "fp8-32x32"])
+@pytest.mark.parametrize(
+    ("of_x", "of_w", "shard"),
+    [
+        ((), (AB,), (8, 128, 32)),
+        ((None, AB), (None, AB), (8, 32, 128)),
+        (("a", "b"), (None, "b"), (4, 64, 128)),
+        ((None, "a"), ("b", "a"), (8, 64, 64)),
+    ],
+)
+def test_each_device_multiplies_its_shard(mesh, shapes_run, format, of_x, of_w, shard):
+    x, bias, q = values(8, 128), values(128), lp.quantize(values(128, 128), format)
+    arrays = sharded(x, mesh, *of_x), spread_weights(q, mesh, *of_w), sharded(bias, mesh)
+    y, sent = run_and_watch(lambda x, q, bias: lp.matmul(x, q.T, bias=bias), *arrays)
+    assert not sent and shapes_run == {shard}
+    np.testing.assert_allclose(y, x @ q.dequantize().T + bias, rtol=1e-4, atol=0.05)
+
+
+@pytest.mark.parametrize("of_w", [(AB,), (None, AB)])
+def test_neither_pass_gathers_a_weight_that_is_cut_as_the_tokens_are(mesh, of_w):
+    x, q = values(8, 128), lp.quantize(values(128, 128), "int4-g32")
+    with jax.set_mesh(mesh):
+        gradient = jax.grad(lambda x, q: jax.numpy.square(x @ q.T).sum())
+        dx, sent = run_and_watch(gradient, sharded(x, mesh, AB), spread_weights(q, mesh, *of_w))
+    assert not any("u8" in type for type in sent)
+    expected = 2 * x @ q.dequantize().T @ q.dequantize()
+    np.testing.assert_allclose(dx, expected, atol=1e-4 * abs(expected).max())
+
+
+def test_sharded_experts_multiply_where_they_lie(mesh):
+    x, q = values(8, 64), lp.quantize(values(3, 32, 64), "mxfp4")
+    ends, bias = np.int32([2, 2, 7]), values(3, 32)
+
+    def product(x, q):
+        return lp.matmul(x, q.mT, bias=jax.numpy.asarray(bias), offsets=jax.numpy.asarray(ends))
+
+    y, sent = run_and_watch(product, sharded(x, mesh), spread_weights(q, mesh, None, "a", "b"))
+    assert not sent
+    np.testing.assert_allclose(y, lp.matmul(x, q.mT, bias=bias, offsets=ends), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("format", ["int3-g32", "mxfp4"])
+def test_a_row_parallel_shard_map(mesh, format):
+    def product(x, q):
+        return jax.lax.psum(x @ q.T, AB), q
+
+    def run(x, q):
+        specs = {"in_specs": P(None, AB), "out_specs": (P(), P(None, AB))}
+        arrays = jax.device_put((x, q), jax.NamedSharding(mesh, P(None, AB)))
+        return jax.jit(jax.shard_map(product, mesh=mesh, **specs))(*arrays)
+
+    x, q = values(8, 128), lp.quantize(values(16, 128), format)
+    y, again = run(x, q)
+    assert_same(again, q)
+    np.testing.assert_allclose(y, x @ q.T, rtol=1e-4, atol=1e-2)
+    with pytest.raises(ValueError, match="needs"):  # The last block is short, so shards cut others.
+        run(values(8, 96 + 8), lp.quantize(values(16, 96 + 8), "mxfp4"))
+
+
+def test_the_compilation_cache_can_tell_sharded_formats_apart():
+    """It may be told to ignore the one thing that JAX itself puts in for a partitioned step."""
+    x = sharded(values(8, 64), host_mesh("Auto", a=4), "a")
+    texts = [
+        jax.jit(lambda x, f=f: lp.fake_quantize(x, f)).lower(x).as_text()
+        for f in ("int4-g64", "nf4")
+    ]
+    first, second = (re.sub(r'backend_config = "\d+"', "", text) for text in texts)
+    assert first != second
+
+
+def test_one_device_compiles_no_more_than_the_call():
     text = jax.jit(lambda x: lp.quantize(x, "nvfp4")).lower(values(4, 64)).as_text()
     assert text.count("custom_call") == 1 and "reduce" not in text
