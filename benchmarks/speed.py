@@ -34,6 +34,7 @@ PARTS = (
     "recipes",
     "generating",
     "models",
+    "in_jax",
 )
 
 
