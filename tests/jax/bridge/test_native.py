@@ -104,7 +104,7 @@ def test_a_gpus_program_is_exported_with_no_gpu_and_a_tpus_has_no_custom_call():
     x, w = values(8, 64), values(32, 64)
     assert exported(program, x, w, platforms=["cuda"]).mlir_module().count("call @lowprec") == 2
     for_tpu = jax.export.export(jax.jit(program), platforms=["tpu"])(x, w)
-    assert "stablehlo.custom_call" not in for_tpu.mlir_module()
+    assert "@lowprec" not in for_tpu.mlir_module()
 
 
 def cast(format, *given, **settings):

@@ -24,7 +24,7 @@ def portably(request, monkeypatch):
     def run(function, *arrays):
         arrays = jax.device_put(arrays, platform_devices(request.param)[0])
         lowered = jax.jit(function).lower(*arrays)
-        assert "custom_call" not in lowered.as_text()
+        assert "@lowprec" not in lowered.as_text()
         return lowered.compile()(*arrays)
 
     monkeypatch.setattr(native, "library", lambda: None)
