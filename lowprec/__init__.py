@@ -20,6 +20,7 @@ from lowprec.ops import (
     quantize,
     quantize_both,
     quantize_many,
+    zeros,
 )
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "save",
     "stack",
     "to_blocked",
+    "zeros",
 ]
 
 _allow_in_torch_load(*_SAFE_TO_LOAD)

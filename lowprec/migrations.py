@@ -12,6 +12,7 @@ from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.placement import Header
 from lowprec.arrays.quantized import QuantizedArray, unpickle
 from lowprec.arrays.state import DelayedScaling, RandomState, is_unset
+from lowprec.core.dtypes import float_name
 from lowprec.formats.recipes import Recipe
 
 
@@ -63,6 +64,7 @@ for _name, _members in _STORED_NAMES.items():
 # What `torch.load` may rebuild under `weights_only`, by today's names and by the stored ones.
 SAFE_TO_LOAD = [
     unpickle,
+    float_name,
     QuantizedPair,
     (unpickle, "lowprec.quantized.unpickle"),
     (QuantizedPair, "lowprec.pair.QuantizedPair"),

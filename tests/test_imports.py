@@ -59,6 +59,7 @@ def test_the_public_names():
             "stack",
             "empty",
             "to_blocked",
+            "zeros",
             "from_blocked",
             "save",
             "load",

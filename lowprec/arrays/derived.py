@@ -1,4 +1,4 @@
-"""What indexing and reshaping share."""
+"""What indexing, reshaping, joining and writing share."""
 
 import functools
 from collections.abc import Sequence
@@ -44,3 +44,21 @@ def rebuilt(q: Placement, new: Header, shape: Shape, arrays: Sequence[Array], ol
     """A result that is no view of q, from fields whose scales are in the layout `old`."""
     placement = Placement(new, shape, q.framework, q.device)
     return Derived(new, relaid(placement, copied(q, arrays), old, new.scale_layout), False)
+
+
+def broadcast(q: Placement, arrays: Sequence[Array], target: Placement) -> list[Array]:
+    """Copies of the fields, repeated to fill those of `target`, which is blocked as q is."""
+    framework, layout = q.framework, target.header.scale_layout
+    old = q.header.scale_layout
+    if q.shape != target.shape:
+        arrays, old = relaid(q, arrays, old, "compact"), "compact"
+    plan = target._replace(header=target.header._replace(scale_layout=old)).plan
+    fields = []
+    for (name, (shape, _)), array in zip(
+        plan.stacked_fields(target.stacked_dims).items(), arrays, strict=True
+    ):
+        if name == plan.scheme.tensor_wide_field:  # Its dimensions are the first, not the last.
+            own = (1,) * (len(target.shape) - len(q.shape)) + tuple(array.shape)
+            array = framework.reshape(array, (*own, *[1] * len(shape))[: len(shape)])
+        fields.append(framework.broadcast(array, shape))
+    return relaid(target, copied(q, fields), old, layout)

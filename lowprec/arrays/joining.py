@@ -2,55 +2,68 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+from lowprec.arrays.placement import negative_axis
 from lowprec.arrays.quantized import QuantizedArray, check_quantized
 from lowprec.core.arguments import check_flag
 from lowprec.core.cuts import grain_name, grains
-from lowprec.core.layout import Plan
-from lowprec.core.types import ArrayT
+from lowprec.core.layout import Plan, move_to_end
+from lowprec.core.types import Array, ArrayT
 from lowprec.interop import in_graph
 
 
 @in_graph
 def concatenate(
-    qs: Iterable[QuantizedArray[ArrayT]], *, check: bool = True
+    qs: Iterable[QuantizedArray[ArrayT]], axis: int = 0, *, check: bool = True
 ) -> QuantizedArray[ArrayT]:
-    """Join shards along the first dimension of their inputs, to the bytes of quantizing the whole.
+    """Join shards along an axis of their inputs, to the bytes of quantizing the whole.
 
-    Only the last shard may end inside a block. Tensor-wide scales must be equal; comparing them
-    waits for the device, and `check=False` takes the first shard's on trust.
+    Only the last shard may end inside a block. Tensor-wide scales that meet must be equal;
+    comparing them waits for the device, and `check=False` takes the first shard's on trust.
     """
     check_flag("check", check)
-    shards = _alike(qs, lambda q: {"trailing shape": q.shape[1:]})
-    for index, q in enumerate(shards):
-        if q._placed().tensors != 1:
-            raise ValueError(f"qs[{index}] is a stack of results with a tensor-wide scale for each")
-    first = shards[0]
-    plan, framework = first._placed().plan, first._placed().framework
-    _check_cuts(shards, plan)
-    shared = plan.scheme.tensor_wide_field
-    if shared and check:
-        values = [framework.to_numpy(q._field(shared)) for q in shards]
-        for index, value in enumerate(values):
-            if value.tobytes() != values[0].tobytes():
-                raise ValueError(
-                    f"qs[{index}] has {shared} {value}, but qs[0] has {values[0]}; quantize every "
-                    "shard with the same amax="
-                )
 
-    is_blocked_axis = plan.axis == -len(plan.shape)  # Which is stored last.
-    compact = [q.with_scale_layout("compact") for q in shards]
+    def others(q: QuantizedArray) -> dict[str, object]:
+        at = negative_axis(axis, q.shape) + q.ndim
+        return {"leading shape": q.shape[:at], "trailing shape": q.shape[at + 1 :]}
+
+    shards = _alike(qs, others)
+    first, axis = shards[0], negative_axis(axis, shards[0].shape)
+    plan, framework = first._placed().plan, first._placed().framework
+    _check_cuts(shards, plan, axis)
+    stored = move_to_end(tuple(range(-first.ndim, 0)), plan.axis).index(axis)
+    # An empty shard still has a scale for each of its empty rows, which the whole has not.
+    compact = [q.with_scale_layout("compact") for q in shards if q.shape[axis]]
+    compact = compact or [first.with_scale_layout("compact")]
     arrays = [
-        framework.copy(first._field(name)).reshape(())
-        if name == shared
-        else framework.concatenate(
-            [q._field(name) for q in _contributing(compact)], -1 if is_blocked_axis else 0
-        )
+        _tensor_wide(shards, name, stored, check)
+        if name == plan.scheme.tensor_wide_field
+        else framework.concatenate([q._field(name) for q in compact], stored)
         for name in plan.fields
     ]
     header = compact[0]._header
-    if is_blocked_axis:
-        header = header._replace(length=sum(q.shape[0] for q in shards))
+    if axis == plan.axis:
+        header = header._replace(length=sum(q.shape[axis] for q in shards))
     return QuantizedArray._wrap(header, arrays).with_scale_layout(first.scale_layout)
+
+
+def _tensor_wide(shards: Sequence[QuantizedArray], name: str, axis: int, check: bool) -> Array:
+    """That of the whole, for shards along a stored axis. Any stack of tensors stays one."""
+    framework, dims = shards[0]._placed().framework, max(q._field(name).ndim for q in shards)
+    scales = []
+    for q in shards:
+        own = q._field(name)
+        own = framework.reshape(own, (*own.shape, *[1] * (dims - own.ndim)))
+        scales.append(framework.broadcast(own, move_to_end(q.shape, q.axis)[:dims]))
+    if axis < dims:
+        return framework.concatenate(scales, axis)
+    values = [framework.to_numpy(own) for own in scales] if check else []
+    for index, value in enumerate(values):
+        if value.tobytes() != values[0].tobytes():
+            raise ValueError(
+                f"qs[{index}] has {name} {value}, but qs[0] has {values[0]}; quantize every shard "
+                "with the same amax="
+            )
+    return framework.copy(scales[0])
 
 
 @in_graph
@@ -73,11 +86,6 @@ def stack(qs: Iterable[QuantizedArray[ArrayT]]) -> QuantizedArray[ArrayT]:
     return QuantizedArray._wrap(results[0]._header, arrays).with_scale_layout(layout)
 
 
-def _contributing(shards: Sequence[QuantizedArray]) -> Sequence[QuantizedArray]:
-    """An empty shard still has a scale for each of its empty rows, which the whole has not."""
-    return [q for q in shards if q.shape[0]] or shards[:1]
-
-
 def _alike(
     qs: Iterable[QuantizedArray], sizes: Callable[[QuantizedArray], dict[str, object]]
 ) -> list[QuantizedArray]:
@@ -92,7 +100,7 @@ def _alike(
         placement = q._placed()
         return {
             "format": q.format,
-            "dtype": q.dtype,
+            "dtype": q._header.dtype,
             "axis": q.axis,
             "scale_layout": q.scale_layout,
             **sizes(q),
@@ -110,18 +118,19 @@ def _alike(
     return shards
 
 
-def _check_cuts(shards: Sequence[QuantizedArray], plan: Plan) -> None:
+def _check_cuts(shards: Sequence[QuantizedArray], plan: Plan, axis: int) -> None:
     scheme, rank = plan.scheme, len(plan.shape)
-    grain, is_blocked_axis = grains(scheme, rank, plan.axis)[0], plan.axis == -rank
-    filled = [(index, q.shape[0]) for index, q in enumerate(shards) if q.shape[0]]
+    grain, is_blocked_axis = grains(scheme, rank, plan.axis)[axis], plan.axis == axis
+    filled = [(index, q.shape[axis]) for index, q in enumerate(shards) if q.shape[axis]]
     for index, size in filled[:-1]:
         if is_blocked_axis and scheme.block == "row":
             raise ValueError(
-                f"the shards cut a block: {shards[0].format} has one scale along the whole first "
-                "dimension. Quantize along another axis, or in groups"
+                f"the shards cut a block: {shards[0].format} has one scale along all of axis "
+                f"{axis + rank}. Quantize along another axis, or in groups"
             )
         if size % grain:
             raise ValueError(
-                f"qs[{index}] cuts a {grain_name(scheme, is_blocked_axis)}: its first dimension is "
-                f"{size}, and in every shard but the last it must be a multiple of {grain}"
+                f"qs[{index}] cuts a {grain_name(scheme, is_blocked_axis)}: its axis {axis + rank} "
+                f"has size {size}, and in every shard but the last that must be a multiple of "
+                f"{grain}"
             )

@@ -1,15 +1,15 @@
 """Reading an index: what it takes of each axis, and the dimensions that this gives."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowprec import interop
-from lowprec.arrays.placement import Placement
+from lowprec.arrays.placement import Placement, adopt_beside, negative_axis
 from lowprec.core.arguments import as_size, is_size
-from lowprec.core.layout import HOST, Shape, broadcast_shape, ceil_div
+from lowprec.core.layout import Shape, broadcast_shape, ceil_div
 from lowprec.core.types import Array
 
 # A dimension of a part comes from an axis, which its number names, or from one of these.
@@ -25,7 +25,6 @@ class Range(NamedTuple):
     length: int
     source: int  # The axis itself for a slice, GATHERED for an array, DROPPED for an integer.
     step: int = 1
-    indices: Any = None  # A vector, which then stands for the start and the step.
 
     @property
     def stop(self) -> int:
@@ -34,18 +33,25 @@ class Range(NamedTuple):
     @property
     def is_run(self) -> bool:
         """Whether it takes neighbours, in their order."""
-        return self.indices is None and self.step == 1
+        return self.source != GATHERED and self.step == 1
 
     @property
     def is_whole(self) -> bool:
         return self.is_run and self.length == self.size
 
-    def between(self, start: int, stop: int) -> "Range":
-        return self._replace(start=start, length=stop - start)
-
     def in_blocks(self, count: int) -> "Range":
         """For a field that has one entry for each `count` values."""
-        return self if count == 1 else self.between(self.start // count, ceil_div(self.stop, count))
+        return self._scaled(1, count)
+
+    def in_bytes(self, bits: int) -> "Range":
+        return self._scaled(bits, 8)
+
+    def _scaled(self, entries: int, values: int) -> "Range":
+        if entries == values:
+            return self
+        size, stop = (ceil_div(end * entries, values) for end in (self.size, self.stop))
+        start = self.start * entries // values
+        return self._replace(size=size, start=start, length=stop - start)
 
 
 class Dim(NamedTuple):
@@ -55,12 +61,38 @@ class Dim(NamedTuple):
 
 class Key(NamedTuple):
     ranges: tuple[Range, ...]  # One for each axis.
-    dims: tuple[Dim, ...]  # Of the part. Arrays are flattened, but give as many as they had.
+    dims: tuple[Dim, ...]  # Of the part.
 
 
-def read_key(key: object, q: Placement, like: Array) -> Key:
-    """As the result's framework would read it. `like` is one of its arrays."""
-    items, shape = list(key) if isinstance(key, tuple) else [key], q.shape
+# An index with no values that could be on a device, by which its part is cached. It holds None,
+# `...`, integers, `(slice, start, stop, step)` and `(Array, shape)`.
+Outline = tuple[Any, ...]
+
+
+def split_key(key: object, q: Placement, like: Array) -> tuple[Outline, list[Array]]:
+    """With its arrays, each flattened from their common shape. `like` is one of the result's."""
+    outline: list[Any] = []
+    arrays, framework = [], q.framework
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, slice):
+            outline.append((slice, _integer(item.start), _integer(item.stop), _integer(item.step)))
+        elif item is None or item is Ellipsis or type(item) is int:
+            outline.append(item)
+        elif is_size(item):
+            outline.append(as_size(item))
+        else:
+            arrays.append(_indices(item, q, like))
+            outline.append((Array, tuple(arrays[-1].shape)))
+    if len(arrays) > 1:
+        shape = _common_shape([tuple(array.shape) for array in arrays])
+        arrays = [framework.broadcast(array, shape) for array in arrays]
+    vectors = [n if n.ndim == 1 else framework.reshape(n, (math.prod(n.shape),)) for n in arrays]
+    return tuple(outline), vectors
+
+
+def read_key(outline: Outline, q: Placement) -> Key:
+    """As the result's framework would read it."""
+    items, shape = list(outline), q.shape
     ellipses = [place for place, item in enumerate(items) if item is Ellipsis]
     if len(ellipses) > 1:
         raise IndexError("an index can have only one '...'")
@@ -68,7 +100,8 @@ def read_key(key: object, q: Placement, like: Array) -> Key:
     if count > len(shape):
         raise IndexError(f"{count} indices are too many for shape {shape}")
     at = ellipses[0] if ellipses else len(items)
-    items[at:at] = [slice(None)] * (len(shape) - count)
+    items[at:at] = [(slice, None, None, None)] * (len(shape) - count)
+    common = _common_shape([own[1] for own in items if type(own) is tuple and own[0] is Array])
 
     ranges: list[Range] = []
     dims: list[Dim] = []
@@ -76,45 +109,47 @@ def read_key(key: object, q: Placement, like: Array) -> Key:
     joined: list[bool] = []
     place, integers_join = 0, q.framework.gathers_by_integers
     for item in items:
-        axis, joins = len(ranges), False
+        axis, joins, before = len(ranges), False, len(dims)
         if item is None:
             dims.append(Dim(NEW, 1))
-        elif isinstance(item, slice):
-            ranges.append(_sliced(item, axis, shape[axis]))
+        elif type(item) is tuple and item[0] is slice:
+            ranges.append(_sliced(axis, shape[axis], *item[1:]))
             dims.append(Dim(axis, ranges[-1].length))
         elif item is not Ellipsis:
-            ranges.append(_picked(item, axis, q, like))
-            joins = integers_join or getattr(ranges[-1].indices, "ndim", 0) > 0
-            place = len(dims) if joins and not any(joined) else place
-        if joins or integers_join or item is None or isinstance(item, slice):
+            ranges.append(_picked(axis, shape[axis], item, math.prod(common)))
+            joins = integers_join or (type(item) is tuple and len(item[1]) > 0)
+            place = before if joins and not any(joined) else place
+        if joins or integers_join or len(dims) > before:
             joined.append(joins)
-    if gathers := [each for each in ranges if each.source == GATHERED]:
-        place = place if sum([joins for joins, _ in itertools.groupby(joined)]) == 1 else 0
-        dims[place:place] = [Dim(GATHERED, size) for size in _flatten(q, gathers, ranges)]
+    place = place if sum([joins for joins, _ in itertools.groupby(joined)]) == 1 else 0
+    dims[place:place] = [Dim(GATHERED, size) for size in common]
     return Key(tuple(ranges), tuple(dims))
 
 
-def _flatten(q: Placement, gathers: Sequence[Range], ranges: list[Range]) -> Shape:
-    """Make vectors of one length of the arrays among `ranges`, and give their common shape."""
-    framework, shapes = q.framework, [tuple(each.indices.shape) for each in gathers]
+def permuting(axes: Sequence[int], shape: Shape) -> Key:
+    """The key that takes everything, with the axes in this order."""
+    order = [negative_axis(axis, shape) + len(shape) for axis in axes]
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"axes is {tuple(axes)}; it must name each axis of shape {shape} once")
+    ranges = [Range(axis, size, 0, size, axis) for axis, size in enumerate(shape)]
+    return Key(tuple(ranges), tuple([Dim(axis, shape[axis]) for axis in order]))
+
+
+def _common_shape(shapes: Sequence[Shape]) -> Shape:
     if (shape := broadcast_shape(*shapes)) is None:
         raise IndexError(f"index arrays of shapes {shapes} do not broadcast")
-    for each in gathers:
-        if each.size == 0 and 0 not in shape:
-            raise IndexError(f"an index is out of range for axis {each.axis}, of size 0")
-        vector = framework.reshape(framework.broadcast(each.indices, shape), (-1,))
-        ranges[each.axis] = each._replace(indices=vector, length=vector.shape[0])
     return shape
 
 
-def _picked(item: Any, axis: int, q: Placement, like: Array) -> Range:
-    size = q.shape[axis]
-    if not is_size(item):
-        return Range(axis, size, 0, 0, GATHERED, 1, _indices(item, q, like))
-    index = as_size(item)
-    if not -size <= index < size:
-        raise IndexError(f"index {index} is out of range for axis {axis}, of size {size}")
-    return Range(axis, size, index + size if index < 0 else index, 1, DROPPED)
+def _picked(axis: int, size: int, item: Any, count: int) -> Range:
+    """By an integer, or by an array that gives `count` indices."""
+    if type(item) is tuple:
+        if size == 0 and count > 0:
+            raise IndexError(f"an index is out of range for axis {axis}, of size 0")
+        return Range(axis, size, 0, count, GATHERED)
+    if not -size <= item < size:
+        raise IndexError(f"index {item} is out of range for axis {axis}, of size {size}")
+    return Range(axis, size, item + size if item < 0 else item, 1, DROPPED)
 
 
 def _indices(item: Any, q: Placement, like: Array) -> Array:
@@ -125,29 +160,23 @@ def _indices(item: Any, q: Placement, like: Array) -> Array:
             f"an index is of type {type(item).__name__}; a result takes integers, slices, None, "
             "'...' and arrays of integers"
         )
-    owner, array = interop.adopt(item, "an index")
-    dtype, _, _, device = owner.describe(array)
-    if not dtype.startswith(("int", "uint")) or dtype in owner.mask_dtypes:
+    array, framework = adopt_beside(item, "an index", q, like), q.framework
+    dtype = framework.describe(array).dtype
+    if not dtype.startswith(("int", "uint")) or dtype in framework.mask_dtypes:
         raise TypeError(
             f"an index is an array of {dtype}; it must be of integers, such as int64. For a mask, "
             "pass the places that its nonzero() gives"
         )
-    is_own = owner.name == q.framework.name
-    if device != HOST and not (is_own and (device == q.device or not owner.mutable)):
-        raise ValueError(
-            f"an index is in {owner.name} on {interop.device_label(device)}, but the result is in "
-            f"{q.framework.name} on {interop.device_label(q.device)}; they must be together"
-        )
-    return q.framework.as_indices(array if is_own else np.array(owner.to_numpy(array)), like)
+    return framework.as_indices(array)
 
 
-def _sliced(item: slice, axis: int, size: int) -> Range:
-    step = 1 if item.step is None else _integer(item.step)
+def _sliced(axis: int, size: int, start: Any, stop: Any, step: Any) -> Range:
+    step = 1 if step is None else step
     if step == 0:
         raise ValueError("a slice has step 0")
     ends = (0, size) if step > 0 else (-1, size - 1)
     first, last = ends if step > 0 else ends[::-1]
-    start, stop = _bound(item.start, first, size, *ends), _bound(item.stop, last, size, *ends)
+    start, stop = _bound(start, first, size, *ends), _bound(stop, last, size, *ends)
     distance = stop - start if step > 0 else start - stop
     if distance <= 0:
         return Range(axis, size, 0, 0, axis)
@@ -157,17 +186,18 @@ def _sliced(item: slice, axis: int, size: int) -> Range:
     return Range(axis, size, start, length, axis, step if length > 1 else 1)
 
 
-def _bound(given: object, default: int, size: int, least: int, most: int) -> int:
+def _bound(end: int | None, default: int, size: int, least: int, most: int) -> int:
     """`slice.indices` would fix a symbolic size, and `min` would leave one that is hard to use."""
-    if given is None:
+    if end is None:
         return default
-    end = _integer(given)
     if end < 0:
         return end + size if end + size > least else least
     return end if end < most else most
 
 
-def _integer(item: object) -> int:
+def _integer(item: object) -> int | None:
+    if item is None or type(item) is int:
+        return item
     if is_size(item):  # Not an array, whose value may be on a GPU or not yet known.
         return as_size(item)
     raise TypeError(

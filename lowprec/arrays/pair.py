@@ -41,7 +41,8 @@ def _other_direction(q: QuantizedArray, name: str) -> QuantizedArray:
 
 
 def _summary(q: QuantizedArray) -> dict[str, Any]:
-    return {"format": q.format, "shape": q.shape, "dtype": q.dtype, "scale_layout": q.scale_layout}
+    format, dtype, _, scale_layout, *_ = q._header
+    return {"format": format, "shape": q.shape, "dtype": dtype, "scale_layout": scale_layout}
 
 
 class QuantizedPair(Generic[ArrayT]):

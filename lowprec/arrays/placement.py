@@ -4,13 +4,15 @@ import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from lowprec.core.arguments import is_integer
-from lowprec.core.layout import Plan, Shape, View, make_plan, move_to_end, plan_for
+from lowprec.core.layout import HOST, Plan, Shape, View, make_plan, move_to_end, plan_for
 from lowprec.core.operations import Factor
 from lowprec.core.scheme import Scheme
 from lowprec.core.types import Array
 from lowprec.formats import Format
-from lowprec.interop import Framework, device_label
+from lowprec.interop import Framework, adopt, device_label
 
 
 class Header(NamedTuple):
@@ -25,7 +27,7 @@ class Header(NamedTuple):
 
     @classmethod
     def of(cls, format: Format, dtype: str, shape: Shape, axis: int, scale_layout: str) -> "Header":
-        return cls(format, dtype, axis, scale_layout, shape[axis], format._scheme.field_names)
+        return cls(format, str(dtype), axis, scale_layout, shape[axis], format._scheme.field_names)
 
     @classmethod
     def of_factor(cls, factor: Factor, length: int) -> "Header":
@@ -132,6 +134,25 @@ def misplaced(
         f"{name} is in {owner.name} on {device_label(view.device)}, but data is in "
         f"{framework.name} on {device_label(device)}; they must be together"
     )
+
+
+def check_beside(argument: str, framework: Framework, device: int, q: Placement) -> None:
+    if framework.name != q.framework.name or (device != q.device and framework.mutable):
+        raise ValueError(
+            f"{argument} is in {framework.name} on {device_label(device)}, but the result is in "
+            f"{q.framework.name} on {device_label(q.device)}; they must be together"
+        )
+
+
+def adopt_beside(value: object, argument: str, q: Placement, like: Array) -> Array:
+    """An array in a result's framework and on its device, to which one from the host is copied."""
+    owner, array = adopt(value, argument)
+    if (device := owner.describe(array).device) != HOST:
+        check_beside(argument, owner, device, q)
+    elif owner.name != q.framework.name:
+        values = owner.to_numpy(array)
+        array = np.array(values, values.dtype.name, order="C")
+    return q.framework.beside(array, like)
 
 
 def negative_axis(axis: int, shape: Shape) -> int:

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from types import EllipsisType
-from typing import Any, Generic, Self, cast
+from typing import Any, Generic, Self, TypeAlias, cast
 
 import numpy as np
 
 import lowprec  # For the methods that stand for its functions, once it has them.
 from lowprec import interop
-from lowprec.arrays import indexing, reshaping, typed
+from lowprec.arrays import indexing, keys, reshaping, typed
 from lowprec.arrays.derived import Derived, relaid
+from lowprec.arrays.parts import Part, named_part
 from lowprec.arrays.placement import (
     Header,
     Placement,
@@ -28,17 +29,46 @@ from lowprec.formats import Format, as_format
 from lowprec.interop import in_graph, outside_graph
 
 _Index = int | slice | EllipsisType | None | Array | Sequence[Any]
+Values: TypeAlias = "Array | QuantizedArray | float | Sequence[Any]"
+
+
+class _OnClass:
+    """A method that only its class shows. NumPy looks there for `__array_ufunc__`, whereas CuPy's
+    `@` looks on the instance, and would then take a slow way through NumPy to `__rmatmul__`.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is not None:
+            raise AttributeError(self._function.__name__)
+        return self._function
+
+
+class At(Generic[ArrayT]):
+    """`q.at`, and `q.at[index]`."""
+
+    def __init__(self, q: "QuantizedArray[ArrayT]", key: object = ...) -> None:
+        self._q, self._key = q, key
+
+    def __getitem__(self, key: _Index | tuple[_Index, ...]) -> "At[ArrayT]":
+        return At(self._q, key)
+
+    def set(self, x: Values) -> "QuantizedArray[ArrayT]":
+        """A new result, with x quantized or copied into that part."""
+        return lowprec.ops.writing.updated(self._q, self._key, x)
 
 
 class QuantizedArray(Generic[ArrayT]):
     """Codes and scales: `x ≈ decode(data) · (decode(scale) · global_scale) + offset`.
 
-    Storage has the blocked axis last. It is immutable and compares by identity. The constructor
-    wraps existing C-contiguous arrays without copying them; `shape` and `dtype` are those of x.
+    Storage has the blocked axis last. It compares by identity. The constructor wraps existing
+    C-contiguous arrays without copying them; `shape` and `dtype` are those of x.
     """
 
     __slots__ = ("__weakref__", "_arrays", "_header", "_is_writable", "_placement", "_transpose")
-    __array_priority__ = 1000  # So that NumPy's and CuPy's `@` give way to `__rmatmul__`.
+    __array_priority__ = 1000  # So that CuPy's `@` gives way to `__rmatmul__`.
     __contains__ = None  # Or `in` would compare a value with each row.
     _arrays: Sequence[ArrayT]
     _header: Header
@@ -132,7 +162,8 @@ class QuantizedArray(Generic[ArrayT]):
 
     @property
     def dtype(self) -> str:
-        return self._header.dtype
+        """A name, which also equals NumPy's dtype of that name."""
+        return dtypes.NAMES[self._header.dtype]
 
     @property
     def axis(self) -> int:
@@ -149,6 +180,10 @@ class QuantizedArray(Generic[ArrayT]):
     @property
     def ndim(self) -> int:
         return len(self.data.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def device(self) -> Any:
@@ -186,6 +221,24 @@ class QuantizedArray(Generic[ArrayT]):
         return self._transpose
 
     @in_graph
+    def transpose(self, *axes: int | Sequence[int] | None) -> Self:
+        """The axes in this order, or reversed. Moving only the blocked one copies nothing."""
+        order: Any = axes[0] if len(axes) == 1 and not is_integer(axes[0]) else axes or None
+        placement, reverse = self._placed(), range(self.ndim)[::-1]
+        key = keys.permuting(reverse if order is None else order, placement.shape)
+        with placement.framework.selecting(placement.device):
+            return self._take(Part(placement, key))
+
+    @in_graph
+    def swapaxes(self, axis1: int, axis2: int) -> Self:
+        order, (a, b) = (
+            list(range(self.ndim)),
+            (negative_axis(n, self.shape) for n in (axis1, axis2)),
+        )
+        order[a], order[b] = order[b], order[a]
+        return self.transpose(order)
+
+    @in_graph
     def reshape(self, *shape: int | Sequence[int]) -> Self:
         """The same values in another shape, which must cut no block. One size may be -1."""
         return self._derive(reshaping.reshaped(self._placed(), self._arrays, shape))
@@ -193,9 +246,51 @@ class QuantizedArray(Generic[ArrayT]):
     @in_graph
     def __getitem__(self, key: _Index | tuple[_Index, ...]) -> Self:
         """A part, by any index but a mask. It must cut no block or byte."""
-        placement = self._placed()
+        placement, arrays = self._placed(), self._arrays
         with placement.framework.selecting(placement.device):
-            return self._derive(indexing.part(placement, self._arrays, key))
+            return self._take(*named_part(placement, key, arrays[0]))
+
+    def _take(self, part: Part, vectors: Sequence[Array] = ()) -> Self:
+        known = None if part.q.framework.is_traced else part.placement
+        return self._derive(indexing.taken(part, vectors, self._arrays), known)
+
+    def __setitem__(self, key: _Index | tuple[_Index, ...], x: Values) -> None:
+        """Quantize x, or copy a result, into a part. No value outside the part changes."""
+        lowprec.ops.writing.write(self, key, x)
+
+    @property
+    def at(self) -> At[ArrayT]:
+        """`q.at[index].set(x)` is `q[index] = x` as a new result, in JAX too."""
+        return At(self)
+
+    @in_graph
+    def copy(self) -> Self:
+        """The same bytes in memory of its own, which can be written."""
+        arrays = list(map(self._placed().framework.copy, self._arrays))
+        return self._derive(Derived(self._header, arrays, False, is_new=True))
+
+    def take(self, indices: Any, axis: int | None = None, out: Any = None) -> Any:
+        """The plain values of `numpy.take`. `cupy.take` calls this."""
+        return lowprec.ops.numpy_functions.take(self, indices, axis, out)
+
+    def dot(self, b: Any, out: Any = None) -> Any:
+        """The plain values of `numpy.dot`. `cupy.dot` calls this."""
+        return lowprec.ops.numpy_functions.dot(self, b, out)
+
+    @outside_graph
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return lowprec.ops.numpy_functions.call(function, args, kwargs)
+
+    @_OnClass
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        """NumPy's `x @ q` comes here too, and cannot be told from `numpy.matmul(x, q)`."""
+        if ufunc is np.matmul and args[0] is not self and not kwargs:
+            try:
+                return lowprec.matmul(*args)
+            except (TypeError, ValueError):
+                pass  # NumPy takes more, such as integers and lists, or else this comes again.
+        function = ufunc if method == "__call__" else getattr(ufunc, method)
+        return self.__array_function__(function, (), args, kwargs)
 
     def __matmul__(self, other: "Array | QuantizedArray") -> ArrayT:
         return lowprec.matmul(cast(Any, self), other)

@@ -19,6 +19,29 @@ LARGEST = {
 }
 
 
+class Name(str):
+    """A dtype's name, which also equals NumPy's dtype of that name and its type of scalars."""
+
+    __hash__ = str.__hash__
+
+    def __init__(self, name: str) -> None:
+        self.name, self.type = name, np.dtype(name).type
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, type):
+            return other is self.type or np.dtype(other).type is self.type
+        return self.name == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return float_name, (self.name,)
+
+
+NAMES = {name: Name(name) for name in FLOATS}
+
+
 @functools.cache
 def itemsize(name: str) -> int:
     return np.dtype(name).itemsize

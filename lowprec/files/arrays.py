@@ -8,7 +8,8 @@ from typing import Any
 from lowprec import interop
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.quantized import QuantizedArray
-from lowprec.core.layout import FIELD_NAMES, Field
+from lowprec.core.arguments import check_flag
+from lowprec.core.layout import FIELD_NAMES, HOST, Field
 from lowprec.core.types import Array
 from lowprec.files import container, manifest
 from lowprec.files.atomic import replacing
@@ -71,21 +72,35 @@ def _field_of(name: str, array: Array) -> Field:
 
 @interop.outside_graph
 def load(
-    path: str | os.PathLike[str], *, framework: str = "numpy", device: object = None
+    path: str | os.PathLike[str],
+    *,
+    framework: str = "numpy",
+    device: object = None,
+    mmap: bool = False,
 ) -> dict[str, Any]:
     """Read a file that `save` wrote, or any other safetensors file, in the order of its names.
 
     `framework` and `device` are as for `QuantizedArray.to`. Every shape and dtype is checked
-    against its format before any array is read.
+    against its format before any array is read. With `mmap`, results are read-only and lie over
+    the file's pages, which are read as they are used.
     """
     path = Path(path)
     target = interop.framework_named(framework)
+    check_flag("mmap", mmap)
+    is_on_host = device is None or interop.read_device(device) == HOST
+    if mmap and not (is_on_host and framework in ("numpy", "torch")):
+        raise ValueError(
+            "mmap=True gives NumPy's or PyTorch's arrays on the CPU, since any others would be "
+            "copies; move the parts that you need with q[index].to(...)"
+        )
     tensors, metadata = container.read_header(path)
     with blaming(path):
         quantized = manifest.claim(metadata, tensors)
+    pages = container.map_pages(path) if mmap else None
 
     def fetch(stored: container.Stored) -> Any:
-        array = interop.convert(stored.read(), framework, device)
+        array = stored.read() if pages is None else stored.over(pages)
+        array = interop.convert(array, framework, device)
         if (dtype := target.describe(array)[0]) != stored.dtype:
             raise ValueError(
                 f"{path}: {stored.name} is {stored.dtype}, which {framework} would narrow to "
@@ -96,4 +111,5 @@ def load(
     arrays = {name: fetch(stored) for name, stored in tensors.items()}
     for name, (record, parts) in quantized.items():
         arrays[name] = record.assemble(**{field: fetch(part) for field, part in parts.items()})
+        arrays[name]._is_writable = not mmap
     return dict(sorted(arrays.items()))

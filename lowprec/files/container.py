@@ -6,6 +6,8 @@ for NumPy, cannot read into a given buffer, and writes only once every tensor is
 
 import json
 import math
+import mmap
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,6 +42,7 @@ TAGS = {
 _PACKED_BITS = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, "float4_e2m1fn": 4}
 _DTYPES = {tag: dtype for dtype, tag in TAGS.items()}
 _LENGTH_BYTES = 8
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
 IS_GGUF = "it is llama.cpp's GGUF, which lowprec does not read; use the model's safetensors"
 
 Allocator = Callable[[Shape, str], np.ndarray]
@@ -87,6 +90,27 @@ class Stored(NamedTuple):
         if data.size and self.dtype in _PACKED_BITS:
             _bytes_of(array)[:] = elements.unpack(data, _PACKED_BITS[self.dtype], array.size)
         return array
+
+    def over(self, pages: mmap.mmap) -> np.ndarray:
+        """A read-only array over its file's pages. One that NumPy stores otherwise is a copy."""
+        if self.dtype in _PACKED_BITS or self.start % dtypes.itemsize(self.dtype):
+            array = self.read()
+        else:
+            data = np.frombuffer(pages, np.uint8, self.nbytes, self.start)
+            array = data.view(self.dtype).reshape(self.shape)
+        array.flags.writeable = False
+        return array
+
+
+def map_pages(path: Path) -> mmap.mmap:
+    """PyTorch has no read-only tensor, so a write must go to a private page and not crash."""
+    with path.open("rb") as file:
+        try:
+            if sys.platform == "linux":  # It would refuse more than there is memory for.
+                return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        except OSError:  # The system promises no memory that it lacks.
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:

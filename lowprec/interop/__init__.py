@@ -24,6 +24,7 @@ __all__ = [
     "in_graph",
     "is_device",
     "outside_graph",
+    "read_device",
 ]
 
 _NAMES = ("numpy", "cupy", "torch", "jax")
@@ -77,7 +78,7 @@ def convert(array: Array, framework: str, device: object = None) -> Any:
     source, array = adopt(array)
     target = framework_named(framework)
     here = source.describe(array).device
-    there = target.default_device(here) if device is None else _read_device(device)
+    there = target.default_device(here) if device is None else read_device(device)
     target.check_device(there)
     if target.name == source.name:
         return array if there == here else source.move(array, there)
@@ -95,7 +96,7 @@ def is_device(value: object) -> bool:
     return isinstance(value, int) or type(value).__name__.lower().endswith("device")
 
 
-def _read_device(device: Any) -> int:
+def read_device(device: Any) -> int:
     if isinstance(device, int) and not isinstance(device, bool) and device >= 0:
         return device
     if type(device).__module__.startswith("cupy"):

@@ -77,9 +77,13 @@ class Framework(ABC, Generic[ArrayT]):
     def arange(self, count: int, like: ArrayT, start: int = 0, step: int = 1) -> ArrayT:
         return self.namespace.arange(start, start + count * step, step)
 
-    def as_indices(self, array: Any, like: ArrayT) -> ArrayT:
-        """Its own or NumPy's integers, beside `like` and in a dtype that it can index by."""
-        return array.astype(np.int64, copy=False)
+    def beside(self, array: Any, like: ArrayT) -> ArrayT:
+        """Its own array or NumPy's, on the device of `like`, which is the current one."""
+        return self.namespace.asarray(array)
+
+    def as_indices(self, array: ArrayT) -> ArrayT:
+        """Integers, in a dtype that it can index by."""
+        return self.astype(array, "int64")
 
     def in_range(self, indices: Any, size: int, beyond: int | None) -> ArrayT:
         """From 0 to `size`, the entries that they reach. Any that a write skips become `beyond`."""
@@ -109,6 +113,11 @@ class Framework(ABC, Generic[ArrayT]):
 
     def take(self, array: ArrayT, key: object) -> ArrayT:
         return array[key]
+
+    def write(self, array: Any, index: object, values: ArrayT) -> ArrayT:
+        """The array with its framework's `values` at that index: itself, if it is mutable."""
+        array[index] = values
+        return array
 
     def reshape(self, array: ArrayT, shape: Sequence[int]) -> ArrayT:
         return array.reshape(shape)
@@ -214,10 +223,6 @@ class Framework(ABC, Generic[ArrayT]):
     def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """On the threads that its other work uses. Two pools would spin in each other's way."""
         return a @ b
-
-    def write(self, array: Any, index: object, values: ArrayT) -> None:
-        """`values` are this framework's."""
-        array[index] = values
 
     def assign(self, array: ArrayT, values: np.ndarray) -> None:
         raise NotImplementedError

@@ -46,9 +46,6 @@ class CuPy(Framework[CuPyArray]):
     def take(self, array: CuPyArray, key: object) -> CuPyArray:
         return _as_bits(array)[key].view(array.dtype)
 
-    def as_indices(self, array: Any, like: CuPyArray) -> CuPyArray:
-        return cupy.asarray(array, np.int64)
-
     def astype(self, array: CuPyArray, dtype: str) -> CuPyArray:
         if dtype_name(array.dtype) == dtype:
             return array
@@ -66,13 +63,18 @@ class CuPy(Framework[CuPyArray]):
         with importlib.import_module("cupyx").errstate(linalg="raise"):  # Or a failure is silent.
             return super().cholesky(matrix)
 
-    def write(self, array: CuPyArray, index: Any, values: CuPyArray) -> None:
+    def write(self, array: CuPyArray, index: Any, values: CuPyArray) -> CuPyArray:
         with array.device:
             _as_bits(array)[index] = _as_bits(values)
+        return array
+
+    def reshape(self, array: CuPyArray, shape: Sequence[int]) -> CuPyArray:
+        return _as_bits(array).reshape(tuple(shape)).view(array.dtype)
 
     def concatenate(self, arrays: Sequence[CuPyArray], axis: int) -> CuPyArray:
         with arrays[0].device:
-            return self.contiguous(cupy.concatenate(arrays, axis))
+            joined = cupy.concatenate(list(map(_as_bits, arrays)), axis)
+        return self.contiguous(joined.view(arrays[0].dtype))
 
     def repeat(self, vector: CuPyArray, times: int) -> CuPyArray:
         with vector.device:

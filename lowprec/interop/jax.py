@@ -130,8 +130,11 @@ class Jax(Framework[jax.Array]):
     def take(self, array: jax.Array, key: Any) -> jax.Array:
         return _gathering(lambda array: array[key], array)
 
-    def as_indices(self, array: Any, like: jax.Array) -> jax.Array:
-        indices = gathered(jnp.asarray(array))
+    def write(self, array: jax.Array, index: Any, values: jax.Array) -> jax.Array:
+        return _gathering(lambda array, values: array.at[index].set(values), array, values)
+
+    def as_indices(self, array: jax.Array) -> jax.Array:
+        indices = gathered(array)
         return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
 
     def in_range(self, indices: jax.Array, size: int, beyond: int | None) -> jax.Array:
@@ -196,6 +199,7 @@ class Jax(Framework[jax.Array]):
 
     def check_device(self, device: int) -> None:
         _jax_device(device)
+        registry.bridge("jax")  # What is moving there may be the first JAX array.
 
     def draw_from(self, key: Any) -> jax.Array:
         """Four 32-bit words: a 64-bit seed drawn from the key, then a count of zero calls."""

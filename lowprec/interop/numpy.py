@@ -70,7 +70,7 @@ class NumPy(Framework[np.ndarray]):
 
     def claim(self, arrays: Sequence[np.ndarray]) -> None:
         if not all(array.flags.writeable for array in arrays):
-            raise ValueError("out is read-only; pass writable arrays")
+            raise ValueError("an array that would be written is read-only; pass writable ones")
 
     @staticmethod
     def address(array: np.ndarray) -> int:

@@ -10,6 +10,12 @@ from lowprec.core.layout import Shape, View
 from lowprec.core.types import Array
 from lowprec.interop import Framework, device_label
 
+WHY_NOT_WRITABLE = (
+    "is read-only. It lies over a file's pages, or it was taken from another result and holds a "
+    "copy of a field or shares a scale with other values, so writing it would leave that result "
+    "wrong"
+)
+
 
 def check_mutable(framework: Framework) -> None:
     if not framework.mutable:
@@ -34,9 +40,8 @@ def result_arrays(out: Any, wanted: Placement) -> Sequence[Array]:
         raise TypeError(f"out is of type {type(out).__name__}; it must be a QuantizedArray")
     if not out._is_writable:
         raise ValueError(
-            "out was indexed or reshaped from a result, and holds a copy of a field or shares a "
-            "scale with other values, so writing it would leave that result wrong. Write whole "
-            "rows, whole matrices of the GEMM layout, or whole tensors of a stack"
+            f"out {WHY_NOT_WRITABLE}. Write whole rows, whole matrices of the GEMM layout or whole "
+            "tensors of a stack, or use q[index] = x"
         )
     if out._placed() != wanted:
         raise ValueError(f"out is {out._placed()}; it must be {wanted}")

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowprec import interop, registry
+from lowprec.arrays.derived import broadcast
 from lowprec.arrays.pair import QuantizedPair
+from lowprec.arrays.placement import Placement
 from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core import dtypes
 from lowprec.core.arguments import read_shape
-from lowprec.core.layout import View
+from lowprec.core.layout import Field, View
 from lowprec.core.tasks import Task
 from lowprec.core.types import Array, ArrayT, DTypeLike
+from lowprec.dispatch import Request
 from lowprec.interop import WrappedArray, in_graph
 from lowprec.ops import outputs
 from lowprec.ops.casts import BOTH, cast, plan_cast
@@ -164,6 +167,42 @@ def empty(
 
     `like` is an array or a result. It gives the framework and the device, and by default the dtype.
     """
+    request, placements, array = _planned(
+        shape, format, like, dtype, axis, scale_layout, batch_dims
+    )
+    return wrap(placements, placements[0].framework.allocate(Task(*request).outputs, array))[0]
+
+
+@in_graph
+def zeros(
+    shape: Sequence[int],
+    format: FormatLike,
+    *,
+    like: ArrayT | QuantizedArray[ArrayT],
+    dtype: DTypeLike = None,
+    axis: int = -1,
+    scale_layout: str = "compact",
+    batch_dims: int = 0,
+) -> QuantizedArray[ArrayT]:
+    """As `empty`, but with the bytes of quantizing zeros. No dense array of that shape is made."""
+    _, (target,), array = _planned(shape, format, like, dtype, axis, scale_layout, batch_dims)
+    header, framework = target.header, target.framework
+    line = Field((header.length, *[1] * (-1 - header.axis)), "float32")
+    with framework.selecting(target.device):
+        one = quantize(framework.zeros(line, array), header.format, axis=0)
+        return wrap([target], broadcast(one._placed(), one._arrays, target))[0]
+
+
+def _planned(
+    shape: Sequence[int],
+    format: FormatLike,
+    like: Array | QuantizedArray,
+    dtype: DTypeLike,
+    axis: int,
+    scale_layout: str,
+    batch_dims: int,
+) -> tuple[Request, tuple[Placement, ...], Array]:
+    """A cast that would give such a result, and an array on its device."""
     options = Options(scale_layout, batch_dims=batch_dims)
     options.check()
     framework, array = interop.adopt(
@@ -175,5 +214,4 @@ def empty(
         dtype = dtypes.float_name(own, "dtype is not given, and that of like")
     x = View(dtypes.float_name(dtype), read_shape(shape), (), view.device)
     settings = (one_axis(axis),), scale_layout, (), None, options.batch_dims
-    request, placements = plan_cast(framework, x, plain_format(format), *settings)
-    return wrap(placements, framework.allocate(Task(*request).outputs, array))[0]
+    return *plan_cast(framework, x, plain_format(format), *settings), array

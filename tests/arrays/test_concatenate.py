@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 import reference
-from checks import assert_follows_formulas, assert_round_trip_follows_formulas
+from backends import host
+from checks import (
+    assert_follows_formulas,
+    assert_round_trip_follows_formulas,
+    assert_same_fields,
+    assert_same_values,
+)
 from samples import EVERY_RULE, sample
 
 import lowprec as lp
@@ -35,6 +41,32 @@ def test_batches_join_at_any_cut(name):
     for axis in (-1, -2):
         whole = lp.concatenate(shards(x, [1, 3], name, axis=axis, scale_layout="gemm"))
         assert_round_trip_follows_formulas(whole, x)
+
+
+@pytest.mark.parametrize("name", ["int4-g32-asym", "fp8", "mxfp6", "nvfp4", "nvfp4-16x16"])
+def test_any_axis_gives_the_bytes_of_the_whole(name):
+    x = sample((2, 3, 70, 70))
+    for along, axis in ((-1, -1), (2, -1), (1, -2), (3, -2), (-2, -2)):
+        options = {"axis": axis, "scale_layout": "gemm"}
+        options |= {"amax": lp.amax(x)} if reference.takes_amax(name) else {}
+        parts = [lp.quantize(own, name, **options) for own in np.split(x, [0, 64], along)]
+        assert_same_fields(lp.concatenate(parts, along), lp.quantize(x, name, **options))
+
+
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_a_stack_keeps_its_tensor_wide_scales(backend, name):
+    x = sample((3, 4, 64))
+    q, plain = (lp.quantize(backend.array(x), name, batch_dims=dims) for dims in (1, 0))
+    joined = lp.concatenate([q, plain, q[:1]])
+    values = [host(own.dequantize()) for own in (q, plain, q[:1])]
+    assert_same_values(joined.dequantize(), np.concatenate(values))
+    assert_same_fields(lp.concatenate([q[:, :1], q[:, 1:]], axis=1), q)
+    with pytest.raises(ValueError, match="same amax="):
+        lp.concatenate([q, q[::-1]], axis=1)
+    with pytest.raises(ValueError, match="leading shape"):
+        lp.concatenate([q, q[1:]], axis=1)
+    with pytest.raises(ValueError, match="out of range"):
+        lp.concatenate([q, q], axis=3)
 
 
 @pytest.mark.parametrize("name", ["int4-g32-asym", "fp8", "mxfp6", "nvfp4", "nvfp4-16x16"])

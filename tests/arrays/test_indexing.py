@@ -2,65 +2,17 @@
 
 import copy
 import itertools
-import math
 
 import numpy as np
 import pytest
 from backends import host
-from checks import assert_same_fields, assert_same_values, fields_of, moved, rebuilt
+from checks import assert_same_fields, assert_same_values, fields_of, moved, peak_bytes, rebuilt
+from drawing import draw_key, draw_result, draw_shape
 from samples import FORMATS, sample
 
 import lowprec as lp
 
 NAMES = [*FORMATS, "int4-row-asym", "fp8-32x32"]
-SIZES = [0, 1, 1, 2, 3, 16, 32, 37, 64, 128, 160]
-
-
-def draw_result(rng, name):
-    """Of any rank, axis and layout; perhaps a stack, and perhaps transposed."""
-    while math.prod(shape := tuple(rng.choice(SIZES, rng.integers(1, 4)).tolist())) > 30000:
-        pass
-    is_square = "x" in name.partition("-")[2] and "1x" not in name
-    axis = -int(rng.integers(1, min(len(shape), 2 if is_square else 3) + 1))
-    options = {"axis": axis, "scale_layout": str(rng.choice(["compact", "gemm"]))}
-    qs = [lp.quantize(sample(shape, seed=n) * 3**n, name, **options) for n in range(2)]
-    q = qs[0]
-    if rng.random() < 0.5 and not (is_square and len(shape) == 1):
-        q = lp.stack(qs)
-        assert_same_values(q.dequantize(), np.stack([each.dequantize() for each in qs]))
-    if rng.random() < 0.3 and q.ndim > 1 and axis >= -2:
-        assert_same_values(q.mT.dequantize(), q.dequantize().swapaxes(-1, -2))
-        q = q.mT
-    return q
-
-
-def draw_key(rng, shape):
-    def item(size):
-        ends = [None, None, 0, 1, 16, 32, 128, -32, size, 999]
-        if size and rng.random() < 0.25:
-            return int(rng.integers(-size, size))
-        if size and rng.random() < 0.15:
-            return rng.integers(-size, size, [(), (3,), (2, 1), (0, 1, 1)][rng.integers(4)])
-        step = [2, -1, -3, *[None] * 12][rng.integers(15)]
-        return slice(ends[rng.integers(len(ends))], ends[rng.integers(len(ends))], step)
-
-    items = [item(size) for size in shape]
-    if rng.random() < 0.2:
-        items.insert(rng.integers(len(items) + 1), None)
-    start, stop = sorted(rng.integers(0, len(items) + 1, 2))
-    return (*items[:start], ..., *items[stop:]) if rng.random() < 0.6 else tuple(items[:stop])
-
-
-def draw_shape(rng, shape):
-    """The same values, with a factor moved between neighbours or an axis added or merged."""
-    shape = list(shape)
-    for _ in range(rng.integers(1, 3)):
-        at, factor = int(rng.integers(len(shape))), int(rng.choice([1, 2, 4, 32]))
-        if rng.random() < 0.5 and shape[at] % factor == 0:
-            shape[at : at + 1] = rng.permutation([factor, shape[at] // factor]).tolist()
-        else:
-            shape[at : at + 2] = [math.prod(shape[at : at + 2])]
-    return tuple(shape)
 
 
 def check_derived(q, derive, is_copy=False):
@@ -236,3 +188,83 @@ def test_a_part_that_shares_a_scale_stays_unwritable(again):
 def test_part_of_an_empty_result(any_backend):
     q = lp.quantize(any_backend.array(sample((4, 0, 64))), "mxfp4")
     assert q[1].dequantize().shape == (0, 64)
+
+
+def dense(backend, q):
+    return backend.array(q.to("numpy").dequantize())
+
+
+@pytest.mark.parametrize(("name", "layout"), [("int4-g32-zp-bf16", "compact"), ("nvfp4", "gemm")])
+def test_arrays_index_as_in_their_framework(any_backend, name, layout):
+    q = lp.quantize(sample((3, 4, 5, 6, 64)), name, scale_layout=layout, batch_dims=2)
+    q, (i, j, one) = moved(q, any_backend), map(any_backend.array, ([2, -1, 0], [[1], [0]], 1))
+    values = dense(any_backend, q)
+    keys = [np.s_[:, 0, :, i], np.s_[:, one, :, i], np.s_[:, i, 0, j], np.s_[:, i, None, j]]
+    for key in [*keys, np.s_[:, :, i, ..., j, :], np.s_[..., np.array([5, 5]), 32:]]:
+        assert_same_values(q[key].dequantize(), values[key], str(key))
+    assert_same_values(q[[2, 0]].dequantize(), host(values)[[2, 0]])
+    assert q[[]].shape == (0, 4, 5, 6, 64)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint32", "int32"])
+def test_ids_may_be_any_integers_that_are_no_mask(any_backend, dtype):
+    q = moved(lp.quantize(sample((300, 64)), "mxfp4", scale_layout="gemm"), any_backend)
+    ids = np.array([127, 3, -100 if dtype[0] == "i" else 200], dtype)
+    if (any_backend.framework, dtype) == ("torch", "uint8"):
+        with pytest.raises(TypeError, match="For a mask"):
+            q[any_backend.array(ids)]
+    else:
+        assert_same_values(q[any_backend.array(ids)].dequantize(), host(dense(any_backend, q))[ids])
+
+
+@pytest.mark.parametrize("name", ["fp8-row", "mxfp4", "fp8-1x128"])
+def test_an_index_out_of_range_behaves_as_in_its_framework(any_backend, name):
+    """It also stays out of the padding of the GEMM layout."""
+    if any_backend.framework == "torch" and any_backend.on_gpu:
+        pytest.skip("PyTorch's assertion on the device ends the process's use of it")
+    q = moved(lp.quantize(sample((5, 256)), name, scale_layout="gemm"), any_backend)
+    x, before = lp.fake_quantize(sample((3, 256), seed=1), name), fields_of(q)
+    for places in ([1, 5, 7], [-6, 0, 131]):
+        ids, values = any_backend.array(places), dense(any_backend, q)
+        new = lp.quantize(any_backend.array(x), name)
+        if any_backend.framework in ("numpy", "torch"):
+            with pytest.raises(IndexError):
+                q[ids]
+            with pytest.raises(IndexError):
+                q[ids] = new
+            assert_same_fields(q, before)
+            continue
+        assert_same_values(q[ids].dequantize(), values[ids])
+        if any_backend.framework == "jax":
+            values = values.at[ids].set(new.dequantize())
+        else:
+            values[ids] = new.dequantize()
+        written = q.at[ids].set(new)
+        assert_same_values(written.dequantize(), values)
+        assert_same_fields(written, written.with_scale_layout("compact").with_scale_layout("gemm"))
+
+
+@pytest.mark.parametrize("layout", ["compact", "gemm"])
+def test_a_gather_and_a_write_take_memory_only_for_their_part(layout):
+    table = lp.zeros((100_000, 256), "mxfp4", like=sample(), scale_layout=layout)
+    ids, x = np.array([7, 99_999]), sample((2, 256))
+
+    def use():
+        table[ids] = x
+        assert_same_values(table[ids].dequantize(), lp.fake_quantize(x, "mxfp4"))
+
+    # The table that settles repeated ids is allocated, but only touched at those.
+    assert peak_bytes(use) < 4 * len(table) + 50_000 < table.scale.nbytes
+
+
+def test_transposes_share_memory_unless_storage_must_move():
+    q = lp.quantize(sample((2, 3, 64)), "nvfp4", batch_dims=1)
+    assert np.shares_memory(q.transpose(2, 0, 1).data, q.data) and q.transpose(2, 0, 1).axis == -3
+    assert q.transpose().shape == q.transpose(None).shape == q.swapaxes(0, -1).shape == (64, 3, 2)
+    assert q.transpose((1, 0, 2)).global_scale.shape == (3, 2)
+    with pytest.raises(ValueError, match="each axis"):
+        q.transpose(0, 0, 1)
+    with pytest.raises(ValueError, match="out of range"):
+        q.swapaxes(0, 3)
+    with pytest.raises(ValueError, match="last two axes"):
+        lp.quantize(sample((2, 32, 64)), "fp8-32x32").swapaxes(0, 1)

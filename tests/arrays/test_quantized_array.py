@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import pickle
 
 import numpy as np
@@ -14,7 +15,7 @@ from checks import (
     moved,
     rebuilt,
 )
-from samples import FORMATS, sample
+from samples import DTYPES, FORMATS, sample
 
 import lowprec as lp
 
@@ -107,7 +108,7 @@ def test_a_tensor_wide_scale_may_have_shape_one(name, field):
 
 def test_it_has_the_members_of_an_array(any_backend):
     q = lp.quantize(any_backend.array(X), "mxfp4", axis=0)
-    assert (q.ndim, len(q), len(q[:0]), bool(q[:0])) == (2, 37, 0, True)
+    assert (q.ndim, len(q), q.size, len(q[:0]), bool(q[:0])) == (2, 37, X.size, 0, True)
     assert q.device == getattr(q.data, "device", "cpu")
     assert q.to(q.device).data is q.data
     if any_backend.on_gpu:
@@ -116,6 +117,15 @@ def test_it_has_the_members_of_an_array(any_backend):
     else:
         assert_same_values(np.asarray(q), q.dequantize())
         assert_same_values(np.asarray(q, np.float64), q.to("numpy").dequantize("float64"))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_its_dtype_is_a_name_and_equals_numpys(dtype):
+    own, kind = lp.quantize(X.astype(dtype), "int4").dtype, np.dtype(dtype)
+    assert own == dtype == own and own == kind == own and own == kind.type == own
+    assert not (own != kind.type or own == np.int8 or own == "int8" or own == None)  # noqa: E711
+    assert {dtype: 1}[own] and np.dtype(own) == kind and json.dumps(own) == f'"{dtype}"'
+    assert type(pickle.loads(pickle.dumps(own))) is str
 
 
 def test_it_moves_within_its_framework(any_backend):

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,12 @@ import safetensors
 import safetensors.numpy
 from backends import host
 from checkpoint_helpers import matrix, mutated
-from checks import assert_same_bits, assert_same_fields
+from checks import assert_same_bits, assert_same_fields, peak_bytes
 
 import lowprec as lp
+from lowprec.core.layout import Field
+from lowprec.files.container import TAGS
+from lowprec.files.manifest import Record, describe
 
 FORMATS = [
     *("int8", "int8-row", "int4-g32-asym", "int4-deepspeed", "int4-asym-zp-bf16", "int8-g8-fp16"),
@@ -282,3 +286,61 @@ def test_no_header_opens_that_the_safetensors_library_refuses(path):
             safetensors.deserialize(path.read_bytes())
         outcomes.add(opens(path))
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_mapped_results_are_read_only_and_lie_over_the_file(path, framework):
+    pytest.importorskip(framework)
+    x = matrix(64, 256)
+    saved = {name: lp.quantize(x, name, scale_layout="gemm") for name in ("nvfp4", "int4-zp-bf16")}
+    plain = {"row": x[0], "none": x[:0], "nibbles": np.ones(4, "float4_e2m1fn")}
+    lp.save(path, saved | (plain if framework == "numpy" else {"row": x[0]}))
+    before, loaded = path.read_bytes(), lp.load(path, framework=framework, mmap=True)
+    assert_same_bits(loaded["row"], x[0])
+    for name, wanted in saved.items():
+        q, values = loaded[name], loaded[name].dequantize()
+        assert_same(q, wanted)
+        for own in (q, q[:32], q.T.T):
+            with pytest.raises(ValueError, match="read-only"):
+                own[0] = 0
+        with pytest.raises(ValueError, match="read-only"):
+            lp.quantize(values, name, scale_layout="gemm", out=q)
+        copy = q.copy()
+        copy[:] = 0
+        assert not copy.dequantize().any()
+    if framework == "torch":  # Which cannot refuse it.
+        loaded["row"].zero_()
+    assert path.read_bytes() == before
+    lp.save(path, {})
+    assert_same(loaded["nvfp4"], saved["nvfp4"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs a file with holes")
+def test_a_mapped_table_may_be_larger_than_memory(path):
+    rows, small = 1 << 30, lp.quantize(matrix(2, 256), "int8-row")
+    fields = {"t:scale": Field((rows, 1), "float32"), "t:data": Field((rows, 256), "int8")}
+    header, end = {}, 0
+    for name, field in fields.items():
+        span = [end, end := end + field.nbytes]
+        header[name] = {"dtype": TAGS[field.dtype], "shape": field.shape, "data_offsets": span}
+    header["__metadata__"] = describe({"t": Record(small.format, (rows, 256), "float32")})
+    text = json.dumps(header).encode().ljust(1016)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, array in zip(fields, (small.scale, small.data), strict=True):
+            file.seek(1024 + header[name]["data_offsets"][1] - array.nbytes)
+            file.write(array.tobytes())
+    table = lp.load(path, mmap=True)["t"]
+    assert_same_fields(table[[-2, -1]], small)
+    query, tail = np.ones(256, np.float32), table[-100_000:]
+    assert np.allclose((tail @ query)[-2:], small @ query, atol=1e-3)
+    for product in (lambda: tail @ query, lambda: query @ tail.T):
+        assert peak_bytes(product) < tail.nbytes / 3
+
+
+@pytest.mark.parametrize("options", [{"framework": "jax"}, {"framework": "torch", "device": 0}])
+def test_mapping_is_refused_where_it_would_copy(path, options):
+    pytest.importorskip(options["framework"])
+    lp.save(path, {})
+    with pytest.raises(ValueError, match="mmap=True gives"):
+        lp.load(path, mmap=True, **options)

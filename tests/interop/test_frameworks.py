@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 from backends import CUPY, NUMPY, OTHERS, host
+from processes import run_python
 
 import lowprec as lp
 
@@ -156,6 +157,16 @@ def test_jax_takes_misaligned_gpu_memory():
     shifted = CUPY.array(np.append(np.uint8(0), expected.data))[1:].reshape(8, 64)
     moved = with_data(expected.to("cupy"), shifted).to("jax")
     assert_same(moved.dequantize(), expected.dequantize())
+
+
+def test_a_result_that_goes_to_jax_first_is_a_pytree():
+    pytest.importorskip("jax")
+    program = (
+        "import jax, numpy, lowprec\n"
+        "q = lowprec.quantize(numpy.ones(32, 'float32'), 'mxfp8').to('jax')\n"
+        "print(len(jax.tree.leaves(q)), jax.jit(lambda q: q.dequantize().sum())(q))"
+    )
+    assert run_python("-c", program).split() == ["2", "32.0"]
 
 
 def test_to_refuses_what_jax_cannot_do():

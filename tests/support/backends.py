@@ -83,22 +83,22 @@ class Recording:
     """A graph of the calls made inside `capturing()`."""
 
     def __init__(self, cupy):
-        self._cupy, self._stream = cupy, cupy.cuda.Stream(non_blocking=True)
+        self._cupy, self.stream = cupy, cupy.cuda.Stream(non_blocking=True)
 
     @contextmanager
     def capturing(self):
         self._cupy.cuda.Device().synchronize()
-        with self._stream:
-            self._stream.begin_capture()
+        with self.stream:
+            self.stream.begin_capture()
             try:
                 yield
             finally:
-                self.graph = self._stream.end_capture()
+                self.graph = self.stream.end_capture()
 
     def replay(self):
         self._cupy.cuda.Device().synchronize()
-        self.graph.launch(self._stream)
-        self._stream.synchronize()
+        self.graph.launch(self.stream)
+        self.stream.synchronize()
 
     def count_nodes(self):
         driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t()

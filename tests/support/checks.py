@@ -1,5 +1,7 @@
 """Comparisons that say where two results differ, and buffers that show stray writes."""
 
+import tracemalloc
+
 import numpy as np
 import reference
 from backends import host
@@ -67,6 +69,17 @@ def rebuilt(q, **changes):
 def moved(q, backend):
     """A copy of a result in another backend."""
     return rebuilt(q, **{name: backend.array(field) for name, field in fields_of(q).items()})
+
+
+def peak_bytes(function):
+    """The most that Python and NumPy allocate in a call, once a first one has prepared it."""
+    function()
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 class Poisoned:

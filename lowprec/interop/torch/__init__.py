@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import starmap
 from types import MethodType
 
@@ -140,10 +140,15 @@ class PyTorch(Framework[Tensor]):
     def arange(self, count: int, like: Tensor, start: int = 0, step: int = 1) -> Tensor:
         return torch.arange(start, start + count * step, step, device=like.device)
 
-    def as_indices(self, array: np.ndarray | Tensor, like: Tensor) -> Tensor:
-        if isinstance(array, np.ndarray):
-            array = torch.from_numpy(array.astype(np.int64))
-        return self.backed(array).to(like.device, torch.int64)
+    def beside(self, array: np.ndarray | Tensor, like: Tensor) -> Tensor:
+        array = self.from_numpy(array, HOST) if isinstance(array, np.ndarray) else array
+        array = self.backed(array)
+        return array if array.device == like.device else array.to(like.device)
+
+    def write(self, array: Tensor, index: object, values: Tensor) -> Tensor:
+        """Outside its mode, PyTorch would change an inference tensor and only then raise."""
+        with torch.inference_mode() if array.is_inference() else nullcontext():
+            return super().write(array, index, values)
 
     def product(
         self, a: Tensor, b: Tensor, bias: Tensor | None = None, out: Tensor | None = None
@@ -263,6 +268,7 @@ class TracedPyTorch(PyTorch):
 
     describe_all = Framework.describe_all
     selecting = Framework.selecting
+    write = Framework.write
     straight_through = staticmethod(gradients.recorded_straight_through)
 
     def contiguous(self, array: Tensor) -> Tensor:

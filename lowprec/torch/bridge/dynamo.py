@@ -17,6 +17,7 @@ from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.placement import Header
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.arrays.state import DelayedScaling, RandomState, State
+from lowprec.core.dtypes import Name
 from lowprec.formats.base import FAMILIES, Format
 from lowprec.interop.boundary import IN_GRAPH
 from lowprec.interop.torch import internals
@@ -125,12 +126,14 @@ class _Packing:
         if isinstance(value, Format):
             names: tuple[str, ...] = value.__match_args__
             return "format", value._family, _fixed(tuple([getattr(value, name) for name in names]))
+        if isinstance(value, Name):
+            return "plain", value.name
         if isinstance(value, (str, int, float, torch.dtype, torch.device)):
             return "plain", value
+        if isinstance(value, slice):  # Before `is`, which would fix any symbols in it.
+            return "slice", self.pack([value.start, value.stop, value.step])
         if value is None or value is Ellipsis:
             return ("none" if value is None else "ellipsis",)
-        if isinstance(value, slice):
-            return "slice", self.pack([value.start, value.stop, value.step])
         if isinstance(value, dict):
             return "dict", self.pack([[key, own] for key, own in value.items()])
         if isinstance(value, Iterable) and not hasattr(value, "shape"):

@@ -359,7 +359,7 @@ def test_one_operand_must_be_quantized_and_the_other_a_float():
     with pytest.raises(TypeError, match="neither a nor b is quantized"):
         lp.matmul(sample((3, 4)), sample((4, 3)))
     with pytest.raises(TypeError, match="the dtype of a is int64"):
-        np.ones((3, 64), int) @ quantized(NUMPY, (64, 32))
+        lp.matmul(np.ones((3, 64), int), quantized(NUMPY, (64, 32)))
 
 
 def test_operands_that_are_apart_are_both_named(any_backend):
