@@ -123,7 +123,7 @@ class _Rounding:
             # A dead input has a row of zeros, so any diagonal leaves it to round by itself.
             damped = self._array(np.where(diagonal == 0, 1, diagonal + added).astype(np.float32))
             lower = framework.cholesky(
-                framework.namespace.where(places[:, None] == places[None], damped[None], hessian)
+                framework.namespace.where(places[:, None] == places, damped, hessian)
             )
             # A pivot that is only rounding error would feed noise forward.
             if lower is not None and bool((lower.diagonal() ** 2 > 1e-6 * damped).all()):
