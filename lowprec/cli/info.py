@@ -8,6 +8,7 @@ from lowprec import cpu, kernels
 from lowprec.checkpoints.devices import choose_device
 from lowprec.cli.terminal import Report, show_table
 from lowprec.core.version import __version__
+from lowprec.cpu.simd import compiler, libraries
 from lowprec.kernels.runtime.availability import dotted, driver_version, load_nvrtc
 
 _PACKAGES = (
@@ -36,6 +37,7 @@ def run(arguments: argparse.Namespace) -> Report:
         "cuda_driver": dotted(driver) if driver else None,
         "cpu_backend": cpu.backend_name(),
         "why_not_compiled": cpu.why_not_compiled(),
+        "jax_calls": _version("jax") and _jax_calls(),
         "device": device.label,
         "why_no_gpu": None if device.is_gpu else kernels.why_unavailable(0) or "--device is cpu",
     }
@@ -47,6 +49,14 @@ def _version(package: str) -> str | None:
         for distribution in metadata.distributions(name=name):
             return distribution.version
     return None
+
+
+def _jax_calls() -> str:
+    try:
+        libraries.runner()
+    except (compiler.Unavailable, OSError):
+        return "plain jax.numpy, on a GPU too, since native ones need a C++ compiler"
+    return "native on a GPU, and plain jax.numpy on the CPU" if cpu.why_not_compiled() else "native"
 
 
 def _nvrtc_version() -> str | None:
@@ -65,4 +75,6 @@ def show(report: Report) -> None:
     rows.append(["CPU backend", report["cpu_backend"]])
     if report["why_not_compiled"]:
         rows.append(["Not compiled", report["why_not_compiled"]])
+    if report["jax_calls"]:
+        rows.append(["JAX's calls", report["jax_calls"]])
     show_table(rows, "<<")

@@ -85,7 +85,7 @@ class Matrix:
         x = self.grouped(x)
         if rounding.key is not None:
             return self.ungrouped(self._cast(x, format, (self.axis,), rounding, None)[0])
-        options = {
+        options: Any = {
             "axis": self.axis,
             "batch_dims": self.batch_dims,
             "amax": self._amax(x, rounding),

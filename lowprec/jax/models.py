@@ -119,7 +119,7 @@ def _pack(layer: Any, format: Format, search: bool) -> tuple[QuantizedArray, "_P
     kernel, dims, stack = layer.kernel[...], _kernel_dims(layer), len(_stack_of(layer))
     batch, rows, columns = [tuple([dim + stack for dim in own]) for own in dims]
     matrix = Matrix.flat(jax.typeof(kernel), MatrixDims((*range(stack), *batch), rows, columns))
-    options = {"axis": matrix.axis, "batch_dims": matrix.batch_dims, "search": search}
+    options: Any = {"axis": matrix.axis, "batch_dims": matrix.batch_dims, "search": search}
     q = ops.quantize(matrix.grouped(kernel), format, **options)
     return q if q.axis == -1 else q.mT, _Promotion(kernel.shape[stack:], dims)
 

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -155,11 +157,9 @@ def read_subscripts(subscripts: str, *shapes: tuple[int, ...]) -> tuple[Any, lis
 
 
 def _was_swapped(lhs: object) -> bool:
-    """Whether the caller of the caller is `jnp.einsum`, and has put its second operand first."""
-    frame = inspect.currentframe()
-    for _ in range(4):  # A function or two of the user's may lie between.
-        if frame := frame and frame.f_back:
-            if frame.f_globals.get("__name__") == "jax._src.numpy.einsum":
-                indices, first = frame.f_locals.get("operand_indices"), frame.f_locals.get("lhs")
-                return bool(indices) and (first is lhs) == (indices[0] == 1)
+    """Whether `jnp.einsum` is the caller, and has put its second operand first."""
+    for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), 5):
+        if frame.f_globals.get("__name__") == "jax._src.numpy.einsum":
+            indices, first = frame.f_locals.get("operand_indices"), frame.f_locals.get("lhs")
+            return indices is not None and (first is lhs) == (indices[0] == 1)
     return False

@@ -51,6 +51,12 @@ def route(index: Tensor, experts: int, unit: int = 1) -> Routing:
     return Routing(offsets, places.view(index.shape), slots)
 
 
+def owners_of(count: int, ends: Tensor, rows_each: int = 1) -> Tensor:
+    """The run that each of some rows, or tiles of rows, lies in. One more follows the last end."""
+    starts = rows_each * torch.arange(count, device=ends.device, dtype=ends.dtype)
+    return torch.searchsorted(ends, starts, right=True)
+
+
 def combine(y: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     """For each token, the weighted sum of its rows. A compiler does as well on its own."""
     is_plain = torch.compiler.is_compiling() or not y.is_cuda or y.dtype == torch.float64
@@ -85,6 +91,4 @@ def projections_of(experts: Any) -> tuple[str, str]:
 
 def normed(experts: Any, y: Tensor, offsets: Tensor) -> Tensor:
     """For the models that have a norm after each expert."""
-    rows = torch.arange(len(y), device=y.device, dtype=offsets.dtype)
-    owners = torch.searchsorted(offsets, rows, right=True).clamp(max=len(offsets) - 1)
-    return experts._apply_post_expert_norm(y, owners)
+    return experts._apply_post_expert_norm(y, owners_of(y.shape[0], offsets[:-1]))

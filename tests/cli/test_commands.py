@@ -12,6 +12,7 @@ from checkpoint_helpers import PROJECTIONS, Q, matrix, refusal, report, run, wri
 import lowprec as lp
 from lowprec import cpu, kernels
 from lowprec.cli import main
+from lowprec.cpu.simd import compiler, libraries
 
 
 def saved(tmp_path, **arrays):
@@ -111,6 +112,16 @@ def test_info_says_which_backend_the_cpu_runs_and_why(monkeypatch):
     assert report("info")["cpu_backend"].startswith("compiled for") != bool(cpu.why_not_compiled())
     monkeypatch.setattr(cpu, "why_not_compiled", lambda: "the reason")
     assert re.search(r"CPU backend +NumPy\nNot compiled +the reason", run("info").out)
+
+
+def test_info_says_when_jax_has_no_native_calls(monkeypatch):
+    def no_compiler():
+        raise compiler.Unavailable
+
+    pytest.importorskip("jax")
+    assert report("info")["jax_calls"].startswith("native")
+    monkeypatch.setattr(libraries, "runner", no_compiler)
+    assert re.search(r"JAX's calls +plain jax.numpy.*C\+\+ compiler", run("info").out)
 
 
 @pytest.mark.gpu

@@ -270,7 +270,7 @@ def test_operands_that_jaxs_einsum_has_swapped_are_refused():
     product = functools.partial(lpj.dot_general, recipe=Recipe(None, "int4-g32", None))
     expected = x @ lp.fake_quantize(w, "int4-g32", axis=0)
     assert_close(jnp.einsum("td,df->tf", x, w, _dot_general=product), expected)
-    with pytest.raises(TypeError, match="use lowprec.jax.einsum"):
+    with pytest.raises(TypeError, match="given the weight as lhs"):
         jnp.einsum("td,df->ft", x, w, _dot_general=product)
 
 

@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 
 import lowprec as lp
-from lowprec import cpu
 
 jax = pytest.importorskip("jax")
 P = jax.sharding.PartitionSpec
-needs_compiler = pytest.mark.skipif(bool(cpu.why_not_compiled()), reason="it is of native calls")
 FIELDS = ("data", "scale", "offset", "global_scale")
 
 

@@ -109,10 +109,11 @@ const Entry* find(const Key& key) {
     return entry;
 }
 
-// Python keeps the entry for good, and calls this with the GIL.
+// Python keeps the entry for good.
 EXPORT void add(Entry* entry) {
-    entry->next = *bucket_of(entry->key);
-    __atomic_store_n(bucket_of(entry->key), entry, __ATOMIC_RELEASE);
+    Entry** first = bucket_of(entry->key);
+    while (!__atomic_compare_exchange_n(first, &entry->next, entry, false, __ATOMIC_RELEASE,
+                                        __ATOMIC_RELAXED)) {}
 }
 
 // Python's function that adds a missing entry. It returns why it could not, or null.

@@ -71,7 +71,7 @@ def _batch(leaves: Arrays, axes: Sequence[int | None], *, map: _Map) -> tuple[ja
     return _primitive.bind(*leaves, map=own._replace(type=type_of(own, *leaves))), 0
 
 
-def type_of(function: Callable[..., jax.Array], *arguments: Any) -> Any:
+def type_of(function: Any, *arguments: Any) -> Any:
     """That of its result, with how it is spread over devices."""
     return jax.make_jaxpr(function)(*arguments).out_avals[0]
 

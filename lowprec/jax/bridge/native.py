@@ -10,7 +10,6 @@ import functools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,6 +21,7 @@ from lowprec.core.tasks import slots_for
 from lowprec.core.text import from_text, to_text
 from lowprec.core.version import __version__
 from lowprec.cpu.simd import compiler, libraries
+from lowprec.dispatch import SIGNATURES
 from lowprec.jax.bridge.handler import HANDLER
 from lowprec.jax.bridge.steps import Step
 from lowprec.kernels.runtime.availability import driver_version, load_driver
@@ -35,13 +35,13 @@ _KEY, _ENTRY = struct.Struct("PQqQ"), struct.Struct("PQqQPQP")
 
 
 @functools.cache
-def library() -> ctypes.PyDLL | None:
+def library() -> ctypes.CDLL | None:
     """The handler, or None if it cannot be compiled."""
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
     constants = f"HOST = {HOST}, MOST_PARAMETER_BYTES = {_MOST_PARAMETER_BYTES}"
     source = f"{header}\nenum {{ {', '.join(_KINDS)} }};\nconstexpr int {constants};\n{HANDLER}"
     try:
-        return ctypes.PyDLL("", handle=libraries.chosen_compiler().load(source)._handle)
+        return libraries.chosen_compiler().load(source)
     except (compiler.Unavailable, OSError):
         return None
 
@@ -54,13 +54,20 @@ def register() -> None:
     atexit.register(setattr, missing, "value", None)
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.on_cpu), "cpu")
     if (driver_version() or 0) >= 12000:
-        use_driver([load_driver()[name] for name in _DRIVER])
+        table = (ctypes.c_void_p * len(_DRIVER)).in_dll(handler, "driver")
+        table[:] = [ctypes.cast(load_driver()[name], ctypes.c_void_p).value for name in _DRIVER]
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.on_cuda), "CUDA")
 
 
-def use_driver(functions: Sequence[Any]) -> None:
-    table = (ctypes.c_void_p * len(_DRIVER)).in_dll(library(), "driver")  # type: ignore[arg-type]
-    table[:] = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+def has_kernel(step: Step, platform: str) -> bool:
+    operation = step.operation
+    if library() is None:
+        return False
+    if platform == "cpu":
+        return _host_launcher(step) is not None
+    if platform == "cuda" and isinstance(operation, Multiply) and isinstance(operation.a, Factor):
+        return not kernels.obstacle_to_both(operation, step.shape)
+    return platform == "cuda"
 
 
 def call(step: Step, platform: str, inputs: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -86,9 +93,14 @@ def packed(actions: Sequence[Action]) -> bytes:
     return b"".join(parts)
 
 
+@functools.lru_cache(SIGNATURES)
+def _host_launcher(step: Step) -> cpu.Launcher | None:
+    return cpu.launcher_for([step.task], slots_for((step.operation,)))
+
+
 def _host_script(step: Step) -> list[Action]:
     operation = step.operation
-    if not (launcher := cpu.launcher_for([step.task], slots_for((operation,)))):
+    if not (launcher := _host_launcher(step)):
         raise RuntimeError(f"it calls the compiled CPU backend, but {cpu.why_not_compiled()}")
     count = len(operation.inputs) + len(operation.outputs)
     run = libraries.THREADS["run"]
@@ -134,14 +146,3 @@ def _for_good(data: bytes) -> int:
     copy = ctypes.create_string_buffer(data)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(copy))
     return ctypes.addressof(copy)
-
-
-def has_kernel(step: Step, platform: str) -> bool:
-    operation = step.operation
-    if library() is None:
-        return False
-    if platform == "cpu":
-        return cpu.launcher_for([step.task], slots_for((operation,))) is not None
-    if platform == "cuda" and isinstance(operation, Multiply) and isinstance(operation.a, Factor):
-        return not kernels.obstacle_to_both(operation, step.shape)
-    return platform == "cuda"

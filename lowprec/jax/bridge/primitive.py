@@ -14,7 +14,7 @@ from jax.interpreters import batching, mlir, xla
 from jax.sharding import ManualAxisType
 
 from lowprec import cpu
-from lowprec.core.layout import HOST, Shape
+from lowprec.core.layout import Shape
 from lowprec.core.operands import OPERANDS, field_operand
 from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize, RoundWithFeedback
 from lowprec.dispatch.call import Call, Request
@@ -37,7 +37,7 @@ class RecordedCall(Call):
         self._requests, self._is_noise_local = requests, is_noise_local
 
     def run(self, inputs: Sequence[Any], outputs: Any = None, numbers: Sequence[int] = ()) -> Any:
-        results, unused_inputs, unused_numbers = [], iter(inputs), iter(numbers)
+        results, unused_inputs, unused_numbers = list[Any](), iter(inputs), iter(numbers)
         for operation, shape, _ in self._requests:
             arrays = [next(unused_inputs) for _ in operation.inputs]
             for at, name in enumerate(operation.inputs):
@@ -46,21 +46,25 @@ class RecordedCall(Call):
                     arrays[at] = _beside(arrays[0], arrays[at])
             own_numbers = tuple([next(unused_numbers) for _ in operation.numbers])
             step = Step(operation, tuple(shape), own_numbers, self._is_noise_local)
-            is_looped = isinstance(operation, RoundWithFeedback) and not _is_on_cuda(arrays[0])
-            results += _by_numpy(step, arrays) if is_looped else _step(step, *arrays)
+            is_followed = FRAMEWORK.is_followed(*arrays)
+            results += _step(step, *arrays) if is_followed else _primitive.bind(*arrays, step=step)
         return results
 
 
-def _is_on_cuda(array: jax.Array) -> bool:
-    return FRAMEWORK.describe(array).device != HOST and native.library() is not None
-
-
-def _by_numpy(step: Step, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-    """GPTQ's loop would take long to compile, and is never traced."""
+def _eagerly(*inputs: Any, step: Step) -> Sequence[jax.Array]:
+    """With no kernel, NumPy is quicker than compiling: on the host, and always for GPTQ."""
+    first = inputs[0] if isinstance(inputs[0], jax.Array) else jnp.asarray(inputs[0])
+    device, *others = first.devices()
+    is_whole = not others and all(len(getattr(own, "devices", set)()) <= 1 for own in inputs)
+    suits_numpy = isinstance(step.operation, RoundWithFeedback) or (
+        is_whole and device.platform == "cpu"
+    )
+    if not suits_numpy or native.has_kernel(step, device.platform.replace("gpu", "cuda")):
+        return xla.apply_primitive(_primitive, *inputs, step=step)
     outputs = [np.empty(*field) for field in step.task.outputs]
-    row = [*map(np.asarray, inputs), *outputs]
+    row = [*map(np.asarray, inputs), *outputs, *step.numbers]
     cpu.run([step.task], [dict(zip(step.operation.operands, row, strict=True))])
-    return [FRAMEWORK.from_numpy(own, FRAMEWORK.describe(inputs[0]).device) for own in outputs]
+    return jax.device_put(outputs, device if first.committed and is_whole else None)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -149,7 +153,7 @@ def _stacked(operation: Operation, shape: Shape) -> Operation | None:
     return dataclasses.replace(operation, stacked_dims=dims)
 
 
-_primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
+_primitive.def_impl(_eagerly)
 _primitive.def_abstract_eval(_output_types)
 batching.primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, lower)

@@ -26,8 +26,8 @@ from lowprec.core.operations import Amax, Operation, Quantize, Rotate
 from lowprec.core.text import to_text
 from lowprec.jax.bridge import local
 from lowprec.jax.bridge.cuts import Cuts
-from lowprec.jax.bridge.steps import Step
 from lowprec.jax.bridge.statistics import largest
+from lowprec.jax.bridge.steps import Step
 
 
 def explicit_sharding(step: Step, inputs: Sequence[Any], name: str) -> Any:
@@ -132,10 +132,10 @@ class _Spread(NamedTuple):
             array = inputs[operation.inputs.index(leader)]
             dims = cuts.dims_of(leader, array.ndim)
             for dim, parts in zip(dims, _parts(array, count), strict=True):
-                is_new = dim is not None and dim not in kept and parts.any()
-                if is_new and cuts.pieces[dim] % (parts.max() + 1) == 0:
-                    if _grid([*kept.values(), parts], count) is not None:
-                        kept[dim] = parts
+                if dim is None or dim in kept or cuts.pieces[dim] % (parts.max() + 1):
+                    continue
+                if parts.any() and _grid([*kept.values(), parts], count) is not None:
+                    kept[dim] = parts
         uncut = np.zeros(count, int)
         counts = [int(kept.get(dim, uncut).max()) + 1 for dim in range(len(step.shape))]
         shape = tuple([size // parts for size, parts in zip(step.shape, counts, strict=True)])

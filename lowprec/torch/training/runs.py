@@ -27,6 +27,7 @@ from lowprec.ops.products.routes import has_quick_product
 from lowprec.ops.values import rotate
 from lowprec.torch import inputs
 from lowprec.torch.bridge.operators import define
+from lowprec.torch.routing import owners_of
 
 TILE = 128  # The length of a stage of the kernels that multiply.
 Factor: TypeAlias = Tensor | QuantizedArray
@@ -78,8 +79,7 @@ def _by_expert(x: Tensor, format: Format, axis: int, offsets: Tensor, options: A
     if format.hadamard:
         seen = rotate(interop.adopt(x)[0], tiles.swapaxes(axis, -1), format.hadamard)
     amaxes = torch.linalg.vector_norm(seen.flatten(1), math.inf, 1)
-    starts = TILE * torch.arange(tiles.shape[0], device=x.device, dtype=offsets.dtype)
-    owners = torch.searchsorted(offsets, starts, right=True)
+    owners = owners_of(tiles.shape[0], offsets, TILE)
     is_own = owners[:, None] == torch.arange(len(offsets) + 1, device=x.device)
     amaxes = torch.where(is_own, amaxes[:, None], 0).amax(0)[owners]
     if axis == -1 and not format._scheme.is_square:
@@ -107,8 +107,7 @@ def multiply(
     a, b = (own.to(inner) if isinstance(own, Tensor) else own.dequantize(inner) for own in (a, b))
     product = torch.ops.lowprec.multiply_dense(a.detach(), b.detach(), offsets)
     if bias is not None:
-        rows = torch.arange(product.shape[0], device=offsets.device, dtype=offsets.dtype)
-        product = product + bias[torch.searchsorted(offsets[:-1], rows, right=True)]
+        product = product + bias[owners_of(product.shape[0], offsets[:-1])]
     return product.to(dtype)
 
 

@@ -6,7 +6,8 @@ import struct
 
 import numpy as np
 import pytest
-from jax_helpers import contents, needs_compiler, platform_devices, values
+from cpus import needs_compiler
+from jax_helpers import contents, platform_devices, values
 from processes import run_python
 
 import lowprec as lp
@@ -96,7 +97,7 @@ def test_a_program_of_another_version_is_refused(monkeypatch):
         patch.setattr(native, "__version__", "0.0.1")
         patch.setattr(native, "_prepare", lambda *_: None)
         old = exported(lambda x: lp.quantize(x, "mxfp6").data, x, platforms=["cpu"])
-    with pytest.raises(jax.errors.JaxRuntimeError, match="made with lowprec 0.0.1"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="made with lowprec 0"):
         old.call(x).block_until_ready()
 
 

@@ -13,6 +13,7 @@ from jax_helpers import (
 )
 
 import lowprec as lp
+from lowprec import fused
 
 jax = pytest.importorskip("jax")
 native = pytest.importorskip("lowprec.jax.bridge.native")
@@ -92,6 +93,17 @@ def test_rearranging_and_measuring(portably):
 
     x = values(40, 64)
     assert_same(portably(function, x), function(x))
+
+
+def test_fused_casts(portably):
+    def function(x, weight):
+        q, summed = fused.rms_norm(x, weight, "int8-row", residual=x[::-1])
+        gated = fused.gated(x, x[::-1], "int8-row", activation="gelu")
+        return q.dequantize(), summed, gated.dequantize()
+
+    arrays = values(4, 64), values(64)
+    for own, expected in zip(portably(function, *arrays), function(*arrays), strict=True):
+        np.testing.assert_allclose(own, expected, atol=abs(expected).max() / 120)
 
 
 def test_products(portably):

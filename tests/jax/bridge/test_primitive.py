@@ -2,15 +2,8 @@
 
 import numpy as np
 import pytest
-from jax_helpers import (
-    assert_same,
-    contents,
-    every_verb,
-    needs_compiler,
-    platform_devices,
-    sharded,
-    values,
-)
+from cpus import needs_compiler
+from jax_helpers import assert_same, contents, every_verb, platform_devices, sharded, values
 from processes import ROOT, run_python
 
 import lowprec as lp
@@ -79,7 +72,6 @@ def test_subnormals_survive(device, format, dtype):
     assert_same(lp.amax(jnp.asarray(x)), lp.amax(x))
 
 
-@needs_compiler
 def test_subnormals_survive_on_the_threads_of_a_large_array():
     x = np.resize(values(1, 64) * np.float32(1e-39), (2048, 1024))
     q = lp.quantize(jax.device_put(x, jax.devices("cpu")[0]), "mxfp8")
@@ -110,6 +102,7 @@ def test_gptq_under_strict_promotion(device):
     assert errors[0] < 0.9 * errors[1]
 
 
+@needs_compiler
 def test_debugging_modes(device):
     x = values(4, 64)
     with jax.disable_jit():
