@@ -118,14 +118,17 @@ def select(
     *,
     modules: bool,
     dtype: str,
-    declines: Callable[[Weight, Default | None], Reason | None],
+    declines: Callable[[Weight, Default | None], Default | Reason | None],
 ) -> Selection:
-    """Give each weight a format or a reason. `declines` says why the output cannot hold one."""
+    """Give each weight a format or a reason.
+
+    `declines` says why the output cannot hold one, or gives another default for it.
+    """
     usual = defaults(weights, family, modules=modules)
     for weight in weights:
         default = usual.get(weight.name)
         if (not default or default.name_without_cause) and (reason := declines(weight, default)):
-            usual[weight.name] = Default(reason)
+            usual[weight.name] = reason if isinstance(reason, Default) else Default(reason)
     selection = Selection({}, {}, {}, [], [])
     aliases = [(weight.name, weight.name) for weight in weights]
     if request.skip or request.overrides:  # Fused experts also match as if they were apart.

@@ -46,8 +46,9 @@ class Model(NamedTuple):
     warnings: list[str]
 
 
-def open_model(model: str) -> Model:
-    location = locate(model)
+def open_model(model: str, location: Location | None = None) -> Model:
+    """`location` is for a model whose shards another loader has chosen."""
+    location = location or locate(model)
     config = read_config(location.folder)
     stated = configs.stated_dtype(config)
     if has_suffix(location.shards[0], ".npy"):

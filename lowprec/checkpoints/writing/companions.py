@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from lowprec.checkpoints.reading import hub
 from lowprec.checkpoints.reading.filenames import (
+    ADAPTER,
+    ADAPTER_CONFIG,
     DESCRIPTIONS,
     PROSE,
     is_hidden,
@@ -107,7 +109,9 @@ class _Walk:
             return _Excluded.PRIVATE
         if not (path.is_dir() or path.is_file()) or not os.access(path, os.R_OK):
             return _Excluded.UNREADABLE
-        if not _is_in_module(place, path.is_dir()):
+        # Loaders apply an adapter that lies beside the weights, so it is part of the model.
+        is_adapter = str(place) in ADAPTER and (self._top / ADAPTER_CONFIG).exists()
+        if not (is_adapter or _is_in_module(place, path.is_dir())):
             if _holds_another_model(path) if path.is_dir() else has_suffix(path, ".safetensors"):
                 return _Excluded.UNREAD
             is_description = place.parent == Path() and is_named(path, (*DESCRIPTIONS, *_INDEXES))

@@ -27,7 +27,9 @@ def calibrate(model: nn.Module, choice: Choice, packer: Packer, batches: object)
     """Pack the weights that the batches reach, each after its last use, and return warnings."""
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(f"calibration is of type {type(batches).__name__}; {_BATCHES}")
-    steps = dict(packer.waiting)
+    # GPTQ would trade an embedding's rows for the products of a head that is tied to it.
+    if not (steps := {p: step for p, step in packer.waiting.items() if p not in choice.tables}):
+        return []
     weights = _own_weights(choice, steps)
     axes = {path: step.axis for path, step in steps.items()}
     forwards = _forwards(kinds.unwrapped(model), batches, weights)

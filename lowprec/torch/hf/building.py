@@ -97,8 +97,8 @@ def _trusted_class(config: Any, folder: Path) -> type[nn.Module]:
 class Places:
     """Where in a model transformers puts each tensor of a checkpoint."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.transforms = _mapping.get_model_conversion_mapping(model)
+    def __init__(self, model: nn.Module, transforms: list[Any] | None = None) -> None:
+        self.transforms = transforms or _mapping.get_model_conversion_mapping(model)
         self.state, self._prefix = model.state_dict(), model.base_model_prefix
 
     def of(self, name: str) -> str:

@@ -1,198 +1,249 @@
 """The quantizer through which transformers' loader hands over weights. It imports transformers."""
 
+import contextlib
+import copy
 import importlib
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NoReturn, Self
 
+import torch
 from torch import Tensor, nn
 
-from lowprec.checkpoints.activations import Activations
+from lowprec.checkpoints.activations import for_weights
+from lowprec.checkpoints.configs import QUANTIZATION, open_to_transformers
+from lowprec.checkpoints.notices import warn
 from lowprec.checkpoints.planning.request import Request
-from lowprec.checkpoints.reasons import Reason
-from lowprec.checkpoints.weight import Weight
+from lowprec.checkpoints.reading.model import Model
 from lowprec.formats import Format
+from lowprec.torch.hf import methods, stored
 from lowprec.torch.hf.building import Places, transformers
-from lowprec.torch.serving.choosing import OVERRIDDEN, Choice, activations_for, choose, tied_weights
-from lowprec.torch.serving.kinds import Place, give_activations, weights_of
+from lowprec.torch.hf.config import LowprecConfig, Opened
+from lowprec.torch.serving import offloading
+from lowprec.torch.serving.arrivals import Arrivals
+from lowprec.torch.serving.kinds import Place, holds_packed, weights_of
 from lowprec.torch.serving.modules import Packed
-from lowprec.torch.serving.packer import Packer
-from lowprec.torch.serving.weights import PackedWeight, ReadOnly
+from lowprec.torch.serving.unpacking import METHOD, dequantize_model, unmark_dense
 
 _quantizers: Any = importlib.import_module("transformers.quantizers")
-_settings: Any = importlib.import_module("transformers.utils.quantization_config")
-# Not "lowprec", which is in the configs of that target: transformers cannot read those alone.
-_METHOD = "lowprec-packed"
-_MARKS = ("is_quantized", "quantization_method", "quantization_config", "_is_quantized")
-_DEQUANTIZED = Reason("dequantized")
+_accelerate: Any = importlib.import_module("transformers.integrations.accelerate")
 
 
-class LoadSettings(_settings.QuantizationConfigMixin):
-    """The `quantization_config` of one load: the checkpoint's weights, and what to make of them."""
-
-    def __init__(
-        self,
-        stored: Sequence[Weight] = (),
-        request: Request | None = None,
-        activations: Format | str | None = None,
-    ) -> None:
-        self.quant_method, self.stored, self.request = _METHOD, stored, request
-        self.activations = activations
-        self.error: Exception | None = None  # transformers would report only that there was one.
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # transformers copies configs freely.
-
-    def to_dict(self) -> dict[str, str]:
-        return {"quant_method": self.quant_method}
-
-
-@_quantizers.register_quantizer(_METHOD)
+@_quantizers.register_quantizer(METHOD)
 class Quantizer(_quantizers.HfQuantizer):
-    """Takes each weight that is or will be packed from transformers' loader, as it arrives."""
+    """Its methods are in the order in which transformers calls them."""
 
     is_trainable = is_compileable = True
-    _sizes: Mapping[str, float] = {}  # The bytes of a value, for each weight that it takes.
+    _load: "_Load | None" = None
+
+    def __init__(self, quantization_config: LowprecConfig, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        # transformers hands weights over, and one at a time, only if it takes them for dense.
+        self._is_stored, self.pre_quantized = options.get("pre_quantized", True), False
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The one hook that has the config before transformers looks for files."""
+        if getattr(config, "distributed_config", None):
+            raise ValueError(
+                "a packed model cannot be sharded as it loads; drop distributed_config"
+            )
+        if getattr(config, "transformers_weights", None) == "":
+            open_to_transformers(config)
+        return config
+
+    update_tp_plan = update_attn_implementation  # That hook in transformers 5.17.
 
     def _process_model_before_weight_loading(self, model: nn.Module, **options: Any) -> None:
-        """Choose the weights. The model is still on the meta device."""
-        settings, places = self.quantization_config, Places(model)
-        request, nothing = settings.request, Choice({}, {}, {}, set(), [], [])
-        self._choice = choice = choose(model, request) if request else nothing
-        self._packer, self._tied, self._arrived = Packer(choice), tied_weights(model), set[str]()
-        self._stored_sizes = {
-            places.of(w.name): w.nbytes / w.size for w in settings.stored if w.format and w.size
-        }
-        asking = sorted(
-            (w for w in settings.stored if w.activations), key=lambda w: w.input_amax or 0
-        )
-        # In that order, the largest amax serves all of a layer's experts.
-        self._asking = {path: w for w in asking for path in places.all_of(w.name)}
-        self._sizes = self._stored_sizes | {
-            path: step.record.format.bits_per_value / 8 for path, step in choice.steps.items()
-        }
-        self.validate_environment(**options)  # transformers asks again only of a map that it makes.
+        settings = self.quantization_config
+        is_opened = isinstance(settings, Opened)
+        source = settings.source if is_opened else stored.open_files(options["checkpoint_files"])
+        keeps_codes = self._is_stored and source and any(w.format for w in source.weights)
+        request, inputs = (None, None) if keeps_codes else (settings.request, settings.activations)
+        self._load = _Load(model, source, request, inputs, reads_files=not is_opened)
+        self._load.device_map = options["device_map"]
 
-    def validate_environment(self, *_: object, device_map: object = None, **__: object) -> None:
-        """Refuse to offload a packed weight, each of which accelerate would move back."""
-        if not isinstance(device_map, Mapping):
-            return
-        has_gpu = any(str(device) not in ("cpu", "disk") for device in device_map.values())
-        for module, device in device_map.items():
-            if str(device) == "disk" or (has_gpu and str(device) == "cpu"):
-                for path in self._sizes:
-                    if not module or f"{path}.".startswith(f"{module}."):
-                        raise ValueError(
-                            f"device_map offloads {path} to {device}, but a packed weight must "
-                            "stay on the device that uses it"
-                        )
-
-    def param_needs_quantization(self, model: nn.Module, param_name: str, **_: object) -> bool:
-        return param_name in self._sizes
+    def update_weight_conversions(self, conversions: list[Any], *_: object) -> list[Any]:
+        if self._load:
+            self._load.start(conversions)
+        return conversions
 
     def param_element_size(self, model: nn.Module, param_name: str, param: Tensor) -> float:
         """transformers divides a model among devices by this, and reserves memory on each."""
-        return self._sizes.get(param_name, param.element_size())
+        sizes = self._load.arrivals.sizes if self._load else {}
+        return sizes.get(param_name, param.element_size())
 
-    def get_quantize_ops(self) -> Self:
-        return self
+    def validate_environment(self, *_: object, device_map: object = None, **__: object) -> None:
+        if self._load:  # transformers has made the map.
+            self._load.device_map = device_map
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # transformers copies its conversions, which hold this as an operation.
+    def param_needs_quantization(self, model: nn.Module, param_name: str, **_: object) -> bool:
+        return self._load is not None and param_name in self._load.arrivals.sizes
 
-    def convert(
-        self, tensors: Mapping[str, Any], *, model: nn.Module, missing_keys: set[str], **_: object
-    ) -> dict[str, Tensor]:
-        """Take some tensors that transformers has renamed and rearranged, and leave it none."""
-        try:
-            for path, given in tensors.items():
-                self._take(model, path, given[0] if isinstance(given, list) else given)
-                missing_keys.discard(path)
-        except Exception as error:
-            self.quantization_config.error = self.quantization_config.error or error
-            raise
-        return {}
+    def get_quantize_ops(self) -> "_Load | None":
+        return self._load
 
-    def _take(self, model: nn.Module, path: str, tensor: Tensor) -> None:
-        module, _, name = path.rpartition(".")
-        place, left = Place(model.get_submodule(module), name), self._choice.left
-        if tensor.shape != place.weight.shape:
-            raise ValueError(
-                f"{path} is {tuple(tensor.shape)} in the checkpoint, but the config calls for "
-                f"{tuple(place.weight.shape)}"
-            )
-        is_waiting, is_overridden = path in self._packer.waiting, left.get(path) == OVERRIDDEN
-        if _can_hold(place, tensor) and not (path in self._tied or is_overridden):
-            place.pack(tensor)
-            left.pop(path, None)
-        else:
-            values = tensor.dequantize().contiguous() if isinstance(tensor, ReadOnly) else tensor
-            setattr(*place, nn.Parameter(values))
-            place.weight._is_hf_initialized = True
-            if path in self._stored_sizes and not (is_waiting or is_overridden):
-                left[path] = _DEQUANTIZED
-        self._arrived.add(path)
-        if is_waiting and self._arrived.issuperset(fellows := self._packer.fellows(path)):
-            for each in fellows:
-                self._packer.pack(each)
-
-    def finish(self, model: nn.Module) -> list[str]:
-        """Pack what the checkpoint lacked or what waited for that, and return the warnings."""
-        self._packer.pack_the_rest()
+    def _process_model_after_weight_loading(self, model: nn.Module, **_: object) -> nn.Module:
+        load, self._load = self._load, None
+        assert load is not None
+        warnings = load.finish()
+        for module in model.modules():
+            if isinstance(module, transformers.PreTrainedModel):
+                # Some models would run other code than they do once `quantize_model` packs them.
+                vars(module.config).pop("_is_quantized", None)
+                vars(module.config).pop(QUANTIZATION, None)
         mark_packed(model)
-        left, warnings = self._choice.left, self._choice.warnings
-        warnings += give_activations(model, self._activations(model))
-        model.left_dense = {path: why.text("") for path, why in left.items()}
-        if dense := [path for path, why in left.items() if why == _DEQUANTIZED]:
-            warnings.append(
-                f"{len(dense)} quantized weights, such as {dense[0]}, are held dense: the model "
-                "ties them, or rearranges them across their blocks"
-            )
-        return warnings
-
-    def _activations(self, model: nn.Module) -> dict[Place, Activations | None]:
-        """Those asked for, or else those of the weights that are still in their stored formats."""
-        if (asked := self.quantization_config.activations) is not None:
-            return activations_for(model, self._choice, asked)
-        kept = {
-            place: stored
-            for path, place in weights_of(model).items()
-            if place.is_packed and (stored := self._asking.get(path))
-            if place.weight.parts[0].format == stored.format
-        }
-        for (module, name), stored in kept.items():
-            if stored.input_amax:
-                module._input_amaxes = module._input_amaxes | {name: stored.input_amax}
-        return {place: stored.activations for place, stored in kept.items()}
+        if holds_packed(model):
+            if not isinstance(self.quantization_config, Opened):
+                model.hf_quantizer = self
+            model.config.quantization_config = model.hf_quantizer.quantization_config
+        unmark_dense(model)
+        warn(warnings)
+        return model
 
     def is_serializable(self, *_: object, **__: object) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: nn.Module, *_: object, **__: object) -> tuple:
-        """Refuse transformers' saving at its first step, unless it will write only an adapter."""
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}
-        raise ValueError(
-            "no loader would read what transformers writes of a packed model; use "
-            "lowprec.torch.save_pretrained(model, folder)"
-        )
+    def dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+        for module in model.modules() if dtype else ():
+            if isinstance(module, Packed):
+                module.to(dtype)
+        return dequantize_model(model)
 
 
-def _can_hold(place: Place, weight: Tensor) -> bool:
-    """Whether it is packed, stands for a parameter, and has parts whose products lie in a row."""
-    if not isinstance(weight, PackedWeight) or place.name not in place.module._parameters:
-        return False
-    if weight.order is not None:
-        return isinstance(place.module, nn.Linear) and place.is_only_multiplied
-    q, *others = weight.parts
-    return q.ndim > 1 and q.axis > -3 and (not others or q.axis == place.summed_axis)
+class _Load:
+    """One call of `from_pretrained`, and the operation that it applies to weights."""
+
+    arrivals: Arrivals
+    device_map: Any = None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        source: Model | None,
+        request: Request | None,
+        activations: Format | str | None,
+        reads_files: bool,
+    ) -> None:
+        self._model, self._request, self._activations = model, request, activations
+        self._warnings = source.warnings if source else []
+        self._state = stored.lazy_state(source) if source else {}
+        self._detour = stored.Detour(self._state if reads_files else {})
+        self._withheld: dict[Packed, dict[str, Tensor]] = {}
+        self._undo = contextlib.ExitStack()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # transformers copies its conversions, which hold this.
+
+    def start(self, conversions: list[Any]) -> None:
+        """Choose the weights. The model is still on the meta device."""
+        model, request = self._model, self._request
+        places = Places(model, copy.deepcopy(conversions))
+        weights = [(name, lazy.sources[0].codes) for name, lazy in self._state.items()]
+        # In this order, the largest amax serves all of a layer's experts.
+        weights.sort(key=lambda pair: pair[1].input_amax or 0)
+        quantized = {p: w for n, w in weights if w.format and w.size for p in places.all_of(n)}
+        wanted = [request.format, *dict(request.overrides).values()] if request else []
+        formats = [f for f in wanted if isinstance(f, Format)]
+        formats += [w.format for w in quantized.values() if w.format]
+        if not formats and self._activations not in (None, "none"):
+            raise ValueError("activations are quantized only beside packed weights; give a format")
+        for_weights(self._activations, formats, [False] * len(formats))
+        self.arrivals = Arrivals(model, request, quantized)
+        self._undo.enter_context(self._detour.within(conversions, model))
+        model.tie_weights = partial(self._after_weights, model.tie_weights)
+
+    def convert(
+        self,
+        tensors: Mapping[str, Any],
+        *,
+        source_patterns: list[str],
+        missing_keys: set[str],
+        **_: object,
+    ) -> dict[str, Tensor]:
+        """Take tensors that transformers has rearranged, and leave it those that go to disk."""
+        final = []
+        try:
+            for path, given in tensors.items():
+                tensor = given[0] if isinstance(given, list) else given
+                final += self.arrivals.take(
+                    path, self._detour.exchanged(source_patterns[0], tensor)
+                )
+                missing_keys.discard(path)
+        except Exception as error:
+            return _Failed(error)
+        return {
+            name: tensor
+            for path in final
+            if self._device_of(path) == "disk"
+            for name, tensor in self._taken_out(path).items()
+        }
+
+    def _device_of(self, path: str) -> str:
+        return str(_accelerate.get_device(self.device_map, path))
+
+    def _taken_out(self, path: str) -> dict[str, Tensor]:
+        """The tensors of a weight, by their paths. It is left on the meta device."""
+        prefix, _, name = path.rpartition(".")
+        module, _ = place = Place(self._model.get_submodule(prefix), name)
+        if not place.is_packed:
+            weight = place.weight
+            setattr(module, name, nn.Parameter(weight.to("meta")))
+            return {path: weight.detach()}
+        fields = {each: module._buffers[each] for each in module._pack(name).buffers}
+        module._buffers.update({each: field.to("meta") for each, field in fields.items()})
+        return {f"{prefix}.{each}": field.contiguous() for each, field in fields.items()}
+
+    def _after_weights(self, tie_weights: Any, *arguments: Any, **keywords: Any) -> None:
+        """In place of the model's `tie_weights`, which is the last call before it is dispatched."""
+        model = self._model
+        del model.tie_weights
+        packed = self.arrivals.tie(keywords["missing_keys"])
+        declared = model.all_tied_weights_keys
+        own = {path: declared.pop(path) for path in [*declared] if packed & {path, declared[path]}}
+        tie_weights(*arguments, **keywords)
+        declared |= own
+        self.arrivals.pack_the_rest()
+        self._warnings = [*self._warnings, *self.arrivals.finish(self._activations)]
+        devices = {str(device) for device in (self.device_map or {}).values()}
+        for path, module in model.named_modules() if devices - {"cpu"} else ():
+            if isinstance(module, Packed) and self._device_of(f"{path}.") in ("cpu", "disk"):
+                self._withheld[module] = offloading.withhold(module)
+
+    def finish(self) -> list[str]:
+        """It returns the warnings."""
+        self._undo.close()
+        for module, fields in self._withheld.items():
+            offloading.give_back(module, fields)
+        return self._warnings
+
+
+class _Failed(dict[str, Tensor]):
+    """Raises when it is read. Until then transformers catches errors, and hides what they say."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def items(self) -> NoReturn:
+        raise self._error
 
 
 def mark_packed(model: nn.Module) -> None:
-    """Leave only a quantizer, to refuse saving. transformers' other marks forbid `.half()`."""
     for module in model.modules():
-        if isinstance(module, transformers.PreTrainedModel):
-            is_packed = any(isinstance(each, Packed) for each in module.modules())
-            module.hf_quantizer = Quantizer(LoadSettings()) if is_packed else None
-            for mark in _MARKS:
-                vars(module).pop(mark, None)
-                vars(module.config).pop(mark, None)
+        if isinstance(module, transformers.PreTrainedModel) and holds_packed(module):
+            first = next(place for place in weights_of(module).values() if place.is_packed)
+            settings = LowprecConfig(first.weight.parts[0].format)
+            module.hf_quantizer = Quantizer(settings)
+            if hasattr(module.config, QUANTIZATION):  # Any other config may be a dense model's too.
+                module.config.quantization_config = settings
+            module.is_quantized, module.quantization_method = True, METHOD
+            # PEFT prepares a model for training only if it knows its quantizer, as by this mark.
+            module.is_loaded_in_8bit = True
+
+
+methods.when_packed(
+    transformers.PreTrainedModel,
+    save_pretrained=methods.save_pretrained,
+    num_parameters=methods.num_parameters,
+    half=methods.cast,
+    float=methods.cast,
+)

@@ -19,8 +19,8 @@ from lowprec.torch.hf.building import (
     transformers,
     window_length,
 )
-from lowprec.torch.hf.loading import from_pretrained
 from lowprec.torch.serving.kinds import packed_weights
+from lowprec.torch.serving.loading import from_pretrained
 
 _WINDOW, _MOST_WINDOWS = 256, 8  # Tokens.
 _MASK_EVERY = 7

@@ -24,7 +24,7 @@ def as_trained(choice: Choice, request: Request) -> Choice:
 
     It raises if the trained format is asked for, and would not give the trained weights.
     """
-    trained = {path: own for path, place in choice.places.items() if (own := _rounding_at(place))}
+    trained = {path: own for path, place in choice.places.items() if (own := rounding_at(place))}
     if not trained:
         return choice
     alike = {
@@ -59,7 +59,7 @@ def as_trained(choice: Choice, request: Request) -> Choice:
     return choice._replace(left=choice.left | left, warnings=warnings)
 
 
-def _rounding_at(place: Place) -> Rounding | None:
+def rounding_at(place: Place) -> Rounding | None:
     """How training rounds a weight, also in a `Linear` that was given its recipe by itself."""
     module, name = place
     if name in vars(module).get("_roundings", ()):

@@ -13,7 +13,7 @@ from lowprec.checkpoints.activations import Activations, for_weights
 from lowprec.checkpoints.dialects import CompressedTensors, Native
 from lowprec.checkpoints.dialects.target import Target
 from lowprec.checkpoints.planning.request import Request, can_search, pairs_of, parse_request
-from lowprec.checkpoints.planning.selection import Default, select
+from lowprec.checkpoints.planning.selection import Default, Selection, select
 from lowprec.checkpoints.planning.steps import Step, with_shared_amaxes
 from lowprec.checkpoints.reasons import Reason
 from lowprec.checkpoints.weight import Weight
@@ -25,8 +25,9 @@ from lowprec.torch.training.linear import Linear
 
 ADAPTER, OVERRIDDEN = Reason("adapter"), Reason("override")
 _TIED, _UNKNOWN = Reason("tied to another weight"), Reason("not in a known kind of layer")
+_OF_SENTENCES = Reason("sentence-transformers loads its own modules only dense")
 # Nobody is surprised to find these dense.
-_EXPECTED = (reasons.EMBEDDING, reasons.HEAD, reasons.ROUTER, OVERRIDDEN, ADAPTER)
+_EXPECTED = (reasons.EMBEDDING, reasons.HEAD, reasons.ROUTER, OVERRIDDEN, ADAPTER, _OF_SENTENCES)
 _NOTABLE_SHARE = 0.05
 
 
@@ -39,6 +40,7 @@ class Choice(NamedTuple):
     skipped: set[nn.Module]  # The modules that `skip` reaches.
     unmatched: list[str]  # The patterns that reach nothing.
     warnings: list[str]
+    tables: Mapping[str, list[str]] = {}  # As `tables_of` gives them.
 
 
 def read_request(
@@ -60,23 +62,34 @@ def activations_for(
     formats = {p: p.weight.parts[0].format for p in places.values() if p.is_packed}
     steps = (item for item in choice.steps.items() if item[0] not in choice.left)
     formats |= {places[path]: step.record.format for path, step in steps}
+    formats = {place: format for place, format in formats.items() if not place.is_table}
     found = for_weights(asked, [*formats.values()], [place.is_experts for place in formats])
     return {} if asked is None else dict(zip(formats, found, strict=True))
 
 
 def choose(model: nn.Module, request: Request) -> Choice:
     """The weights that `convert` would quantize: the rule of packing and of weight-only QAT."""
-    places, tied = weights_of(model), tied_weights(model)
+    places, tied, tables = weights_of(model), tied_weights(model), tables_of(model)
     weights = [described(path, place.weight) for path, place in places.items()]
     dtype = model_dtype(place.weight for place in places.values())
-    adapted = tuple(f"{path}." for path, m in model.named_modules() if hasattr(m, "base_layer"))
+    wrappers = [(f"{path}.", module._modules) for path, module in model.named_modules()]
+    adapted = tuple(
+        path for path, inner in wrappers if inner.keys() & {"base_layer", "modules_to_save"}
+    )
+    of_sentences = _of_sentence_transformers(model)
 
-    def declines(weight: Weight, default: Default | None) -> Reason | None:
-        if weight.name.startswith(adapted) and ".base_layer." not in weight.name:
+    def declines(weight: Weight, default: Default | None) -> Default | Reason | None:
+        place = places[weight.name]
+        is_base = ".base_layer." in weight.name or ".original_module." in weight.name
+        if weight.name.startswith(adapted) and not is_base:
             return ADAPTER
-        if isinstance(places[weight.name].module, nn.Embedding):
+        if place.module in of_sentences:
+            return _OF_SENTENCES
+        if weight.name in tables:  # An override may ask for it.
+            return default or Default(reasons.EMBEDDING if place.is_table else _TIED, "_.weight")
+        if isinstance(place.module, nn.Embedding):
             return reasons.EMBEDDING
-        if places[weight.name].summed_axis is None:
+        if place.summed_axis is None:
             return default.reason if default else _UNKNOWN
         if weight.name in tied:
             return default.reason if default else _TIED
@@ -85,6 +98,7 @@ def choose(model: nn.Module, request: Request) -> Choice:
     config: dict[str, object] = getattr(getattr(model, "config", None), "to_dict", dict)()
     family = families.family_of(config)._replace(conv1d=None)  # Here their class is known.
     chosen = select(weights, family, request, modules=True, dtype=dtype, declines=declines)
+    _share_among_ties(chosen, tables, request)
     planned, left = [], {}
     for weight, place in zip(weights, places.values(), strict=True):
         if isinstance(format := chosen.formats.get(weight.name), Format):
@@ -101,7 +115,30 @@ def choose(model: nn.Module, request: Request) -> Choice:
     skipped = {places[path].module for path, why in left.items() if why.is_skip}
     unmatched = [idle.pattern for idle in chosen.idle_patterns if idle.left is None]
     warnings = [idle.text("") for idle in chosen.idle_patterns]
-    return Choice(places, steps, left, skipped, unmatched, warnings + _notice(places, left, steps))
+    warnings += _notice(places, left, steps)
+    return Choice(places, steps, left, skipped, unmatched, warnings, tables)
+
+
+def _share_among_ties(chosen: Selection, tables: dict[str, list[str]], request: Request) -> None:
+    """A table and its heads are one weight, so a skip or the last override of any is for all."""
+    for path, members in tables.items():
+        skips = [chosen.left[each] for each in members if chosen.left.get(each, _TIED).is_skip]
+        if skips:
+            chosen.formats.pop(path, None)
+            chosen.left[path] = skips[0]
+        elif asked := [each for each in members if each in chosen.asked]:
+            matching = (f for p, f in request.overrides if any(names.matches(p, a) for a in asked))
+            chosen.formats[path] = [*matching][-1]
+
+
+def _of_sentence_transformers(model: nn.Module) -> set[nn.Module]:
+    """The layers of its own modules, such as `Dense`, as against those of transformers' models."""
+    if hasattr(model, "base_model_prefix"):
+        return set()
+    inner = {each for child in model.children() for each in _of_sentence_transformers(child)}
+    if type(model).__module__.startswith("sentence_transformers."):
+        inner |= {model, *model.children()}
+    return inner
 
 
 def choose_linear(model: nn.Module, skip: Iterable[str]) -> Choice:
@@ -175,12 +212,31 @@ def listed(reason_of: Mapping[str, Reason]) -> str:
     return "; ".join(f"{len(paths)} like {paths[0]} ({why})" for why, paths in by_reason.items())
 
 
-def tied_weights(model: nn.Module) -> set[str]:
-    """The paths of the parameters that two modules hold, or will once transformers has loaded."""
-    weights = {path: place.weight for path, place in weights_of(model).items()}
-    holders = Counter(map(id, weights.values()))
+def _ties(model: nn.Module) -> list[dict[str, Place]]:
+    """The places of each weight: several where it is tied, or will be once transformers loads."""
     declared = getattr(model, "all_tied_weights_keys", None) or {}
-    return {*declared, *declared.values(), *(p for p in weights if holders[id(weights[p])] > 1)}
+    places, found = weights_of(model), defaultdict[int, dict[str, Place]](dict)
+    for path, place in places.items():
+        found[places.get(declared.get(path, path), place).identity][path] = place
+    return [*found.values()]
+
+
+def tied_weights(model: nn.Module) -> set[str]:
+    return {path for tie in _ties(model) if len(tie) > 1 for path in tie}
+
+
+def tables_of(model: nn.Module) -> dict[str, list[str]]:
+    """For each embedding that can be packed, and each head tied to one, the paths of them all."""
+
+    def can_share(place: Place) -> bool:
+        return place.is_table or (place.is_only_multiplied and place.summed_axis == -1)
+
+    return {
+        path: [*tie]
+        for tie in _ties(model)
+        if any(place.is_table for place in tie.values()) and all(map(can_share, tie.values()))
+        for path in tie
+    }
 
 
 def dtype_name(tensor: Tensor) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lowprec.checkpoints.activations import Activations
 from lowprec.interop.torch.internals import COMPILED_CHILD
 from lowprec.torch.serving.activations import share_casts
-from lowprec.torch.serving.experts import EvenExperts, PartlyPackedExperts, RoutedExperts
+from lowprec.torch.serving.experts import EvenExperts, Experts, PartlyPackedExperts, RoutedExperts
 from lowprec.torch.serving.modules import (
     Packed,
     QuantizedLinear,
@@ -59,6 +59,18 @@ class Place(NamedTuple):
         return self.name in vars(self.module).get("_packs", ())
 
     @property
+    def is_table(self) -> bool:
+        """Whether it is an embedding that can be packed. `max_norm` would write to it."""
+        is_embedding = self.name == "weight" and isinstance(self.module, nn.Embedding)
+        return is_embedding and self.module.max_norm is None
+
+    @property
+    def identity(self) -> int:
+        """The same for the places of a tied weight, dense or packed."""
+        module, name = self
+        return id(module._buffers[module._pack(name).buffers[0]] if self.is_packed else self.weight)
+
+    @property
     def is_experts(self) -> bool:
         return self.name in _EXPERT_WEIGHTS and experts_class(self.module) is not None
 
@@ -80,6 +92,10 @@ class Place(NamedTuple):
         if any(each in module._parameters for each in _EXPERT_WEIGHTS):
             mixin = PartlyPackedExperts if mixin is RoutedExperts else Packed
         recast(module, packed_class(mixin, dense_class(module), tuple(sorted(module._packs))))
+
+
+def holds_packed(model: nn.Module) -> bool:
+    return any(isinstance(module, Packed) for module in model.modules())
 
 
 def weights_of(model: nn.Module, remove_duplicate: bool = True) -> dict[str, Place]:
@@ -106,8 +122,7 @@ def give_activations(model: nn.Module, wanted: Mapping[Place, Activations | None
     idle = [
         path
         for path, module in model.named_modules()
-        if used.get(module) == "always"
-        and not isinstance(module, QuantizedLinear | RoutedExperts | EvenExperts)
+        if used.get(module) == "always" and not isinstance(module, QuantizedLinear | Experts)
     ]
     if not idle:
         return []

@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lowprec import ops
 from lowprec.arrays.placement import Header, stacked_dims_of
@@ -25,6 +28,10 @@ from lowprec.torch.inputs import values_of
 from lowprec.torch.serving import parts as packed
 from lowprec.torch.serving.activations import cast_input, format_on, shared_cast
 from lowprec.torch.serving.weights import READ_ONLY, PackedWeight, as_autocast
+from lowprec.torch.training.hooks import watch_parents
+
+# For a field that has moved, the move and its result: tied layers must go on sharing it.
+_moves = WeakIdKeyDictionary()
 
 
 @has_text
@@ -123,6 +130,15 @@ def _values_of(text: str, held: dict[str, Tensor]) -> Tensor:
     return _weight_of(text, held).dequantize()
 
 
+@in_graph
+def _rows_of(text: str, held: dict[str, Tensor], ids: Tensor) -> Tensor:
+    return _weight_of(text, held).rows(ids)
+
+
+def _as_bytes(text: str, device: torch.device) -> Tensor:
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
+
+
 class Packed(nn.Module):
     """Mixed into the class of a module that has packed weights."""
 
@@ -135,6 +151,10 @@ class Packed(nn.Module):
     def _weight(self, name: str) -> Tensor:
         read = _values_of if torch.compiler.is_dynamo_compiling() else _weight_of
         return read(self._packs[name], self._buffers)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_parents()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self).get("_packs", ()):
@@ -152,7 +172,6 @@ class Packed(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Codes and scales move with the module, but keep their dtypes."""
-        fields = {id(self._buffers[name]) for name in self._field_names()}
         for name in self._packs:
             weight = self._weight(name)
             dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
@@ -160,10 +179,21 @@ class Packed(nn.Module):
                 weight = PackedWeight(weight.parts, dtype, weight.order)
                 hold(self, name, weight, self._pack(name).is_transposed)
 
+        fields = {id(self._buffers[name]) for name in self._field_names()}
+        texts = {id(self._buffers[f"{n}_format"]): self._pack(n).formats for n in self._packs}
+
         def sparing_fields(tensor: Tensor) -> Tensor:
-            if id(tensor) in fields and (like := fn(tensor.new_empty(0))).dtype != tensor.dtype:
-                return tensor.to(like.device)
-            return fn(tensor)
+            if id(tensor) not in fields and id(tensor) not in texts:
+                return fn(tensor)
+            like = fn(tensor.new_empty(0))
+            if text := texts.get(id(tensor)):  # Even `to_empty` keeps it.
+                return tensor if like.device == tensor.device else _as_bytes(text, like.device)
+            move, result = _moves.get(tensor, (None, None))
+            if move is None or move() is not fn or (moved := result()) is None:
+                moved = fn(tensor) if like.dtype == tensor.dtype else tensor.to(like.device)
+                if moved is not tensor and isinstance(fn, FunctionType):
+                    _moves[tensor] = weakref.ref(fn), weakref.ref(moved)
+            return moved
 
         return super()._apply(sparing_fields, recurse)
 
@@ -178,15 +208,6 @@ class Packed(nn.Module):
         """Those in its state dict that take the place of the packed weights."""
         return [*self._field_names(), *(f"{name}_format" for name in self._packs)]
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """With the format's name, since the fields of two formats may look alike."""
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name in self._packs:
-            text = list(self._pack(name).formats.encode())
-            destination[f"{prefix}{name}_format"] = torch.tensor(
-                text, dtype=torch.uint8, device="cpu"
-            )
-
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
         """PyTorch raises these errors even with `strict=False`, which would drop the weight."""
         *_, errors = arguments
@@ -195,8 +216,10 @@ class Packed(nn.Module):
             f"{prefix}{name} {why}" for name in self._packs if (why := self._misfit(name, given))
         ]
         errors += misfits
-        for name in self._packs:
-            state.pop(f"{prefix}{name}_format", None)
+        for name in self._packs:  # A state dict need not name the format.
+            first = (pack := self._pack(name)).buffers[0]
+            device = getattr(given.get(first, self._buffers[first]), "device", torch.device("cpu"))
+            state[f"{prefix}{name}_format"] = _as_bytes(pack.formats, device)
         if not misfits:
             super()._load_from_state_dict(state, prefix, *arguments)
 
@@ -205,7 +228,8 @@ class Packed(nn.Module):
         if name in given:
             return "is packed, so it takes no dense values; load them before quantize_model"
         text, own = given.get(f"{name}_format"), self._pack(name).formats
-        if text is not None and (saved := bytes(map(int, text.tolist())).decode()) != own:
+        codes = [] if text is None or text.is_meta else text.tolist()
+        if (saved := bytes(map(int, codes)).decode(errors="replace") or own) != own:
             return f"is {own}, but was saved as {saved}"
         fields = self._pack(name).buffers
         others = {*self._parameters, *self._buffers, *self.state_names()} - {*fields}
@@ -223,7 +247,7 @@ class Packed(nn.Module):
         return None
 
     def extra_repr(self) -> str:
-        formats = [f"{name}={self._pack(name).formats}" for name in self._packs]
+        formats = [f"{name}={self._pack(name).formats}" for name in sorted(self._packs)]
         asked = [own for name in self._packs if (own := self._pack(name).activations)]
         formats += [f"activations={own}" for own in dict.fromkeys(asked)]
         return ", ".join(filter(None, [super().extra_repr(), *formats]))
@@ -278,6 +302,13 @@ class QuantizedLinear(Packed, nn.Linear):
         return multiply(self, "weight", input, self.bias)
 
 
+class _Lookup(nn.Embedding):
+    """Comes just before `nn.Embedding` among a table's classes, for any `super().forward`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _rows_of(self._packs["weight"], self._buffers, input)
+
+
 def unfilled(weight: Tensor, format: Format, axis: int = -1, batch_dims: int = 0) -> QuantizedArray:
     """What quantizing a weight on the meta device gives."""
     shape, dtype = tuple(weight.shape), dtypes.float_name(weight.dtype)
@@ -303,7 +334,11 @@ def hold(module: nn.Module, name: str, weight: PackedWeight, is_transposed: bool
         parts.append((buffers, header.length, factor))
     if order := None if weight.order is None else f"{name}_order":
         module._buffers[order] = weight.order
-    packs[name] = to_text(Pack(tuple(parts), is_transposed, old.activations, order))
+    packs[name] = to_text(pack := Pack(tuple(parts), is_transposed, old.activations, order))
+    # For state dicts, since the fields of two formats may look alike.
+    module._buffers.pop(f"{name}_format", None)
+    module._buffers[f"{name}_format"] = _as_bytes(pack.formats, weight.device)
+    watch_parents()
 
 
 def set_activations(module: Packed, name: str, activations: Activations | None) -> None:
@@ -321,7 +356,10 @@ def packed_class(mixin: Any, dense: type, names: tuple[str, ...]) -> type:
 
     members: dict[str, Any] = {name: _weight_property(name) for name in names}
     members |= {"dense_class": dense, "__reduce_ex__": __reduce_ex__}
-    return type(dense.__name__, (mixin, dense), members)
+    bases = [mixin, dense]
+    if issubclass(dense, nn.Embedding) and "weight" in names:
+        bases.insert(1 if dense is nn.Embedding else 2, _Lookup)
+    return type(dense.__name__, tuple(bases), members)
 
 
 def _blank(mixin: type, dense: type, names: tuple[str, ...]) -> Any:

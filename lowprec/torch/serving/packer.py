@@ -28,7 +28,7 @@ class Packer:
     """Packs the weights of a choice in any order. `waiting` has those that are still to come."""
 
     def __init__(self, choice: Choice) -> None:
-        self._places, self._steps = choice.places, choice.steps
+        self._places, self._steps, self._tables = choice.places, choice.steps, choice.tables
         self.waiting = {path: step for path, step in self._steps.items() if path not in choice.left}
         self._amaxes: dict[str, float] = {}
 
@@ -50,12 +50,19 @@ class Packer:
             amax = max(self._amaxes.get(each, 0) for each in fellows) if step.joined else None
             pieces = self._values(path).chunk(count_pieces(step), -3 - step.axis)
             parts = tuple(_rounded(step, piece, amax, hessians) for piece in pieces)
-            place.pack(PackedWeight(parts, place.weight.dtype))
+            weight = PackedWeight(parts, place.weight.dtype)
+            for each in self._sharing(path):
+                self._places[each].pack(weight)
         del self.waiting[path]
 
     def pack_the_rest(self) -> None:
         for path in [*self.waiting]:
             self.pack(path)
+
+    def _sharing(self, path: str) -> list[str]:
+        """It and the weights tied to it, which then have their format when their turn comes."""
+        own, tied = self._places[path].identity, self._tables.get(path, [path])
+        return [each for each in tied if self._places[each].identity == own]
 
     def _values(self, path: str) -> Tensor:
         weight = self._places[path].weight

@@ -7,9 +7,10 @@ from lowprec.checkpoints.notices import warn
 from lowprec.formats import Format
 from lowprec.torch.arguments import Model, check_model
 from lowprec.torch.calibration.calibrating import calibrate
+from lowprec.torch.serving.adapters import adapt
 from lowprec.torch.serving.as_trained import as_trained
 from lowprec.torch.serving.choosing import activations_for, choose, read_request
-from lowprec.torch.serving.kinds import give_activations
+from lowprec.torch.serving.kinds import give_activations, holds_packed
 from lowprec.torch.serving.packer import Packer
 from lowprec.torch.training import trained
 from lowprec.torch.training.fused_paths import unfuse
@@ -52,10 +53,12 @@ def quantize_model(
             packer.pack_the_rest()
     finally:
         unfuse(model)
-        if len(packer.waiting) < len(choice.steps) and sys.modules.get("transformers"):
-            from lowprec.torch.hf.quantizer import mark_packed
+        if holds_packed(model):
+            adapt(model)
+            if sys.modules.get("transformers") or sys.modules.get("diffusers"):
+                from lowprec.torch import hf
 
-            mark_packed(model)
+                hf.mark_packed(model)
     warnings += give_activations(model, inputs)
     vars(model)["left_dense"] = {path: why.text("") for path, why in choice.left.items()}
     warn(warnings)

@@ -82,6 +82,7 @@ class PackedWeight(ReadOnly):
     parts: Parts
     order: Tensor | None  # As after GPTQ's act-order, the column that each stored one stands for.
     _is_hf_initialized = True  # Or transformers would try to fill it with random values.
+    _is_param = True  # For `get_parameter`, through which transformers ties weights.
 
     @staticmethod
     def __new__(
@@ -100,6 +101,15 @@ class PackedWeight(ReadOnly):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         values = packed.values_of(self.parts, dtype or self.dtype)
         return values if self.order is None else values.index_select(-1, self.order.argsort())
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """The lookup of an embedding. It decodes only those rows, unless blocks span rows."""
+        q, *others = self.parts
+        if others or q.data.is_meta or q.axis != -1 or q.format._scheme.block_rows > 1:
+            return torch.embedding(self.dequantize(), ids)
+        # To an embedding, a negative id is out of range.
+        flat = ids.masked_fill(ids < 0, q.shape[0]).reshape(-1)
+        return q[flat].dequantize(self.dtype).view(*ids.shape, q.shape[-1])
 
     def with_arrays(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype

@@ -4,6 +4,7 @@ import functools
 import inspect
 import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from lowprec.interop.torch import internals
 from lowprec.torch.training.stateful import Stateful, end_steps, layers_of
 
+parent_watchers: list[Callable[[nn.Module, Any], None]] = []  # Each is told of a parent and child.
 _joined: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _stepped: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()  # In order.
 
 
 @functools.cache
 def watch_parents() -> None:
-    """Notice a layer that is put in an encoder or under DDP. PyTorch tells the layer nothing."""
+    """Notice a layer that is put in an encoder, or under DDP or PEFT, which tell it nothing."""
     nn.modules.module.register_module_module_registration_hook(_on_child)
 
 
@@ -30,6 +32,8 @@ def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     is_ddp = isinstance(parent, DistributedDataParallel)
     if is_ddp and child is not None and any(m._shares_scales for m in layers_of(child).values()):
         parent.register_forward_pre_hook(_before_ddp)  # DDP is still half made here.
+    for watcher in parent_watchers:
+        watcher(parent, child)
 
 
 def _before_ddp(ddp: nn.Module, _: object) -> None:

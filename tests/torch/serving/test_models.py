@@ -23,28 +23,6 @@ from torch_helpers import assert_same, on_each_device, randn, relative_error
 import lowprec.torch as lpt
 from lowprec.torch.serving.kinds import Place
 
-CLASSES = {
-    "llama": "LlamaForCausalLM",
-    "moe": "Qwen3MoeForCausalLM",
-    "gpt2": "GPT2LMHeadModel",
-    "oss": "GptOssForCausalLM",
-    "llama4": "Llama4ForCausalLM",
-}
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("models")
-    routed = {"moe": {"num_experts": 6}, "oss": {"num_local_experts": 6}}
-    return {
-        n: write_small_model(root / n, kind, **routed.get(n, {})) for n, kind in CLASSES.items()
-    }
-
-
-@pytest.fixture
-def dense(folders):
-    return lambda name="llama": load(folders[name], CLASSES[name])[0].float()
-
 
 def formats_of(model):
     layers = ((n, m) for n, m in model.named_modules() if isinstance(m, lpt.QuantizedLinear))
@@ -248,53 +226,6 @@ def test_generating_in_cuda_graphs_gives_the_eager_tokens(name, folders):
     assert hasattr(model, "_compiled_call") and torch.equal(got, wanted)
 
 
-def test_a_lora_adapter_trains_on_top(dense, tmp_path):
-    peft = pytest.importorskip("peft")
-    base = lpt.quantize_model(dense(), "nf4")
-    codes = [buffer.clone() for buffer in base.buffers()]
-    base.gradient_checkpointing_enable()
-    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")).train()
-    optimizer, losses = torch.optim.Adam(model.parameters(), 3e-3), []
-    for _ in range(8):
-        optimizer.zero_grad()
-        (loss := model(TOKENS, labels=TOKENS, use_cache=False).loss).backward()
-        optimizer.step()
-        losses.append(loss.item())
-    assert losses[-1] < losses[0] / 2
-    assert not peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(model))[1]
-    assert_same(base.buffers(), codes)
-    with pytest.raises(ValueError, match="has an adapter"):
-        lpt.save_pretrained(model, tmp_path / "out")
-    with pytest.raises(RuntimeError, match="cannot be changed in place"):
-        model.merge_and_unload()
-
-
-def test_adapters_are_neither_packed_nor_kept_from_being_saved(dense, tmp_path):
-    peft = pytest.importorskip("peft")
-    settings = peft.LoraConfig(target_modules=["q_proj"])
-    model = lpt.quantize_model(peft.get_peft_model(dense(), settings), "int8")
-    assert sum(p.requires_grad for p in model.parameters()) == 4 and len(formats_of(model)) == 14
-    model = lpt.quantize_model(dense(), "int8")
-    model.add_adapter(settings)
-    model.save_pretrained(tmp_path)
-    assert [path.name for path in tmp_path.glob("*.safetensors")] == ["adapter_model.safetensors"]
-
-
-def test_packed_weights_are_never_offloaded(folders, tmp_path):
-    parts = ["embed_tokens", "layers.0", "norm", "rotary_emb"]
-    places = {f"model.{part}": "cpu" for part in parts} | {
-        "lm_head": "cpu",
-        "model.layers.1": "disk",
-    }
-    options = {"device_map": places, "offload_folder": tmp_path}
-    with pytest.raises(ValueError, match=r"offloads model\.layers\.1\..* to disk"):
-        lpt.from_pretrained(folders["llama"], "int8", **options)
-    offloaded = transformers.LlamaForCausalLM.from_pretrained(folders["llama"], **options)
-    with pytest.raises(ValueError, match="is offloaded"):
-        lpt.quantize_model(offloaded, "int8")
-    assert not formats_of(offloaded)
-
-
 def test_a_dense_override_unpacks_on_the_way_in(folders, tmp_path):
     checkpoints.convert(folders["llama"], tmp_path, "nvfp4", device="cpu")
     model = lpt.from_pretrained(tmp_path, "int8", overrides={"down_proj": "bf16"})
@@ -348,17 +279,6 @@ def test_a_checkpoint_that_does_not_fit_is_refused_by_name(tmp_path):
         lpt.from_pretrained(short)
 
 
-def test_a_quantized_table_stays_packed_unless_it_is_tied(folders, tmp_path):
-    options = {"target": "lowprec", "overrides": {"embed_tokens": "int8"}, "device": "cpu"}
-    checkpoints.convert(folders["llama"], tmp_path / "untied", "int8", **options)
-    table = lpt.from_pretrained(tmp_path / "untied").model.embed_tokens
-    assert_same(table(TOKENS), table.weight.quantized.dequantize()[TOKENS])
-    checkpoints.convert(write_llama(tmp_path / "in"), tmp_path / "tied", "int8", **options)
-    with pytest.warns(UserWarning, match=r"embed_tokens.weight, are held dense"):
-        model = lpt.from_pretrained(tmp_path / "tied")
-    assert model.lm_head.weight is model.model.embed_tokens.weight
-
-
 @pytest.mark.parametrize(
     ("name", "format", "cause"),
     [
@@ -373,8 +293,6 @@ def test_saving_never_rounds_again(name, format, cause, dense, tmp_path):
     (tmp_path / "tokenizer.json").write_text("{}")
     with pytest.raises(ValueError, match=f'{cause}; use target="lowprec"'):
         lpt.save_pretrained(model, tmp_path)
-    with pytest.raises(ValueError, match=r"use lowprec.torch.save_pretrained"):
-        model.save_pretrained(tmp_path)
     assert contents(tmp_path) == {"tokenizer.json": b"{}"}
     for _ in range(2):
         lpt.save_pretrained(model, tmp_path, target="lowprec", max_shard_size="200KB")

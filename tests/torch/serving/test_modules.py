@@ -86,6 +86,38 @@ def test_a_state_dict_fills_a_model_in_memory_or_on_the_meta_device(format):
     assert_same([model(x) for model in (other, assigned, emptied)], [source(x)] * 3)
 
 
+@on_each_device
+def test_tools_that_take_a_state_dict_for_the_tensors_of_a_model_work(device, tmp_path):
+    accelerate, files = pytest.importorskip("accelerate"), pytest.importorskip("safetensors.torch")
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    def packed(seed, device=device):
+        return lpt.quantize_model(network(device, seed=seed), "nvfp4")
+
+    source, x = packed(0), randn(3, 160, device=device)
+    state, models = get_model_state_dict(source), [packed(1), packed(2), packed(3, "meta")]
+    assert state.keys() == source.state_dict().keys() and "0.weight_format" in state
+    assert_same(torch.func.functional_call(models[0], state, x, strict=True), source(x))
+    set_model_state_dict(models[0], state)
+    files.save_file(state, path := str(tmp_path / "model.safetensors"))
+    accelerate.load_checkpoint_in_model(models[1], path, strict=True)
+    accelerate.load_checkpoint_in_model(models[2], path, {"": device}, strict=True)
+    assert_same([model(x) for model in models], [source(x)] * 3)
+    emptied = packed(4, "meta").to_empty(device=device)
+    assert_same(emptied[0].weight_format, source[0].weight_format)
+
+
+@on_each_device
+def test_dequantizing_gives_back_the_dense_layers(device):
+    packed = lpt.quantize_model(network(device, torch.bfloat16), "nvfp4", activations="fp8-row")
+    wanted, layers = dequantized(packed), [*packed]
+    assert lpt.dequantize_model(packed) is packed and [*packed] == layers
+    assert repr(packed) == repr(wanted) and [*map(type, packed)] == [*map(type, wanted)]
+    assert [*packed.state_dict()] == [*wanted.state_dict()] and not hasattr(packed, "left_dense")
+    assert_same(packed.parameters(), wanted.parameters())
+    assert all(parameter.requires_grad for parameter in packed.parameters())
+
+
 def test_a_state_dict_of_a_format_that_looks_alike_is_refused():
     one, other = (lpt.QuantizedLinear(64, 8, format=name) for name in ("int4-g64", "nf4"))
     before = copy.deepcopy(other.state_dict())

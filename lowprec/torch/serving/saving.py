@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lowprec import interop
@@ -30,9 +31,11 @@ from lowprec.core.arguments import check_choice, check_flag
 from lowprec.files.manifest import Record
 from lowprec.interop.torch.internals import COMPILED_CHILD
 from lowprec.torch.arguments import check_model
+from lowprec.torch.serving.as_trained import rounding_at
 from lowprec.torch.serving.choosing import described, dtype_name, model_dtype
 from lowprec.torch.serving.kinds import packed_weights, unwrapped, weights_of
 from lowprec.torch.serving.modules import Packed
+from lowprec.torch.serving.offloading import onloaded
 from lowprec.torch.serving.weights import PackedWeight
 
 State = dict[str, Tensor]
@@ -58,17 +61,20 @@ def save_pretrained(
     check_model(model)
     check_choice("target", target, TARGETS)
     check_flag("force", force)
+    check_savable(model)
     if not force and _holds_dense_weights(Path(folder)):
         raise ValueError(
             f"{os.fspath(folder)} holds a dense checkpoint; save to another folder, or pass "
             "force=True to replace it"
         )
     model = unwrapped(model)
-    shard_bytes, state = byte_count(str(max_shard_size)), _state_of(model)
+    shard_bytes = byte_count(str(max_shard_size))
+    with onloaded(model):
+        state, inputs = _state_of(model), _activations_in(model)
+    _drop_tied(model, state, inputs)
     dtype = model_dtype(state.values())
     with tempfile.TemporaryDirectory() as temporary:
         config = _write_configs(model, dtype, Path(temporary))
-        inputs = _activations_in(model)
         state, inputs = _as_published(model, state, inputs) if config else (state, inputs)
         weights = _weights(state, inputs, config)
         source = Model(Location([], Path(temporary), {}), config, weights, dtype, [])
@@ -77,6 +83,26 @@ def save_pretrained(
         output = Output(conversion, Path(folder), force=True, keeps_tokenizer=True, origin=origin)
         output.write([Stage(conversion.steps, {})], Cpu(), shard_bytes, lambda count: None)
     warn([*conversion.warnings, *output.warnings])
+
+
+def check_savable(model: nn.Module) -> None:
+    """Refuse a model that would load as another than it is."""
+    if rounded := [path for path, place in weights_of(model).items() if rounding_at(place)]:
+        raise ValueError(
+            f"training rounds {rounded[0].lstrip('.')}, and this would save it unrounded; call "
+            "quantize_model first, or save the state dict to resume training"
+        )
+    for path, module in model.named_modules():
+        if hasattr(module, "base_layer"):
+            raise ValueError(
+                f"{path} has an adapter, which a checkpoint cannot hold; save the adapter by "
+                "itself, and unload it"
+            )
+        if getattr(module, "layers_are_rescaled", False) and module.config.rescale_every > 0:
+            raise ValueError(
+                "RWKV has divided its weights in order to run, and would do so again once loaded; "
+                "load the dense model with rescale_every=0, and quantize that"
+            )
 
 
 def _holds_dense_weights(path: Path) -> bool:
@@ -98,26 +124,12 @@ def _origin(model: nn.Module) -> Path | None:
 
 
 def _state_of(model: nn.Module) -> State:
-    """The dense model's state dict, with each tied weight once."""
+    """The dense model's state dict."""
     state = model.state_dict() | packed_weights(model)
     for path, module in model.named_modules(remove_duplicate=False):
-        if hasattr(module, "base_layer"):
-            raise ValueError(
-                f"{path} has an adapter, which a checkpoint cannot hold; save the adapter by "
-                "itself, and unload it"
-            )
-        if getattr(module, "layers_are_rescaled", False) and module.config.rescale_every > 0:
-            raise ValueError(
-                "RWKV has divided its weights in order to run, and would do so again once loaded; "
-                "load the dense model with rescale_every=0, and quantize that"
-            )
         for name in module.state_names() if isinstance(module, Packed) else ():
             del state[f"{path}.{name}".lstrip(".")]
     state = {name.replace(f"{COMPILED_CHILD}.", ""): tensor for name, tensor in state.items()}
-    for name, first in (getattr(model, "all_tied_weights_keys", None) or {}).items():
-        is_dense = name in state and not isinstance(state[name], PackedWeight)
-        if is_dense and first in state and state[name].data_ptr() == state[first].data_ptr():
-            del state[name]
     if moved := [n for n, tensor in state.items() if getattr(tensor, "order", None) is not None]:
         raise ValueError(
             f"{moved[0]} has reordered columns, which no target holds; give from_pretrained or "
@@ -126,6 +138,37 @@ def _state_of(model: nn.Module) -> State:
     if absent := [name for name, tensor in state.items() if tensor.is_meta]:
         raise ValueError(f"{absent[0]} is on the meta device, so it has no values to save")
     return state
+
+
+def _drop_tied(model: nn.Module, state: State, inputs: Inputs) -> None:
+    """Keep each tied weight once. A packed table then stands for its head's activations too."""
+    for name, first in (getattr(model, "all_tied_weights_keys", None) or {}).items():
+        if name in state and first in state and _are_same(state[name], state[first]):
+            del state[name]
+            if inputs.get(name, (None, None))[0]:
+                inputs[first] = inputs[name]
+
+
+def _are_same(one: Tensor, other: Tensor) -> bool:
+    """By their bytes, since offloading and `assign=True` give each its own memory."""
+
+    def layout(weight: Tensor) -> object:
+        return weight.shape, weight.dtype, [q._header for q in getattr(weight, "parts", ())]
+
+    def arrays(weight: Tensor) -> list[Tensor]:
+        return [array for q in getattr(weight, "parts", ()) for array in q._arrays] or [weight]
+
+    return layout(one) == layout(other) and all(map(have_same_bytes, arrays(one), arrays(other)))
+
+
+def have_same_bytes(one: Tensor, other: Tensor) -> bool:
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if (one.device, one.data_ptr()) == (other.device, other.data_ptr()):
+        return True
+    return torch.equal(
+        *(each.to(one.device).reshape(-1).view(torch.uint8) for each in (one, other))
+    )
 
 
 def _write_configs(model: nn.Module, dtype: str, folder: Path) -> dict[str, Any]:
@@ -137,6 +180,9 @@ def _write_configs(model: nn.Module, dtype: str, folder: Path) -> dict[str, Any]
     for level in (config, *(getattr(config, name) for name in config.sub_configs)):
         if level is not None:
             level.dtype = dtype
+    if getattr(model, "_auto_class", None):  # Its class is in the checkpoint's own code.
+        remote = importlib.import_module("transformers.dynamic_module_utils")
+        remote.custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

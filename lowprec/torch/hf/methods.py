@@ -1,0 +1,86 @@
+"""The methods of transformers' and diffusers' models that no quantizer is asked about.
+
+They are wrapped in the base class, and differ only for a model with packed layers. A subclass would
+change the model's type, and an attribute would make a cycle that keeps a deleted model's memory.
+"""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from lowprec.torch.serving import saving
+from lowprec.torch.serving.kinds import holds_packed, weights_of
+from lowprec.torch.serving.unpacking import unmark_dense
+
+Method = Callable[..., Any]
+
+
+def when_packed(kind: type, **methods: Method) -> None:
+    """Each of these is given the method that it replaces, and then that one's arguments."""
+    for name, own in methods.items():
+        setattr(kind, name, _choosing(getattr(kind, name), own))
+
+
+def _choosing(dense: Method, packed: Method) -> Method:
+    @functools.wraps(dense)
+    def method(model: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        if holds_packed(model):
+            return packed(dense, model, *arguments, **keywords)
+        unmark_dense(model)  # Its layers may have been merged with adapters, or replaced.
+        return dense(model, *arguments, **keywords)
+
+    return method
+
+
+def num_parameters(
+    dense: Method, model: nn.Module, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    """That of the dense model."""
+    places = [place for place in weights_of(model).values() if place.is_packed]
+    left_out = {place.identity for place in places if exclude_embeddings and place.is_table}
+    sizes = {p.identity: p.weight.numel() for p in places if p.identity not in left_out}
+    count = dense(model, only_trainable, exclude_embeddings)
+    return count if only_trainable else count + sum(sizes.values())
+
+
+def cast(dense: Method, model: nn.Module) -> nn.Module:
+    """transformers refuses `half` and `float` for any quantized model, but `to` works."""
+    return getattr(nn.Module, dense.__name__)(model)
+
+
+def save_pretrained(
+    dense: Method,
+    model: nn.Module,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: dict[str, Tensor] | None = None,
+    push_to_hub: bool = False,
+    max_shard_size: int | str = "50GB",
+    variant: str | None = None,
+    **options: Any,
+) -> None:
+    """By lowprec's writer: transformers' drops the config's key that stops it without lowprec."""
+    if getattr(model, "_hf_peft_config_loaded", False):  # It writes only the adapter.
+        given = is_main_process, state_dict, push_to_hub, max_shard_size, variant
+        return dense(model, save_directory, *given, **options)
+    if push_to_hub:
+        raise ValueError("a packed model is saved and pushed apart; call model.push_to_hub")
+    if variant or options.get("distributed_checkpoint"):
+        raise ValueError("a packed model is saved with no variant or distributed_checkpoint")
+    if not getattr(model, "should_save_on_this_rank", bool)(is_main_process):
+        return None
+    if state_dict is not None and not _are_equal(state_dict, model.state_dict()):
+        raise ValueError("a packed model saves its own weights; load the state_dict into it first")
+    force = options.get("force", False)
+    return saving.save_pretrained(
+        model, save_directory, target="lowprec", max_shard_size=max_shard_size, force=force
+    )
+
+
+def _are_equal(given: dict[str, Tensor], own: dict[str, Tensor]) -> bool:
+    return given.keys() == own.keys() and all(
+        saving.have_same_bytes(given[name], tensor) for name, tensor in own.items()
+    )
