@@ -11,6 +11,7 @@ from torch import nn
 from lowprec.torch.serving.experts import Experts
 from lowprec.torch.serving.kinds import holds_packed, recast, weights_of
 from lowprec.torch.serving.modules import packed_class
+from lowprec.torch.serving.offloading import check_not_offloaded
 from lowprec.torch.serving.unpacking import follow_upcast, orient, unmark_dense, unpack
 from lowprec.torch.training.hooks import parent_watchers
 
@@ -19,6 +20,7 @@ class _Tuner(nn.Module):
     """For the object that puts adapters into a model with packed layers."""
 
     def inject_adapter(self, model: nn.Module, *arguments: Any, **keywords: Any) -> None:
+        check_not_offloaded(model, "take an adapter")  # PEFT would put it on the meta device.
         follow_upcast(model)
         with _not_of_bitsandbytes(model), _listed_as_parameters(model):
             super().inject_adapter(model, *arguments, **keywords)

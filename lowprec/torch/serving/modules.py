@@ -217,9 +217,10 @@ class Packed(nn.Module):
         ]
         errors += misfits
         for name in self._packs:  # A state dict need not name the format.
-            first = (pack := self._pack(name)).buffers[0]
-            device = getattr(given.get(first, self._buffers[first]), "device", torch.device("cpu"))
-            state[f"{prefix}{name}_format"] = _as_bytes(pack.formats, device)
+            pack, text = self._pack(name), self._buffers[f"{name}_format"]
+            if isinstance(field := given.get(pack.buffers[0]), Tensor):
+                text = _as_bytes(pack.formats, field.device)
+            state[f"{prefix}{name}_format"] = text
         if not misfits:
             super()._load_from_state_dict(state, prefix, *arguments)
 

@@ -15,6 +15,14 @@ def is_offloaded(module: nn.Module) -> bool:
     return getattr(vars(module).get("_hf_hook"), "offload", False)
 
 
+def check_not_offloaded(model: nn.Module, action: str) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, Packed) and is_offloaded(module):
+            raise ValueError(
+                f"{path} is offloaded, so the model cannot {action}; load it with no offloading"
+            )
+
+
 def withhold(module: Packed) -> dict[str, Tensor]:
     """Take its fields out while accelerate gives it a hook, which would move them to the device."""
     return {name: module._buffers.pop(name) for name in module._field_names()}

@@ -53,6 +53,7 @@ class Packer:
             weight = PackedWeight(parts, place.weight.dtype)
             for each in self._sharing(path):
                 self._places[each].pack(weight)
+                self._amaxes[each] = self._amaxes.get(path, 0)  # Or it would be decoded.
         del self.waiting[path]
 
     def pack_the_rest(self) -> None:

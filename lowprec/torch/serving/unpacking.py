@@ -10,7 +10,7 @@ from lowprec.checkpoints.configs import QUANTIZATION
 from lowprec.torch.arguments import Model, check_model
 from lowprec.torch.serving.kinds import Place, dense_class, holds_packed, recast, weights_of
 from lowprec.torch.serving.modules import Packed, QuantizedLinear
-from lowprec.torch.serving.offloading import is_offloaded
+from lowprec.torch.serving.offloading import check_not_offloaded
 
 
 class _Method(enum.StrEnum):
@@ -28,9 +28,7 @@ def dequantize_model(model: Model) -> Model:
     The weights are trainable, unless the model has adapters. Activations are then dense too.
     """
     check_model(model)
-    for path, module in model.named_modules():
-        if isinstance(module, Packed) and is_offloaded(module):
-            raise ValueError(f"{path} is offloaded; load the model with no offloading first")
+    check_not_offloaded(model, "be made dense")
     follow_upcast(model)
     has_adapters = any("base_layer" in module._modules for module in model.modules())
     unpack(model, requires_grad=not has_adapters)

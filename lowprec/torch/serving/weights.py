@@ -52,6 +52,8 @@ class ReadOnly(Tensor):
         name = function.__name__
         if name == "__get__":
             name = function.__self__.__name__
+        elif name == "__set__" and function.__self__.__name__ == "requires_grad" and not args[1]:
+            return None  # It is frozen already.
         elif name in ("__set__", "__setitem__") and isinstance(args[0], ReadOnly):
             raise RuntimeError(READ_ONLY)
         elif name in ("tolist", "numpy", "__array__"):  # These read memory without an operator.
@@ -146,8 +148,15 @@ def _same(weight: Tensor) -> PackedWeight:
     return PackedWeight(weight.parts, weight.dtype, weight.order)
 
 
-def _moved(weight: Tensor, *arguments: Any, **keywords: Any) -> PackedWeight:
-    like = torch.empty(0, dtype=weight.dtype, device=weight.device).to(*arguments, **keywords)
+def _empty_like(weight: Tensor) -> Tensor:
+    return torch.empty(0, dtype=weight.dtype, device=weight.device)
+
+
+def _moved(weight: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    arguments, keywords = tree_map_only(ReadOnly, _empty_like, (arguments, keywords))
+    if not isinstance(weight, ReadOnly):  # As in `x.to(layer.weight)`.
+        return weight.to(*arguments, **keywords)
+    like = _empty_like(weight).to(*arguments, **keywords)
     if not like.is_floating_point() or like.itemsize == 1:
         raise TypeError("values are only decoded to floats")
     if weight.is_meta:

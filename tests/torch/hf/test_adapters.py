@@ -103,6 +103,7 @@ def test_the_whole_job(name, format, device, folders, tmp_path):
         ("moe", {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}),
         ("llama", {"target_modules": [], "target_parameters": ["o_proj.weight"]}),
         ("llama", {"kind": peft.IA3Config}),
+        ("llama", {"kind": peft.AdaLoraConfig, "total_step": 9, "target_modules": ["q_proj"]}),
     ],
 )
 def test_adapters_train_save_and_merge_as_on_the_dense_model(
@@ -171,6 +172,14 @@ def test_a_packed_module_to_save_trains_beside_a_prompt(dense):
     model = adapted(lpt.quantize_model(dense(), "int4"), peft.PromptTuningConfig, **settings)
     loss_of(model).backward()
     assert sum("up_proj" in name and p.grad.any() for name, p in trainable(model).items()) == 2
+
+
+def test_an_offloaded_model_takes_no_adapter(folders, tmp_path):
+    options = {"device_map": {"model": "disk", "lm_head": "cpu"}, "offload_folder": tmp_path}
+    model = lpt.from_pretrained(folders["llama"], "int4", **options)
+    with pytest.raises(ValueError, match="is offloaded, so the model cannot take an adapter"):
+        adapted(model, **ALL)
+    assert not any("lora" in name for name in model.state_dict())
 
 
 def test_a_layer_of_any_model_merges():

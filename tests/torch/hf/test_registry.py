@@ -207,7 +207,7 @@ def test_packed_weights_are_offloaded(name, format, device, elsewhere, folders, 
         ),
     ):
         shutil.rmtree(tmp_path / "disk", ignore_errors=True)
-        model = load()
+        (model := load()).load_state_dict({}, strict=False)
         for _ in range(2):
             assert distance(logits_of(model), logits_of(whole)) == 0
         weights = packed_weights(model)

@@ -187,6 +187,7 @@ def test_a_packed_weight_is_read_like_a_tensor_and_never_changed():
         [values, values[5], values.T[3:9], values],
     )
     assert_same(weight @ values.T, values @ values.T)
+    assert_same(values.double().to(weight), values)
     assert weight[2, :3].tolist() == values[2, :3].tolist()
     changes = [
         lambda: weight.add_(1),
