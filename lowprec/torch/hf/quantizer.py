@@ -104,10 +104,8 @@ class Quantizer(_quantizers.HfQuantizer):
         return True
 
     def dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-        for module in model.modules() if dtype else ():
-            if isinstance(module, Packed):
-                module.to(dtype)
-        return dequantize_model(model)
+        """With a dtype, the whole model takes it: layers of two dtypes could not run."""
+        return dequantize_model(model if dtype in (None, model.dtype) else model.to(dtype))
 
 
 class _Load:
@@ -165,9 +163,8 @@ class _Load:
         try:
             for path, given in tensors.items():
                 tensor = given[0] if isinstance(given, list) else given
-                final += self.arrivals.take(
-                    path, self._detour.exchanged(source_patterns[0], tensor)
-                )
+                tensor = self._detour.exchanged(source_patterns[0], tensor)
+                final += self.arrivals.take(path, tensor)
                 missing_keys.discard(path)
         except Exception as error:
             return _Failed(error)

@@ -74,18 +74,16 @@ def adapt(model: nn.Module) -> None:
         if isinstance(module, _Adapter):
             orient(module)
             # An adapter on a parameter needs dense values, unless the layer itself can apply it.
-            if hasattr(module, "parameter_name") and not isinstance(
-                module.get_base_layer(), Experts
-            ):
+            is_of_experts = isinstance(module.get_base_layer(), Experts)
+            if hasattr(module, "parameter_name") and not is_of_experts:
                 unpack(module, requires_grad=False)
 
 
 def _mixin_for(module: nn.Module) -> type | None:
     peft: Any = sys.modules.get("peft.tuners.tuners_utils")
     names = {"BaseTuner": _Tuner, "BaseTunerLayer": _Adapter, "ModulesToSaveWrapper": _Copier}
-    return next(
-        (m for name, m in names.items() if isinstance(module, getattr(peft, name, ()))), None
-    )
+    found = (mixin for name, mixin in names.items() if isinstance(module, getattr(peft, name, ())))
+    return next(found, None)
 
 
 def _mix_in(module: nn.Module, mixin: type) -> None:

@@ -163,7 +163,7 @@ def test_a_dequantized_model_is_a_dense_one_in_every_way(name, folders, dense, t
     model.save_pretrained(tmp_path)
     assert "quantization_config" not in read_config(tmp_path)
     assert_same_model(Auto.from_pretrained(tmp_path), model)
-    assert_same_model(other.dequantize(torch.float32), model)
+    assert_same_model(other.dequantize(torch.float16), model.half())
 
 
 def test_trainer_refuses_a_model_with_no_adapter(folders, dense, tmp_path):
