@@ -34,7 +34,12 @@ class _Watcher:
             return None
         loader: Any = spec.loader
         run = loader.exec_module
-        loader.exec_module = lambda module: (run(module), _join_diffusers())
+
+        def run_and_join(module: ModuleType) -> None:
+            run(module)
+            _join_diffusers()
+
+        loader.exec_module = run_and_join
         return spec
 
 
