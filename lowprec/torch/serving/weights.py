@@ -52,6 +52,8 @@ class ReadOnly(Tensor):
         name = function.__name__
         if name == "__get__":
             name = function.__self__.__name__
+        elif name == "__set__" and function.__self__.__name__ == "requires_grad" and not args[1]:
+            return None  # It is frozen already.
         elif name in ("__set__", "__setitem__") and isinstance(args[0], ReadOnly):
             raise RuntimeError(READ_ONLY)
         elif name in ("tolist", "numpy", "__array__"):  # These read memory without an operator.
@@ -82,6 +84,7 @@ class PackedWeight(ReadOnly):
     parts: Parts
     order: Tensor | None  # As after GPTQ's act-order, the column that each stored one stands for.
     _is_hf_initialized = True  # Or transformers would try to fill it with random values.
+    _is_param = True  # For `get_parameter`, through which transformers ties weights.
 
     @staticmethod
     def __new__(
@@ -100,6 +103,15 @@ class PackedWeight(ReadOnly):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         values = packed.values_of(self.parts, dtype or self.dtype)
         return values if self.order is None else values.index_select(-1, self.order.argsort())
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """The lookup of an embedding. It decodes only those rows, unless blocks span rows."""
+        q, *others = self.parts
+        if others or q.data.is_meta or q.axis != -1 or q.format._scheme.block_rows > 1:
+            return torch.embedding(self.dequantize(), ids)
+        # To an embedding, a negative id is out of range.
+        flat = ids.masked_fill(ids < 0, q.shape[0]).reshape(-1)
+        return q[flat].dequantize(self.dtype).view(*ids.shape, q.shape[-1])
 
     def with_arrays(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype
@@ -136,8 +148,15 @@ def _same(weight: Tensor) -> PackedWeight:
     return PackedWeight(weight.parts, weight.dtype, weight.order)
 
 
-def _moved(weight: Tensor, *arguments: Any, **keywords: Any) -> PackedWeight:
-    like = torch.empty(0, dtype=weight.dtype, device=weight.device).to(*arguments, **keywords)
+def _empty_like(weight: Tensor) -> Tensor:
+    return torch.empty(0, dtype=weight.dtype, device=weight.device)
+
+
+def _moved(weight: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    arguments, keywords = tree_map_only(ReadOnly, _empty_like, (arguments, keywords))
+    if not isinstance(weight, ReadOnly):  # As in `x.to(layer.weight)`.
+        return weight.to(*arguments, **keywords)
+    like = _empty_like(weight).to(*arguments, **keywords)
     if not like.is_floating_point() or like.itemsize == 1:
         raise TypeError("values are only decoded to floats")
     if weight.is_meta:
