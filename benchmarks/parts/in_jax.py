@@ -23,7 +23,10 @@ TOLERANCE = 0.15  # Of the norm. FP8 moves these gradients by about 0.06 of it.
 
 
 def _linear(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, use_bias=False, param_dtype=jnp.bfloat16, rngs=rngs)
+    """Drawn in bfloat16, weights would have few values, whose rounding errors would add up."""
+    layer = nnx.Linear(inputs, outputs, use_bias=False, rngs=rngs)
+    layer.kernel = nnx.Param(layer.kernel[...].astype(jnp.bfloat16))
+    return layer
 
 
 class Mlps(nnx.Module):
@@ -72,7 +75,7 @@ def training_step(recipe: str | None) -> Callable[[], Any]:
     elif recipe:
         lpj.swap_linear(model, recipe)
     graph, state = nnx.split(model)
-    x = jax.random.normal(jax.random.key(0), (TOKENS, HIDDEN), jnp.bfloat16)
+    x = jax.random.normal(jax.random.key(0), (TOKENS, HIDDEN)).astype(jnp.bfloat16)
 
     def loss(model: Mlps, x: jax.Array) -> jax.Array:
         return jnp.square(model(x).astype(jnp.float32)).mean()

@@ -18,7 +18,6 @@ from lowprec.core.layout import Shape
 from lowprec.formats import Format
 from lowprec.formats.recipes import Recipe, as_recipe
 from lowprec.jax import packed, products
-from lowprec.jax.bridge.statistics import largest
 from lowprec.jax.matrices import Matrix, MatrixDims
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -171,7 +170,7 @@ class _Delayed(nnx.Module):
 
     def __call__(self, *arguments: Any, **options: Any) -> Array:
         operands = arguments[self.product.is_einsum :][:2]
-        amaxes = jnp.stack([largest(own, 0).astype(jnp.float32) for own in operands])
+        amaxes = jnp.stack([ops.amax(own) for own in operands])
         history, is_finite = self.history[...], jnp.isfinite(amaxes)
         if not self.deterministic and self._record(history, jnp.where(is_finite, amaxes, 0)):
             earlier = history.max(1)  # Saturating an infinity would hide divergence.

@@ -16,7 +16,6 @@ from lowprec.formats.recipes import ROLES
 from lowprec.interop.jax import FRAMEWORK, as_bits
 from lowprec.jax.bridge.gradient import given, typed_as, varying_alike
 from lowprec.jax.bridge.linear import linear, type_of, undifferentiable
-from lowprec.jax.bridge.statistics import largest
 from lowprec.jax.matrices import Matrix, MatrixDims, Rounding
 from lowprec.ops.products.routes import has_quick_product
 
@@ -26,7 +25,6 @@ _ONLY_FIRST = (
     "a product whose recipe quantizes the gradient has no second derivative, since it saves its "
     "operands quantized; use a Recipe whose gradient is None"
 )
-LAYOUT, FUSES = "gemm", True
 
 
 class Layer(NamedTuple):
@@ -167,13 +165,6 @@ class _OfCodes(_Products):
         matrix, format = self._matrix(role), getattr(self.recipe, role)
         axes = matrix.axis, -3 - matrix.axis
         formats = format, self.recipe._column_format(role)
-        if (
-            FUSES
-            and rounding.amax is None
-            and format._scheme.is_per_tensor
-            and not formats[1].hadamard
-        ):
-            rounding = rounding._replace(amax=largest(matrix.grouped(x), matrix.batch_dims))
         casts: dict[Format, list[int]] = {}
         for own, axis, is_wanted in zip(formats, axes, sides, strict=True):
             casts.setdefault(own, []).extend([axis] * is_wanted)
@@ -181,7 +172,7 @@ class _OfCodes(_Products):
             q.axis: q if q.axis == -1 else q.mT
             for own, each in casts.items()
             if each
-            for q in matrix.quantize(x, own, tuple(sorted(each)[::-1]), rounding, LAYOUT)
+            for q in matrix.quantize(x, own, tuple(sorted(each)[::-1]), rounding, "gemm")
         }
         return list(map(found.get, axes))
 

@@ -24,9 +24,9 @@ from lowprec.core.hadamard import rotated_dtype
 from lowprec.core.layout import Shape
 from lowprec.core.operations import Amax, Operation, Quantize, Rotate
 from lowprec.core.text import to_text
+from lowprec.interop.jax import as_bits
 from lowprec.jax.bridge import local
 from lowprec.jax.bridge.cuts import Cuts
-from lowprec.jax.bridge.statistics import largest
 from lowprec.jax.bridge.steps import Step
 
 
@@ -81,7 +81,7 @@ class _Spread(NamedTuple):
     def run(self, step: Step, inputs: Sequence[Any]) -> Sequence[Any]:
         operation, cuts = step.operation, step.cuts
         if isinstance(operation, Amax) and not operation.given:
-            return local.run(replace(step, shape=(1,)), [largest(inputs[0], 0).reshape(1)])
+            return local.run(replace(step, shape=(1,)), [_largest(inputs[0], 0).reshape(1)])
         if cuts is None:
             return local.run(step, inputs)
         if isinstance(operation, Quantize) and operation.measures_tensor:
@@ -119,7 +119,7 @@ class _Spread(NamedTuple):
             own = replace(step, operation=replace(operation, axes=axes, given=given))
             cuts = replace(step, operation=replace(operation, axes=axes)).cuts
             assert cuts is not None
-            outputs += self._cut(own, cuts, [*inputs, largest(values, operation.stacked_dims)])
+            outputs += self._cut(own, cuts, [*inputs, _largest(values, operation.stacked_dims)])
         return outputs
 
     def _partition(
@@ -161,6 +161,13 @@ class _Spread(NamedTuple):
             list(map(sharding, operation.outputs, outputs)),
             tuple(map(sharding, operation.inputs, inputs)),
         )
+
+
+def _largest(x: Any, stacked_dims: int) -> Any:
+    """The amax of each stacked tensor. Magnitudes order as their bits do, with NaN on top."""
+    magnitudes = as_bits(x) << 1 >> 1
+    largest = magnitudes.max(tuple(range(stacked_dims, x.ndim)), initial=0)
+    return jax.lax.bitcast_convert_type(largest, x.dtype)
 
 
 def _rule(cuts: Cuts, operation: Operation, shapes: Sequence[Shape]) -> tuple[str, dict[str, Any]]:
