@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lowprec.arrays.placement import adopt_beside, negative_axis
+from lowprec import interop
+from lowprec.arrays.placement import adopt_beside, check_beside, negative_axis
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_choice
@@ -80,7 +81,12 @@ def _product(function: Callable[..., Any], a: Any, b: Any, out: Any) -> Any:
     with framework.selecting(placement.device):
         if np.isscalar(a) or np.isscalar(b):
             return function(*_replaced((a, b), QuantizedArray.dequantize), out=out)
-        a, b = (own if _is_result(own) else space.asarray(own) for own in (a, b))
+        if framework.name == "numpy":
+            a, b = (own if _is_result(own) else np.asarray(own) for own in (a, b))
+        for name, own in (("a", a), ("b", b)):
+            if not _is_result(own):
+                owner, array = interop.adopt(own, name)
+                check_beside(name, owner, owner.describe(array).device, placement)
         dtype = np.result_type(a.dtype, b.dtype).name
         if dtype not in dtypes.FLOATS or 0 in (a.ndim, b.ndim):
             return function(*_replaced((a, b), QuantizedArray.dequantize), out=out)
@@ -104,7 +110,9 @@ def take(
         indices = np.array(indices, np.int64)
     with framework.selecting(placement.device):
         ids: Any = adopt_beside(indices, "indices", placement, q.data)
-        ids = ids.astype(np.int64, casting="same_kind", copy=False)
+        if ids.dtype.kind not in "iub":
+            raise TypeError(f"indices is an array of {ids.dtype}; it must be of integers")
+        ids = framework.as_indices(ids)
         at = 0 if axis is None else negative_axis(axis, shape) + q.ndim
         size = q.size if axis is None else shape[at]
         if ids.size and (

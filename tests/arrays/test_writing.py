@@ -130,9 +130,9 @@ def test_jax_writes_through_at_with_a_traced_index():
 
     spare = filled.copy()
     step = jax.jit(lambda q, t: q.at[:, t].set(0), donate_argnums=0)
-    address = filled.data.unsafe_buffer_pointer()
-    assert step(spare, 1).dequantize()[:, 1].max() == 0
-    assert spare.data.is_deleted() and filled.data.unsafe_buffer_pointer() == address
+    address, written = spare.data.unsafe_buffer_pointer(), step(spare, 1)
+    assert written.data.unsafe_buffer_pointer() == address and not written[:, 1].dequantize().any()
+    assert_same_fields(filled, lp.quantize(X, "fp8-row"))
 
     # `jax.tree.map` would replace the scale of all the other rows.
     for rows in (lambda: x[0], lambda: lp.quantize(x[0], "fp8")):
