@@ -89,6 +89,22 @@ class Part:
             self.target = self.placement._replace(header=new._replace(scale_layout="compact"))
         self.fields = self.target.plan.stacked_fields(stacked_dims)
         self._places: dict[tuple[str, bool], Place] = {}
+        self.whole = None if is_gemm else self._whole_of(key)
+
+    def _whole_of(self, key: Key) -> "Part | None":
+        """If it is the first rows of each matrix of a part that needs no copy, that part."""
+        (_, shape, framework, _, stacked_dims), axis = self.placement, self.placement.header.axis
+        if not (self.is_copy and framework.mutable and len(self.ranges) > 2 and axis >= -2):
+            return None
+        rows, along = self.ranges[-2:]
+        is_first = rows.is_run and rows.start == 0 and 0 < rows.length < rows.size
+        is_matrix = [dim.source for dim in self.dims[-2:]] == [rows.axis, along.axis]
+        if not (is_first and is_matrix and along.is_whole and stacked_dims < len(shape) - 1):
+            return None
+        ranges = [own._replace(length=own.size) if own is rows else own for own in key.ranges]
+        dims = [Dim(rows.axis, rows.size) if own.source == rows.axis else own for own in key.dims]
+        whole = Part(self.q, Key(tuple(ranges), tuple(dims)))
+        return None if whole.is_copy else whole
 
     def place(self, name: str, is_written: bool = False) -> Place:
         if (name, is_written) not in self._places:

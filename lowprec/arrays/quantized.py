@@ -134,6 +134,11 @@ class QuantizedArray(Generic[ArrayT]):
             self._placement = placement_of(header, shape or self.shape, framework, *views)
         return self._placement
 
+    @property
+    def _views(self) -> Sequence[ArrayT]:
+        """Its arrays with no copy, which only a `Prefix` has otherwise. They may be strided."""
+        return self._arrays
+
     def _field(self, name: str) -> Any:
         names = self._header.names
         return self._arrays[names.index(name)] if name in names else None
@@ -246,11 +251,15 @@ class QuantizedArray(Generic[ArrayT]):
     @in_graph
     def __getitem__(self, key: _Index | tuple[_Index, ...]) -> Self:
         """A part, by any index but a mask. It must cut no block or byte."""
-        placement, arrays = self._placed(), self._arrays
+        placement = self._placed()
         with placement.framework.selecting(placement.device):
-            return self._take(*named_part(placement, key, arrays[0]))
+            return self._take(*named_part(placement, key, self._views[0]))
 
     def _take(self, part: Part, vectors: Sequence[Array] = ()) -> Self:
+        if part.whole:
+            return cast(
+                Self, lowprec.arrays.prefix.Prefix(self._take(part.whole), part.dims[-2][1])
+            )
         known = None if part.q.framework.is_traced else part.placement
         return self._derive(indexing.taken(part, vectors, self._arrays), known)
 
@@ -266,7 +275,7 @@ class QuantizedArray(Generic[ArrayT]):
     @in_graph
     def copy(self) -> Self:
         """The same bytes in memory of its own, which can be written."""
-        arrays = list(map(self._placed().framework.copy, self._arrays))
+        arrays = list(map(self._placed().framework.copy, self._views))
         return self._derive(Derived(self._header, arrays, False, is_new=True))
 
     def take(self, indices: Any, axis: int | None = None, out: Any = None) -> Any:
@@ -367,7 +376,7 @@ class QuantizedArray(Generic[ArrayT]):
         return unpickle, (str(self.format), *self._header[1:-1], list(self._arrays))
 
     def __repr__(self) -> str:
-        shape = self.shape if hasattr(self.data, "shape") else "?"
+        shape = self.shape if hasattr(self._views[0], "shape") else "?"
         return (
             f"QuantizedArray(format='{self.format}', shape={shape}, dtype='{self.dtype}', "
             f"axis={self.axis}, scale_layout='{self.scale_layout}')"

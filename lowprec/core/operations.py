@@ -194,8 +194,13 @@ class Factor:
     axis: int
     scale_layout: str = "compact"
     stacked_dims: int = 0
+    capacity: int = 0  # The stored rows of each matrix of a b, if only the first are multiplied.
 
     def plan(self, shape: Shape) -> Plan:
+        """Of its arrays, given the shape of what is multiplied."""
+        if self.capacity:
+            matrix = (self.capacity, shape[-1]) if self.axis == -1 else (shape[-2], self.capacity)
+            shape = (*shape[:-2], *matrix)
         return make_plan(self.scheme, shape, self.axis, self.scale_layout)
 
 

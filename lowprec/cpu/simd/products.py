@@ -123,6 +123,7 @@ def multiply(task: Task) -> list[Pass]:
         columns=columns,
         a_rows=batches.a_rows,
         b_matrices=batches.b_matrices,
+        b_rows=task.plans[0].stored_shape[-2],
         experts=experts,
         divides_rows=divides_rows,
         divides_length=operation.divides_length,

@@ -147,6 +147,7 @@ class Multiplying(NamedTuple):
     columns: int
     a_rows: Dims  # The first of each batch.
     b_matrices: Dims
+    b_rows: int  # As each matrix is stored. Only the first may be multiplied.
     experts: int
     divides_rows: bool
     divides_length: bool

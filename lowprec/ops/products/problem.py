@@ -1,10 +1,12 @@
 """Checking a product's arguments, once for each signature."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lowprec.arrays.placement import Placement
+from lowprec.arrays.prefix import Prefix
 from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, View
@@ -35,6 +37,13 @@ class Dense(NamedTuple):
 Side = Dense | Placement
 
 
+class _Partial(NamedTuple):
+    """A `Prefix`, whose inputs are the arrays of its whole."""
+
+    placement: Placement
+    whole: Placement
+
+
 class Problem:
     """A product whose operands fit together."""
 
@@ -47,12 +56,15 @@ class Problem:
         offsets: Dense | None,
         dtype: str | None,
         out: Dense | None,
+        wholes: Sequence[Placement | None] = (None, None),
     ) -> None:
+        """`wholes` are of what a and b are the first rows, if they are."""
         for name, side in (("b", b), ("bias", bias), ("offsets", offsets), ("out", out)):
             if side is not None:
                 _check_together(name, side, a)
         self.framework, self.device = framework, a.device
         self.a, self.b, self.bias, self.offsets, self.out = a, b, bias, offsets, out
+        self.wholes = wholes
         self.shape = _shape_of(a.shape, b.shape, offsets)
         self.tokens = math.prod(a.shape[:-1])
         self.is_broadcast = offsets is None and len(b.shape) > 2
@@ -85,6 +97,8 @@ class Problem:
         assert isinstance(b, Placement)
         left = a.view.dtype if isinstance(a, Dense) else a.header.factor(a.stacked_dims)
         right = b.header.factor(b.stacked_dims)
+        if whole := self.wholes[1]:
+            right = dataclasses.replace(right, capacity=int(whole.shape[-3 - right.axis]))
         return interned(Multiply, left, right, self.dtype, len(b.shape), given, is_bias_stacked)
 
     @property
@@ -98,7 +112,9 @@ class Problem:
         operands: list[Any] = []
         for side in (self.a, self.b, self.bias, self.offsets):
             if isinstance(side, Placement):
-                operands += wrap([side], inputs)
+                whole = self.wholes[len(operands)]
+                (q,) = wrap([whole or side], inputs)
+                operands.append(Prefix(q, side.shape[-3 - side.header.axis]) if whole else q)
                 inputs = inputs[len(side.header.names) :]
             else:
                 operands.append(None if side is None else inputs[0])
@@ -110,7 +126,9 @@ class Problem:
 def _problem_for(framework: Framework, dtype: str | None, *sides: Any) -> Problem:
     """Dense sides come as plain pairs, which are quicker to make."""
     a, b, bias, offsets, out = [Dense(*side) if type(side) is tuple else side for side in sides]
-    return Problem(framework, a, b, bias, offsets, dtype, out)
+    wholes = [side.whole if type(side) is _Partial else None for side in (a, b)]
+    a, b = (side.placement if type(side) is _Partial else side for side in (a, b))
+    return Problem(framework, a, b, bias, offsets, dtype, out, wholes)
 
 
 def read(
@@ -124,12 +142,18 @@ def read(
     """The problem, its inputs in the order of a `Multiply`, and `out` as its framework's own."""
     left: Any
     right: Any
-    if isinstance(a, QuantizedArray):
-        framework, inputs = (left := a._placed()).framework, [*a._arrays]
-    else:
+    if not isinstance(a, QuantizedArray):
         framework, x = adopt(a, "a")
         left, inputs = (framework, framework.describe(x)), [x]
-    if isinstance(b, QuantizedArray):
+    elif type(a) is Prefix and not isinstance(b, QuantizedArray):
+        left, inputs = _Partial(a._placed(), a.whole._placed()), [*a.whole._arrays]
+        framework = left.whole.framework
+    else:
+        framework, inputs = (left := a._placed()).framework, [*a._arrays]
+    if type(b) is Prefix and offsets is None:
+        other = (right := _Partial(b._placed(), b.whole._placed())).whole.framework
+        inputs += b.whole._arrays
+    elif isinstance(b, QuantizedArray):
         other = (right := b._placed()).framework
         inputs += b._arrays
     else:

@@ -11,6 +11,7 @@ from typing import Any
 
 from lowprec import cpu, kernels, registry
 from lowprec.arrays.placement import Header, Placement
+from lowprec.arrays.prefix import Prefix
 from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core.layout import HOST, View
 from lowprec.core.types import Array
@@ -105,6 +106,8 @@ def obstacle(problem: Problem) -> str | None:
     assert isinstance(a, Placement) and isinstance(b, Placement)
     if a.header.axis != -1 or b.header.axis != -2:
         return "both must be quantized along their last axis"
+    if problem.wholes[1]:
+        return "b is the first rows of longer matrices"
     runs = a.header.scheme.hadamard, b.header.scheme.hadamard
     if runs[0] != runs[1] or (runs[0] and problem.divides_length):
         return "their rotations do not cancel"
@@ -184,7 +187,7 @@ def _rotations_cancel(problem: Problem) -> Call | None:
     plain = [_unrotated(a), _unrotated(b)]
 
     def product(a: QuantizedArray, b: QuantizedArray, bias: Any, offsets: Any) -> Array:
-        left, right = wrap(plain, [*a._arrays, *b._arrays])
+        left, right = map(_placed_as, plain, (a, b))
         return multiply(left, right, bias, offsets, problem.dtype)
 
     return _Composite(problem, product)
@@ -244,12 +247,12 @@ def _rotated(problem: Problem) -> Call | None:
     assert isinstance(problem.a, Dense) and isinstance(problem.b, Placement)
     if not (run := problem.b.header.format.hadamard):
         return None
-    framework, dtype, plain = problem.framework, problem.dtype, [_unrotated(problem.b)]
+    framework, dtype, plain = problem.framework, problem.dtype, _unrotated(problem.b)
     # float16 might overflow, and bfloat16 rounds no more than such a result will.
     is_narrow = problem.device != HOST and problem.a.view.dtype == dtype == "bfloat16"
 
     def product(x: Array, q: QuantizedArray, bias: Array | None, offsets: Array | None) -> Array:
-        (q,) = wrap(plain, q._arrays)
+        q = _placed_as(plain, q)
         if q.axis == -2:
             x = rotate(framework, x, run, "bfloat16" if is_narrow else "float32")
             return compute(x, q, bias, offsets, dtype)
@@ -312,6 +315,13 @@ _ROUTES: Sequence[Callable[[Problem], Call | None]] = (
 def _unrotated(q: Placement) -> Placement:
     """Of the rotated values themselves."""
     return q._replace(header=q.header._replace(format=unrotated(q.header.format)))
+
+
+def _placed_as(placement: Placement, q: QuantizedArray) -> QuantizedArray:
+    """The same arrays under another header."""
+    if type(q) is Prefix:
+        return Prefix(_placed_as(placement._replace(shape=q.whole.shape), q.whole), q.count)
+    return wrap([placement], q._arrays)[0]
 
 
 def _dense_product(problem: Problem, a: Array, b: Array, bias: Any, offsets: Any) -> Array:

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.placement import Header
+from lowprec.arrays.prefix import Prefix
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.arrays.state import DelayedScaling, RandomState, State
 from lowprec.core.dtypes import Name
@@ -143,6 +144,10 @@ class _Packing:
     def _object(self, value: QuantizedArray | QuantizedPair | State) -> Layout:
         if isinstance(value, QuantizedPair):
             return "pair", self.pack(value._halves)
+        if isinstance(value, Prefix):
+            whole = self.pack(value.whole)
+            self.leaves.append(value.count)
+            return "prefix", whole
         if isinstance(value, QuantizedArray):
             format, dtype, axis, scale_layout, length, names = value._header
             parts = self.pack([format, list(value._arrays)])
@@ -170,7 +175,7 @@ class _Unpacking:
 
     def unpack(self, layout: Layout) -> Any:
         kind, *parts = layout
-        if kind in ("result", "pair", "state"):
+        if kind in ("result", "prefix", "pair", "state"):
             self.objects.append(self._object(kind, self.unpack(parts[0]), *parts[1:]))
             return self.objects[-1]
         if kind in ("list", "tuple"):
@@ -197,9 +202,11 @@ class _Unpacking:
             state = object.__new__(DelayedScaling if settings[0] else RandomState)
             vars(state).update(held)
             return state
-        (format, arrays), length = held, next(self._leaves)
-        dtype, axis, scale_layout, names, is_writable = settings
+        length = next(self._leaves)
         length = length.shape[1] if isinstance(length, Tensor) else length
+        if kind == "prefix":
+            return Prefix(held, length)
+        (format, arrays), (dtype, axis, scale_layout, names, is_writable) = held, settings
         q = QuantizedArray._wrap(Header(format, dtype, axis, scale_layout, length, names), arrays)
         q._is_writable = is_writable
         return q

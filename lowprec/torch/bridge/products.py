@@ -1,7 +1,8 @@
 """Products as operators, and the gradients of a dense x and of a bias.
 
 An operator takes the text of a `Multiply`, the length of each result's blocked axis, the arrays of
-a and b, and any bias and offsets. It chooses a route only when it runs.
+a and b, and any bias and offsets. If b is a `Prefix`, its count comes before the lengths, and the
+arrays are those of its whole. An operator chooses a route only when it runs.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from lowprec.arrays.placement import Header, Placement
+from lowprec.arrays.prefix import Prefix
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core import dtypes
 from lowprec.core.operations import Factor, Multiply, product_shape
@@ -67,6 +69,8 @@ def _arguments(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
     offsets = problem.offsets and arrays.pop()
     bias = problem.bias and arrays.pop()
     lengths = [side.header.length for side in (problem.a, problem.b) if isinstance(side, Placement)]
+    if whole := problem.wholes[1]:
+        lengths.insert(0, problem.b.shape[-3 - whole.header.axis])
     return str(problem.operation()), lengths, [first, *detached(arrays)], bias, offsets
 
 
@@ -76,9 +80,13 @@ def _factors(text: str, lengths: Sequence[int], arrays: Sequence[Any]) -> tuple[
     count = len(operation.b.scheme.field_names)
     a = arrays[0]
     if isinstance(operation.a, Factor):
-        a = QuantizedArray._wrap(Header.of_factor(operation.a, lengths[0]), arrays[:-count])
-    b = QuantizedArray._wrap(Header.of_factor(operation.b, lengths[-1]), arrays[-count:])
-    return a, b, operation.product
+        a = QuantizedArray._wrap(Header.of_factor(operation.a, lengths[-2]), arrays[:-count])
+    return a, _weights(operation.b, lengths, arrays[-count:]), operation.product
+
+
+def _weights(b: Factor, lengths: Sequence[int], arrays: Sequence[Any]) -> QuantizedArray:
+    q = QuantizedArray._wrap(Header.of_factor(b, lengths[-1]), arrays)
+    return Prefix(q, lengths[0]) if b.capacity else q
 
 
 def _without_gradient(
@@ -89,8 +97,8 @@ def _without_gradient(
         inputs = [*inputs, bias]
     if offsets is not None:
         inputs = [*inputs, offsets]
-    key = text, lengths[0], lengths[-1], size, other_size, bias is None, offsets is None
-    for is_same, run in (recent := internals.recent(*key)):
+    recent = internals.recent(text, size, other_size, bias is None, offsets is None, *lengths)
+    for is_same, run in recent:
         if is_same(*inputs):
             return run(inputs)[0]
     a, b, dtype = _factors(text, lengths, arrays)
@@ -108,7 +116,7 @@ def _with_gradient(
     run: Callable[..., Tensor] = _without_gradient,
 ) -> Tensor:
     apply = _Multiply.apply if internals.is_func_transforming() else _apply_directly
-    x = arrays[0] if len(lengths) == 1 else source
+    x = arrays[0] if len(lengths) == 1 or isinstance(from_text(text).a, str) else source
     return apply(x, bias, (run, text, lengths, arrays, offsets))
 
 
@@ -124,18 +132,20 @@ class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor | None, bias: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
         run, text, lengths, arrays, offsets = rest
-        saved = offsets, *arrays[-len(from_text(text).b.scheme.field_names) :]
+        b: Factor = from_text(text).b
+        saved = offsets, *arrays[-len(b.scheme.field_names) :]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
-        ctx.of_b, ctx.of_a = (text, lengths[-1:]), (arrays[0].shape[:-1], x is not None and x.dtype)
+        ctx.of_b = text, [lengths[0], lengths[-1]] if b.capacity else lengths[-1:]
+        ctx.of_a = arrays[0].shape[:-1], x is not None and x.dtype
         ctx.of_bias = None if bias is None else (bias.ndim, dtypes.float_name(bias.dtype))
         return run(text, lengths, arrays, bias, offsets)
 
     @staticmethod
     def jvp(ctx: Any, of_x: Tensor | None, of_bias: Any, _: None) -> Tensor:
-        (text, (length,)), (offsets, *arrays) = ctx.of_b, ctx.saved_tensors
+        (text, lengths), (offsets, *arrays) = ctx.of_b, ctx.saved_tensors
         operation = from_text(text)
-        q = QuantizedArray._wrap(Header.of_factor(operation.b, length), arrays)
+        q = _weights(operation.b, lengths, arrays)
         if of_x is None:
             of_x = of_bias.new_zeros(*ctx.of_a[0], q.shape[-2])
         return matmul(of_x, q, bias=of_bias, offsets=offsets, out_dtype=operation.product)

@@ -106,7 +106,7 @@ struct Multiplier {
             if (most_rows > LANES) most_rows -= most_rows % LANES;
             for (i64 row = 0; row < columns; row += band.rows) {
                 band.rows = min(most_rows, columns - row), band.sums = sums + row;
-                Piece piece = {share.matrix * plan.columns + column + row, band.rows, first, width};
+                Piece piece = {share.matrix * plan.b_rows + column + row, band.rows, first, width};
                 find_codes(piece, band);
                 b.read_steps(piece, pitch);
                 plan.dot(band);
@@ -153,7 +153,7 @@ struct Multiplier {
             if (!plan.fill_panel) terms = min(share.stop - first, width) - skipped;
             for (i64 row = 0; row < columns; row += plan.panel_rows) {
                 i64 rows = min(plan.panel_rows, columns - row);
-                fill_panel({share.matrix * plan.columns + column + row, rows, first, width}, pitch);
+                fill_panel({share.matrix * plan.b_rows + column + row, rows, first, width}, pitch);
                 for (i64 token = 0; token < share.tokens; token += WIDE) {
                     const float* strip = arranged + token * pitch + skipped * WIDE;
                     float* own = turned + row * turned_pitch + token;
@@ -212,7 +212,7 @@ struct Multiplier {
             i64 stop = min(share.stop, first + width);
             for (i64 start = max(share.start, first); start < stop; start += each) {
                 i64 terms = min(each, stop - start);
-                fill_panel({share.matrix * plan.length + start, terms, column, columns},
+                fill_panel({share.matrix * plan.b_rows + start, terms, column, columns},
                            panel_pitch);
                 multiply_panel(loaded + start - first, pitch, terms, panel_pitch);
             }

@@ -63,6 +63,8 @@ def _suits_many_tokens(operation: Multiply, sizes: Sizes, gpu: Gpu) -> bool:
     busy, tokens = sizes.spread
     if tokens < FEWEST_PERSISTENT or not gpu.has_warpgroups or not pairings_of(operation):
         return False
+    if operation.b.capacity:  # Its tensor map takes the matrices of b to follow each other.
+        return False
     is_small = operation.b.scheme.element.bits < 8 and busy * sizes.rows < 8192
     return tokens >= FEWEST_PERSISTENT * (2 if is_small else 1)
 
