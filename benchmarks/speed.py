@@ -29,6 +29,7 @@ PARTS = (
     "two_operands",
     "host",
     "cpu",
+    "arrays",
     "linear",
     "training",
     "recipes",
@@ -56,7 +57,7 @@ def main() -> None:
     }
     print(f"GPU: {report['gpu'] or f'not used, because {no_gpu}'}")
     for part in arguments.parts or PARTS:
-        if no_gpu and part != "cpu":
+        if no_gpu and part not in ("cpu", "arrays"):
             continue
         print(f"\n== {part}", flush=True)
         # In a process of its own, so that no part finds the GPU's memory held by an earlier one.

@@ -41,6 +41,7 @@ class Framework(ABC, Generic[ArrayT]):
     namespace: Any  # The module that has its `where` and the like.
     mutable = True  # Whether its arrays can be written to.
     has_quick_product = False  # Whether its own product on a GPU is there to be relied on.
+    may_be_sharded = False  # Whether a slice might have to come from other devices.
     is_traced = False  # Whether calls are being recorded, and their sizes may then be symbols.
     gathers_by_integers = True  # Whether an integer beside index arrays counts as one of them.
     mask_dtypes: tuple[str, ...] = ()  # Integers that it reads, in an index, as a mask.

@@ -1,5 +1,6 @@
 """JAX arrays and tracers. They cannot be written to, so each operation is a step of a program."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,15 +22,15 @@ _GPU_ALIGNMENT = 16  # XLA runs no program on an argument that is less aligned.
 
 @functools.cache
 def _ordinal(device: jax.Device) -> int:
-    if device.platform == "cpu":
-        return HOST
-    if "cuda" not in device.client.platform_version.lower():
-        raise TypeError(f"the array is on {device}; move it to the CPU or to CUDA")
-    return device.local_hardware_id
+    """A platform with no kernels, such as a TPU, takes the routes of the host."""
+    is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    return device.local_hardware_id if is_cuda else HOST
 
 
 def _jax_device(ordinal: int) -> jax.Device:
-    devices = jax.local_devices(backend="cpu" if ordinal == HOST else None)
+    devices = jax.local_devices()
+    if ordinal == HOST != _ordinal(devices[0]):
+        devices = jax.local_devices(backend="cpu")
     for device in devices:
         if _ordinal(device) == ordinal:
             return device
@@ -112,6 +113,7 @@ class Jax(Framework[jax.Array]):
     namespace = jnp
     mutable = False
     has_quick_product = True
+    may_be_sharded = property(lambda _: jax.device_count() > 1)  # type: ignore[assignment]
 
     def adapter_for(self, array: object) -> Framework | None:
         registry.bridge("jax")  # From the first JAX array on, results are pytrees.
@@ -157,7 +159,7 @@ class Jax(Framework[jax.Array]):
             return _gathering(matmul, a, b)
         summed_in = jnp.promote_types(a.dtype, np.float32)
         product = _gathering(functools.partial(matmul, preferred_element_type=summed_in), a, b)
-        return (product + bias).astype(a.dtype)
+        return (product + jnp.broadcast_to(bias, product.shape)).astype(a.dtype)
 
     def padded(self, array: jax.Array, field: Field) -> jax.Array:
         widths = [(0, wanted - size) for size, wanted in zip(array.shape, field.shape, strict=True)]
@@ -196,6 +198,10 @@ class Jax(Framework[jax.Array]):
     def exportable(self, array: jax.Array) -> jax.Array:
         is_whole = len(_concrete(array).devices()) == 1
         return array if is_whole else jax.device_put(array, _home(array))
+
+    def selecting(self, device: int) -> contextlib.AbstractContextManager:
+        """Shared code broadcasts as NumPy does, whatever the caller allows in their own."""
+        return jax.numpy_rank_promotion("allow")
 
     def check_device(self, device: int) -> None:
         _jax_device(device)

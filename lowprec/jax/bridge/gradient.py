@@ -70,7 +70,10 @@ def _tangent(dtype: str, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Ar
             found.append(typed_as(dx, of_x))
         if of_bias is not None:
             settings = of_bias.ndim, of_bias.dtype.name, offsets
-            found.append(typed_as(experts.bias_gradient(FRAMEWORK, gradient, *settings), of_bias))
+            with jax.numpy_rank_promotion("allow"):
+                found.append(
+                    typed_as(experts.bias_gradient(FRAMEWORK, gradient, *settings), of_bias)
+                )
         return found
 
     return y, linear(forward, backward, (q, offsets), changes, of_y)

@@ -14,7 +14,7 @@ from jax.interpreters import batching, mlir, xla
 from jax.sharding import ManualAxisType
 
 from lowprec import cpu
-from lowprec.core.layout import Shape
+from lowprec.core.layout import HOST, Shape
 from lowprec.core.operands import OPERANDS, field_operand
 from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize, RoundWithFeedback
 from lowprec.dispatch.call import Call, Request
@@ -59,7 +59,8 @@ def _eagerly(*inputs: Any, step: Step) -> Sequence[jax.Array]:
     suits_numpy = isinstance(step.operation, RoundWithFeedback) or (
         is_whole and device.platform == "cpu"
     )
-    if not suits_numpy or native.has_kernel(step, device.platform.replace("gpu", "cuda")):
+    platform = "cuda" if FRAMEWORK.describe(first).device != HOST else device.platform
+    if not suits_numpy or native.has_kernel(step, platform):
         return xla.apply_primitive(_primitive, *inputs, step=step)
     outputs = [np.empty(*field) for field in step.task.outputs]
     row = [*map(np.asarray, inputs), *outputs, *step.numbers]

@@ -13,6 +13,7 @@ from jax.tree_util import GetAttrKey, register_pytree_with_keys
 
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.placement import Header
+from lowprec.arrays.prefix import Prefix
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core.cuts import grains
 from lowprec.core.layout import Shape, packed_bytes
@@ -87,5 +88,6 @@ def _halves(pair: QuantizedPair) -> tuple[_Children, None]:
     return [(GetAttrKey("rowwise"), rowwise), (GetAttrKey("columnwise"), columnwise)], None
 
 
-register_pytree_with_keys(QuantizedArray, _with_keys, _unflatten, _flatten)
+for _kind in (QuantizedArray, Prefix):
+    register_pytree_with_keys(_kind, _with_keys, _unflatten, _flatten)
 register_pytree_with_keys(QuantizedPair, _halves, lambda _, halves: QuantizedPair._wrap(*halves))

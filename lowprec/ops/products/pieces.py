@@ -16,7 +16,8 @@ _TIDY = 256  # Matrix libraries are fastest on multiples of it.
 
 def spans(problem: Problem, q: QuantizedArray, axis: int, values_each: int) -> list[slice]:
     """Even parts of the first or last axis, each index of which takes so many values of memory."""
-    if problem.framework.is_traced:  # Sizes may be symbols.
+    # Sizes may be symbols, and slices would move a sharded weight between devices.
+    if problem.framework.is_traced or problem.framework.may_be_sharded:
         return [slice(None)]
     size, grain = q.shape[axis], grains(q._header.scheme, q.ndim, q.axis)[axis]
     most = _HOST_VALUES if problem.device == HOST else _GPU_VALUES

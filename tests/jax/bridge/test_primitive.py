@@ -279,6 +279,11 @@ def test_pytrees_are_registered_without_torch(first):
     )
 
 
+def test_the_first_rows_of_a_numpy_stack_are_a_pytree():
+    part = lp.quantize(values(2, 8, 64), "fp8-row")[:, :3]
+    assert_same(jax.jit(lp.dequantize)(part), part.dequantize())
+
+
 def test_pytree_paths_and_placeholders(device):
     pair = lp.quantize_both(jnp.asarray(values(4, 64)), "int4-asym")
     pair.update_usage(rowwise=False)
