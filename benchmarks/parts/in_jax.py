@@ -46,20 +46,21 @@ def _cast(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
     return (x / scale).astype(dtype), scale
 
 
-def _scaled(a: Any, b: Any, subscripts: str) -> jax.Array:
-    """XLA turns this pattern into cuBLASLt's FP8 product."""
-    a, b = (codes.astype(jnp.bfloat16) * scale.astype(jnp.bfloat16) for codes, scale in (a, b))
-    return jnp.einsum(subscripts, a, b)
+def _scaled(a: Any, b: Any, summed: tuple[int, int]) -> jax.Array:
+    """Given the codes themselves, XLA uses the FP8 tensor cores."""
+    numbers = (summed[:1], summed[1:]), ((), ())
+    product = jax.lax.dot_general(a[0], b[0], numbers, preferred_element_type=jnp.bfloat16)
+    return product * (a[1] * b[1]).astype(jnp.bfloat16)
 
 
 def _plain_forward(x: jax.Array, w: jax.Array) -> tuple[jax.Array, Any]:
     saved = _cast(x, jnp.float8_e4m3fn), _cast(w, jnp.float8_e4m3fn)
-    return _scaled(*saved, "tk,kn->tn"), saved
+    return _scaled(*saved, (1, 0)), saved
 
 
 def _plain_backward(saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
     (x, w), cast = saved, _cast(dy, jnp.float8_e5m2)
-    return _scaled(cast, w, "tn,kn->tk"), _scaled(x, cast, "tk,tn->kn")
+    return _scaled(cast, w, (1, 1)), _scaled(x, cast, (0, 0))
 
 
 _plain_fp8 = jax.custom_vjp(lambda x, w: _plain_forward(x, w)[0])

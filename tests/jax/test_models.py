@@ -34,7 +34,7 @@ class Block(nnx.Module):
 
 class Stack(nnx.Module):
     def __init__(self, rngs):
-        self.blocks = nnx.vmap(Block)(rngs.fork(split=2))
+        self.blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs.params()))
 
     def __call__(self, x):
         return nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(

@@ -36,6 +36,7 @@ class Tiling(NamedTuple):
     stages: int
     by_warpgroups: bool = False
     has_one_set_of_sums: bool = False  # It would spill the second, which scaling sums takes.
+    longest: int = LONGEST  # Of the lines that it suits.
 
     @property
     def threads(self) -> int:
@@ -55,6 +56,7 @@ _FOR_FEW_TOKENS = [
     Tiling(16, 224, 14, 1, 512, 4, has_one_set_of_sums=True),
     *(Tiling(tokens, 224, 7, 2, 512, 5) for tokens in (8, 16)),
     Tiling(16, 224, 7, 1, 512, 5),
+    Tiling(8, 128, 8, 1, 128, 2, longest=128),  # As for keys: blocks overlap, where stages cannot.
 ]
 _BY_WARPGROUPS = [
     Tiling(32, 64, 4, 2, 512, 4, True),
@@ -282,6 +284,7 @@ def choose(candidates: list[Fitted], bits: int, sizes: Sizes, gpu: Gpu) -> tuple
         idling = tiling.rows / 200 + 1.2 * max(turns / resident - 1, 0)
         return max(turns * summing, reading) + turns * ending + idling
 
+    candidates = [fitted for fitted in candidates if length <= fitted.tiling.longest] or candidates
     useful = [fitted for fitted in candidates if fitted.tiling.tokens < max(2 * each, 16)]
     splits = (1, 2, 4) if gpu.has_warpgroups else (1,)
     choices = [(fitted, split) for split in splits for fitted in useful or candidates]
