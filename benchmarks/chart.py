@@ -12,12 +12,15 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-UNITS = {"ms": "{:.1f} ms", "us": "{:.1f} µs", "tokens/s": "{:.0f}/s", "share": "{:.2f} of a copy"}
+UNITS = {"ms": "{:#.3g} ms", "us": "{:.1f} µs", "tokens/s": "{:.0f}/s", "share": "{:.2f} of a copy"}
 UNITS["cupy us"] = UNITS["us"]
 RATES = ("tokens/s", "share")  # More of these is better.
 TIE = 0.02
 # Other parts time some of the same jobs again, under the same names.
-PARTS = ("training", "generating", "products", "two_operands", "large", "fused", "host", "models")
+PARTS = (
+    *("training", "models", "generating", "in_jax", "arrays"),
+    *("products", "two_operands", "large", "fused", "host"),
+)
 
 
 class Match(NamedTuple):
@@ -57,12 +60,23 @@ MATCHES = [
     _training("a small Llama, no graphs", "small compiled", "fp8-1x128", "bfloat16"),
     _model("Train Qwen3-MoE, eager", "train qwen3-moe 16384 eager", "fp8-blockwise"),
     _model("Train Mixtral, compiled", "train mixtral 16384 compiled", "fp8-blockwise"),
+    Match(
+        "Train MLPs in JAX",
+        "jax train fp8-current",
+        "ms",
+        "jax.numpy FP8",
+        "jax train jax.numpy FP8",
+    ),
     _model("LoRA on NF4, 512 tokens", "lora llama 512 eager", "nf4"),
     _model("Read a prompt in FP8", "read llama 8192 compiled", "fp8-row", "torchao fp8"),
     _model("Read a prompt in int8", "read llama 8192 compiled", "int8-row", "torchao int8"),
     _generating("compiled loop", "compiled loop"),
     _generating("compiled generate", "compiled generate"),
     _generating("eager", "eager"),
+    Match("Run int4 layers in JAX", "jax chain int4", "ms", "bfloat16", "bfloat16 ms"),
+    Match(
+        "Attend to an FP8 cache", "arrays attention fp8-row full", "us", "bfloat16", "bfloat16 us"
+    ),
     _product("int4, 1 token", "int4-bf16 8192x8192 M=1", "Best of four†", 17.8),
     _product("NVFP4, 16 tokens", "nvfp4 8192x8192 M=16", "Best of four†", 20.9),
     _product("int4, 64 tokens", "int4-bf16 8192x8192 M=64", "Best of four†", 25.6),
@@ -125,7 +139,7 @@ def outcome_of(match: Match, rows: dict[str, dict]) -> Outcome:
 
 
 def draw(outcomes: list[Outcome], gpu: str, picture: Path) -> None:
-    figure = Figure(figsize=(8, 7.2), dpi=130, layout="constrained")
+    figure = Figure(figsize=(8, 7.8), dpi=130, layout="constrained")
     axes = figure.subplots()
     for each in outcomes:
         label, ratio = each.match.label, each.speed_up
