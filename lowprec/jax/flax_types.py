@@ -1,14 +1,31 @@
-"""Importing this lets Flax serialize a result, and a Linen layer take one as its kernel."""
+"""A result as Flax knows it. Importing this lets `flax.serialization` store one."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
-from flax import serialization
+from flax import serialization, struct
 from flax.core import meta
 
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.jax.bridge.pytrees import label_of
 from lowprec.jax.packed import Kernel
+
+
+class PackedKernel(struct.PyTreeNode, meta.AxisMetadata):
+    """A result as the `kernel` of a Linen layer, which would refuse the shape of its codes."""
+
+    value: QuantizedArray
+
+    def unbox(self) -> Kernel:
+        return Kernel(self.value, self.value.shape)
+
+    def replace_boxed(self, val: Any) -> Self:
+        return self.replace(value=val)
+
+    def add_axis(self, index: int, params: dict[Any, Any]) -> Self:
+        return self
+
+    remove_axis = add_axis
 
 
 def _to_state(q: QuantizedArray) -> dict[str, Any]:
@@ -28,6 +45,3 @@ def _described(q: QuantizedArray) -> str:
 
 
 serialization.register_serialization_state(QuantizedArray, _to_state, _from_state)
-# Linen unboxes a parameter, and then compares the shape of its first leaf with the dense kernel's.
-meta.AxisMetadata.register(QuantizedArray)
-QuantizedArray.unbox = lambda q: Kernel(q, q.shape)  # type: ignore[attr-defined]

@@ -21,6 +21,10 @@ from lowprec.jax import packed, products
 from lowprec.jax.matrices import Matrix, MatrixDims
 
 Model = TypeVar("Model", bound=nnx.Module)
+_USUAL = (
+    *(None, jax.lax.dot_general, jnp.einsum, nnx.nn.dtypes.promote_dtype),
+    *(products.dot_general, products.einsum, packed.promote_dtype),
+)
 
 
 class Packed(nnx.Variable):
@@ -63,8 +67,16 @@ def quantize_model(
     over. `skip` and the keys of `overrides` are patterns, as for `swap_linear`.
     """
     request = parse_request(format, None, None, skip, pairs_of(overrides), search, None)
-    kernels = []
-    for path, layer in _chosen(model, request.skip, dict(request.overrides)).items():
+    kernels, layers = [], _chosen(model, request.skip, dict(request.overrides))
+    norms = [
+        m for _, m in nnx.iter_graph(model) if isinstance(m, nnx.SpectralNorm | nnx.WeightNorm)
+    ]
+    normalized = {id(inner) for norm in norms for _, inner in nnx.iter_graph(norm)}
+    for path, layer in layers.items():
+        if id(layer) in normalized or _own_hook(layer, "promote_dtype"):
+            raise ValueError(
+                f"{path} is changed at each call, which a packed one cannot be; skip it"
+            )
         matching = [own for pattern, own in request.overrides if names.matches(pattern, path)]
         if not isinstance(own := [request.format, *matching][-1], Format):
             raise ValueError(f"{own} is no quantized format; to leave {path} dense, skip it")
@@ -87,11 +99,27 @@ def _chosen(model: object, skip: Iterable[str], others: Iterable[str] = ()) -> d
     for pattern in (*skip, *others):
         if not any(names.matches(pattern, path) for path in layers):
             raise ValueError(f"{pattern!r} matches no layer; their names begin {[*layers][:5]}")
-    return {
+    chosen = {
         path: layer
         for path, layer in layers.items()
         if not isinstance(layer.kernel, Packed) and not any(names.matches(p, path) for p in skip)
     }
+    for path, layer in chosen.items():
+        if hook := _own_hook(layer, "dot_general", "dot_general_cls", "einsum_op"):
+            raise ValueError(
+                f"the layer of {path} has its own {hook}, which would be lost; skip it"
+            )
+    return chosen
+
+
+def _own_hook(layer: Any, *hooks: str) -> str | None:
+    """The first that is neither Flax's default nor lowprec's."""
+    for name in hooks:
+        hook = getattr(layer, name, None)
+        hook = hook.func if isinstance(hook, functools.partial) else hook
+        if not isinstance(hook, _Product | _Delayed) and not any(hook is own for own in _USUAL):
+            return name
+    return None
 
 
 def _kernel_dims(layer: Any) -> MatrixDims:
@@ -101,8 +129,9 @@ def _kernel_dims(layer: Any) -> MatrixDims:
         start, end = len(layer.batch_axis), len(layer.batch_axis) + len(layer.in_features)
         rank = end + len(layer.out_features)
         return MatrixDims.of(rank, tuple(range(start)), tuple(range(start, end)))
-    term = layer.einsum_str.partition(",")[0].replace("...", "")
-    shapes = (1,) * len(term), tuple(layer.kernel_shape)
+    of_x, of_w = layer.einsum_str.partition("->")[0].split(",")
+    elided = len(layer.kernel_shape) - len(of_w.replace("...", ""))
+    shapes = (1,) * len(of_x.replace("...", "." * elided)), tuple(layer.kernel_shape)
     ((_, summed), (_, batch)), _ = products.read_subscripts(layer.einsum_str, *shapes)
     return MatrixDims.of(len(shapes[1]), batch, summed)
 
@@ -126,8 +155,6 @@ def _pack(layer: Any, format: Format, search: bool) -> tuple[QuantizedArray, "_P
 def _set_product(layer: Any, product: Any) -> None:
     name = "einsum_op" if isinstance(layer, nnx.Einsum) else "dot_general"
     setattr(layer, name, nnx.static(product) if isinstance(product, _Product) else product)
-    if isinstance(layer, nnx.LinearGeneral):
-        layer.dot_general_cls = None
 
 
 @dataclass(frozen=True)
@@ -157,10 +184,9 @@ class _Product:
 
 
 class _Delayed(nnx.Module):
-    """A product whose input and weight take their scales from earlier calls.
+    """A product whose input and weight take their scales from the largest of their latest amaxes.
 
-    They are measured instead until there is a history, after `eval()`, and wherever it cannot be
-    written. So no scale goes stale.
+    Those include this call's. JAX may drop what a layer writes, and a stale history would saturate.
     """
 
     def __init__(self, product: _Product, stack: Shape) -> None:
@@ -171,17 +197,31 @@ class _Delayed(nnx.Module):
     def __call__(self, *arguments: Any, **options: Any) -> Array:
         operands = arguments[self.product.is_einsum :][:2]
         amaxes = jnp.stack([ops.amax(own) for own in operands])
-        history, is_finite = self.history[...], jnp.isfinite(amaxes)
-        if not self.deterministic and self._record(history, jnp.where(is_finite, amaxes, 0)):
-            earlier = history.max(1)  # Saturating an infinity would hide divergence.
-            amaxes = jnp.where(is_finite & (earlier > 0), earlier, amaxes)
+        history = self.history[...]
+        if not self.deterministic and self._record(history, amaxes):
+            amaxes = jnp.maximum(history.max(1), amaxes)
         formats = self.product.recipe.input, self.product.recipe.weight  # type: ignore[union-attr]
         given = tuple([format and amax for format, amax in zip(formats, amaxes, strict=True)])
         return self.product(*arguments, amaxes=given, **options)
 
     def _record(self, history: Array, amaxes: Array) -> bool:
+        amaxes = jnp.where(jnp.isfinite(amaxes), amaxes, 0)
+        ours, theirs = (jax.typeof(own).manual_axis_type.varying for own in (amaxes, history))
+        amaxes = jax.lax.pmax(amaxes, tuple(ours - theirs))
         try:
-            self.history[...] = jnp.concatenate([amaxes[:, None], history[:, :-1]], 1)
+            self.history[...] = _pushed(*jax.lax.stop_gradient((history, amaxes)))
         except errors.TraceContextError:  # The model was not passed to this transformation.
             return False
         return True
+
+
+@jax.custom_batching.custom_vmap
+def _pushed(history: Array, amaxes: Array) -> Array:
+    amaxes = jnp.broadcast_to(amaxes, history.shape[:-1])
+    return jnp.concatenate([amaxes[..., None], history[..., :-1]], -1)
+
+
+@_pushed.def_vmap
+def _pushed_by_many(_: int, are_mapped: list[bool], history: Array, amaxes: Array) -> Any:
+    """Mapped calls that share a history count as one."""
+    return _pushed(history, amaxes if are_mapped[0] else amaxes.max(0)), are_mapped[0]

@@ -69,23 +69,50 @@ def test_a_swapped_model_follows_the_dense_one(device, kind, recipe):
         assert 0.01 < error(found, expected) < 0.25
 
 
-def test_delayed_scales_come_from_earlier_steps_and_are_never_stale(device):
+def test_delayed_scales_come_from_the_latest_calls_and_never_saturate(device):
     dense = nnx.Linear(64, 32, use_bias=False, rngs=nnx.Rngs(0))
     model = lpj.swap_linear(nnx.clone(dense), "fp8-delayed")
-    assert error(run(model, 1e-6 * X), dense(1e-6 * X)) < 0.06  # The first call measures.
-    assert error(run(model, X), dense(X)) > 0.9  # The second saturates, and is recorded.
+    for size in (1e-6, 1):
+        assert error(run(model, size * X), dense(size * X)) < 0.06
     gradients(model, X / 2)
     history = np.asarray(model.dot_general.history[...])
     np.testing.assert_allclose(history[0, :4], abs(X).max() * np.float32([0.5, 1, 1e-6, 0]), 1e-6)
-    assert error(jax.jit(lambda x: model(x))(1e4 * X), dense(1e4 * X)) < 0.06
+    assert error(run(model, 1e-6 * X), dense(1e-6 * X)) > 0.3  # The history sets its scale.
+    assert error(jax.jit(lambda x: model(x))(1e-6 * X), dense(1e-6 * X)) < 0.06
     assert not np.isfinite(run(model, np.where(X > 2, np.inf, X))).all()
     assert error(run(model, X), dense(X)) < 0.06
     model.eval()
     before = model.dot_general.history[...]
-    assert error(run(model, 1e4 * X), dense(1e4 * X)) < 0.06
+    assert error(run(model, 1e-6 * X), dense(1e-6 * X)) < 0.06
     assert_same(model.dot_general.history[...], before)
     lpj.swap_linear(model, "mxfp8")
     assert len(jax.tree.leaves(model)) == 1
+
+
+def test_mapped_calls_share_a_history():
+    P, mesh = jax.sharding.PartitionSpec, host_mesh("Auto", a=2, b=2)
+    specs = {"mesh": mesh, "in_specs": (P(), P("a")), "out_specs": P("a")}
+    for transform, options in ((nnx.vmap, {"in_axes": (None, 0)}), (nnx.shard_map, specs)):
+        dense = nnx.Linear(64, 32, rngs=nnx.Rngs(0))
+        model = lpj.swap_linear(nnx.clone(dense), "fp8-delayed")
+        y = nnx.jit(transform(lambda model, x: model(x), **options))(model, X)
+        assert error(y, dense(X)) < 0.06
+        (history,) = jax.tree.leaves(nnx.state(model, lpj.History))
+        assert np.asarray(history)[0, :2].tolist() == [abs(X).max(), 0]
+
+
+def test_layers_that_would_change_their_meaning_are_refused():
+    rngs = nnx.Rngs(0)
+    own = nnx.Linear(64, 8, dot_general=lambda *a, **k: 2 * jax.lax.dot_general(*a, **k), rngs=rngs)
+    with pytest.raises(ValueError, match="its own dot_general"):
+        lpj.swap_linear(own)
+    with pytest.raises(ValueError, match="changed at each call"):
+        lpj.quantize_model(nnx.SpectralNorm(nnx.Linear(64, 8, rngs=rngs), rngs=rngs), "int8")
+
+
+def test_a_kernel_with_elided_dimensions_is_packed():
+    dense = nnx.Einsum("...td,...df->...tf", (2, 64, 8), rngs=nnx.Rngs(0))
+    assert 0 < error(lpj.quantize_model(nnx.clone(dense), "int8")(X), dense(X)) < 0.02
 
 
 @pytest.mark.parametrize("kind", [Block, Stack])
@@ -164,7 +191,7 @@ def test_a_linen_layer_takes_a_packed_kernel(device, name):
     dense = layer().init(jax.random.key(0), X)["params"]
     q = lp.quantize(dense["kernel"], "int4-g32", axis=0)
     expected = layer().apply({"params": dense | {"kernel": q.dequantize()}}, X)
-    variables = {"params": dense | {"kernel": q}}
+    variables = {"params": dense | {"kernel": lpj.PackedKernel(q)}}
     assert error(jax.jit(layer().apply)(variables, X), expected) < 1e-5
     quick = jax.jit(layer(dot_general=lpj.dot_general, promote_dtype=lpj.promote_dtype).apply)
     assert error(quick(variables, X), expected) < 1e-5
@@ -173,9 +200,9 @@ def test_a_linen_layer_takes_a_packed_kernel(device, name):
     stored = serialization.to_bytes(variables)
     restored = serialization.from_bytes(jax.tree.map(jnp.zeros_like, variables), stored)
     assert_same(quick(restored, X), quick(variables, X))
-    other = {"params": dense | {"kernel": lp.quantize(dense["kernel"], "nf4-g32", axis=0)}}
+    other = lpj.PackedKernel(lp.quantize(dense["kernel"], "nf4-g32", axis=0))
     with pytest.raises(ValueError, match="was saved as int4"):
-        serialization.from_bytes(other, stored)
+        serialization.from_bytes({"params": dense | {"kernel": other}}, stored)
 
 
 @pytest.mark.slow

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
@@ -59,8 +61,12 @@ def _lower(platform: str, context: Any, *values: Any, step: Step, summed: Groups
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
+        # In a program for several platforms, these hold the index of the one that runs.
+        wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
         context = context.replace(
-            avals_in=_plain(context.avals_in), avals_out=_plain(context.avals_out)
+            avals_in=_plain(context.avals_in),
+            avals_out=_plain(context.avals_out),
+            dim_var_values=[stablehlo.convert(wide, own) for own in context.dim_var_values],
         )
         return mlir.lower_fun(function)(context, *values)
 

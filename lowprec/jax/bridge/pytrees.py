@@ -9,14 +9,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jax.export import register_pytree_node_serialization
 from jax.tree_util import GetAttrKey, register_pytree_with_keys
 
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.placement import Header
 from lowprec.arrays.prefix import Prefix
 from lowprec.arrays.quantized import QuantizedArray
-from lowprec.core.cuts import grains
+from lowprec.core.cuts import grain_name, grains
 from lowprec.core.layout import Shape, packed_bytes
+from lowprec.core.text import from_text, to_text
+from lowprec.formats import Format
 
 _Children = list[tuple[GetAttrKey, Any]]
 
@@ -24,6 +27,14 @@ _Children = list[tuple[GetAttrKey, Any]]
 class _Static(NamedTuple):
     header: Header  # Its length leaves out whole grains, where the leaves may be cut along them.
     later: Shape  # The sizes of the axes after the blocked one.
+
+    def to_bytes(self) -> bytes:
+        return to_text((str(self.header.format), *self.header[1:], self.later)).encode()
+
+    @classmethod
+    def from_bytes(cls, text: bytes) -> "_Static":
+        format, *settings, later = from_text(text.decode())
+        return cls(Header(Format.parse(format), *settings), later)
 
 
 class _Placeholders(list):
@@ -78,8 +89,12 @@ def _unflatten(static: _Static, children: Sequence[Any]) -> QuantizedArray:
         )
     if grain := _grain(header):
         bits = header.scheme.element.bits
-        whole = (data.shape[-1] - packed_bytes(header.length, bits)) // packed_bytes(grain, bits)
-        header = header.along(-1, header.length + max(whole, 0) * grain)
+        spare = data.shape[-1] - packed_bytes(header.length, bits)
+        whole, rest = divmod(spare, packed_bytes(grain, bits))
+        if whole < 0 or rest:
+            unit = grain_name(header.scheme)
+            raise ValueError(f"data has shape {data.shape}, which cuts a {unit} of {header.format}")
+        header = header.along(-1, header.length + whole * grain)
     return QuantizedArray._wrap(header, arrays)
 
 
@@ -88,6 +103,15 @@ def _halves(pair: QuantizedPair) -> tuple[_Children, None]:
     return [(GetAttrKey("rowwise"), rowwise), (GetAttrKey("columnwise"), columnwise)], None
 
 
+def _make_exportable(kind: type, write: Any, read: Any) -> None:
+    name = f"lowprec.{kind.__name__}"
+    register_pytree_node_serialization(
+        kind, serialized_name=name, serialize_auxdata=write, deserialize_auxdata=read
+    )
+
+
 for _kind in (QuantizedArray, Prefix):
     register_pytree_with_keys(_kind, _with_keys, _unflatten, _flatten)
+    _make_exportable(_kind, _Static.to_bytes, _Static.from_bytes)
 register_pytree_with_keys(QuantizedPair, _halves, lambda _, halves: QuantizedPair._wrap(*halves))
+_make_exportable(QuantizedPair, lambda _: b"", lambda _: None)

@@ -91,6 +91,16 @@ def test_stored_programs_give_the_same_bytes_in_a_new_process(device, tmp_path):
         assert contents(pickle.loads((tmp_path / "results").read_bytes())) == contents(expected)
 
 
+def test_results_cross_a_program_that_is_stored_for_several_platforms():
+    def function(q):
+        return lp.quantize_both(q.dequantize(), "mxfp4"), q.T
+
+    q = jax.device_put(lp.quantize(values(8, 70), "int4-g32"), jax.devices("cpu")[0])
+    stored = exported(function, q, platforms=["tpu", "cpu"]).serialize()
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert contents(jax.export.deserialize(stored).call(q)) == contents(function(q))
+
+
 def test_a_program_of_another_version_is_refused(monkeypatch):
     x = jax.device_put(values(3, 40), jax.devices("cpu")[0])
     with monkeypatch.context() as patch:

@@ -295,7 +295,9 @@ def test_a_row_parallel_shard_map(mesh, format):
     y, again = run(x, q)
     assert_same(again, q)
     np.testing.assert_allclose(y, x @ q.T, rtol=1e-4, atol=1e-2)
-    with pytest.raises(ValueError, match="needs"):  # The last block is short, so shards cut others.
+    with pytest.raises(
+        ValueError, match="cuts a block"
+    ):  # The last block is short, so shards cut others.
         run(values(8, 96 + 8), lp.quantize(values(16, 96 + 8), "mxfp4"))
 
 
