@@ -4,6 +4,7 @@ Their pickles name modules that have since moved. Each old name leads here to to
 one that brings the stored members up to date and then becomes it.
 """
 
+import copy
 import sys
 from types import ModuleType
 from typing import Any
@@ -47,6 +48,28 @@ def migrate_layer_state(buffers: dict[str, Any]) -> None:
         if name.endswith("_multiplier"):
             history = buffers[name.replace("multiplier", "amaxes")]
             multiplier.masked_fill_(is_unset(multiplier, history), 0)
+
+
+def migrate_module_to_save(original: Any, state: dict[str, Any], prefix: str) -> None:
+    """PEFT's copy of a packed module held codes too. Today's is dense, and gets their values."""
+    for stem, module in original.named_modules(prefix=prefix.removesuffix(".")):
+        if any(f"{stem}.{name}_format" in state for name in vars(module).get("_packs", ())):
+            fields = [name for name in module.state_names() if f"{stem}.{name}" in state]
+            stored, own = copy.deepcopy(module), {n: state.pop(f"{stem}.{n}") for n in fields}
+            missing = stored.load_state_dict(own, strict=False, assign=True).missing_keys
+            for name, weight in stored.packed_weights().items():
+                if stored._pack(name).buffers[0] not in missing:
+                    state[f"{stem}.{name}"] = weight.dequantize().contiguous()
+
+
+def migrate_adapted_experts(wrapper: Any, state: dict[str, Any], prefix: str) -> None:
+    """PEFT passed over packed experts. It now wraps them, with an adapter that stays as it is."""
+    experts = wrapper.get_base_layer()
+    if any(f"{prefix}{name}_format" in state for name in vars(experts).get("_packs", ())):
+        stored = [name for name in experts.state_dict() if prefix + name in state]
+        state |= {f"{prefix}base_layer.{name}": state.pop(prefix + name) for name in stored}
+        own = wrapper.state_dict(prefix=prefix).items()
+        state |= {name: x for name, x in own if not name.startswith(f"{prefix}base_layer.")}
 
 
 _STORED_NAMES: dict[str, dict[str, object]] = {

@@ -58,6 +58,9 @@ def plan(
     """Decide which files make way for a checkpoint with these copies, or refuse to write it."""
     old, inherited = checkpoint_in(out), set[Path]()
     in_the_way = set(filter(_is_read_as_checkpoint, _files(out)))
+    # It would change the new model, and twice over one that it was merged into.
+    adapter = set(map(Path, ADAPTER)).intersection(_files(out))
+    in_the_way |= adapter if adapter > {Path(ADAPTER_CONFIG)} else set()
     if old:
         loaded, recorded = _loaded_files(out), _recorded(out)
         copied = _presumed_copies(loaded) if recorded is None else recorded

@@ -5,6 +5,8 @@ change the model's type, and an attribute would make a cycle that keeps a delete
 """
 
 import functools
+import importlib
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lowprec.torch.serving import saving
+from lowprec.torch.serving.adapters import load_modules_to_save
 from lowprec.torch.serving.kinds import holds_packed, weights_of
 from lowprec.torch.serving.unpacking import unmark_dense
 
@@ -51,6 +54,22 @@ def cast(dense: Method, model: nn.Module) -> nn.Module:
     return getattr(nn.Module, dense.__name__)(model)
 
 
+def load_adapter(dense: Method, model: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    """transformers passes over `modules_to_save` that are stored packed, and 5.17 over all."""
+    found = dense(model, *arguments, **keywords)
+    given = inspect.signature(dense).bind(model, *arguments, **keywords).arguments
+    adapter_name = given.get("adapter_name") or "default"
+    if missed := {key for key in found.missing_keys if f".modules_to_save.{adapter_name}." in key}:
+        if (state := given.get("adapter_state_dict")) is None:
+            loading: Any = given.get("load_config")
+            options = getattr(loading, "download_kwargs", {}) | (given.get("adapter_kwargs") or {})
+            name = given.get("peft_model_id") or loading.pretrained_model_name_or_path
+            state = importlib.import_module("peft").load_peft_weights(name, "cpu", **options)
+        load_modules_to_save(model, state, adapter_name)
+        found.missing_keys -= missed
+    return found
+
+
 def save_pretrained(
     dense: Method,
     model: nn.Module,
@@ -70,6 +89,8 @@ def save_pretrained(
         raise ValueError("a packed model is saved and pushed apart; call model.push_to_hub")
     if variant or options.get("distributed_checkpoint"):
         raise ValueError("a packed model is saved with no variant or distributed_checkpoint")
+    if options.keys() & {"target", "loader"}:
+        raise ValueError("target and loader are options of lowprec.torch.save_pretrained")
     if not getattr(model, "should_save_on_this_rank", bool)(is_main_process):
         return None
     if state_dict is not None and not _are_equal(state_dict, model.state_dict()):

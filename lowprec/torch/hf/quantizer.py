@@ -240,6 +240,7 @@ def mark_packed(model: nn.Module) -> None:
 methods.when_packed(
     transformers.PreTrainedModel,
     save_pretrained=methods.save_pretrained,
+    load_adapter=methods.load_adapter,
     num_parameters=methods.num_parameters,
     half=methods.cast,
     float=methods.cast,

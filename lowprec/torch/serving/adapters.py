@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from lowprec.migrations import migrate_adapted_experts, migrate_module_to_save
 from lowprec.torch.serving.experts import Experts
-from lowprec.torch.serving.kinds import holds_packed, recast, weights_of
+from lowprec.torch.serving.kinds import holds_packed, packed_weights, recast, weights_of
 from lowprec.torch.serving.modules import packed_class
 from lowprec.torch.serving.offloading import check_not_offloaded
 from lowprec.torch.serving.unpacking import follow_upcast, orient, unmark_dense, unpack
@@ -41,6 +42,11 @@ class _Adapter(nn.Module):
         unpack(self, requires_grad=False)
         super().merge(*arguments, **keywords)
 
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        if hasattr(self, "parameter_name"):
+            migrate_adapted_experts(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *arguments)
+
     @contextlib.contextmanager
     def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
         """For one call of experts. PEFT's own would add the update to their dense weight."""
@@ -61,9 +67,42 @@ class _Adapter(nn.Module):
 class _Copier(nn.Module):
     """For the wrapper of one of the `modules_to_save`, which trains a copy of it."""
 
+    _late: dict[str, str] = {}  # noqa: RUF012  (The keys that PEFT leaves to the coming load.)
+
     def update(self, adapter_name: str, *arguments: Any, **keywords: Any) -> None:
         super().update(adapter_name, *arguments, **keywords)
         unpack(self.modules_to_save[adapter_name], adapter_name in self.active_adapters)
+
+    def adapter_state_dict_load_map(self, adapter_name: str) -> dict[str, str]:
+        """A stored weight may be packed, so PEFT's loader must not look it up by its name."""
+        names = super().adapter_state_dict_load_map(adapter_name)
+        copier, late = self, packed_weights(self.original_module)
+
+        class Names(dict[str, str]):
+            def __iter__(self) -> Iterator[str]:  # All others ask for its items or values.
+                copier._late = {name: names[name] for name in late if name in names}
+                return (name for name in names if name not in late)
+
+        return Names(names)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        late, self._late = self._late, {}
+        # An adapter's keys lack the copy's name, and a whole model's have it.
+        for copy in [""] if late else map("modules_to_save.{}.".format, self.modules_to_save):
+            migrate_module_to_save(self.original_module, state, prefix + copy)
+        for name, place in late.items():
+            state[prefix + place] = state.pop(prefix + name).to(self.get_parameter(place))
+        super()._load_from_state_dict(state, prefix, *arguments)
+
+
+def load_modules_to_save(model: nn.Module, state: dict[str, Tensor], adapter_name: str) -> None:
+    """Fill PEFT's copies from an adapter's state dict, as it is stored."""
+    state = {name.removeprefix("base_model.model."): tensor for name, tensor in state.items()}
+    for path, module in model.named_modules():
+        if adapter_name in (copies := module._modules.get("modules_to_save") or {}):
+            migrate_module_to_save(module.original_module, state, f"{path}.")
+            own = copies[adapter_name]
+            own.load_state_dict({name: state[f"{path}.{name}"] for name in own.state_dict()})
 
 
 def adapt(model: nn.Module) -> None:
@@ -112,6 +151,7 @@ def _listed_as_parameters(model: nn.Module) -> Iterator[None]:
         weight = getattr(module, name)
         one = torch.zeros((), dtype=weight.dtype, device=weight.device)
         module._parameters[name] = nn.Parameter(one.expand(weight.shape), requires_grad=False)
+        module._order_parameters()
     try:
         yield
     finally:

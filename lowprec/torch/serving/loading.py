@@ -1,6 +1,7 @@
 """Opening a checkpoint as a transformers model whose weights stay packed."""
 
 import importlib
+import inspect
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -43,7 +44,7 @@ def from_pretrained(
     `device_map` and `dtype`, go to transformers. A PEFT adapter in the folder is applied.
     """
     with needing("from_pretrained", '"transformers>=5.17" accelerate'):
-        from lowprec.torch.hf import building, config, stored
+        from lowprec.torch.hf import building, config, methods, stored
     settings = config.Opened(format, skip, overrides, search, activations)
     if refused := [name for name in _REFUSED if options.get(name) is not None]:
         raise ValueError(f"{refused[0]} cannot be given, since lowprec reads the weights itself")
@@ -65,7 +66,8 @@ def from_pretrained(
     model = loaded[0] if isinstance(loaded, tuple) else loaded  # With `output_loading_info`.
     model.name_or_path = model.config.name_or_path = name
     if adapter:
-        model.load_adapter(os.fspath(adapter), adapter_name)
+        load = inspect.unwrap(type(model).load_adapter)  # A dense model needs the same care.
+        methods.load_adapter(load, model, os.fspath(adapter), adapter_name)
     return loaded
 
 

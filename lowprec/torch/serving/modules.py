@@ -143,6 +143,7 @@ class Packed(nn.Module):
     """Mixed into the class of a module that has packed weights."""
 
     _packs: dict[str, str]  # The text of each.
+    _dense_names: tuple[str, ...]  # Those of the dense module's parameters, in their order.
     _input_amaxes: dict[str, float] = {}  # noqa: RUF012  (In a text, each would need its own graph.)
 
     def _pack(self, name: str) -> Pack:
@@ -199,6 +200,11 @@ class Packed(nn.Module):
 
     def _field_names(self) -> list[str]:
         return [buffer for name in self._packs for buffer in self._pack(name).buffers]
+
+    def _order_parameters(self) -> None:
+        """As in the dense module: PEFT's keys and optimizers' states go by that order."""
+        for name in filter(self._parameters.__contains__, self._dense_names):
+            self._parameters[name] = self._parameters.pop(name)
 
     def packed_weights(self) -> dict[str, Tensor]:
         """By name, and as the model's checkpoints lay them out."""
@@ -322,6 +328,7 @@ def hold(module: nn.Module, name: str, weight: PackedWeight, is_transposed: bool
     """Put a weight's fields in the place of the parameter, or the packed weight, of that name."""
     packs = vars(module).setdefault("_packs", {})
     old = from_text(packs[name]) if name in packs else Pack((), is_transposed)
+    vars(module).setdefault("_dense_names", tuple(module._parameters))
     module._parameters.pop(name, None)
     for buffer in old.buffers:
         del module._buffers[buffer]

@@ -63,10 +63,7 @@ def save_pretrained(
     check_flag("force", force)
     check_savable(model)
     if not force and _holds_dense_weights(Path(folder)):
-        raise ValueError(
-            f"{os.fspath(folder)} holds a dense checkpoint; save to another folder, or pass "
-            "force=True to replace it"
-        )
+        raise dense_folder_error(folder)
     model = unwrapped(model)
     shard_bytes = byte_count(str(max_shard_size))
     with onloaded(model):
@@ -103,6 +100,13 @@ def check_savable(model: nn.Module) -> None:
                 "RWKV has divided its weights in order to run, and would do so again once loaded; "
                 "load the dense model with rescale_every=0, and quantize that"
             )
+
+
+def dense_folder_error(folder: str | os.PathLike[str]) -> ValueError:
+    return ValueError(
+        f"{os.fspath(folder)} holds a dense checkpoint; save to another folder, or pass "
+        "force=True to replace it"
+    )
 
 
 def _holds_dense_weights(path: Path) -> bool:
@@ -142,11 +146,21 @@ def _state_of(model: nn.Module) -> State:
 
 def _drop_tied(model: nn.Module, state: State, inputs: Inputs) -> None:
     """Keep each tied weight once. A packed table then stands for its head's activations too."""
-    for name, first in (getattr(model, "all_tied_weights_keys", None) or {}).items():
+    for name, first in _ties_on_loading(model).items():
         if name in state and first in state and _are_same(state[name], state[first]):
             del state[name]
             if inputs.get(name, (None, None))[0]:
                 inputs[first] = inputs[name]
+
+
+def _ties_on_loading(model: nn.Module) -> dict[str, str]:
+    """A model still lists its ties after its config is changed to untie them, as PEFT may do."""
+    return {
+        f"{path}.{name}".lstrip("."): f"{path}.{first}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, first in (vars(module).get("all_tied_weights_keys") or {}).items()
+        if getattr(module.config, "tie_word_embeddings", False)
+    }
 
 
 def _are_same(one: Tensor, other: Tensor) -> bool:

@@ -59,10 +59,11 @@ def _make_dense(module: nn.Module, weights: dict[str, nn.Parameter]) -> None:
         kind = sys.modules["transformers.pytorch_utils"].Conv1D
     for name in module.state_names():
         del module._buffers[name]
-    for name in ("_packs", "_input_amaxes"):
+    module._parameters.update(weights)
+    module._order_parameters()
+    for name in ("_packs", "_dense_names", "_input_amaxes"):
         vars(module).pop(name, None)
     recast(module, kind)
-    module._parameters = weights | module._parameters | weights  # First, as in a dense layer.
 
 
 def orient(adapter: nn.Module) -> None:

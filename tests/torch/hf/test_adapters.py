@@ -3,9 +3,10 @@
 import copy
 import pickle
 import shutil
+import zipfile
 
 import pytest
-from checkpoint_helpers import read_config
+from checkpoint_helpers import contents, read_config
 
 from lowprec import checkpoints
 
@@ -129,6 +130,40 @@ def test_adapters_train_save_and_merge_as_on_the_dense_model(
     assert distance(logits_of(Auto.from_pretrained(tmp_path / "merged")), wanted) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["moe", "oss"])
+def test_experts_adapters_have_the_dense_models_keys(name, folders, dense):
+    def shapes(model):
+        return [(key, each.shape) for key, each in trainable(adapted(model, **EXPERTS)).items()]
+
+    model, plain = lpt.from_pretrained(folders[name], "int4"), dense(name)
+    unpacked = copy.deepcopy(model).dequantize()
+    assert [*unpacked.state_dict()] == [*plain.state_dict()]
+    assert shapes(model) == shapes(plain)
+
+
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
+@pytest.mark.parametrize("name", ["gpt2", "moe"])
+def test_what_the_second_release_stored_opens(name, tmp_path):
+    """Its adapters hold `modules_to_save` packed, and it gave packed experts none.
+
+    The stored copies' scales were doubled, so that they differ from the model's own.
+    """
+    with zipfile.ZipFile(ROOT / "tests/data/release-2-adapters.zip") as archive:
+        archive.extractall(tmp_path)
+    folder, adapter = tmp_path / name / "model", str(tmp_path / name / "adapter")
+    stored = torch.load(tmp_path / name / "stored.pt")
+    for model in (lpt.from_pretrained(folder), Auto.from_pretrained(folder)):
+        assert distance(logits_of(model), stored["logits"].numpy()) < 1e-5
+    whole = peft.get_peft_model(copy.deepcopy(model), peft.PeftConfig.from_pretrained(adapter))
+    whole.load_state_dict(stored["state"])
+    tuned = peft.PeftModel.from_pretrained(copy.deepcopy(model), adapter)
+    with pytest.raises(RuntimeError, match="is int8, but was saved as int4"):
+        peft.PeftModel.from_pretrained(lpt.from_pretrained(folder, "int8"), adapter)
+    model.load_adapter(adapter)
+    for each in (whole.eval(), tuned, model):
+        assert distance(logits_of(each), stored["adapted"].numpy()) < 1e-5
+
+
 @on_each_device
 def test_experts_adapters_leave_out_idle_slots_and_can_be_turned_off(device, dense):
     base = lpt.quantize_model(dense("moe").to(device), "int4")
@@ -147,13 +182,16 @@ def test_experts_adapters_leave_out_idle_slots_and_can_be_turned_off(device, den
 
 
 @pytest.mark.filterwarnings("ignore:Model with `tie", "ignore:Input and output", "ignore:Model has")
-@pytest.mark.parametrize("target", ["q_proj", "embed_tokens", "lm_head"])
-def test_a_packed_table_takes_adapters(target, dense, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "tokens"),
+    [("q_proj", None), ("embed_tokens", None), ("lm_head", None), ("q_proj", [10, 11])],
+)
+def test_a_packed_table_takes_adapters(target, tokens, dense, tmp_path):
     base = lpt.quantize_model(dense("gemma"), "int4", overrides={"lm_head": "int8"})
-    model = adapted(base, target_modules=[target])
+    model = adapted(base, target_modules=[target], trainable_token_indices=tokens)
     wanted = logits_of(model)
     model.merge_and_unload().save_pretrained(tmp_path)
-    assert base.config.tie_word_embeddings == (target == "q_proj")
+    assert base.config.tie_word_embeddings == (target == "q_proj" and not tokens)
     assert distance(logits_of(Auto.from_pretrained(tmp_path)), wanted) < 1e-4
 
 
@@ -199,6 +237,8 @@ def test_an_adapter_beside_a_model_or_by_itself_is_applied(device, folders, tmp_
     base = lpt.from_pretrained(dense, "nf4", **options)
     base.save_pretrained(packed)
     model = adapted(base, target_modules=["q_proj", "v_proj"], modules_to_save=["down_proj"])
+    for parameter in trainable(model).values():
+        parameter.data *= 2
     model.save_pretrained(alone)
     model.peft_config["default"].base_model_name_or_path = None
     for folder in (dense, packed):
@@ -215,6 +255,15 @@ def test_an_adapter_beside_a_model_or_by_itself_is_applied(device, folders, tmp_
         assert packed_weights(each) and distance(logits_of(each), logits_of(model)) < 1e-5
     each.save_pretrained(tmp_path / "e")
     assert [path.name for path in tmp_path.glob("e/*.safetensors")] == ["adapter_model.safetensors"]
+    plain = Auto.from_pretrained(folders["llama"], **options)
+    wanted = peft.PeftModel.from_pretrained(plain, alone)
+    assert distance(logits_of(lpt.from_pretrained(alone, **options)), logits_of(wanted)) < 1e-5
+    merged = model.merge_and_unload()
+    for folder in (packed, alone):  # The adapter would be applied a second time.
+        before = contents(folder)
+        with pytest.raises(ValueError, match="adapter_model"):
+            merged.save_pretrained(folder)
+        assert contents(folder) == before
     (packed / "adapter_model.safetensors").unlink()
     with pytest.warns(UserWarning, match="no adapter's weights"):
         lpt.from_pretrained(packed)
