@@ -1,19 +1,23 @@
 """The quantizer for diffusers, which saves a packed state dict as it is. It imports diffusers."""
 
 import importlib
+import os
+from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor, nn
 
 from lowprec.checkpoints.activations import Activations
+from lowprec.checkpoints.configs import quantization
 from lowprec.checkpoints.notices import warn
+from lowprec.checkpoints.reading.locate import read_config
 from lowprec.files.documents import blaming, entry
 from lowprec.formats import Format
 from lowprec.torch.hf import methods
 from lowprec.torch.serving.arrivals import Arrivals
 from lowprec.torch.serving.kinds import Place, give_activations, holds_packed, weights_of
 from lowprec.torch.serving.modules import unfilled
-from lowprec.torch.serving.saving import check_savable
+from lowprec.torch.serving.saving import check_savable, dense_folder_error
 from lowprec.torch.serving.unpacking import METHOD, dequantize_model, unmark_dense
 from lowprec.torch.serving.weights import PackedWeight
 
@@ -147,12 +151,23 @@ def mark_packed(model: nn.Module) -> None:
             module.hf_quantizer, module.quantization_method = Quantizer(Contents({})), METHOD
 
 
-def _save_pretrained(dense: methods.Method, model: nn.Module, *given: Any, **named: Any) -> None:
+def _save_pretrained(
+    dense: methods.Method,
+    model: nn.Module,
+    save_directory: str | os.PathLike[str],
+    *given: Any,
+    force: bool = False,
+    **named: Any,
+) -> None:
     """With a config that lists what is packed by now. diffusers raises on it without lowprec."""
     check_savable(model)
+    folder = Path(save_directory)
+    is_replacing = not force and any(folder.glob("diffusion_pytorch_model*"))
+    if is_replacing and not quantization(read_config(folder)):
+        raise dense_folder_error(folder)
     mark_packed(model)
     model.register_to_config(quantization_config=Contents.of(model).to_dict())
-    dense(model, *given, **named)
+    dense(model, save_directory, *given, **named)
 
 
 _quantizers.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer

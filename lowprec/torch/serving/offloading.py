@@ -24,8 +24,14 @@ def check_not_offloaded(model: nn.Module, action: str) -> None:
 
 
 def withhold(module: Packed) -> dict[str, Tensor]:
-    """Take its fields out while accelerate gives it a hook, which would move them to the device."""
-    return {name: module._buffers.pop(name) for name in module._field_names()}
+    """Take its fields out while accelerate gives it a hook, which would move them to the device.
+
+    The formats' names stay, or it might get no hook. They are returned too, not being on disk.
+    """
+    held = {name: module._buffers[name] for name in module.state_names()}
+    for name in module._field_names():
+        del module._buffers[name]
+    return held
 
 
 def give_back(module: Packed, fields: dict[str, Tensor]) -> None:

@@ -45,6 +45,9 @@ def test_diffusers_saves_and_loads_a_packed_model(format, activations, device, d
     settings = LowprecConfig(format, overrides={"ff": "int4"}, activations=activations)
     model = kind.from_pretrained(tmp_path / "dense", **options)
     lpt.quantize_model(model, format, overrides=settings.overrides, activations=activations)
+    with pytest.raises(ValueError, match="holds a dense checkpoint"):
+        model.save_pretrained(tmp_path / "dense", variant="packed")
+    model.save_pretrained(shutil.copytree(tmp_path / "dense", tmp_path / "packed"), force=True)
     model.save_pretrained(tmp_path / "packed", max_shard_size="50KB")
     on_the_way = kind.from_pretrained(tmp_path / "dense", quantization_config=settings, **options)
     on_the_way.save_pretrained(tmp_path / "other", safe_serialization=False)

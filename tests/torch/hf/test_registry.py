@@ -128,13 +128,22 @@ def test_saving_refuses_what_it_cannot_do_and_writes_nothing(folders, tmp_path):
     with pytest.raises(ValueError, match="holds a dense checkpoint"):
         model.save_pretrained(own)
     other = model.state_dict() | {"model.norm.weight": model.model.norm.weight + 1}
-    for option, value in {"variant": "x", "push_to_hub": True, "state_dict": other}.items():
+    refused = {"variant": "x", "push_to_hub": True, "state_dict": other, "target": "hf-fp8"}
+    for option, value in refused.items():
         with pytest.raises(ValueError, match=option):
             model.save_pretrained(tmp_path / "out", **{option: value})
     model.save_pretrained(tmp_path / "out", is_main_process=False)
     assert contents(own) == before and not (tmp_path / "out").exists()
     model.save_pretrained(own, state_dict=model.state_dict(), force=True)
     assert_same_model(Auto.from_pretrained(own), model)
+
+
+def test_a_head_that_was_untied_is_saved_though_it_equals_the_table(dense, tmp_path):
+    model = dense("gemma")
+    model.lm_head.weight = copy.deepcopy(model.lm_head.weight)
+    model.config.tie_word_embeddings = False
+    lpt.quantize_model(model, "int8").save_pretrained(tmp_path)
+    assert_same_model(Auto.from_pretrained(tmp_path), model)
 
 
 def test_saving_keeps_activations(folders, tmp_path):
@@ -202,6 +211,7 @@ def test_packed_weights_are_offloaded(name, format, device, elsewhere, folders, 
     for load in (
         lambda: lpt.from_pretrained(folders[name], format, **options),
         lambda: Auto.from_pretrained(saved, **options),
+        lambda: Auto.from_pretrained(saved, offload_buffers=True, **options),
         lambda: Auto.from_pretrained(
             folders[name], quantization_config=LowprecConfig(format), **options
         ),
