@@ -1,5 +1,7 @@
 """NumPy's functions of a result. They give plain values, and dequantize only what they need."""
 
+import functools
+import inspect
 import math
 from collections import deque
 from collections.abc import Callable
@@ -22,9 +24,10 @@ _IN_PLACE = ("at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", 
 
 def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`function` is one of NumPy's, a ufunc, or a ufunc's method."""
-    out = kwargs.get("out")
-    outs = out if isinstance(out, tuple) else (out,)
-    if any(map(_is_result, (*outs, *args[: function.__name__ in _IN_PLACE]))):
+    named = dict(zip(_parameters(function), args, strict=False), **kwargs)
+    outs = out if isinstance(out := named.get("out"), tuple) else (out,)
+    firsts = [*args[:1], *map(kwargs.get, ("a", "arr", "dst"))]
+    if any(map(_is_result, [*outs, *firsts] if function.__name__ in _IN_PLACE else outs)):
         raise TypeError(f"NumPy's {function.__name__} cannot write to a result; use q[index] = x")
     if function is np.dot or function is np.take:
         return (dot if function is np.dot else take)(*args, **kwargs)
@@ -33,6 +36,16 @@ def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     convert = _outline if function in _OF_SHAPES else np.asarray
     options = {name: _replaced(value, convert) for name, value in kwargs.items()}
     return function(*_replaced(args, convert), **options)
+
+
+@functools.lru_cache(maxsize=512)
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The names of those that may come by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # Older releases of NumPy have none for functions in C.
+        return ("", "", "out") if function in (np.dot, np.concatenate) else ()
+    return tuple([own.name for own in parameters if own.kind < own.VAR_POSITIONAL])
 
 
 def _is_result(value: object) -> bool:

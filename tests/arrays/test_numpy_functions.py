@@ -98,7 +98,16 @@ def test_any_result_on_the_host_gives_numpys_arrays(framework):
 
 def test_numpy_never_writes_to_a_copy_of_the_values():
     q = lp.quantize(X, "mxfp4")
-    for write in (lambda: np.add(X, X, out=q), lambda: np.copyto(q, X), lambda: np.add.at(q, 0, 1)):
+    for write in (
+        lambda: np.add(X, X, out=q),
+        lambda: np.add.at(q, 0, 1),
+        lambda: np.copyto(q, X),
+        lambda: np.copyto(dst=q, src=X),
+        lambda: np.put(a=q, ind=0, v=1),
+        lambda: np.clip(X, 0, 1, q),
+        lambda: np.concatenate([X], 0, q),
+        lambda: np.dot(X, np.eye(100, dtype="float32"), q),
+    ):
         with pytest.raises(TypeError, match=r"q\[index\] = x"):
             write()
     assert_same_fields(q, lp.quantize(X, "mxfp4"))
