@@ -1,12 +1,12 @@
-"""What indexing, reshaping, joining and writing share."""
+"""What indexing, reshaping, moving, joining and writing share."""
 
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lowprec import dispatch
+from lowprec import dispatch, interop
 from lowprec.arrays.placement import Header, Placement
-from lowprec.core.layout import Shape
+from lowprec.core.layout import HOST, Shape
 from lowprec.core.operations import RearrangeScales
 from lowprec.core.types import Array
 from lowprec.formats import Format
@@ -30,6 +30,30 @@ def _relaying(format: Format, axis: int, old: str, new: str) -> RearrangeScales 
 def copied(q: Placement, arrays: Sequence[Array]) -> list[Array]:
     """If one field must be a copy, all are: rewriting the source would change only the others."""
     return [q.framework.copy(array) if q.framework.mutable else array for array in arrays]
+
+
+def converted(header: Header, arrays: Sequence[Array], framework: str, device: object) -> Derived:
+    """In another framework or on another device. A write to `arrays` reaches all fields or none."""
+    fields = [interop.convert(array, framework, device) for array in arrays]
+    (source, data), target = interop.adopt(arrays[0]), interop.framework_named(framework)
+    if target.mutable:
+        owner, own = interop.adopt(fields[0])
+        there = owner.describe(own).device
+        if there == source.describe(data).device:
+            return Derived(header, fields, source.mutable)  # JAX's arrays must never change.
+        if there == HOST and not source.mutable:  # It keeps its copy for the host, too.
+            fields = list(map(target.copy, fields))
+    elif source.mutable and hasattr(fields[0], "block_until_ready"):  # It is not traced.
+        if source.describe(data).device == HOST:  # JAX's copy would race with a later write.
+            fields = [own.block_until_ready() for own in fields]
+        shared = [  # Only the fields that happen to be aligned.
+            own.unsafe_buffer_pointer() == source.address(interop.adopt(array)[1])
+            for array, own in zip(arrays, fields, strict=True)
+        ]
+        for at, array in enumerate(arrays):
+            if shared[at] and not all(shared):
+                fields[at] = interop.convert(source.copy(array), framework, device)
+    return Derived(header, fields, False, is_new=True)
 
 
 def relaid(q: Placement, arrays: Sequence[Array], old: str, new: str) -> list[Array]:

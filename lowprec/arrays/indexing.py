@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from lowprec.arrays.derived import Derived, relaid
+from lowprec.arrays.keys import GATHERED
 from lowprec.arrays.parts import Part
 from lowprec.core.types import Array
 
@@ -13,7 +14,9 @@ def taken(part: Part, vectors: Sequence[Array], arrays: Sequence[Array]) -> Deri
     if part.is_relaid:
         fields = relaid(part.target, fields, "compact", header.scale_layout)
     is_view = not (part.is_copy or part.shares_tensor_scale or part.shares_row_scale)
-    return Derived(header, fields, is_view, is_new=bool(part.gathers))
+    # To PyTorch an index array with no dimensions is an integer, which gives a view.
+    is_new = any(dim.source == GATHERED for dim in part.dims)
+    return Derived(header, fields, is_view, is_new)
 
 
 def field_of(part: Part, vectors: Sequence[Array], name: str, array: Array) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from lowprec.arrays.placement import negative_axis
-from lowprec.arrays.quantized import QuantizedArray, check_quantized
+from lowprec.arrays.quantized import QuantizedArray, check_quantized, in_layout
 from lowprec.core.arguments import check_flag
 from lowprec.core.cuts import grain_name, grains
 from lowprec.core.layout import Plan, move_to_end
@@ -32,8 +32,8 @@ def concatenate(
     _check_cuts(shards, plan, axis)
     stored = move_to_end(tuple(range(-first.ndim, 0)), plan.axis).index(axis)
     # An empty shard still has a scale for each of its empty rows, which the whole has not.
-    compact = [q.with_scale_layout("compact") for q in shards if q.shape[axis]]
-    compact = compact or [first.with_scale_layout("compact")]
+    compact = [in_layout(q, "compact") for q in shards if q.shape[axis]]
+    compact = compact or [in_layout(first, "compact")]
     arrays = [
         _tensor_wide(shards, name, stored, check)
         if name == plan.scheme.tensor_wide_field
@@ -43,7 +43,7 @@ def concatenate(
     header = compact[0]._header
     if axis == plan.axis:
         header = header._replace(length=sum(q.shape[axis] for q in shards))
-    return QuantizedArray._wrap(header, arrays).with_scale_layout(first.scale_layout)
+    return in_layout(QuantizedArray._wrap(header, arrays), first.scale_layout)
 
 
 def _tensor_wide(shards: Sequence[QuantizedArray], name: str, axis: int, check: bool) -> Array:
@@ -78,12 +78,12 @@ def stack(qs: Iterable[QuantizedArray[ArrayT]]) -> QuantizedArray[ArrayT]:
                 f"vectors of {first.format} cannot be stacked, since rows share its square blocks; "
                 "reshape each to (1, -1) first"
             )
-        results = [q.with_scale_layout("compact") for q in results]
+        results = [in_layout(q, "compact") for q in results]
     arrays = [
         framework.concatenate([q._arrays[place][None] for q in results], 0)
         for place in range(len(first._arrays))
     ]
-    return QuantizedArray._wrap(results[0]._header, arrays).with_scale_layout(layout)
+    return in_layout(QuantizedArray._wrap(results[0]._header, arrays), layout)
 
 
 def _alike(

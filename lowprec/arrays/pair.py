@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Generic
 
 from lowprec import dispatch
-from lowprec.arrays.quantized import Header, QuantizedArray, check_quantized
+from lowprec.arrays.quantized import Header, QuantizedArray, check_quantized, in_layout
 from lowprec.core.layout import FIELD_NAMES
 from lowprec.core.operations import RearrangeScales, TransposeCodes
 from lowprec.core.types import Array, ArrayT, DTypeLike
@@ -22,7 +22,7 @@ def _other_direction(q: QuantizedArray, name: str) -> QuantizedArray:
             f"the {name} half of {q.format} cannot be derived: only square blocks and per-tensor "
             "scales, unrotated, are the same both ways. Quantize the input again"
         )
-    compact = q.with_scale_layout("compact")
+    compact = in_layout(q, "compact")
     _, shape, framework, device, _ = compact._placed()
     if scheme.is_per_tensor and compact.scale.ndim == len(shape) - 1:
         raise ValueError(
@@ -37,7 +37,7 @@ def _other_direction(q: QuantizedArray, name: str) -> QuantizedArray:
             move = RearrangeScales(scheme, axes, ("compact", "compact"))
             arrays += dispatch.run(framework, device, move, shape, array)
     header = Header.of(q.format, q.dtype, shape, axes[1], "compact")
-    return QuantizedArray._wrap(header, arrays).with_scale_layout(q.scale_layout)
+    return in_layout(QuantizedArray._wrap(header, arrays), q.scale_layout)
 
 
 def _summary(q: QuantizedArray) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import lowprec  # For the methods that stand for its functions, once it has them.
 from lowprec import interop
 from lowprec.arrays import indexing, keys, reshaping, typed
-from lowprec.arrays.derived import Derived, relaid
+from lowprec.arrays.derived import Derived, converted, rebuilt, relaid
 from lowprec.arrays.parts import Part, named_part
 from lowprec.arrays.placement import (
     Header,
@@ -72,7 +72,7 @@ class QuantizedArray(Generic[ArrayT]):
     __contains__ = None  # Or `in` would compare a value with each row.
     _arrays: Sequence[ArrayT]
     _header: Header
-    _is_writable: bool  # False where `out=` would miss the result that it came from, or spoil it.
+    _is_writable: bool  # False where a write would miss the result that it came from, or spoil it.
     _placement: Placement | None
     _transpose: Self | None
 
@@ -344,13 +344,13 @@ class QuantizedArray(Generic[ArrayT]):
 
     @in_graph
     def with_scale_layout(self, layout: str) -> Self:
-        """The same result with "compact" or "gemm" scales. It shares `data` with this one."""
+        """The same result with "compact" or "gemm" scales. If those move, it is a copy."""
         check_choice("layout", layout, SCALE_LAYOUTS)
-        placement = self._placed()
-        format, dtype, axis, old, length, names = self._header
-        header = Header(format, dtype, axis, layout, length, names)
-        arrays = relaid(placement, self._arrays, old, layout)
-        return self._derive(Derived(header, arrays, True))
+        q, old = self._placed(), self.scale_layout
+        header = q.header._replace(scale_layout=layout)
+        if layout == old or not header.scheme.has_gemm_layout:
+            return self._derive(Derived(header, self._arrays, True))
+        return self._derive(rebuilt(q, header, q.shape, self._views, old)._replace(is_new=True))
 
     @in_graph
     def to(self, framework: Any, device: object = None) -> "QuantizedArray[Any]":
@@ -360,9 +360,8 @@ class QuantizedArray(Generic[ArrayT]):
         alone, as in `q.to("cuda")`, it moves the result within its framework.
         """
         if device is None and interop.is_device(framework):
-            framework, device = interop.adopt(self.data)[0].name, framework
-        arrays = [interop.convert(array, framework, device) for array in self._arrays]
-        return self._derive(Derived(self._header, arrays, True))
+            framework, device = interop.adopt(self._views[0])[0].name, framework
+        return self._derive(converted(self._header, self._arrays, framework, device))
 
     @in_graph
     def typed(self) -> tuple[ArrayT, ArrayT]:
@@ -373,7 +372,9 @@ class QuantizedArray(Generic[ArrayT]):
         return self._derive(Derived(self._header, self._arrays, True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return unpickle, (str(self.format), *self._header[1:-1], list(self._arrays))
+        # What comes back can be written, and PyTorch would keep its ties to any source.
+        arrays = self._arrays if self._is_writable else self.copy()._arrays
+        return unpickle, (str(self.format), *self._header[1:-1], list(arrays))
 
     def __repr__(self) -> str:
         shape = self.shape if hasattr(self._views[0], "shape") else "?"
@@ -407,6 +408,12 @@ def _checked(
     if q._placed(shape).shape != shape:
         raise ValueError(f"data has shape {tuple(q.data.shape)}, which does not fit {shape}")
     return q
+
+
+def in_layout(q: QuantizedArray[ArrayT], layout: str) -> QuantizedArray[ArrayT]:
+    """`with_scale_layout` over the same codes. A write to either would spoil the other."""
+    arrays = relaid(q._placed(), q._arrays, q.scale_layout, layout)
+    return QuantizedArray._wrap(q._header._replace(scale_layout=layout), arrays)
 
 
 def wrap(placements: Sequence[Placement], arrays: Sequence[Array]) -> list[QuantizedArray]:

@@ -11,9 +11,9 @@ from lowprec.core.types import Array
 from lowprec.interop import Framework, device_label
 
 WHY_NOT_WRITABLE = (
-    "is read-only. It lies over a file's pages, or it was taken from another result and holds a "
-    "copy of a field or shares a scale with other values, so writing it would leave that result "
-    "wrong"
+    "is read-only. It lies over a file's pages or JAX's memory, or it was taken from another "
+    "result and holds a copy of a field or shares a scale with other values, so writing it would "
+    "leave that result wrong"
 )
 
 

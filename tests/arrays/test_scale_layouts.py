@@ -33,7 +33,6 @@ def test_layouts_convert_without_loss(backend, name, shape):
     compact = lp.quantize(x, name).to(backend.framework)
     gemm = compact.with_scale_layout("gemm")
     assert gemm.scale_layout == "gemm"
-    assert gemm.data is compact.data
     assert_follows_formulas(gemm, x)
     back = gemm.with_scale_layout("compact")
     assert back.scale_layout == "compact"

@@ -1,5 +1,8 @@
 """`q[index] = x`, `q.at`, `copy` and `zeros`. test_chains.py draws writes at random."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from backends import Recording, host
@@ -90,6 +93,69 @@ def test_a_write_reaches_the_source_of_a_part_or_is_refused(backend):
     wanted = X.copy()
     wanted[1, 2] = wanted[0, 0] = 0
     assert_same_fields(q, lp.quantize(wanted, "mxfp4"))
+
+
+@pytest.mark.parametrize("layouts", [("compact", "gemm"), ("gemm", "compact"), ("gemm", "gemm")])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "fp8-1x128", "fp8", "int4-g32-zp-bf16"])
+def test_two_layouts_follow_each_other_wholly_or_not_at_all(backend, name, layouts):
+    x, new = backend.array(X), backend.array(X[::-1] * 100)
+    outcomes = [lp.fake_quantize(host(own), name) for own in (x, new)]
+    for write in (
+        lambda q: q.__setitem__(..., new),
+        lambda q: lp.quantize(new, name, scale_layout=q.scale_layout, out=q),
+    ):
+        for order in (1, -1):
+            q = lp.quantize(x, name, scale_layout=layouts[0])
+            written, other = (q, q.with_scale_layout(layouts[1]))[::order]
+            write(written)
+            assert_same_values(written.dequantize(), outcomes[1])
+            assert any(np.array_equal(host(other.dequantize()), own) for own in outcomes)
+
+
+def test_a_write_does_not_reach_jaxs_memory():
+    """Its results share single fields, as these two do their codes."""
+    jax, _ = pytest.importorskip("jax"), pytest.importorskip("torch")
+    q = lp.quantize(jax.numpy.asarray(X), "mxfp4")
+    gemm, borrowed = q.with_scale_layout("gemm"), q.to("torch")
+    for part in (borrowed, borrowed[0], borrowed.to("numpy")):
+        with pytest.raises(ValueError, match="JAX's memory"):
+            part[0] = 100
+    borrowed.copy()[0] = 100
+    assert_same_values(gemm.dequantize(), lp.fake_quantize(X, "mxfp4"))
+
+
+def test_a_copied_part_shares_no_scale_with_its_copied_source(backend):
+    source = lp.quantize(backend.array(X), "fp8")
+    q, part = copy.deepcopy([source, source[:2]])
+    part[...] = 100
+    assert_same_fields(q, source)
+
+
+def test_a_pickle_of_a_mapped_result_can_be_written(tmp_path):
+    lp.save(tmp_path / "table", {"q": lp.quantize(X, "mxfp4")})
+    q = pickle.loads(pickle.dumps(lp.load(tmp_path / "table", mmap=True)["q"], 5))
+    q[0] = 0
+    assert not q[0].dequantize().any()
+
+
+def test_a_write_through_a_scalar_tensor_is_not_lost():
+    """To PyTorch, `x[tensor(1)]` is a view."""
+    torch = pytest.importorskip("torch")
+    q = lp.quantize(torch.from_numpy(X), "mxfp4")
+    with pytest.raises(ValueError, match="in one step"):
+        q[torch.tensor(1)][2] = 0
+    q[torch.tensor(1), 2] = 0
+    assert not q[1, 2].dequantize().any()
+
+
+def test_a_scale_that_requires_a_gradient_is_written_with_its_codes():
+    torch = pytest.importorskip("torch")
+    q, other = (lp.quantize(torch.from_numpy(X), "fp8-row") for _ in range(2))
+    q.scale.requires_grad_()
+    q[0] = X[1]
+    other[...] = q
+    assert_same_fields(other, lp.quantize(X[[1, 1, 2, 3]], "fp8-row"))
+    assert not other.scale.requires_grad
 
 
 def test_a_result_may_overlap_its_target_and_ids_may_repeat(any_backend):

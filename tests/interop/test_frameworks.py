@@ -122,10 +122,8 @@ def test_to(source, target):
         moved = q.to(target.framework, "cuda" if target.on_gpu else "cpu")
         assert all(map(target.holds, fields(moved)))
         if rows and source.on_gpu == target.on_gpu:
-            for old, new in zip(fields(q), fields(moved), strict=True):
-                assert address(old) == address(new) or (
-                    target.framework == "jax" and address(old) % 64
-                )
+            old, new = ([address(field) for field in fields(own)] for own in (q, moved))
+            assert old == new or (target.framework == "jax" and any(at % 64 for at in old))
         del q
         assert_same(moved, expected)
         assert_same(moved.dequantize(), expected.dequantize())
@@ -140,14 +138,15 @@ def test_to_keeps_the_device_by_default(any_backend):
     assert NUMPY.holds(q.to("numpy").data)
 
 
-@pytest.mark.parametrize("offset", [0, 1])
-def test_jax_shares_aligned_host_memory_and_copies_the_rest(offset):
+@pytest.mark.parametrize("offsets", [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_jax_shares_all_fields_if_they_are_aligned_and_otherwise_none(offsets):
     pytest.importorskip("jax")
-    q = lp.quantize(values(8, 64), "mxfp8")
-    q = with_data(q, placed(q.data, offset))
+    old = lp.quantize(values(8, 64), "mxfp8")
+    data, scale = map(placed, fields(old), offsets)
+    q = lp.QuantizedArray(data=data, scale=scale, format="mxfp8", shape=(8, 64), dtype=old.dtype)
     moved = q.to("jax")
-    assert (address(moved.data) == address(q.data)) == (offset == 0)
-    assert_same(moved.dequantize(), q.dequantize())
+    q[...] = 100
+    assert_same(moved, old if any(offsets) else q)
 
 
 @pytest.mark.gpu

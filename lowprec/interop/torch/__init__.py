@@ -5,7 +5,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from itertools import starmap
 from types import MethodType
 
@@ -146,8 +146,8 @@ class PyTorch(Framework[Tensor]):
         return array if array.device == like.device else array.to(like.device)
 
     def write(self, array: Tensor, index: object, values: Tensor) -> Tensor:
-        """Outside its mode, PyTorch would change an inference tensor and only then raise."""
-        with torch.inference_mode() if array.is_inference() else nullcontext():
+        """Or it would raise midway, at an inference tensor or one that requires a gradient."""
+        with torch.inference_mode() if array.is_inference() else torch.no_grad():
             return super().write(array, index, values)
 
     def product(

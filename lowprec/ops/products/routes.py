@@ -12,7 +12,7 @@ from typing import Any
 from lowprec import cpu, kernels, registry
 from lowprec.arrays.placement import Header, Placement
 from lowprec.arrays.prefix import Prefix
-from lowprec.arrays.quantized import QuantizedArray, wrap
+from lowprec.arrays.quantized import QuantizedArray, in_layout, wrap
 from lowprec.core.layout import HOST, View
 from lowprec.core.types import Array
 from lowprec.dispatch import SIGNATURES, Call
@@ -219,7 +219,7 @@ def _a_in_pieces(problem: Problem) -> Call | None:
             a = a.reshape(problem.tokens, length)
         widest = columns if is_turned and a.ndim == 2 else max(columns, length)
         parts = pieces.spans(problem, a, 0, math.prod(a.shape[1:-1]) * widest)
-        whole = a if len(parts) == 1 else a.with_scale_layout("compact")
+        whole = a if len(parts) == 1 else in_layout(a, "compact")
         b = b.dequantize(inner) if decodes_b else b
 
         def work(part: slice, target: Any) -> Array:
@@ -283,7 +283,7 @@ def _b_in_pieces(problem: Problem) -> Call | None:
         x = framework.astype(framework.backed(x), inner).reshape(problem.tokens, length)
         bias = None if bias is None else framework.astype(framework.backed(bias), inner)
         parts = pieces.spans(problem, q, -1, length)
-        q = q if len(parts) == 1 else q.with_scale_layout("compact")
+        q = q if len(parts) == 1 else in_layout(q, "compact")
 
         def work(part: slice, target: Array | None) -> Array:
             own = q if len(parts) == 1 else q[:, part]
