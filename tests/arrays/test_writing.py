@@ -158,6 +158,21 @@ def test_a_scale_that_requires_a_gradient_is_written_with_its_codes():
     assert not other.scale.requires_grad
 
 
+@pytest.mark.slow
+def test_inductor_keeps_a_copy_apart_from_its_source():
+    torch = pytest.importorskip("torch")
+
+    def step(q):
+        own = q.copy()
+        q[0], own[1] = q[2], q[3]
+        return own
+
+    q = lp.quantize(torch.from_numpy(X), "mxfp4")
+    own = torch.compile(step, fullgraph=True)(q)
+    assert_same_fields(q, lp.quantize(X[[2, 1, 2, 3]], "mxfp4"))
+    assert_same_fields(own, lp.quantize(X[[0, 3, 2, 3]], "mxfp4"))
+
+
 def test_a_result_may_overlap_its_target_and_ids_may_repeat(any_backend):
     """Whichever of the rows for one id is kept, it keeps its own scale."""
     x = sample((20_000, 32))

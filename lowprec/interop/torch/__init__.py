@@ -274,6 +274,10 @@ class TracedPyTorch(PyTorch):
     def contiguous(self, array: Tensor) -> Tensor:
         return array.contiguous()
 
+    def copy(self, array: Tensor) -> Tensor:
+        """Inductor drops a `clone` of an input if both are then written, and so mixes them up."""
+        return torch.where(array.new_ones((), dtype=torch.bool), array, array).contiguous()
+
     def is_followed(self, *arrays: Tensor | None) -> bool:
         return True
 
