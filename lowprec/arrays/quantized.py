@@ -410,6 +410,7 @@ def _checked(
     return q
 
 
+@in_graph
 def in_layout(q: QuantizedArray[ArrayT], layout: str) -> QuantizedArray[ArrayT]:
     """`with_scale_layout` over the same codes. A write to either would spoil the other."""
     arrays = relaid(q._placed(), q._arrays, q.scale_layout, layout)

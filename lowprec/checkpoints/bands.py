@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lowprec.arrays.quantized import QuantizedArray
+from lowprec.arrays.quantized import QuantizedArray, in_layout
 from lowprec.checkpoints.weight import Value
 from lowprec.core import cuts
 from lowprec.files.manifest import Record
@@ -32,7 +32,7 @@ def cut(value: Value, start: int, stop: int, axis: int = 0) -> Value:
         return value[index]
     if not cuts.is_clean(start, stop, value.shape[axis], _grain(value, axis)):
         return value.dequantize("float32")[index]
-    return value.with_scale_layout("compact")[index]
+    return in_layout(value, "compact")[index]
 
 
 def _grain(value: Value, axis: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lowprec import interop
 from lowprec.arrays.pair import QuantizedPair
-from lowprec.arrays.quantized import QuantizedArray, check_quantized
+from lowprec.arrays.quantized import QuantizedArray, check_quantized, in_layout
 from lowprec.core.types import DTypeLike
 from lowprec.formats import FP8, Format, as_format
 
@@ -30,7 +30,7 @@ def to_transformer_engine(q: QuantizedArray | QuantizedPair) -> dict[str, Any]:
             )
         direction = "rowwise" if half.axis == -1 else "columnwise"
         storage[f"{direction}_data"] = half.data
-        storage[f"{direction}_scale_inv"] = half.with_scale_layout("gemm").scale
+        storage[f"{direction}_scale_inv"] = in_layout(half, "gemm").scale
     return storage
 
 

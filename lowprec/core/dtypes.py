@@ -29,7 +29,9 @@ class Name(str):
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, type):
-            return other is self.type or np.dtype(other).type is self.type
+            if issubclass(other, np.generic):  # It may be abstract, and so no dtype.
+                return other is self.type
+            return np.dtype(other).type is self.type
         return self.name == other
 
     def __ne__(self, other: object) -> bool:

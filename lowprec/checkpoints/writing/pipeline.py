@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lowprec import ops
-from lowprec.arrays.quantized import QuantizedArray
+from lowprec.arrays.quantized import QuantizedArray, in_layout
 from lowprec.checkpoints import bands
 from lowprec.checkpoints.devices import Device, finite_amax, map_arrays
 from lowprec.checkpoints.planning.steps import Observed, Stage, Step
@@ -168,7 +168,7 @@ def _already_quantized(step: Step, value: Value) -> QuantizedArray | None:
     wide = step.tensor_wide_field
     if wide and getattr(value, wide).ndim != step.batch_dims:
         return None
-    return value.with_scale_layout("compact")
+    return in_layout(value, "compact")
 
 
 def _prefetched(futures: Iterable[Future[Value]]) -> Iterator[Any]:

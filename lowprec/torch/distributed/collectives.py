@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lowprec.arrays.joining import concatenate
-from lowprec.arrays.quantized import Header, QuantizedArray
+from lowprec.arrays.quantized import Header, QuantizedArray, in_layout
 from lowprec.core.layout import Plan, plan_for, round_up
 from lowprec.interop import outside_graph
 from lowprec.interop.torch import DTYPES
@@ -45,14 +45,14 @@ def all_gather(q: QuantizedArray, group: dist.ProcessGroup | None = None) -> Qua
         plan_for(q.format._scheme, (size, *q.shape[1:]), q.axis, "compact")
         for size in _exchange_sizes(q, group)
     ]
-    messages = _exchange(_pack(q.with_scale_layout("compact")), plans, group)
+    messages = _exchange(_pack(in_layout(q, "compact")), plans, group)
     shards = [
         QuantizedArray._wrap(
             Header.of(q.format, q.dtype, plan.shape, q.axis, "compact"), _views(message, plan)
         )
         for plan, message in zip(plans, messages, strict=True)
     ]
-    return concatenate(shards).with_scale_layout(q.scale_layout)
+    return in_layout(concatenate(shards), q.scale_layout)
 
 
 def _check_member(group: dist.ProcessGroup | None) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lowprec import interop
-from lowprec.arrays.quantized import QuantizedArray
+from lowprec.arrays.quantized import QuantizedArray, in_layout
 from lowprec.checkpoints import experts
 from lowprec.checkpoints.families import FusedExperts, family_of
 from lowprec.checkpoints.reading.locate import Location, has_suffix, locate
@@ -59,7 +59,7 @@ def lazy_state(source: Model) -> dict[str, Lazy]:
 def _read(weight: Weight) -> Tensor:
     value = weight.codes.read()
     if isinstance(value, QuantizedArray):
-        q = value.with_scale_layout("compact").to("torch")
+        q = in_layout(value, "compact").to("torch")
         order = weight.reordered and torch.from_numpy(weight.reordered.order)
         return PackedWeight((q,), DTYPES[weight.dtype], order)
     return interop.convert(value, "torch", None)
