@@ -33,12 +33,12 @@ class Kernel:
         return jax.tree.map(jnp.asarray, self.q).dequantize()
 
 
-def promote_dtype(*operands: Any, dtype: DTypeLike | None = None) -> Any:
+def promote_dtype(*operands: Any, dtype: DTypeLike | None = None, inexact: bool = True) -> Any:
     """Flax's `promote_dtype`, but a packed kernel stays packed, for lowprec's `dot_general`."""
     operands = operands[0] if isinstance(operands[0], tuple) else operands  # As NNX gives them.
     kinds = [own.q if isinstance(own, Kernel) else own for own in operands if own is not None]
     kinds = [jnp.dtype(own.dtype) if isinstance(own, QuantizedArray) else own for own in kinds]
-    dtype = jnp.result_type(*kinds) if dtype is None else dtype
+    dtype = jnp.result_type(*kinds, *[float] * inexact) if dtype is None else dtype
     kept = QuantizedArray | Kernel | None
     return [own if isinstance(own, kept) else jnp.asarray(own, dtype) for own in operands]
 

@@ -122,6 +122,7 @@ def test_it_has_the_members_of_an_array(any_backend):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_its_dtype_is_a_name_and_equals_numpys(dtype):
     own, kind = lp.quantize(X.astype(dtype), "int4").dtype, np.dtype(dtype)
+    assert own != np.floating
     assert own == dtype == own and own == kind == own and own == kind.type == own
     assert not (own != kind.type or own == np.int8 or own == "int8" or own == None)  # noqa: E711
     assert {dtype: 1}[own] and np.dtype(own) == kind and json.dumps(own) == f'"{dtype}"'

@@ -147,7 +147,8 @@ class PyTorch(Framework[Tensor]):
 
     def write(self, array: Tensor, index: object, values: Tensor) -> Tensor:
         """Or it would raise midway, at an inference tensor or one that requires a gradient."""
-        with torch.inference_mode() if array.is_inference() else torch.no_grad():
+        is_tracked = values.requires_grad and torch.is_grad_enabled()
+        with torch.inference_mode() if array.is_inference() else torch.set_grad_enabled(is_tracked):
             return super().write(array, index, values)
 
     def product(

@@ -63,6 +63,8 @@ def _eagerly(*inputs: Any, step: Step) -> Sequence[jax.Array]:
     if not suits_numpy or native.has_kernel(step, platform):
         return xla.apply_primitive(_primitive, *inputs, step=step)
     outputs = [np.empty(*field) for field in step.task.outputs]
+    for own in outputs:
+        check_width(own.dtype, "the result's dtype")
     row = [*map(np.asarray, inputs), *outputs, *step.numbers]
     cpu.run([step.task], [dict(zip(step.operation.operands, row, strict=True))])
     return jax.device_put(outputs, device if first.committed and is_whole else None)
