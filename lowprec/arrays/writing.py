@@ -106,7 +106,7 @@ def _arranged(part: Part, name: str, place: Place, values: Any, winners: Array |
     if name == "scale" and part.is_relaid and side > part.q.plan.grid.height and values.ndim > 1:
         rows = framework.arange(part.dims[-2].size, values) // side  # Each row has its own copy.
         values = framework.take(values, (..., rows, slice(None)))
-    values = framework.reshape(values, place.shape)
+    values = framework.reshape(framework.detached(values), place.shape)
     if winners is None or place.gathered is None:
         return values
     return framework.take(values, (*[slice(None)] * place.gathered, winners))

@@ -73,6 +73,8 @@ class CuPy(Framework[CuPyArray]):
 
     def concatenate(self, arrays: Sequence[CuPyArray], axis: int) -> CuPyArray:
         with arrays[0].device:
+            if any(array.dtype != arrays[0].dtype for array in arrays):  # CuPy promotes them.
+                return self.contiguous(cupy.concatenate(arrays, axis))
             joined = cupy.concatenate(list(map(_as_bits, arrays)), axis)
         return self.contiguous(joined.view(arrays[0].dtype))
 

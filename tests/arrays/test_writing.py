@@ -115,7 +115,7 @@ def test_two_layouts_follow_each_other_wholly_or_not_at_all(backend, name, layou
 def test_a_write_does_not_reach_jaxs_memory():
     """Its results share single fields, as these two do their codes."""
     jax, _ = pytest.importorskip("jax"), pytest.importorskip("torch")
-    q = lp.quantize(jax.numpy.asarray(X), "mxfp4")
+    q = lp.quantize(jax.device_put(X, jax.devices("cpu")[0]), "mxfp4")
     gemm, borrowed = q.with_scale_layout("gemm"), q.to("torch")
     for part in (borrowed, borrowed[0], borrowed.to("numpy")):
         with pytest.raises(ValueError, match="JAX's memory"):
