@@ -98,6 +98,8 @@ def test_other_compilers_and_instructions(kernel_patch, compiler):
         check_products(kernel_patch, name, 6)
     for shard in (1, 2, 3):
         check_casts(kernel_patch, shard, 3)
+    tiny = np.linspace(-1e-38, 1e-38, 64, dtype="float32")  # Its scales have no finite reciprocal.
+    assert_same_values(lp.fake_quantize(tiny, "nvfp4"), lp.quantize(tiny, "nvfp4").dequantize())
 
 
 @pytest.mark.parametrize("name", ["int8-row", "int4-row-asym-had32", "fp8-1x32768"])

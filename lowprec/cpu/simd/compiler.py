@@ -81,7 +81,8 @@ class Compiler(NamedTuple):
 
     def command(self) -> list[str]:
         if not self.is_zig:
-            return [str(self.path), *self.target.gnu_flags, *_OPTIONS]
+            # GCC 13's ranges take a number whose reciprocal overflows for 0. clang ignores this.
+            return [str(self.path), *self.target.gnu_flags, "-fno-tree-vrp", *_OPTIONS]
         system = "macos" if platform.system() == "Darwin" else "linux-gnu"
         flags = "-target", f"{self.target.machine}-{system}", f"-mcpu={self.target.zig_cpu}"
         return [str(self.path), "cc", *flags, *_OPTIONS]
