@@ -236,10 +236,8 @@ class QuantizedArray(Generic[ArrayT]):
 
     @in_graph
     def swapaxes(self, axis1: int, axis2: int) -> Self:
-        order, (a, b) = (
-            list(range(self.ndim)),
-            (negative_axis(n, self.shape) for n in (axis1, axis2)),
-        )
+        a, b = negative_axis(axis1, self.shape), negative_axis(axis2, self.shape)
+        order = list(range(self.ndim))
         order[a], order[b] = order[b], order[a]
         return self.transpose(order)
 

@@ -52,6 +52,7 @@ def exported(function, *arrays, **options):
 IN_A_NEW_PROCESS = """
 import pickle, sys
 import jax, lowprec.jax, lowprec as lp
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.experimental.serialize_executable import deserialize_and_load
 
 folder, platform = sys.argv[1:]
@@ -63,13 +64,13 @@ results.append(deserialize_and_load(*compiled, platform, [device])(*arrays))
 
 jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-jax.experimental.compilation_cache.compilation_cache.reset_cache()
+reset_cache()
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 results.append(jax.jit(lambda w: lp.quantize(w, "nf4").data)(arrays[1]))
 pickle.dump(jax.device_get(results), open(f"{folder}/results", "wb"))
 print(sum(event.endswith("cache_hits") for event in events))
-""".replace("import jax,", "import jax, jax.experimental.compilation_cache.compilation_cache,")
+"""
 
 
 @pytest.mark.slow
