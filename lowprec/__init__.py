@@ -1,4 +1,23 @@
-"""Arrays to low-precision formats and back, at memory speed, in any framework."""
+"""Low-precision arrays for NumPy, CuPy, PyTorch and JAX.
+
+These rules hold for every function:
+
+- An input is a NumPy, CuPy, PyTorch or JAX array, or any object with `__dlpack__`. It is float16,
+  bfloat16, float32 or float64, with at least one dimension and any strides.
+- Work runs on the input's device and its framework's current stream, and outputs are arrays of that
+  framework. Other DLPack objects give NumPy arrays on the host and CuPy arrays on a GPU. A GPU
+  array is never processed on the CPU.
+- A format is a `Format` or its name, such as "mxfp4". A *tensor-wide scale* is the scale of a
+  per-tensor format, or NVFP4's global scale.
+- An `out` argument is overwritten and returned. It must not overlap an input, a state object or
+  another output, unless the function says that it may.
+- JAX arrays are immutable, so with them `out`, `noop`, `DelayedScaling` and `RandomState` raise
+  `TypeError`.
+- A wrong argument raises `TypeError` or `ValueError`, and the call then changes nothing.
+
+`import lowprec` imports no framework but NumPy, and none of `lowprec.checkpoints`, `compat`,
+`fused`, `jax` or `torch`. `lowprec.__version__` is the version, as a string.
+"""
 
 from lowprec.arrays.blocked import from_blocked, to_blocked
 from lowprec.arrays.joining import concatenate, stack

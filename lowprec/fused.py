@@ -1,7 +1,14 @@
-"""Quantizing what an activation or a norm gives, without writing that tensor.
+"""Quantize a gated activation or an RMSNorm without writing it to GPU memory.
 
-Each function gives what `quantize` would for the tensor that eager PyTorch computes in the input's
-dtype, of which a value may differ in its last place.
+Both functions take every format and row length, and any strides, in every framework. Inputs are
+float16, bfloat16 or float32. float64 is refused, because the step is computed in float32.
+
+The activation, its product with `up`, the sum and the weighted norm are each rounded to the input's
+dtype. The sum is exactly PyTorch's. Any other value may differ from PyTorch's, or between the CPU
+and a GPU, in the last place of a 16-bit float or the last few of float32, so a code may differ too.
+
+On the CPU the intermediate tensor is written and then quantized, which saves no memory. JAX copies
+a slice before a kernel can read it, and gathers a sharded array outside `shard_map`.
 """
 
 import dataclasses
@@ -91,13 +98,16 @@ def gated(
 ) -> Any:
     """Quantize `activation(gate) * up`.
 
+    For GELU of a gate below about −3, `1 + erf` and `1 + tanh` cancel, as they do in PyTorch, so
+    those tiny values agree with PyTorch's only to 2^−21 of the gate.
+
     Args:
-        gate: A float16, bfloat16 or float32 array, with any strides.
+        gate: A float16, bfloat16 or float32 array.
         up: An array of the same shape and dtype. The two may be the halves of one array.
-        format: A format, a name or a `DelayedScaling`.
+        format: A format, its name, or a `DelayedScaling`.
         activation: "silu", "gelu" or "gelu_tanh".
-        both: Whether to give a pair, as `quantize_both` does.
-        options: Those of `quantize`.
+        both: Whether to return a pair, as `quantize_both` does.
+        **options: Those of `quantize`.
     """
     wanted = _Wanted(both, options, options.get("out"))
     check_choice("activation", activation, ACTIVATIONS)
@@ -140,15 +150,25 @@ def rms_norm(
 ) -> Any:
     """Quantize `x / sqrt(mean(x²) + eps) * weight`, with the mean along the last axis.
 
+    transformers' `LlamaRMSNorm` also rounds before it multiplies by the weight, so its 16-bit
+    values often differ in their last place. For a norm that scales by `1 + weight`, as Gemma's
+    does, pass that sum in float32.
+
+    On a GPU, blocks along rows of up to 16,384 values take no more passes than `quantize` does.
+    Longer rows, a transposed x, square blocks, another `axis`, `both`, `search`, and amaxes
+    measured with `batch_dims` read the input once more.
+
     Args:
-        x: A float16, bfloat16 or float32 array, with any strides.
-        weight: A float for each position along the last axis.
-        format: A format, a name or a `DelayedScaling`.
-        eps: A number, 0 or more.
-        residual: An array like x, to add to it first. The return value is then
-            `(result, x + residual)`, and so is any `out`, whose sum may be x or residual itself.
-        both: Whether to give a pair, as `quantize_both` does.
-        options: Those of `quantize`.
+        x: A float16, bfloat16 or float32 array.
+        weight: A vector along the last axis, of any float dtype.
+        format: A format, its name, or a `DelayedScaling`.
+        eps: A number, 0 or more. It is compiled into the kernel.
+        residual: An array with x's shape and dtype, to add to it first. The call then returns
+            `(quantized, x + residual)`. `out` is such a tuple too, whose sum may be x or `residual`
+            itself, and `noop` is refused. The sum carries a gradient, which in eager PyTorch costs
+            one more addition.
+        both: Whether to return a pair, as `quantize_both` does.
+        **options: Those of `quantize`. `axis` says where blocks run, and does not affect the norm.
     """
     out, sum_out = (options.get("out"), None) if residual is None else _split_out(options)
     wanted = _Wanted(both, options, out)

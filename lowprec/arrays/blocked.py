@@ -16,14 +16,19 @@ _FROM_BLOCKED = RearrangeScales(_SCHEME, (-1, -1), ("gemm", "compact"))
 
 @in_graph
 def to_blocked(scale: ArrayT) -> ArrayT:
-    """Lay out one-byte values `[..., R, C]` as zero-padded tiles `[..., 32·⌈R/128⌉, 16·⌈C/4⌉]`."""
+    """Swizzle one-byte scales into cuBLAS's zero-padded tiles of 128×4.
+
+    `[..., R, C]` becomes `[..., 32·⌈R/128⌉, 16·T]`, where `T = ⌈C/4⌉`. Within a matrix, entry
+    `(r, c)` goes to the flat position `(r // 128 * T + c // 4) * 512 + r % 32 * 16 + r % 128 // 32
+    * 4 + c % 4`.
+    """
     rows, columns = _matrix_shape(scale, "scale")
     return _rearrange(scale, rows, columns, _TO_BLOCKED)
 
 
 @in_graph
 def from_blocked(blocked: ArrayT, rows: int, cols: int) -> ArrayT:
-    """Undo `to_blocked`, giving `[..., rows, cols]`. A flattened matrix is accepted too."""
+    """Undo `to_blocked`, giving `[..., rows, cols]`. It also takes one matrix flattened."""
     if not all(is_size(size) and size >= 0 for size in (rows, cols)):
         raise ValueError(f"rows and cols are {rows!r} and {cols!r}; they must be sizes")
     grid = ScaleGrid.blocked(as_size(rows), as_size(cols))

@@ -15,10 +15,14 @@ from lowprec.interop import in_graph
 def concatenate(
     qs: Iterable[QuantizedArray[ArrayT]], axis: int = 0, *, check: bool = True
 ) -> QuantizedArray[ArrayT]:
-    """Join shards along an axis of their inputs, to the bytes of quantizing the whole.
+    """Join quantized arrays along an axis, giving the bytes of quantizing the whole.
 
-    Only the last shard may end inside a block. Tensor-wide scales that meet must be equal;
-    comparing them waits for the device, and `check=False` takes the first shard's on trust.
+    They must agree in format, dtype, blocked axis, scale layout and their other dimensions, and
+    only the last may end inside a block or a rotated run.
+
+    Along a `batch_dims` axis, each keeps its tensor-wide scale. Along any other axis those scales
+    must be equal, so quantize every shard with the same `amax`. Comparing them waits for the
+    device, and cannot be traced. `check=False` skips that, and takes the first shard's.
     """
     check_flag("check", check)
 
@@ -68,7 +72,10 @@ def _tensor_wide(shards: Sequence[QuantizedArray], name: str, axis: int, check: 
 
 @in_graph
 def stack(qs: Iterable[QuantizedArray[ArrayT]]) -> QuantizedArray[ArrayT]:
-    """Join results of one shape along a new first axis. Each keeps its tensor-wide scale."""
+    """Join quantized arrays of one shape along a new first axis.
+
+    Each keeps its tensor-wide scale, as with `batch_dims`. Vectors with square blocks are refused.
+    """
     results = _alike(qs, lambda q: {"shape": q.shape, "batch_dims": q._placed().stacked_dims})
     first = results[0]
     framework, layout = first._placed().framework, first.scale_layout

@@ -46,7 +46,12 @@ def _summary(q: QuantizedArray) -> dict[str, Any]:
 
 
 class QuantizedPair(Generic[ArrayT]):
-    """A rowwise and a columnwise result, either of which may be dropped: `row, col = pair`."""
+    """One tensor quantized along axes -1 and -2. It unpacks as `row, column = pair`.
+
+    It is made with at least one half. The halves that `quantize_both` returns share no memory.
+    Using a pair that has given up its arrays raises `ValueError`. It is a JAX pytree, and can be
+    pickled.
+    """
 
     def __init__(
         self,
@@ -102,10 +107,12 @@ class QuantizedPair(Generic[ArrayT]):
     # A dropped half is None. Typing that as Any spares callers a check for what they never drop.
     @property
     def rowwise(self) -> QuantizedArray[ArrayT] | Any:
+        """The `QuantizedArray` with blocks along axis -1, or None."""
         return self._halves[0]
 
     @property
     def columnwise(self) -> QuantizedArray[ArrayT] | Any:
+        """The `QuantizedArray` with blocks along axis -2, or None."""
         return self._halves[1]
 
     def __iter__(self) -> Iterator[QuantizedArray[ArrayT] | Any]:
@@ -113,19 +120,23 @@ class QuantizedPair(Generic[ArrayT]):
         return iter(self._halves)
 
     def dequantize(self, dtype: DTypeLike = None, *, out: Array | None = None) -> ArrayT:
-        """The values, from the rowwise half if there is one."""
+        """Return the values, from the rowwise half if there is one."""
         return self._any_half().dequantize(dtype, out=out)
 
     def clear(self) -> None:
-        """Let go of all arrays. Those lent by `prepare_for_saving` can still be restored."""
+        """Drop both halves. Arrays that `prepare_for_saving` gave up can still be restored."""
         if self._saved is None:
             self._let_go()
 
     def get_metadata(self) -> dict[str, Any]:
+        """Return a dict of rowwise, columnwise, format, shape, dtype and scale_layout."""
         return {"rowwise": self.rowwise, "columnwise": self.columnwise, **self._summary()}
 
     def update_usage(self, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
-        """False drops a direction. True derives a missing one, where the format allows it."""
+        """Drop a half with False, or rebuild a missing one from the other with True.
+
+        Only square blocks and per-tensor scales can be rebuilt, and only without a rotation.
+        """
         source = self._any_half()
         halves = list(self._halves)
         for index, (name, wanted) in enumerate(
@@ -143,7 +154,11 @@ class QuantizedPair(Generic[ArrayT]):
             self._let_go()
 
     def prepare_for_saving(self) -> list[ArrayT | None]:
-        """Hand over data, scale, offset and global scale, rowwise first, with None where absent."""
+        """Give up the arrays, as a list of eight.
+
+        It has each half's data, scale, offset and global scale, rowwise first, with None for those
+        that are absent.
+        """
         arrays: list[Any] = [half and half._field(name) for half in self for name in FIELD_NAMES]
         headers = [half and half._header for half in self._halves]
         self._let_go()
@@ -151,7 +166,7 @@ class QuantizedPair(Generic[ArrayT]):
         return arrays
 
     def restore_from_saved(self, arrays: Sequence[Any]) -> list[Any]:
-        """Take back the eight arrays of `prepare_for_saving`, and return those after them."""
+        """Take back the eight arrays of `prepare_for_saving`, and return any that follow them."""
         if self._saved is None:
             raise ValueError("this pair has nothing to restore; call prepare_for_saving() first")
         count = len(FIELD_NAMES)

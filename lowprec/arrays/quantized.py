@@ -61,10 +61,36 @@ class At(Generic[ArrayT]):
 
 
 class QuantizedArray(Generic[ArrayT]):
-    """Codes and scales: `x ≈ decode(data) · (decode(scale) · global_scale) + offset`.
+    """A quantized array: `x ≈ decode(data) · (decode(scale) · global_scale) + offset`.
 
-    Storage has the blocked axis last. It compares by identity. The constructor wraps existing
-    C-contiguous arrays without copying them; `shape` and `dtype` are those of x.
+    Those four *fields* are C-contiguous arrays, with the blocked axis stored last. The attributes
+    cannot be replaced, but the values can be written. It compares by identity, is always truthy,
+    and has `len`, iteration, and `@` as `lowprec.matmul`. It is a JAX pytree, and can be pickled.
+    One that holds PyTorch tensors opens with `torch.load` under `weights_only`, once `lowprec` is
+    imported.
+
+    Indexing, transposing and reshaping never round again. What a format cannot hold is a
+    `ValueError` that gives the reason.
+
+    The constructor wraps your own buffers. It checks each field's shape and dtype, and copies
+    nothing. It also takes what `typed` returns, and a tensor-wide scale of shape `(1,)`. `shape`
+    and `dtype` are those of x.
+
+    NumPy's and CuPy's functions return plain values:
+
+    - `np.matmul`, `np.dot` and `cupy.dot(q, x)` dequantize no more than `lowprec.matmul` does.
+      Dtypes promote as in NumPy, except that `np.matmul(x, q)` is `x @ q`, and so has the dtype of
+      a float x.
+    - `np.take` and `cupy.take` dequantize the rows or blocks that hold the values. Along an axis
+      that blocks run along, CuPy's waits for the indices.
+    - `np.shape`, `np.ndim` and `np.size` dequantize nothing. These and the functions above also
+      take CuPy's fields. `cupy.matmul` and the second operand of `cupy.dot` take only CuPy's own
+      arrays, so write `x @ q`.
+    - `np.asarray` and all other NumPy functions dequantize everything, and raise `TypeError` on a
+      GPU. That includes `np.save`, so keep codes with `lowprec.save`. A function that would write
+      to a quantized array, such as `np.copyto`, raises `TypeError`.
+
+    Of PyTorch's functions, only `torch.matmul` takes a quantized array.
     """
 
     __slots__ = ("__weakref__", "_arrays", "_header", "_is_writable", "_placement", "_transpose")
@@ -145,64 +171,73 @@ class QuantizedArray(Generic[ArrayT]):
 
     @property
     def data(self) -> ArrayT:
+        """The packed codes: int8 for 8-bit integers and MXINT8, and otherwise uint8."""
         return self._arrays[0]
 
     @property
     def scale(self) -> ArrayT:
+        """The scale of each block, row or tensor."""
         return self._arrays[1]
 
     @property
     def offset(self) -> ArrayT | Any:
-        """None unless the format is asymmetric."""
+        """The float32 offsets of asymmetric integers, shaped as `scale`, or None."""
         return self._field("offset")
 
     @property
     def global_scale(self) -> ArrayT | Any:
-        """None unless the format has two levels of scales."""
+        """NVFP4's float32 tensor-wide scale, or None."""
         return self._field("global_scale")
 
     @property
     def format(self) -> Format:
+        """The `Format`."""
         return self._header.format
 
     @property
     def dtype(self) -> str:
-        """A name, which also equals NumPy's dtype of that name."""
+        """The name of x's dtype: a `str` subclass that also equals NumPy's dtype of that name."""
         return dtypes.NAMES[self._header.dtype]
 
     @property
     def axis(self) -> int:
+        """The blocked axis, as a negative number."""
         return self._header.axis
 
     @property
     def scale_layout(self) -> str:
+        """The layout of `scale`: "compact" or "gemm"."""
         return self._header.scale_layout
 
     @property
     def shape(self) -> Shape:
+        """The shape of x."""
         return self._header.shape_for(self.data.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.data.shape)
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def device(self) -> Any:
-        """That of its arrays, as their framework gives it."""
+        """The device of the fields, as their framework gives it."""
         return getattr(self.data, "device", "cpu")
 
     @property
     def nbytes(self) -> int:
+        """The size of all the fields, in bytes."""
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in self._arrays)
 
     @property
     @in_graph
     def T(self) -> Self:
-        """The transpose of a matrix, over the same arrays."""
+        """The transpose of a matrix. It copies nothing: the blocked axis -1 becomes -2."""
         if self._arrays[0].ndim != 2:
             raise ValueError(f"T is for matrices, but the shape is {self.shape}; see mT")
         return self._transpose if self._transpose is not None else self.mT
@@ -210,7 +245,10 @@ class QuantizedArray(Generic[ArrayT]):
     @property
     @in_graph
     def mT(self) -> Self:
-        """The last two axes swapped, over the same arrays. It is kept, for `x @ q.T` in a loop."""
+        """The last two axes swapped, with no copy. Blocks must run along one of them.
+
+        It is cached, which makes `x @ q.T` cheap in a loop.
+        """
         if self._transpose is not None:
             return self._transpose
         if self.ndim < 2 or self.axis < -2:
@@ -227,7 +265,10 @@ class QuantizedArray(Generic[ArrayT]):
 
     @in_graph
     def transpose(self, *axes: int | Sequence[int] | None) -> Self:
-        """The axes in this order, or reversed. Moving only the blocked one copies nothing."""
+        """Return the array with its axes in this order, or reversed.
+
+        Moving only the blocked axis copies nothing. Square blocks cannot leave the last two axes.
+        """
         order: Any = axes[0] if len(axes) == 1 and not is_integer(axes[0]) else axes or None
         placement, reverse = self._placed(), range(self.ndim)[::-1]
         key = keys.permuting(reverse if order is None else order, placement.shape)
@@ -236,6 +277,7 @@ class QuantizedArray(Generic[ArrayT]):
 
     @in_graph
     def swapaxes(self, axis1: int, axis2: int) -> Self:
+        """Return the array with two axes exchanged, as `transpose` would."""
         a, b = negative_axis(axis1, self.shape), negative_axis(axis2, self.shape)
         order = list(range(self.ndim))
         order[a], order[b] = order[b], order[a]
@@ -243,12 +285,43 @@ class QuantizedArray(Generic[ArrayT]):
 
     @in_graph
     def reshape(self, *shape: int | Sequence[int]) -> Self:
-        """The same values in another shape, which must cut no block. One size may be -1."""
+        """Return the same values in another shape. One size may be -1.
+
+        Every block must stay whole and along one axis. A row cannot be split from its row scale, or
+        mix tensor-wide scales. Merging the tensors of a stack repeats their tensor-wide scales.
+        """
         return self._derive(reshaping.reshaped(self._placed(), self._arrays, shape))
 
     @in_graph
     def __getitem__(self, key: _Index | tuple[_Index, ...]) -> Self:
-        """A part, by any index but a mask. It must cut no block or byte."""
+        """`q[index]`: return a part, as a quantized array. Row and tensor-wide scales are kept.
+
+        - Integers, slices and `...` must not cut any other block, a rotated run or a byte; the
+          error names the nearest good cut. An integer cannot index either axis of square blocks, or
+          the blocked axis, except that of unrotated 8-bit codes under one scale.
+        - Integer arrays, lists and steps work on any axis that blocks do not run along. Unrotated
+          8-bit codes with a scale for each row or tensor take them on the blocked axis too. A mask
+          is refused: pass what `nonzero` gives.
+        - None adds an axis, but not within or after the axes of square blocks.
+
+        Index arrays stay on their device, so they may be traced, and a CUDA graph replays with
+        other indices. A list or a host array is copied to the device first. The dimensions that
+        they give are placed as the framework places them. An entry out of range never reaches
+        outside an array: NumPy and PyTorch raise `IndexError` (on a GPU, PyTorch fails an
+        assertion), CuPy wraps around, and JAX clamps a read and skips a write. A Python integer out
+        of range is always an `IndexError`.
+
+        The part shares every field with its source if they all stay contiguous, and otherwise
+        copies them all, as when a matrix with "gemm" scales is cut.
+
+        The exception is the filled part of a cache, as in `cache[layer, :batch, :, :t]`: the first
+        rows of each matrix, along whichever of the last two axes is not blocked, with the axes
+        before them contiguous. That is a read-only view which sees later writes, and `matmul` reads
+        only those rows, with gradients and under `torch.compile`, where t may be symbolic. A CUDA
+        graph replays one t. Any other use, such as `dequantize` or `data`, copies the rows at that
+        moment. So does a product in JAX, with `offsets` or with "gemm" scales, or one where the
+        part is `a` and `b` is quantized or a single matrix.
+        """
         placement = self._placed()
         with placement.framework.selecting(placement.device):
             return self._take(*named_part(placement, key, self._views[0]))
@@ -262,26 +335,49 @@ class QuantizedArray(Generic[ArrayT]):
         return self._derive(indexing.taken(part, vectors, self._arrays), known)
 
     def __setitem__(self, key: _Index | tuple[_Index, ...], x: Values) -> None:
-        """Quantize x, or copy a result, into a part. No value outside the part changes."""
+        """`q[index] = x`: write a part in place. In JAX, use `at`.
+
+        x is a number, an array or a quantized array, and broadcasts to the part. Plain values are
+        rounded to nearest. A quantized array is copied as it is, and must have the part's format
+        and blocked axis. Where an index repeats, one of its rows is written whole.
+
+        No value outside the part changes, so a write is a `ValueError` where the part shares a
+        block, a byte, a row's scale or a tensor-wide scale with other values. Under a tensor-wide
+        scale you can write whole tensors of a stack, or a quantized array with the same scale.
+        Comparing those scales waits for the device and cannot be traced, unless x was constructed
+        over the very same scale array.
+
+        Writing to a slice, by index or as `out`, writes to its source. That is refused if the slice
+        is not contiguous, or shares a scale with the source's other values. What an index array
+        gathers is a copy, and is read-only if the index has no dimensions: write `q[i, j] = x`, not
+        `q[i][j] = x`.
+
+        As with a dense tensor, PyTorch refuses the backward pass of a product whose operand has
+        been written since, even outside the rows that it read. To keep decoding before `backward`,
+        multiply by `cache[:, :, :t].copy()`.
+        """
         lowprec.ops.writing.write(self, key, x)
 
     @property
     def at(self) -> At[ArrayT]:
-        """`q.at[index].set(x)` is `q[index] = x` as a new result, in JAX too."""
+        """`q.at[index].set(x)` is `q[index] = x` on a new array, in every framework.
+
+        It copies all of q, unless `jax.jit` has q donated. The index may be traced.
+        """
         return At(self)
 
     @in_graph
     def copy(self) -> Self:
-        """The same bytes in memory of its own, which can be written."""
+        """Return the same bytes in new, writable memory."""
         arrays = list(map(self._placed().framework.copy, self._views))
         return self._derive(Derived(self._header, arrays, False, is_new=True))
 
     def take(self, indices: Any, axis: int | None = None, out: Any = None) -> Any:
-        """The plain values of `numpy.take`. `cupy.take` calls this."""
+        """Return the plain values that `numpy.take` would. `cupy.take` calls this."""
         return lowprec.ops.numpy_functions.take(self, indices, axis, out)
 
     def dot(self, b: Any, out: Any = None) -> Any:
-        """The plain values of `numpy.dot`. `cupy.dot` calls this."""
+        """Return the plain values that `numpy.dot` would. `cupy.dot` calls this."""
         return lowprec.ops.numpy_functions.dot(self, b, out)
 
     @outside_graph
@@ -337,12 +433,16 @@ class QuantizedArray(Generic[ArrayT]):
         return np.asarray(values, dtype)
 
     def dequantize(self, dtype: DTypeLike = None, *, out: Array | None = None) -> ArrayT:
-        """The values, in the input's framework, device and shape, and by default its dtype."""
+        """Return the values, as `lowprec.dequantize` does."""
         return lowprec.dequantize(self, dtype, out=out)
 
     @in_graph
     def with_scale_layout(self, layout: str) -> Self:
-        """The same result with "compact" or "gemm" scales. If those move, it is a copy."""
+        """Return the same values with "compact" or "gemm" scales.
+
+        If the scales have to move, every field is copied, so that a write to one array cannot spoil
+        the other. Quantizing with `scale_layout` avoids the copy.
+        """
         check_choice("layout", layout, SCALE_LAYOUTS)
         q, old = self._placed(), self.scale_layout
         header = q.header._replace(scale_layout=layout)
@@ -352,10 +452,18 @@ class QuantizedArray(Generic[ArrayT]):
 
     @in_graph
     def to(self, framework: Any, device: object = None) -> "QuantizedArray[Any]":
-        """This result in "numpy", "cupy", "torch" or "jax", sharing memory where it can.
+        """Return the array in another framework or on another device, sharing memory if it can.
 
-        `device` is "cpu", "cuda", "cuda:N", a GPU's index or a framework's device object. Given
-        alone, as in `q.to("cuda")`, it moves the result within its framework.
+        Every field is shared or none is, so a write to one array changes the other wholly or not at
+        all. It copies between devices, and into JAX if a field is not aligned to 64 bytes on the
+        CPU or 16 on a GPU. JAX assumes that its arrays never change, so an array left in JAX's
+        memory is read-only, and you must not write to one that you have given to JAX.
+
+        Args:
+            framework: "numpy", "cupy", "torch" or "jax". A device alone, as in `q.to("cuda")`,
+                moves the array within its framework. NumPy has only the CPU, and CuPy only GPUs.
+            device: "cpu", "cuda", "cuda:N", a GPU's index, or a framework's device object. A host
+                array goes to JAX's CPU unless a device is named.
         """
         if device is None and interop.is_device(framework):
             framework, device = interop.adopt(self._views[0])[0].name, framework
@@ -363,7 +471,11 @@ class QuantizedArray(Generic[ArrayT]):
 
     @in_graph
     def typed(self) -> tuple[ArrayT, ArrayT]:
-        """`(data, scale)` viewed as the framework's own float8 or packed float4 dtypes."""
+        """Return `(data, scale)` viewed as the framework's float8 or packed float4 dtypes.
+
+        It raises `TypeError` where there is no such dtype: only PyTorch has packed float4, and no
+        framework has 6 bits. In eager JAX, a view is a copy.
+        """
         return typed.as_typed(self._placed(), self.data, self.scale)
 
     def __copy__(self) -> Self:

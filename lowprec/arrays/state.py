@@ -123,7 +123,16 @@ def float32_bits(magnitude: float) -> int:
 
 
 class RandomState(State):
-    """A seed for stochastic rounding that gives fresh noise at each call and each graph replay."""
+    """A seed for stochastic rounding that gives new noise at each call and CUDA graph replay.
+
+    It holds a counter on the device, and is safe on any number of threads and streams. A forked
+    process repeats its parent's noise, so give each worker its own seed.
+
+    Args:
+        seed: An int from 0 to `2**64 - 1`.
+        like: An array that gives its framework and device. Otherwise its first use does, which must
+            not be during graph capture.
+    """
 
     _instead_in_jax = "pass a JAX key as seed="
 
@@ -144,21 +153,31 @@ class RandomState(State):
 
     @outside_graph
     def state_dict(self) -> dict[str, int]:
-        """The seed and the count of calls so far. Reading them waits for the device."""
+        """Return `{"seed": ..., "calls": ...}` as Python ints. It waits for the device."""
         seed, calls = self._read()[0].view(np.uint64).tolist()
         return {"seed": seed, "calls": calls}
 
     @outside_graph
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Restore exactly what `state_dict` returned."""
         self._write([self._pack(*self._entries(state, "seed", "calls"))])
 
 
 class DelayedScaling(State):
-    """Per-tensor FP8 in one pass: cast with a scale from earlier steps, and record the new amax.
+    """Delayed per-tensor FP8 scaling. Pass it to a quantizing function in place of a format.
 
-    It is accepted wherever a format is. Call `update()` once a step. `algorithm` takes the "max" of
-    the last `history` steps or the "most_recent", and `margin` leaves that many binades spare.
-    Until an update has set a scale, each cast measures its own input.
+    A cast uses the scale from earlier steps, and records its input's amax in the same pass. Each
+    output keeps its own copy of the scale. Call `update` once a step. Until an update has set a
+    scale, each cast measures its own input first, compiled and in a CUDA graph too. It then takes a
+    multiplier of 1 for an amax of 0, and a NaN scale for an amax that is not finite.
+
+    Args:
+        format: Per-tensor e4m3 or e5m2, with no rotation.
+        history: The number of steps whose amax is kept.
+        margin: The number of powers of two to leave as headroom, from -100 to 100.
+        algorithm: "max" of the history, or "most_recent".
+        like: An array that gives its framework and device. Otherwise its first use does, which must
+            not be during graph capture.
     """
 
     _mirror: kernels.Mirror | None = None  # Of the scale, where that is on a GPU.
@@ -205,26 +224,37 @@ class DelayedScaling(State):
 
     @property
     def format(self) -> Format:
+        """The plain format, which its outputs carry."""
         return self._format
 
     @property
     def scale(self) -> Any:
         """What the next cast multiplies by, or 0 until an update has set it.
 
-        A result's own `scale` is the reciprocal.
+        A quantized array's `scale` is the reciprocal.
         """
         return self._arrays[0]
 
     @property
     def amax_history(self) -> Any:
-        """Entry 0 is this step's amax; all-reduce it in place before `update()` to share it."""
+        """The amax of each step, which starts as zeros. Each cast raises entry 0 to its own.
+
+        To share a scale between ranks, all-reduce this in place before `update`.
+        """
         return self._arrays[1]
 
     @in_graph
     def update(self) -> None:
-        """Take a new scale from the history and start a new step, with no synchronization.
+        """Take a new scale from the history and start the next step, without waiting for the GPU.
 
-        A step with no cast, or only of zeros, leaves the scale and the history as they are.
+        With h the history, nothing changes if `h[0]` is 0, as after a step with no cast. Otherwise,
+        in float32:
+
+        1. a is the largest finite entry of h ("max"), or `h[0]` ("most_recent").
+        2. If a is finite and positive, the scale becomes `(F·2^−margin)/max(a, epsilon)`, where F
+           is the element's largest value. It is clamped from 2^−126 to the largest float32, and the
+           format's `power_of_two` applies.
+        3. h rotates one place to the left, and `h[0]` becomes 0.
         """
         (framework, device), shape = self._place(), tuple(self.amax_history.shape)
         dispatch.run(framework, device, self._operation(), shape, *self._arrays)
@@ -251,15 +281,16 @@ class DelayedScaling(State):
 
     @outside_graph
     def state_dict(self) -> dict[str, Any]:
-        """The scale and history as Python floats. Reading them waits for the device.
+        """Return the scale and the history as Python floats. It waits for the device.
 
-        A scale that is yet to be set is stored as 1, beside a history with no past.
+        A scale that is not yet set is stored as 1, beside a history with no past.
         """
         scale, history = self._read()
         return {"scale": scale.tolist() or 1.0, "amax_history": history.tolist()}
 
     @outside_graph
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore exactly what `state_dict` returned. The history must have the same length."""
         entries = self._entries(state, "scale", "amax_history")
         scale, history = (np.array(entry, np.float32) for entry in entries)
         if scale.shape != () or not 0 < scale < math.inf:

@@ -30,9 +30,9 @@ Progress = Callable[[int], AbstractContextManager[Callable[[int], object]]]
 
 
 def load(model: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read anything that `convert` reads: a file, a model folder or a Hugging Face model id.
+    """Read a model's tensors into a dict. It takes anything that `convert` reads.
 
-    Each quantized weight is one `QuantizedArray` under the name that it would have dense, and the
+    Each quantized weight is one `QuantizedArray`, under the name that it would have dense. The
     other tensors are NumPy arrays.
     """
     opened = open_model(os.fspath(model))
@@ -58,10 +58,137 @@ def convert(
     force: bool = False,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """`lowprec convert` as a function. It returns the report that `--json` prints.
+    """Write a model in another format, as `lowprec convert` does, and return the `--json` report.
 
-    The arguments are the command's options: `loader` is `--for`, and `overrides` maps each pattern
-    to its format. Each of the report's warnings is also raised as a `UserWarning`.
+    Each of the report's warnings is also issued as a `UserWarning`. Codes that are already in the
+    wanted format are kept, and others are dequantized to float32 and rounded again. The input's
+    activation and KV-cache scales are left out, with a warning. A weight that holds NaN or infinity
+    stops the run with its name. It refuses to convert only some of a model's shards, or files with
+    no index that are not one set.
+
+    **What stays dense.** Only experts and the matrices of Linear modules inside numbered layers are
+    quantized. Weights are told by name, and the report gives the reason for each that stays dense.
+
+    - `overrides` can ask for vision and audio towers (which are quantized anyway if the model is
+      nothing else), output heads, MoE routers, poolers and projectors outside the layers, and
+      `eh_proj` and the indexer's `wk` and `weights_proj`, which vLLM holds dense. It must name the
+      part that keeps the weight dense, or match nothing else: `vision_tower` reaches the tower,
+      while `fc2` passes it by if the language model has an `fc2` too.
+    - It can ask for embeddings and a tied head only under the "lowprec" target.
+    - It cannot ask for norms, biases, convolutions, or GPT-2's `Conv1D`, which
+      `lowprec.torch.quantize_model` does pack.
+    - Up to a third of the values stay dense if transformers would lose their scales, unless
+      `loader` is "vllm" or "lowprec": weights that it regroups as it loads, such as `Wqkv` in Nomic
+      BERT and Jina v3, and under "hf-fp8" modules named `*weight`, as in Qwen4, and DeepSeek-V4's
+      compressors.
+
+    **Joined projections.** vLLM joins sets such as q/k/v, gate/up, `in_proj_qkv`/`in_proj_z` and
+    `to_q`/`to_k`/`to_v` into one matrix each. A skip or an override of one member therefore covers
+    its set, and likewise all of a layer's experts. A set shares one NVFP4 global scale, and one
+    per-tensor FP8 scale where activations are quantized.
+
+    **Fused experts.** Each expert of a 3-D tensor gets its own tensor-wide scale.
+    "compressed-tensors" and "hf-fp8" store `experts.N.gate_proj`, `up_proj` and `down_proj`, and
+    dequantizing fuses them again where transformers needs that. This holds for the families whose
+    layout lowprec knows, among them Qwen3.5-MoE, Llama 4 and Granite. Other fused experts,
+    gpt-oss's included, stay dense there, with a warning. "gpt-oss" stores the `_blocks` and
+    `_scales` of `gate_up_proj` and `down_proj`, as that model is published. "lowprec" stores the
+    3-D tensor, blocked along each expert's inputs.
+
+    **Calibration** runs the unquantized model in transformers, in float32, with autocast and TF32
+    off, on the GPU if `convert` uses one. It never runs remote code. It reads the text's first
+    131,072 tokens or 1,048,576 characters, in unpadded windows of 512 tokens with the tokenizer's
+    special tokens and no chat template. An encoder-decoder gets each window on both sides.
+
+    - An empty or binary file is an error, as is a model that takes no text, has no tokenizer, or
+      that transformers cannot run. Fewer than 2,048 tokens, or than twice the widest layer's
+      inputs, is a warning.
+    - An expert is rounded for the tokens that were routed to it. Where a matrix saw few tokens, its
+      Hessian's diagonal is raised by inputs ÷ tokens, so that chance correlations count for less.
+      One that saw none, such as an idle expert or a tower, gets only the search, with a warning. If
+      that is every matrix, it is an error.
+    - Where a weight runs more than once, as in ALBERT and Zamba, every run counts. The first window
+      counts the runs, and a weight that later runs more often is an error.
+    - A quantized model is run dequantized. Codes in the wanted format are kept unless joined layers
+      need a shared scale, with a warning.
+    - Memory holds one block or embedding at a time, at most one Hessian for each of its matrices,
+      and the hidden states of all the text. A block that runs again later keeps its Hessians until
+      it has.
+    - With NVFP4 activations, each module gets `input_global_scale`: 2688 ÷ the largest input that
+      it saw. A layer's experts share the largest of theirs, and any other module that no token
+      reaches is an error. This is the only static activation scale that is written.
+
+    **The output folder** gets the shards, an index, the config, and a copy of the model's other
+    files and subfolders, a PEFT adapter included. Files are told by name, so look through it before
+    you publish it. The report names all that is left out, other than `.git`, `.cache` and
+    `__pycache__`:
+
+    - Hidden files and folders, except `.gitattributes`.
+    - Training state, logs, data sets and credentials, such as `checkpoint-500`,
+      `training_args.bin`, `trainer_state.json`, `runs`, `wandb`, `*.jsonl` and `*.pem`.
+    - Links that lead out of the model, or to the files above. Links are followed within the model's
+      folder, into its own part of a hub cache, and into the folder that its config and weights both
+      link to. A tokenizer's file or remote code may also link into any cached model, or to a file
+      of the same name.
+    - Weights that were not read or cannot be, such as `pytorch_model.bin`.
+    - Without a `config.json`, anything but tokenizer files, a README and a licence.
+
+    A Git LFS pointer gets a warning, and so does a tokenizer's file or the like that an offline
+    cache lists but lacks. A new folder is built under the hidden name `.*.lowprec-partial`, and
+    renamed when whole. The command removes it on Ctrl-C, SIGTERM and SIGHUP. A killed process
+    leaves it behind, and the next run names it.
+
+    **Replacing a checkpoint** removes the old model's files and none of your own. To tell them
+    apart, the index holds a SHA-256 of each file that came with the model, under `lowprec_files`.
+
+    - The config, index and shards are removed, with the recorded files that are unchanged. Where
+      there is no record, so is what loaders read: tokenizer and processor files, chat templates,
+      the generation config, remote code and sentence-transformers modules.
+    - Any other README, Markdown file or `.gitattributes` stays, with a warning if the new model has
+      another.
+    - Any other file that would be overwritten, or that a loader would mix into the new model, such
+      as an edited chat template or an adapter, is refused with nothing changed. All else stays.
+    - Wherever it is stopped, the folder opens as the whole old model or the whole new one, so it
+      needs room for both. New files are written into `.*.lowprec-swap` inside it. Each name that
+      changes becomes a link into there, one rename switches all the links, and the real files then
+      take their places.
+    - A kill can leave those links, and then **the hidden folder holds the model**, until the next
+      write tidies up. A name that only the other model has is then a dangling link. transformers'
+      models and tokenizers pass over those, but by its source a processor raises on one in
+      `additional_chat_templates`.
+    - While one run writes into a folder, another is refused. Where the file system has no locks, a
+      run that was killed on another machine counts as running until you delete `lock` in the hidden
+      folder.
+    - Without symbolic links, as on FAT or by default on Windows, replacing is refused before any
+      work. A new or empty folder works there.
+
+    Args:
+        model: A file, a model folder or a Hugging Face id.
+        out: A folder, never the input. For the "lowprec" target and dense formats it may be one
+            `.safetensors` file, unless that would be read as part of a checkpoint beside it.
+        format: A format that the target holds. "bf16", "fp16" and "fp32" dequantize, and cast the
+            tensors that are in the model's dtype.
+        target: "compressed-tensors", "hf-fp8", "gpt-oss" or "lowprec". The default is the first, or
+            "gpt-oss" for that model in "mxfp4". A shape that does not fit is refused before
+            anything is written, with options that do.
+        loader: The command's `--for`: "transformers", "vllm" or "lowprec". The output need only be
+            right in that loader. By default, an output that any loader of the target would misread
+            is refused.
+        activations: "dynamic" has the loader quantize activations too, for "int8-row", FP8, MXFP8
+            and MXFP4, and with `calibrate` for NVFP4. It is the default for FP8 experts, which
+            "none" undoes. "hf-fp8" always quantizes them.
+        skip: Patterns of more weights to leave dense. A pattern is a glob over whole parts of a
+            tensor's name on disk ("down_proj", "layers.0.*"), or "re:REGEX" from its start.
+        overrides: Maps patterns to other formats, which may be dense. The last match counts, and
+            `skip` beats them all.
+        search: Whether to search for each block's scale. A per-tensor format has nothing to search,
+            so it is refused, or gets a warning if other formats are beside it.
+        calibrate: A text file to run GPTQ on (extra `calibrate`), in UTF-8 or UTF-16, with or
+            without a byte-order mark, and with any line ends.
+        max_shard_size: The size past which a new file starts, in bytes or as in "500MB".
+        dry_run: Whether only to check and report, from headers and any text and tokenizer.
+        force: Whether to replace a checkpoint at `out`.
+        device: "auto", "cpu", "cuda" or "cuda:N". "auto" takes a GPU if one works.
     """
     if target is not None:
         check_choice("target", target, TARGETS)

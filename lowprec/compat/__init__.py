@@ -1,4 +1,4 @@
-"""To and from the arrays that other systems hold. Neither system needs to be installed."""
+"""Convert to and from DeepSpeed's and TransformerEngine's arrays. Neither need be installed."""
 
 from lowprec.compat.deepspeed import from_deepspeed, to_deepspeed
 from lowprec.compat.transformer_engine import from_transformer_engine, to_transformer_engine

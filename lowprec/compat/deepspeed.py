@@ -24,7 +24,13 @@ _KINDS = {
 
 @interop.in_graph
 def to_deepspeed(q: QuantizedArray[ArrayT]) -> tuple[ArrayT, ArrayT]:
-    """The `(data, params)` that DeepSpeed dequantizes to q's values, in q's framework."""
+    """Return the `(data, params)` that DeepSpeed dequantizes to q's values, in q's framework.
+
+    DeepSpeed packs the first of two int4 values in the high bits, and keeps a row of parameters for
+    each group. q is int4 or int8 under any rule, unrotated, along the last axis, in whole groups or
+    rows. The "integer" rule's parameters and 16-bit scales are converted on the host, which waits
+    for the device.
+    """
     check_quantized(q)
     format, length = q.format, q.shape[-1]
     if not isinstance(format, Int) or format.bits not in (4, 8):
@@ -59,7 +65,12 @@ def to_deepspeed(q: QuantizedArray[ArrayT]) -> tuple[ArrayT, ArrayT]:
 def from_deepspeed(
     data: Array, params: Array, bits: int, dtype: DTypeLike = "float16"
 ) -> QuantizedArray:
-    """The result that DeepSpeed's arrays stand for. `params` gives the group size and the rule."""
+    """Return the `QuantizedArray` that DeepSpeed's `data` and `params` stand for.
+
+    `bits` is 4 or 8, and `params` gives the group size and the rule. lowprec's groups stay within a
+    row, so where DeepSpeed's run across rows, pass `data.reshape(groups, -1)`. The "integer" rule's
+    int32 parameters are converted on the host, which waits for the device.
+    """
     if not is_integer(bits) or bits not in (4, 8):
         raise ValueError(f"bits is {bits!r}; it must be 4 or 8")
     framework, data = interop.adopt(data, "data")

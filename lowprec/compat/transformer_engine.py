@@ -16,7 +16,13 @@ _AXES = {"rowwise": -1, "columnwise": -2}
 
 @interop.in_graph
 def to_transformer_engine(q: QuantizedArray | QuantizedPair) -> dict[str, Any]:
-    """The storage arguments of a `Float8BlockwiseQTensor`, with None for a missing direction."""
+    """Return the storage arguments of a `Float8BlockwiseQTensor`, as a dict.
+
+    q is a 2-D quantized array or pair, in FP8 with 1×128 or 128×128 blocks. The keys are
+    `rowwise_data`, `rowwise_scale_inv`, `columnwise_data`, `columnwise_scale_inv` and
+    `is_2D_scaled`, with None for a missing direction. The arrays share q's memory, except that
+    compact scales are first laid out for GEMM.
+    """
     storage: dict[str, Any] = {
         f"{direction}_{field}": None for direction in _AXES for field in ("data", "scale_inv")
     }
@@ -38,9 +44,10 @@ def to_transformer_engine(q: QuantizedArray | QuantizedPair) -> dict[str, Any]:
 def from_transformer_engine(
     storage: Mapping[str, Any], format: Format | str, dtype: DTypeLike = "bfloat16"
 ) -> QuantizedPair:
-    """A pair over the arrays of a `Float8BlockwiseQTensor.get_metadata()`, with no copy.
+    """Return a `QuantizedPair` over the arrays of a `Float8BlockwiseQTensor`, with no copy.
 
-    Leading dimensions are flattened, as TransformerEngine's scales have them.
+    `storage` is the tensor's `get_metadata()`. Leading dimensions are flattened. The `COMPACT` data
+    format of TransformerEngine 2.5 to 2.11 is refused: quantize with `all_gather_usage=False`.
     """
     fp8 = _blockwise(as_format(format))
     if not isinstance(storage, Mapping):

@@ -19,9 +19,15 @@ from lowprec.files.manifest import Record
 
 @interop.outside_graph
 def save(path: str | os.PathLike[str], arrays: Mapping[str, Array | QuantizedArray]) -> None:
-    """Write quantized and plain arrays, of any framework and device, to one safetensors file.
+    """Write a dict of quantized and plain arrays to one safetensors file.
 
-    The write is atomic: after a failure, whatever was at `path` is still there.
+    The arrays may have any framework, device and strides. A pair is refused: save its halves under
+    two names. The write is atomic, so after a failure the old file is still there. Saving to a
+    symbolic link replaces its target.
+
+    The header may have 100,000,000 bytes and 6,000,000 keys and values, which is about 500,000
+    plain arrays or 100,000 quantized ones. `save` writes no larger one, and `load` refuses it
+    unparsed.
     """
     path = Path(path)
     if not isinstance(arrays, Mapping):
@@ -78,11 +84,21 @@ def load(
     device: object = None,
     mmap: bool = False,
 ) -> dict[str, Any]:
-    """Read a file that `save` wrote, or any other safetensors file, in the order of its names.
+    """Read a file that `save` wrote, or any safetensors file, into a dict sorted by name.
 
-    `framework` and `device` are as for `QuantizedArray.to`. Every shape and dtype is checked
-    against its format before any array is read. With `mmap`, results are read-only and lie over
-    the file's pages, which are read as they are used.
+    Every shape and dtype is checked against its format before any array is read. A truncated,
+    inconsistent or newer file raises a `ValueError` that names the file and the cause. There is no
+    checksum, so changed values go unseen.
+
+    Args:
+        path: The file.
+        framework: "numpy", "cupy", "torch" or "jax".
+        device: As for `QuantizedArray.to`.
+        mmap: Whether to map the file and read only its header, for NumPy or PyTorch on the CPU. The
+            system reads pages as they are used, and can drop them again. Quantized arrays and
+            NumPy's are then read-only. PyTorch has no read-only tensor, but no write reaches the
+            file. `save` may replace the file meanwhile, except on Windows. A program that shortens
+            it in place ends this process at the next read.
     """
     path = Path(path)
     target = interop.framework_named(framework)

@@ -23,9 +23,14 @@ _SEPARATOR = re.compile(r"(?<![0-9.]e)-")
 
 @dataclass(frozen=True, repr=False)
 class Format:
-    """The base class of all formats. `Format.parse(str(f)) == f` for each of them.
+    """The base class of formats: an element type, a block, and a rule for the block's scale.
 
-    With `hadamard`, each run of that many values along the axis is rotated before it is quantized.
+    Formats are frozen dataclasses that can be hashed and pickled. `str(format)` is its name,
+    without defaults, and `Format.parse` is the inverse.
+
+    Every format takes `hadamard`, as its last argument: None, 16, 32, 64 or 128 ("had16" in a
+    name). Each run of that many values along the axis is then rotated before it is quantized, which
+    spreads outliers. A block's length must be a multiple of the run, or a power of two from 16 up.
     """
 
     if TYPE_CHECKING:  # Each class declares it last, since PyTorch 2.11 binds arguments by field.
@@ -83,13 +88,13 @@ class Format:
         return scheme.element.bits + block_bits / (scheme.block_rows * scheme.block_columns)
 
     def quantize(self, x: Any, **options: Any) -> Any:
-        """The same as `lowprec.quantize(x, self, **options)`."""
+        """Return `lowprec.quantize(x, self, **options)`."""
         import lowprec
 
         return lowprec.quantize(x, self, **options)
 
     def dequantize(self, q: Any, dtype: Any = None, *, out: Any = None) -> Any:
-        """The same as `lowprec.dequantize`, for a result in this format."""
+        """Return `lowprec.dequantize(q, dtype, out=out)`, for a q that is in this format."""
         import lowprec
 
         is_pair = hasattr(q, "get_metadata")
@@ -112,7 +117,12 @@ class Format:
 
     @staticmethod
     def parse(name: str) -> "Format":
-        """The format with this name: a family, then modifiers in any order and letter case."""
+        """Return the format with this name, such as "int4-g32-asym".
+
+        A name is the class in lower case, then modifiers joined by hyphens, in any order and letter
+        case. Each class gives its modifiers in parentheses. Modifiers that conflict are a
+        `ValueError`.
+        """
         if not isinstance(name, str):
             raise TypeError(f"a format name must be a string such as 'mxfp4', not {name!r}")
         return _parse(name)

@@ -22,10 +22,18 @@ _WORDS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, repr=False)
 class FP8(Format):
-    """e4m3, e5m2 or another split of 8 bits, scaled by TransformerEngine's rule.
+    """8-bit floats with float32 scales, chosen by TransformerEngine's rule.
 
-    `block` is "tensor", "row", `(1, n)` with n a multiple of 8, or `(n, n)` with n 32, 64 or 128.
-    `power_of_two` rounds scales up to powers of two, and `epsilon` is a floor under each amax.
+    With `search`, a block of amax a also tries the scales for an amax of `a · (1 + j/8)`, j from 1
+    to 7, and of `a · 31/32`.
+
+    Args:
+        element: "e4m3", "e5m2", or any other split of 8 bits.
+        block: "tensor"; "row"; `(1, n)` with n a multiple of 8 ("1x128"); or `(n, n)` with n 32, 64
+            or 128 ("128x128").
+        power_of_two: Whether to round scales up to powers of two ("pow2").
+        epsilon: A floor under each amax ("eps1e-12").
+        hadamard: See `Format`.
     """
 
     element: str = "e4m3"

@@ -22,12 +22,25 @@ _WORDS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Int(Format):
-    """Integers of 2 to 8 bits with a scale, and an offset unless `symmetric`, for each group.
+    """Integers of 2 to 8 bits, with a scale for each group and an offset if asymmetric.
 
-    `group_size` is a multiple of 8, "row" or "tensor". The rules are "standard" (within half a step
-    of every value), "zero_point" (asymmetric with an exact zero, as in GPTQ checkpoints),
-    "deepspeed" (its Symmetric and Asymmetric) and "integer" (its IntegerSymmetric). The first two
-    also take a `scale_dtype` of "float16" or "bfloat16".
+    With `search`, a symmetric group of amax a and top code hi also tries the scales for an amax of
+    `a · hi / (hi + j/3)`, j from 1 to 9, and their negatives. A negative scale gives the spare
+    lowest code to a positive extreme. An asymmetric group tries its range less 0 to 3 half steps at
+    each end.
+
+    Args:
+        bits: 2 to 8 ("int3"). `Int(4) == Int4()`.
+        group_size: A multiple of 8 ("g32"), "row", or if symmetric with a float32 scale, "tensor".
+        symmetric: True ("sym") or False ("asym").
+        rule: "standard" errs by at most half a step, plus float32 rounding, unless a float16 scale
+            saturates. "zero_point" ("zp", which implies "asym") keeps 0 exact, as GPTQ and
+            compressed-tensors checkpoints need. "deepspeed" is DeepSpeed's Symmetric and
+            Asymmetric, which clip a group's top value by one step. "integer" is its
+            IntegerSymmetric.
+        scale_dtype: "float32", or under the first two rules "float16" ("fp16") or "bfloat16"
+            ("bf16").
+        hadamard: See `Format`.
     """
 
     bits: int
@@ -106,7 +119,7 @@ class Int(Format):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Int8(Int):
-    """`Int(8, ...)`."""
+    """8-bit integers: `Int(8, ...)`."""
 
     if TYPE_CHECKING:  # Checkers do not see that a ClassVar takes the field away.
         bits: int = field(default=8, init=False)
@@ -118,7 +131,7 @@ class Int8(Int):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Int4(Int):
-    """`Int(4, ...)`: two to a byte, with the first in the low bits."""
+    """4-bit integers: `Int(4, ...)`, two to a byte, with the first in the low bits."""
 
     if TYPE_CHECKING:
         bits: int = field(default=4, init=False)

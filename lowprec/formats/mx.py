@@ -66,10 +66,15 @@ class _MX(Format):
 
 @dataclass(frozen=True, repr=False)
 class MXFP8(_MX):
-    """e4m3, e5m2 or another split of 8 bits, in blocks of 32 that share a power of two.
+    """OCP microscaling: 8-bit floats in blocks of 32 that share a power-of-two scale.
 
-    `rule` picks that power: "rceil" (TransformerEngine's; never clips), "floor" (the OCP
-    specification's), "ceil" or "even" (vLLM's for MXFP4).
+    With `search`, a block of any MX format also tries its scale byte less 1, and plus 1.
+
+    Args:
+        element: "e4m3", "e5m2", or any other split of 8 bits.
+        rule: "rceil" (TransformerEngine's, which never clips), "floor" (the OCP specification's),
+            "ceil", or "even" (vLLM's for MXFP4).
+        hadamard: See `Format`.
     """
 
     element: str = "e4m3"
@@ -83,7 +88,10 @@ class MXFP8(_MX):
 
 @dataclass(frozen=True, repr=False)
 class MXFP6(_MX):
-    """e2m3, e3m2 or another split of 6 bits, four to three bytes. The rules are those of MXFP8."""
+    """OCP microscaling with 6-bit floats, four to three bytes.
+
+    `element` is "e2m3", "e3m2", or any other split of 6 bits. The rules are those of `MXFP8`.
+    """
 
     element: str = "e2m3"
     rule: str = "even"
@@ -96,7 +104,10 @@ class MXFP6(_MX):
 
 @dataclass(frozen=True, repr=False)
 class MXFP4(_MX):
-    """e2m1 or another split of 4 bits, two to a byte. The rules are those of MXFP8."""
+    """OCP microscaling with 4-bit floats, two to a byte.
+
+    `element` is "e2m1", "e3m0", "e1m2" or "e0m3". The rules are those of `MXFP8`.
+    """
 
     rule: str = "even"
     element: str = field(default="e2m1", repr=False)
@@ -109,7 +120,10 @@ class MXFP4(_MX):
 
 @dataclass(frozen=True, repr=False)
 class MXINT8(_MX):
-    """Multiples of 1/64 from −2 up, a byte each. The rules are those of MXFP8."""
+    """OCP microscaling with 8-bit integers, which stand for multiples of 1/64 from −2 to 127/64.
+
+    The rules are those of `MXFP8`.
+    """
 
     rule: str = "floor"
     hadamard: int | None = field(default=None, repr=False)

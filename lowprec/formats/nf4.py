@@ -19,7 +19,17 @@ _LEVELS = (
 
 @dataclass(frozen=True, repr=False)
 class NF4(Format):
-    """Two to a byte, with a float32 amax for each group: a multiple of 8 values, or "row"."""
+    """QLoRA's 4-bit NormalFloat, with a float32 amax for each group.
+
+    Its 16 levels are those of bitsandbytes, from −1 to 1, with 0 at code 7. A tie goes to the
+    lower. The first code of a byte is in the low bits, where bitsandbytes puts it in the high.
+
+    With `search`, a group of amax a also tries `a · (1 − j/32)`, j from 1 to 6, and `a · 33/32`.
+
+    Args:
+        group_size: A multiple of 8 ("g32"), or "row".
+        hadamard: See `Format`.
+    """
 
     group_size: int | Literal["row"] = 64
     hadamard: int | None = field(default=None, repr=False)

@@ -11,7 +11,15 @@ from lowprec.formats.base import Format, as_block, read_block
 
 @dataclass(frozen=True, repr=False)
 class NVFP4(Format):
-    """e2m1 with an e4m3 scale for each block, `(1, 16)` or `(16, 16)`, under one float32 scale."""
+    """NVIDIA's 4-bit floats: e2m1, with an e4m3 scale for each block and a float32 global scale.
+
+    With `search`, a block also tries its scale byte less 1 and 2, and plus 1 to 6. The global scale
+    stays.
+
+    Args:
+        block: `(1, 16)`, or `(16, 16)` ("16x16").
+        hadamard: See `Format`.
+    """
 
     block: tuple[int, int] = (1, 16)
     hadamard: int | None = field(default=None, repr=False)

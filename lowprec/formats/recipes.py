@@ -11,11 +11,25 @@ ROLES = ("input", "weight", "gradient")
 
 @dataclass(frozen=True)
 class Recipe:
-    """The formats of a layer's input, its weight and its output's gradient. None leaves one dense.
+    """How a training layer quantizes its input, its weight and the gradient of its output.
 
-    `stochastic` rounds the gradient stochastically. `hadamard` rotates both operands of the
-    weight's gradient, in runs of that many tokens. `history` delays the scales: each comes from
-    that many past steps.
+    Each of the layer's three products quantizes its two operands along the axis that it sums over.
+    Wherever a recipe is asked for, these names serve too: "fp8-blockwise", "fp8-current",
+    "fp8-delayed", "mxfp8" and "nvfp4".
+
+    An operand whose format is None stays dense. The other operand of its products is then
+    dequantized, so they gain no speed.
+
+    Args:
+        input: The format of the input, or None.
+        weight: The format of the weight, or None.
+        gradient: The format of the output's gradient. With None, the backward pass uses the rounded
+            values of the forward pass and passes the gradient straight through, which is
+            quantization-aware training.
+        stochastic: Whether to round the gradient stochastically.
+        hadamard: Rotate both operands of the weight's gradient, in runs of this many tokens.
+        history: Delay the scales, which then come from this many past steps. Each format must be
+            per-tensor e4m3 or e5m2.
     """
 
     input: Format | str | None

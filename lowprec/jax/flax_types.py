@@ -12,7 +12,10 @@ from lowprec.jax.packed import Kernel
 
 
 class PackedKernel(struct.PyTreeNode, meta.AxisMetadata):
-    """A result as the `kernel` of a Linen layer, which would refuse the shape of its codes."""
+    """Wraps a `QuantizedArray` as the `kernel` of a Linen layer, which would refuse it bare.
+
+    The layer dequantizes it, unless it has lowprec's `dot_general` and `promote_dtype`.
+    """
 
     value: QuantizedArray
 

@@ -28,20 +28,37 @@ _USUAL = (
 
 
 class Packed(nnx.Variable):
-    """A packed kernel, as matrices `[..., outputs, inputs]`. No optimizer changes it."""
+    """An NNX variable that holds a packed kernel, as matrices `[..., outputs, inputs]`.
+
+    It is no `Param`, so optimizers leave it alone. Its arrays stay sharded as the kernel was, but
+    it has none of Flax's sharding metadata.
+    """
 
 
 class History(nnx.Variable):
-    """The latest amaxes of a layer's input and of its weight. No optimizer changes them."""
+    """An NNX variable that holds the latest amaxes of a delayed layer's input and weight.
+
+    It is no `Param`, so optimizers leave it alone. A scale comes from the largest amax, which
+    unlike in PyTorch includes the present one: a JAX transformation may drop what a layer writes,
+    and a stale scale would saturate. The gradient's scale uses no history. Nor do the others after
+    `model.eval()`, or in a `jax.jit` that closes over the model. An infinity gives NaN.
+    """
 
 
 def swap_linear(
     model: Model, recipe: Recipe | str = products.DEFAULT_RECIPE, *, skip: str | Iterable[str] = ()
 ) -> Model:
-    """Train a model's `Linear`, `LinearGeneral` and `Einsum` layers in low precision.
+    """Convert a Flax NNX model to low-precision training, in place, and return it.
 
-    It changes the model in place, and returns it. `skip` holds patterns of layers to leave, such as
-    "head" or "blocks.0". Subclasses are left too, since they may compute something else.
+    It takes `Linear`, `LinearGeneral` and `Einsum` layers, so attention's projections too, and
+    stacks of them along leading axes for `nnx.scan`. It leaves subclasses, which may compute
+    something else, and raises for a layer that has a product of its own.
+
+    Args:
+        model: An `nnx.Module`.
+        recipe: A `Recipe` or its name. "fp8-delayed" gives each layer a `History`.
+        skip: One or more globs over whole parts of a layer's dotted path, such as "head" or
+            "blocks.0". One that matches nothing raises.
     """
     recipe = as_recipe(recipe)
     for layer in _chosen(model, [skip] if isinstance(skip, str) else [*skip]).values():
@@ -61,10 +78,18 @@ def quantize_model(
     overrides: Mapping[str, Format | str] | None = None,
     search: bool = False,
 ) -> Model:
-    """Pack the kernels of a model's `Linear`, `LinearGeneral` and `Einsum` layers.
+    """Pack the layers of a Flax NNX model that `swap_linear` takes, in place, and return it.
 
-    It changes the model in place, and returns it. Blocks run along the dimensions that a layer sums
-    over. `skip` and the keys of `overrides` are patterns, as for `swap_linear`.
+    Each kernel becomes a `Packed`, with blocks along the dimensions that its layer sums over. A
+    head is packed unless you skip it. The model works under `nnx.jit`, `split` and `merge`, and
+    gradients reach inputs and biases.
+
+    Args:
+        model: An `nnx.Module`.
+        format: A format or its name.
+        skip: Patterns of layers to leave, as for `swap_linear`.
+        overrides: Maps such patterns to other formats. The last match counts.
+        search: Whether to search for each block's scale.
     """
     request = parse_request(format, None, None, skip, pairs_of(overrides), search, None)
     kernels, layers = [], _chosen(model, request.skip, dict(request.overrides))

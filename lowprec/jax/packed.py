@@ -34,7 +34,11 @@ class Kernel:
 
 
 def promote_dtype(*operands: Any, dtype: DTypeLike | None = None, inexact: bool = True) -> Any:
-    """Flax's `promote_dtype`, but a packed kernel stays packed, for lowprec's `dot_general`."""
+    """Flax's `promote_dtype`, except that a packed kernel stays packed.
+
+    With this and lowprec's `dot_general`, a Linen layer multiplies by a `PackedKernel`, and an NNX
+    layer by a `QuantizedArray`, without dequantizing it first.
+    """
     operands = operands[0] if isinstance(operands[0], tuple) else operands  # As NNX gives them.
     kinds = [own.q if isinstance(own, Kernel) else own for own in operands if own is not None]
     kinds = [jnp.dtype(own.dtype) if isinstance(own, QuantizedArray) else own for own in kinds]

@@ -37,15 +37,35 @@ def dot_general(
 ) -> Array:
     """`jax.lax.dot_general` of an input `lhs` and a weight `rhs`, in low precision.
 
-    The operands of this product and of both of its gradients' are quantized as `recipe` says, by
-    default "fp8-blockwise", in blocks along the dimensions that each product sums over. Give a Flax
-    layer `dot_general=functools.partial(dot_general, recipe=...)`.
+    It works under `jit`, `grad`, `jvp`, `vmap`, `checkpoint` and `scan`. Give a Linen or NNX layer
+    `dot_general=functools.partial(dot_general, recipe=...)`. Flax casts a kernel to the layer's
+    `dtype` first, so that copy is what is quantized. `jnp.einsum` may swap its operands, so it
+    cannot take this function, which then raises: use `einsum`.
 
-    A stochastic recipe draws its noise from the bits of the operands and of the gradient, so it
-    needs no key. `seed`, a key, is mixed in if it is given.
+    Each product's operands are blocked along the dimensions that it sums over: the contracted ones
+    for the output, the weight's others for the input's gradient, and the input's others for the
+    weight's gradient. Several dimensions are flattened into one: contracted ones in the order
+    given, and others in the array's. Each index of the batch dimensions has its own tensor-wide
+    scale.
 
-    A `QuantizedArray` as the weight takes no recipe: it is multiplied as it is stored, by the input
-    as it is given.
+    - With a quantized gradient, the input is saved quantized, so a second derivative raises
+      `TypeError`. `Recipe(None, format, None)` gives exactly the dense product with a
+      `fake_quantize`d weight.
+    - Sharded operands are cast where they lie. A weight that must be gathered is gathered after
+      each cast, so twice if its blocks have a direction, as in "mxfp8". Each shard of a gradient
+      draws its own noise, so a stochastic recipe's gradients depend on the sharding.
+
+    Args:
+        lhs: The input.
+        rhs: The weight. A `QuantizedArray` takes no recipe: its codes are multiplied if its blocks
+            let it be seen as matrices, and otherwise it is dequantized.
+        dimension_numbers: As in JAX, like `preferred_element_type` and `out_sharding`.
+        precision: As in JAX. "highest" simulates the formats, even on Hopper.
+        recipe: A `Recipe` or its name. None means "fp8-blockwise". A delayed one is a `ValueError`,
+            since a function has nowhere to keep a history.
+        seed: A key to mix into a stochastic recipe's noise. That noise comes from a hash of the
+            input, the weight and the gradient, so it differs between steps and layers, and a rerun
+            repeats it. A key is needed only where all three can recur unchanged.
     """
     if isinstance(lhs, QuantizedArray) or _was_swapped(lhs):
         raise TypeError(
@@ -67,9 +87,11 @@ def einsum(
     recipe: Recipe | str | None = None,
     seed: Array | None = None,
 ) -> Array:
-    """`jnp.einsum` of an input `lhs` and a weight `rhs`, by way of `dot_general`.
+    """`jnp.einsum` of an input `lhs` and a weight `rhs`, computed by lowprec's `dot_general`.
 
-    No subscript may repeat within an operand, or be summed over in only one of them.
+    The keywords are those of `dot_general`. Contracted dimensions are flattened in the weight's
+    order. No subscript may repeat within an operand, or be summed over in only one, and sizes of 1
+    do not broadcast.
     """
     own = functools.partial(product, recipe=recipe, seed=seed)
     return einsum_by(own, subscripts, lhs, rhs, precision, preferred_element_type, out_sharding)

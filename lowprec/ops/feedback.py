@@ -34,16 +34,30 @@ def gptq(
     damping: float = 0.01,
     amax: float | Array | None = None,
 ) -> QuantizedArray[ArrayT]:
-    """Quantize a weight so that `x @ w.T` changes least, by feeding each column's error forward.
+    """Quantize a weight by GPTQ, so that `x @ w.T` changes little, and return a `QuantizedArray`.
 
-    The result is an ordinary one along axis -1. This cannot be traced, and waits for the device.
+    It takes any format, with blocks along axis -1, and follows Frantar et al. (2022) with these
+    choices:
+
+    1. The Hessian's diagonal is damped. An input that was always zero is rounded to nearest.
+    2. Scales are fixed first, by a search with the damped diagonal as `importance`. A per-tensor
+       format takes its usual scale.
+    3. Columns are rounded in order of falling diagonal, and each passes its error to those still to
+       come. They are stored in their original order, with no permutation.
+
+    For a rotated format, the weight and the Hessian are rotated first. A block with a NaN stays NaN
+    and passes nothing on.
+
+    The bytes may differ between backends, but autocast does not change them. It waits for the
+    device, and cannot be traced or captured. With CuPy it needs cuBLAS and cuSOLVER. Beside its
+    arguments it holds about five float32 arrays of the Hessian's size, and as many of the weight's.
 
     Args:
         w: A matrix `[N, K]`.
-        format: A format or a name.
-        hessian: `x.T @ x` at any scale, `[K, K]`, in the framework of w and on its device.
-        damping: The part of its mean diagonal to add to the diagonal. It is raised if the Hessian
-            is too near to singular.
+        format: A format or its name.
+        hessian: `x.T @ x` at any scale, `[K, K]`, with w's framework and device.
+        damping: The fraction of the mean diagonal to add to the diagonal. It is raised until the
+            Hessian is no longer too near to singular.
         amax: As for `quantize`.
     """
     format, (framework, w) = as_format(format), interop.adopt(w, "w")

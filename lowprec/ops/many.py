@@ -54,10 +54,14 @@ def quantize_many(
     out: Iterable[QuantizedArray | QuantizedPair] | None = None,
     noop: bool | Array | None = None,
 ) -> list[Any]:
-    """Quantize several arrays in a few launches, to results or, with `both`, to pairs.
+    """Quantize several arrays in a few launches, and return a list of quantized arrays.
 
-    `formats` is one format or one for each array; `amax`, `importance`, `scale`, `offset` and `out`
-    have an entry for each. Other options are those of `quantize`.
+    Arrays that are alike share a launch. In JAX it makes one call for each array.
+
+    `formats` is one format, or one for each array. With `both`, the list holds pairs, as from
+    `quantize_both`. `amax`, `importance`, `scale` and `offset` are lists with an entry for each
+    array, in which None gives the default. `out` is a list with a different quantized array or pair
+    for each. The other options are those of `quantize`.
     """
     check_flag("both", both)
     if both:

@@ -38,24 +38,56 @@ def quantize(
     out: QuantizedArray | None = None,
     noop: bool | Array | None = None,
 ) -> QuantizedArray[ArrayT]:
-    """Quantize a float array where it lives. The result's arrays are of the same framework.
+    """Quantize a float array, and return a `QuantizedArray` on the same device.
+
+    It never waits for the GPU, and has no gradient. `importance`, `scale`, `offset` and an array
+    given as `amax` must have x's framework and device.
+
+    With `search`, each block tries a few scales and takes the first with the least squared error.
+    Each format class lists its candidates. The format's own scale is the first, so no block gets
+    worse, apart from float32 rounding of the errors. Symmetric integer scales may come out
+    negative. The bytes are the same on every backend, because the sums have one order: errors of
+    rounding to nearest, in float32 and in units of the power of two at or below the amax, are added
+    pairwise up to 16,384 values, and those sums are added in turn. A square block is summed along
+    each row and then down the rows, so its two directions may choose differently.
+
+    With `scale`, a value's code is that of `(x − offset) · (1/d)`, where d is the step that its
+    scale stands for, and values out of range saturate. Rules that derive d from the multiplier
+    (FP8, "deepspeed" and "integer") can differ from this in a rare code. The output holds a copy of
+    the scales, with three changes: a block with a NaN or an infinity in its values, scale or offset
+    gets a NaN scale; "zero_point" offsets are rounded to whole steps; and NVFP4's scales lose their
+    sign. NVFP4's global scale is still measured or set by `amax`, so scales taken from another
+    tensor need that tensor's amax.
 
     Args:
-        x: A NumPy, CuPy, PyTorch, JAX or other DLPack array, with any strides.
-        format: A format, a name such as "mxfp4", or a `DelayedScaling`.
-        axis: The axis that blocks run along. The result stores it last.
-        scale_layout: "compact", or "gemm" for the order that matrix multiplies read.
-        batch_dims: Each index of this many first dimensions gets its own tensor-wide scale.
-        amax: For per-tensor formats and NVFP4, a number or scalar array to use as x's amax. With
+        x: The array to quantize.
+        format: A format, its name, or a `DelayedScaling`.
+        axis: The axis that blocks run along, which is stored last. -2 is columnwise. Square blocks
+            take only the last two axes.
+        scale_layout: "compact", or "gemm" for the order that matrix-multiply libraries read.
+        batch_dims: Each index of this many leading dimensions gets its own tensor-wide scale, as a
+            stack of experts needs. They must come before any axis that blocks run along. It changes
+            no byte of a format without such a scale, and a `DelayedScaling` is refused.
+        amax: For per-tensor formats and NVFP4, a number or scalar array that replaces the pass that
+            measures x. It is used as `abs(float32(amax))`, though a negative Python number is
+            refused. Larger values saturate, and if it is not finite everything decodes to NaN. With
             `batch_dims`, an array has the shape of those dimensions.
-        search: Whether each block takes, of a few scales, the one with the least squared error.
-        importance: With `search`, a weight for the squared error at each position along the axis.
-        scale: Scales to use as they are, shaped and typed as those of a compact result.
-        offset: The same for the offsets of an asymmetric format, which needs both.
-        rounding: "nearest" or "stochastic".
-        seed: For stochastic rounding, an int, a `RandomState` or a JAX key.
-        out: A matching result to overwrite and return.
-        noop: With `out`, a bool or a scalar array. When true, nothing changes.
+        search: Whether to search for each block's scale. Per-tensor formats refuse it.
+        importance: With `search`, a float vector whose magnitudes weigh the squared error at each
+            position along the axis. For a layer's weight, pass the mean square of each input. A
+            block whose weights are all zero, or hold a NaN, keeps its own scale. Under a rotation,
+            each value takes the mean weight of its run.
+        scale: Learned or imported scales, with the shape and dtype of the compact layout whatever
+            `scale_layout` is. One-byte scales may also have their float8 dtype.
+        offset: The offsets that go with `scale`. An asymmetric format needs both.
+        rounding: "nearest", or "stochastic", which needs `seed`.
+        seed: An int from 0 to `2**64 - 1`, which always gives the same noise; a `RandomState`; or a
+            JAX key, typed or raw.
+        out: A quantized array with the same format, shape, dtype, axis, scale layout, framework and
+            device: an earlier output, one from `empty`, a contiguous slice of one, or one built
+            over your own buffers.
+        noop: With `out`, a bool or a scalar array. If it is true, neither `out` nor any state
+            changes. The kernel reads an array, so it may differ between CUDA graph replays.
     """
     options = Options(
         scale_layout, amax, rounding, seed, noop, batch_dims, search, importance, scale, offset
@@ -84,10 +116,15 @@ def quantize_both(
     noop: bool | Array | None = None,
     axis: None = None,
 ) -> QuantizedPair[ArrayT]:
-    """Quantize along axes -1 and -2 from one read of x. Options are those of `quantize`.
+    """Quantize along axes -1 and -2 from one read of x, and return a `QuantizedPair`.
 
-    A direction that `out` has dropped is skipped. `importance`, and a `scale` that is not the whole
-    tensor's, belong to one axis and are refused.
+    x needs two dimensions or more. The options are those of `quantize`, with these differences:
+
+    - `axis` is refused. So are `importance`, `scale` and `offset`, which belong to one axis, apart
+      from a per-tensor scale.
+    - Each direction of a rotated format has its own tensor-wide scale, so one `amax` or `scale` for
+      both is refused.
+    - `out` is a pair. A direction that it has dropped is not computed.
     """
     both_axes(axis)
     options = Options(
@@ -118,9 +155,19 @@ def fake_quantize(
     out: Array | None = None,
     noop: bool | Array | None = None,
 ) -> ArrayT:
-    """`quantize(x, ...).dequantize()` in one pass, with the identity as its gradient.
+    """Round x to a format: the bits of `quantize(x, ...).dequantize()`, without storing codes.
 
-    `out` is a plain array, which sets the dtype and may be x itself.
+    The gradient is the identity, even where values clip. None flows to `scale` or `offset`, and in
+    PyTorch one that requires a gradient is refused.
+
+    The options are those of `quantize`, except that `out` is a float array of x's shape, with any
+    strides. It sets the dtype, and may be x itself.
+
+    A PyTorch `DTensor` gives the values of rounding the whole tensor, with the same placements.
+    Each rank rounds its own shard, and only a tensor-wide amax is sent. The tensor is gathered
+    first where a shard would cut a block, and for stochastic rounding, a `DelayedScaling`, or
+    tensor-wide scales with `batch_dims`. A `Partial` tensor is reduced, and comes back replicated.
+    `out`, `noop`, `scale` and `offset` are refused for a `DTensor`.
     """
     options = Options(
         scale_layout, amax, rounding, seed, noop, batch_dims, search, importance, scale, offset
@@ -163,9 +210,10 @@ def empty(
     scale_layout: str = "compact",
     batch_dims: int = 0,
 ) -> QuantizedArray[ArrayT]:
-    """A result with no values yet, to use as `out=`. Options are those of `quantize`.
+    """Allocate a quantized array without filling it, to use as `out`.
 
-    `like` is an array or a result. It gives the framework and the device, and by default the dtype.
+    `like`, a plain or quantized array, gives the framework, the device and the default `dtype`.
+    `axis`, `scale_layout` and `batch_dims` are as for `quantize`.
     """
     request, placements, array = _planned(
         shape, format, like, dtype, axis, scale_layout, batch_dims
@@ -184,7 +232,10 @@ def zeros(
     scale_layout: str = "compact",
     batch_dims: int = 0,
 ) -> QuantizedArray[ArrayT]:
-    """As `empty`, but with the bytes of quantizing zeros. No dense array of that shape is made."""
+    """Allocate a quantized array with the bytes of quantizing zeros.
+
+    The arguments are those of `empty`. No dense array of that shape is made.
+    """
     _, (target,), array = _planned(shape, format, like, dtype, axis, scale_layout, batch_dims)
     header, framework = target.header, target.framework
     line = Field((header.length, *[1] * (-1 - header.axis)), "float32")

@@ -21,9 +21,15 @@ def dequantize(
     *,
     out: Array | None = None,
 ) -> ArrayT:
-    """The values of a result, in its framework and on its device.
+    """Return the values of a quantized array or pair, in its framework and on its device.
 
-    The dtype is the input's, unless `dtype` or `out` (a plain array to fill) gives another.
+    It computes in float32, undoes any rotation, and clamps to the range of the output's dtype.
+
+    Args:
+        q: A `QuantizedArray`, or a `QuantizedPair`, whose rowwise half is used if it has one.
+        dtype: A float dtype. The default is that of the array that was quantized. In JAX, float64
+            needs `jax_enable_x64`; without that, ask for "float32".
+        out: A float array of q's shape, with any strides. It sets the dtype.
     """
     if not isinstance(q, QuantizedArray):
         if isinstance(q, QuantizedPair):
@@ -41,9 +47,10 @@ def dequantize(
 
 @in_graph
 def amax(x: ArrayT, *, hadamard: int | None = None) -> ArrayT:
-    """The largest magnitude in x, as a float32 scalar array on x's device; NaN if x holds one.
+    """Return the largest magnitude in x, as a float32 scalar array on x's device.
 
-    With `hadamard` it is that of a copy rotated along the last axis, as such a format's `amax=` is.
+    It is NaN if x holds one. With `hadamard`, it measures a copy rotated along the last axis in
+    runs of that length, which is what `quantize` means by `amax` for a rotated format.
     """
     framework, x = interop.adopt(x)
     if x.ndim == 0:

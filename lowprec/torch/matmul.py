@@ -17,11 +17,16 @@ from lowprec.ops.products.problem import Problem
 def scaled_mm(
     a: QuantizedArray, b: QuantizedArray, out_dtype: DTypeLike = None, *, native: bool = False
 ) -> Tensor:
-    """`a @ b.T`, for `a` of shape `[..., K]` and `b` of shape `[N, K]`. It has no gradient.
+    """Compute `a @ b.T` of two quantized arrays, as `lowprec.matmul(a, b.T)` does.
 
-    The tensor cores take both as they are where the formats and the GPU allow. Otherwise
-    they are dequantized, unless `native` is true, which raises a ValueError that says why.
-    `out_dtype` is by default `a.dtype`.
+    It has no gradient.
+
+    Args:
+        a: `[..., K]`.
+        b: `[N, K]`.
+        out_dtype: The default is `a.dtype`.
+        native: Whether the tensor cores must take both operands as they are stored, even where
+            dequantizing is faster. If they cannot, a `ValueError` gives the reason.
     """
     check_flag("native", native)
     check_tensors(a, "a")

@@ -22,7 +22,11 @@ _ALIGNMENT = 16  # Of each field in a message, so that it can be viewed as its o
 def all_reduce_amax(
     x: Tensor, group: dist.ProcessGroup | None = None, *, hadamard: int | None = None
 ) -> Tensor:
-    """The largest of the ranks' `lowprec.amax`, or NaN if one holds a NaN. Pass it as `amax=`."""
+    """Return the largest `lowprec.amax` of all the ranks, to pass to `quantize` as `amax`.
+
+    It is NaN if any rank holds a NaN. A rotated format needs its `hadamard`, and x with the blocked
+    axis last.
+    """
     if not isinstance(x, Tensor):
         raise TypeError(f"x is of type {type(x).__name__}; it must be a PyTorch tensor")
     _check_member(group)
@@ -32,10 +36,12 @@ def all_reduce_amax(
 
 @outside_graph
 def all_gather(q: QuantizedArray, group: dist.ProcessGroup | None = None) -> QuantizedArray:
-    """Every rank's shard, joined along the first dimension as `lowprec.concatenate` joins them.
+    """Join every rank's shard along the first dimension, giving the bytes of quantizing the whole.
 
-    Shards may differ in that dimension. Only their sizes, codes and compact scales are sent.
-    Tensor-wide scales must be equal: quantize with `amax=all_reduce_amax(x, group)`.
+    Only sizes, codes and compact scales are sent. Shards may be unequal or empty in that dimension,
+    but only the last may end inside a block. Tensor-wide scales must be equal, so quantize with
+    `amax=all_reduce_amax(x, group)`. If the shards do not fit together, every rank raises a
+    `ValueError`. Exchanging the sizes waits for the GPU, so a CUDA graph cannot capture it.
     """
     check_tensors(q, "q")
     _check_member(group)

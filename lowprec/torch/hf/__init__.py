@@ -1,4 +1,26 @@
-"""lowprec as a quantizer of Hugging Face's libraries. Importing this registers it with them."""
+"""lowprec as a quantizer of transformers, diffusers and sentence-transformers.
+
+Importing this module registers it. Until then, those libraries raise on a model that was saved in
+the "lowprec" target. However a transformers model was packed:
+
+- `model.save_pretrained(folder)` writes the "lowprec" target, under the rules of
+  `lowprec.torch.save_pretrained` and with its `force`. It refuses `target`, `variant`,
+  `push_to_hub=True` (use `model.push_to_hub`), and a `state_dict` that is not the model's. After
+  `add_adapter` or `load_adapter` it writes only the adapter.
+- `model.dequantize()` is `lowprec.torch.dequantize_model`, and `num_parameters()` gives the dense
+  model's count.
+- `Trainer` raises unless the model has an adapter.
+- A `device_map` may put packed layers on the CPU or on disk, and "auto" plans with their packed
+  sizes. Each call brings in a layer's codes and scales. Disk needs an `offload_folder`, and a tied
+  embedding stays in host memory even then. Saving gathers the weights on the host. A model with an
+  offloaded packed layer takes no adapter, and cannot be dequantized.
+
+diffusers 0.44 or later saves the state dict, and lists each weight's formats in the config. It
+replaces a dense model's folder only with `force=True`. `convert` does not read that folder, and
+diffusers cannot offload it to disk or cast it layerwise.
+
+sentence-transformers' own modules, such as `Dense`, stay dense.
+"""
 
 import sys
 from importlib.machinery import ModuleSpec, PathFinder

@@ -17,7 +17,13 @@ _settings: Any = importlib.import_module("transformers.utils.quantization_config
 
 @_quantizers.register_quantization_config(METHOD)
 class LowprecConfig(_settings.QuantizationConfigMixin):
-    """Has `from_pretrained` pack each weight as it arrives, as `quantize_model` would."""
+    """A `quantization_config` that packs each weight as it is loaded.
+
+    The arguments and the outcome are those of `lowprec.torch.quantize_model`, but only a few dense
+    weights are held at once. A checkpoint of the "lowprec" target loads as it is stored, and
+    transformers ignores a config that is passed with it. To change such a checkpoint as it loads,
+    or to open another library's, use `lowprec.torch.from_pretrained`.
+    """
 
     quant_method = METHOD
 

@@ -36,12 +36,30 @@ def from_pretrained(
     activations: Format | str | None = None,
     **options: Any,
 ) -> Any:
-    """A transformers model on packed weights, from anything that `lowprec convert` reads.
+    """Load a transformers model with packed weights, from anything that `lowprec convert` reads.
 
-    With `format`, weights are quantized as they arrive, as by `quantize_model`. The dense model is
-    never in memory. `activations` replaces what the checkpoint asks for, of which by default only
-    dynamic 8-bit ones are quantized, on a device where that is faster. Other options, such as
-    `device_map` and `dtype`, go to transformers. A PEFT adapter in the folder is applied.
+    It needs the extra `models`. The class is the one that the config names.
+
+    - A PEFT adapter beside the weights is applied, which needs PEFT. A folder with only an adapter
+      loads the base model that it names.
+    - A quantized weight is held dense, with a warning, if transformers rearranges it across its
+      blocks, or if it is tied and is no embedding.
+    - With GPTQ's `desc_act`, a linear layer keeps its codes and reorders its input.
+
+    Args:
+        name_or_folder: A model folder or a Hugging Face id.
+        format: Quantize each weight as it arrives, as `quantize_model` would, so that the dense
+            model is never in memory. What is stored in another format is rounded again. With None,
+            weights stay as they are stored.
+        skip: As for `quantize_model`. It needs `format`, as the next two do.
+        overrides: As for `quantize_model`.
+        search: As for `quantize_model`.
+        activations: As for `quantize_model`. By default, a checkpoint's dynamic 8-bit activations
+            are quantized on a device where that product is faster. Dynamic 4-bit activations, and
+            those with calibrated scales, run dense.
+        **options: Passed to transformers, such as `device_map`, `dtype` and `revision`. Those that
+            would have it read the weights itself are refused: `quantization_config`, `state_dict`,
+            `gguf_file`, `variant` and tensor parallelism.
     """
     with needing("from_pretrained", '"transformers>=5.17" accelerate'):
         from lowprec.torch.hf import building, config, methods, stored

@@ -265,11 +265,41 @@ def _weight_property(name: str) -> Any:
 
 
 class QuantizedLinear(Packed, nn.Linear):
-    """`nn.Linear` with a frozen, packed weight. Gradients reach its input and its bias.
+    """An `nn.Linear` with a frozen, packed weight. Gradients reach its input and its bias.
 
-    `weight` is a read-only tensor, and `weight.quantized` has the codes. To change them, assign
-    a `QuantizedArray` to `weight`. With `activations`, a format or "dynamic", each input is
-    quantized too, and its gradient passes straight through that.
+    It works under `torch.compile(fullgraph=True)`, `torch.export`, CUDA graphs, `deepcopy` and
+    pickle. `.to()` and autocast leave the dtypes of codes and scales alone.
+
+    - `weight` is a read-only tensor with no memory of its own. Multiplying by it reads the codes,
+      and most other uses dequantize it. Assign a `QuantizedArray` in any format to replace it.
+    - `weight.quantized` is its `QuantizedArray`, or a tuple of them where it joins projections with
+      tensor-wide scales of their own.
+    - `weight.order` is None, or after GPTQ's `desc_act` the column that each stored one stands for.
+    - The state dict has the buffers `weight_data`, `weight_scale`, any other field, and
+      `weight_format`, which holds the format's name. `load_state_dict` checks that name, while
+      `functional_call` and accelerate's loading by `device_map` check only shapes.
+    - `load_state_dict` takes all the fields of a weight, or with `strict=False` none. Dense values,
+      another format or only some fields raise, though the other modules are still loaded. So load
+      dense weights before `quantize_model`.
+    - As they are buffers, give `DistributedDataParallel` `broadcast_buffers=False`, or it sends
+      them at every step. FSDP does not shard them, and `parameters()` leaves them out.
+
+    Packed experts hold their weights in the same way, keep their class's name, and take one launch
+    for each weight. A slot whose expert is out of range adds nothing. Any other packed module, such
+    as a subclass of `nn.Linear`, keeps its own `forward`, and may dequantize at each call.
+
+    With `activations`, a format or "dynamic" as for `quantize_model`, a layer computes
+    `matmul(quantize(x, activations), weight.T)` at every size and on every device.
+
+    - The gradient passes straight through the cast. Calibration sees dense activations, and a state
+      dict does not hold the setting.
+    - Projections that share an input cast it once: in a graph that Inductor compiles, and eagerly
+      within transformers' own modules, except under `inference_mode`, which hides writes.
+    - On a GPU, Inductor also fuses an RMSNorm, its residual, or a SiLU or GELU gate into the cast,
+      so a code may differ from an eager layer's. A norm is not fused under `dynamic=True`. Experts
+      fuse their gather and gate, unless a gradient is wanted.
+    - A module that reads `layer.weight` itself multiplies dense activations. A warning names those
+      that keep their own `forward`.
     """
 
     was_transposed = False  # Whether its model's checkpoints hold it as `[in, out]`.

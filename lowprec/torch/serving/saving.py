@@ -52,11 +52,32 @@ def save_pretrained(
     max_shard_size: int | str = SHARD_SIZE,
     force: bool = False,
 ) -> None:
-    """Write a checkpoint with exactly the codes that the model holds, or raise and write nothing.
+    """Write a checkpoint with the config and exactly the codes that the model holds.
 
-    `target` is that of `lowprec convert`; "lowprec" holds any format. With `loader`, the output
-    need only be right there. A quantized checkpoint that is already in the folder is replaced in
-    one step, and a dense one only with `force`. A tokenizer that was saved there stays.
+    It never rounds again. Where the target cannot hold a weight or its activations as they are, it
+    raises and writes nothing. compressed-tensors stores the reciprocal of NVFP4's global scale,
+    which can therefore come back different in its last bit. The activations that a checkpoint asked
+    for are written back even if they ran dense. A layer's experts then share their largest
+    calibrated scale, and static zero points become dynamic ones for each token.
+
+    It refuses a model with adapters, or whose weights training rounds: merge or pack it first. It
+    also refuses a weight with GPTQ's `desc_act` order until that is rounded to another format, and
+    an RWKV model that has rescaled its weights.
+
+    A quantized checkpoint in the folder is replaced in one step, as by
+    `lowprec.checkpoints.convert`, and its generation config with it. A tokenizer that you saved
+    there stays. The files that `convert` copied stay only if the folder that the model was loaded
+    from has the same tokenizer. Another program's files are never replaced. A folder with a PEFT
+    adapter is refused, since loaders would apply it even to a merged model.
+
+    Args:
+        model: A packed model. Save its tokenizer yourself.
+        folder: Where to write.
+        target: As for `convert`. "lowprec" holds any format and any model's weights.
+        loader: "transformers", "vllm" or "lowprec": the output need only be right there. By
+            default, an output that any loader of the target would misread is refused.
+        max_shard_size: The size past which a new file starts.
+        force: Whether to replace a dense checkpoint too.
     """
     check_model(model)
     check_choice("target", target, TARGETS)

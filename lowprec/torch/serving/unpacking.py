@@ -23,9 +23,11 @@ _MARKS = ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_8
 
 
 def dequantize_model(model: Model) -> Model:
-    """Give each packed layer of a model dense weights with its values, in place, and return it.
+    """Give each packed layer dense weights with its values, in place, and return the model.
 
-    The weights are trainable, unless the model has adapters. Activations are then dense too.
+    Layers get their classes and ties back, activations are dense, and the model saves as a dense
+    one. The weights are trainable, unless the model has adapters. A model with an offloaded packed
+    layer is refused.
     """
     check_model(model)
     check_not_offloaded(model, "be made dense")

@@ -58,11 +58,53 @@ def _product_dtype(input: Tensor, weight: Tensor) -> torch.dtype:
 
 
 class Linear(nn.Linear, Stateful):
-    """`nn.Linear`, with the same parameters, whose forward and backward products are quantized.
+    """An `nn.Linear` whose forward product and both backward products are quantized.
 
-    `recipe` is a `Recipe` or the name of one. Or else `format` is that of the activations, and of
-    the weight and gradients unless they are given their own. It is by default FP8 in 1×128 blocks,
-    which takes 128×128 blocks for the weight.
+    Give it `recipe`, a `Recipe` or its name, or else plain formats, which round to nearest.
+    `format` is that of the activations. `gradient_format` defaults to it, and so does
+    `weight_format`, with 128×128 blocks in place of FP8's 1×128. The defaults thus equal the recipe
+    "fp8-blockwise". With `Recipe(None, format, None)`, a layer on its own computes exactly
+    `F.linear(x, fake_quantize(weight, format), bias)`.
+
+    - Every recipe compiles with `fullgraph=True`, and can be captured in a CUDA graph.
+    - Under autocast the products have the autocast dtype, and float32 weights are quantized
+      directly. The bias is not quantized. The quantized products have no second derivatives.
+    - It saves only what a wanted gradient needs. Eagerly, that is the quantized input and weight.
+      Compiled, layers that share an input save it once, unless scales are delayed, and the weight
+      is quantized again, so it must not change before the backward pass. With `gradient=None` and
+      no `history`, it saves the rounded values in their own dtype.
+    - A compiled graph that needs no gradient quantizes a shared input for each layer.
+    - A compiled layer whose 16-bit input is `silu(gate) * up` fuses that into its cast, so a code
+      may differ from an eager layer's. From 2^26 values it casts again in the backward pass,
+      instead of saving the input. Tensor-wide scales and `hadamard` are not fused.
+    - A parent that reads `layer.weight` gets the dense weight. The fused inference path of
+      `nn.TransformerEncoderLayer` would, so lowprec turns it off in an encoder with a `Linear`.
+
+    **State.** With `history`, the buffers `input_multiplier`, `weight_multiplier` and
+    `gradient_multiplier` hold what the next cast multiplies by, or 0 if it is to measure, and
+    `input_amaxes`, `weight_amaxes` and `gradient_amaxes` hold the history. With `stochastic`,
+    `random_state` holds a seed and the count of backward passes. The seed is drawn from PyTorch's
+    CPU generator when the recipe is set, so set it after cloning layers. With any other recipe, the
+    state dict is that of `nn.Linear`.
+
+    - Loading the state dict resumes training exactly, and one with none of these buffers loads too.
+      For a dense distributed checkpoint, give `torch.distributed.checkpoint.load` the argument
+      `planner=DefaultLoadPlanner(allow_partial_load=True)`. The buffers follow the layer's device,
+      but keep their dtype.
+    - Activation checkpointing recomputes the same bytes, except for a reentrant checkpoint around
+      delayed layers in `eval()` mode, whose first pass measures.
+    - With the debugging backend `aot_eager`, a layer with state must finish each backward pass
+      before its next forward pass.
+
+    **Delayed scales** follow `lowprec.DelayedScaling`, and `update_scales` says when a step ends.
+    The first step measures each operand. All micro-batches of a later step use the same scales, and
+    an idle layer keeps its history. A value that outgrows its scale saturates, but an infinity
+    becomes NaN, so that `GradScaler` sees it.
+
+    A delayed layer measures each operand, and records nothing, if its weight is frozen or it is in
+    `eval()` mode under `no_grad`. It measures until its next update if its weight's amax changes
+    within a step, if it has made 512 eager calls in one, or if it has loaded a weight with no
+    scales.
     """
 
     def __init__(
@@ -84,7 +126,7 @@ class Linear(nn.Linear, Stateful):
 
     @property
     def recipe(self) -> Recipe:
-        """Setting another starts any delayed scales and random state anew."""
+        """The layer's `Recipe`. Setting another restarts any delayed scales and random state."""
         return self._recipe
 
     @recipe.setter

@@ -25,14 +25,57 @@ def swap_linear(
     skip: str | Iterable[str] = (),
     recipe: Recipe | str | None = None,
 ) -> Model:
-    """Turn each `nn.Linear` of a model into a `Linear`, in place, and return the model.
+    """Convert a model's linear layers and experts to low-precision training, and return it.
 
-    transformers' experts take the recipe too. `skip` holds patterns of layers to leave, such as
-    "experts" or "layers.0". Subclasses of `nn.Linear` are left, since they may compute something
-    else.
+    It works in place, and each `nn.Linear` becomes a `Linear`. Parameters, hooks and tied weights
+    are kept, so an existing optimizer stays valid. Give a recipe or formats, not both. With
+    neither, layers get the formats of the recipe "fp8-blockwise".
 
-    A recipe with only a weight format trains what `quantize_model` will pack: the same weights,
-    experts included, rounded in the same way.
+    It leaves subclasses of `nn.Linear`, which may compute something else, and GPT-2's `Conv1D`. A
+    warning lists what is left if that is 5% of the parameters or more, not counting embeddings,
+    routers and what was skipped.
+
+    **Experts.** Each of transformers' 3-D experts computes what a `Linear` would on its own tokens,
+    with its own scales. One with no tokens gets a gradient of zeros.
+
+    - They work compiled, under activation checkpointing, and under DDP and FSDP2. Experts that
+      tensor parallelism has made `DTensor`s run dense, with a warning.
+    - Group sizes stay on the device, and results are the same from run to run. Each expert's tokens
+      are padded to a multiple of 128. SiLU and GELU gates are fused into a cast, and others, such
+      as gpt-oss's, run as the model wrote them.
+    - They save their input and weights quantized, have no second derivatives, and hold no state. So
+      a tensor-wide scale is measured for each expert, call and rank, even with `history`, and
+      stochastic noise comes from PyTorch's generator, with the rank added to it.
+    - With row scales, as in "fp8-row", a scale of the weights' gradient covers 128 tokens.
+    - Formats that the device cannot multiply as stored are simulated. Such a weights' gradient, and
+      any product by a dense weight, reads the group sizes on the host unless it is in bfloat16 on
+      Hopper or later.
+
+    **Weight-only QAT.** `Recipe(None, format, None)` trains what `quantize_model` will pack. It
+    takes the same layers, so experts and `Conv1D` but no head, and reads `skip` in the same way, so
+    skipping `k_proj` skips `q_proj` and `v_proj`. NVFP4's global scale is shared by q, k and v, and
+    by gate and up. Integers follow compressed-tensors where it can hold the format, with integer
+    zero points and scales in the model's dtype.
+
+    - Parameters and the state dict are the dense model's, and experts keep the implementation that
+      their config names. The model can be copied, pickled, compiled and checkpointed.
+    - To resume, or to pack in another process, load the state dict into a dense model and call this
+      as before.
+    - Under FSDP2 or `DTensor` tensor parallelism, swap before sharding, and gather the state dict
+      into an unsharded model to pack. An engine that gives each rank plain slices of a weight gets
+      other tensor-wide scales.
+
+    Args:
+        model: An `nn.Module`.
+        format: As for `Linear`. It is not a recipe's name, which goes in `recipe`.
+        weight_format: As for `Linear`.
+        gradient_format: As for `Linear`.
+        skip: One or more patterns of layers to leave. If a pattern is the whole name of some linear
+            layers or experts, with `*` as a wildcard, it leaves those alone. Otherwise it leaves
+            every layer with those dotted parts in its name, as "down_proj" and "experts" do.
+            "re:REGEX" matches from a name's start. Naming either of the experts' weights leaves
+            both. A pattern that matches nothing is a `ValueError`.
+        recipe: A `Recipe` or its name.
     """
     check_model(model)
     chosen = choose_recipe(format, weight_format, gradient_format, recipe)
