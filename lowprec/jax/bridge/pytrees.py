@@ -6,6 +6,7 @@ result is first used, because JAX also puts placeholders and partition specs whe
 """
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -37,6 +38,16 @@ class _Static(NamedTuple):
         return cls(Header(Format.parse(format), *settings), later)
 
 
+class _Mapped(_Static):
+    """Of a result under `vmap` that maps as many entries as one of its later axes has.
+
+    Shapes then cannot show where `out_axes` puts them, so its codes must come back unmoved.
+    """
+
+    codes: weakref.ref
+    rank: int  # Of those, with the mapped axis.
+
+
 class _Placeholders(list):
     """The leaves of a result that holds no arrays, with all that it must give back to JAX."""
 
@@ -62,7 +73,18 @@ def _flatten(q: QuantizedArray) -> tuple[list[Any], _Static]:
         return [*arrays, arrays.label], arrays.static
     if grain := _grain(header):
         header = header.along(-1, header.length % grain)
-    return [*arrays, ()], _Static(header, tuple(arrays[0].shape[header.axis : -1]))
+    data = arrays[0]
+    static = _Static(header, later := tuple(data.shape[header.axis : -1]))
+    if later and (axis := _mapped_axis(data)) is not None and data.val.shape[axis] in later:
+        static = _Mapped(*static)
+        static.codes, static.rank = weakref.ref(data.val), data.val.ndim
+    return [*arrays, ()], static
+
+
+def _mapped_axis(array: Any) -> int | None:
+    """Where `vmap` has taken an axis away."""
+    axis = getattr(array, "batch_dim", None)
+    return axis if isinstance(axis, int) else None
 
 
 def _with_keys(q: QuantizedArray) -> tuple[_Children, _Static]:
@@ -79,13 +101,14 @@ def _unflatten(static: _Static, children: Sequence[Any]) -> QuantizedArray:
         held = _Placeholders(arrays)
         held.static, held.label = static, label
         return QuantizedArray._wrap(header, held)
-    mapped = getattr(data, "batch_dim", None)  # Where `vmap` has taken an axis away.
-    is_mapped_late = isinstance(mapped, int) and mapped > len(data.shape) + header.axis
-    if is_mapped_late or tuple(data.shape[header.axis : -1]) != later:
+    mapped, rank = _mapped_axis(data), len(data.shape)
+    is_mapped_late = mapped is not None and mapped > rank + header.axis
+    is_moved = isinstance(static, _Mapped) and rank == static.rank and data is not static.codes()
+    if is_mapped_late or is_moved or tuple(data.shape[header.axis : -1]) != later:
         raise ValueError(
-            f"a result that is blocked along axis {header.axis} stores that axis last, so JAX can "
-            "map or cut only the axes in front of it. Pass one that is blocked along its last "
-            "axis, and transpose it inside"
+            f"an array that is blocked along axis {header.axis} stores that axis last, so JAX can "
+            "map or cut only the axes in front of it. Pass or return one that is blocked along "
+            "its last axis, and transpose it where it is used"
         )
     if grain := _grain(header):
         bits = header.scheme.element.bits

@@ -327,6 +327,23 @@ def test_vmap_refuses_an_axis_that_is_stored_elsewhere():
     assert_same(jax.vmap(lp.dequantize, 1, 1)(last), last.dequantize())
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("count", [32, 5])
+def test_vmap_refuses_to_stack_behind_the_blocked_axis(wrap, count):
+    x = jnp.asarray(values(count, 32, 32))
+    by_columns = wrap(lambda x: lp.quantize(x, "mxfp8", axis=0))
+    with pytest.raises(ValueError, match="only the axes in front"):
+        wrap(jax.vmap(by_columns, out_axes=1))(x)
+    wanted = lp.fake_quantize(x, "mxfp8", axis=1)
+    assert_same(wrap(jax.vmap(by_columns))(x).dequantize(), wanted)
+    twice = wrap(jax.vmap(jax.vmap(by_columns)))(jnp.stack([x, x]))
+    assert_same(twice.dequantize()[1], wanted)
+    carried = jax.vmap(lambda x: jax.lax.fori_loop(0, 2, lambda _, q: q, by_columns(x)))
+    assert_same(wrap(carried)(x).dequantize(), wanted)
+    by_rows = jax.vmap(lambda x: lp.quantize(x, "mxfp8"), out_axes=1)
+    assert_same(wrap(by_rows)(x).dequantize(), lp.fake_quantize(x, "mxfp8").swapaxes(0, 1))
+
+
 def test_nested_vmap_with_a_shared_amax_or_a_shared_input(device):
     xs, amaxes = values(2, 4, 32), np.float32([1, 2, 30])
 
