@@ -7,16 +7,19 @@ change the model's type, and an attribute would make a cycle that keeps a delete
 import functools
 import importlib
 import inspect
+import json
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from lowprec.checkpoints import configs
 from lowprec.torch.serving import saving
 from lowprec.torch.serving.adapters import load_modules_to_save
 from lowprec.torch.serving.kinds import holds_packed, weights_of
-from lowprec.torch.serving.unpacking import unmark_dense
+from lowprec.torch.serving.unpacking import METHOD, unmark_dense
 
 Method = Callable[..., Any]
 
@@ -99,6 +102,22 @@ def save_pretrained(
     return saving.save_pretrained(
         model, save_directory, target="lowprec", max_shard_size=max_shard_size, force=force
     )
+
+
+def keep_closed(config_class: Any) -> None:
+    """Have a packed model's config, when saved alone, still stop transformers without lowprec."""
+    plain = config_class.to_json_file
+
+    @functools.wraps(plain)
+    def to_json_file(config: Any, json_file_path: Any, use_diff: bool = True) -> None:
+        stated = json.loads(config.to_json_string(use_diff))
+        if configs.quantization(stated).get("quant_method") != METHOD:
+            return plain(config, json_file_path, use_diff)
+        text = json.dumps(configs.closed_to_transformers(stated), indent=2)
+        Path(json_file_path).write_text(text + "\n", encoding="utf-8")
+        return None
+
+    config_class.to_json_file = to_json_file
 
 
 def _are_equal(given: dict[str, Tensor], own: dict[str, Tensor]) -> bool:

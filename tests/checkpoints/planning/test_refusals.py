@@ -149,6 +149,23 @@ def test_transformers_alone_raises_on_the_lowprec_target(small, tmp_path):
     assert finished.returncode == 0, finished.stderr[-2000:]
 
 
+def test_a_config_that_is_saved_alone_keeps_the_bar(small, tmp_path, out):
+    import transformers
+
+    import lowprec.torch.hf  # noqa: F401
+
+    source = small.write_small_model(tmp_path / "in", "Gemma3ForConditionalGeneration")
+    checkpoints.convert(source, out, "nf4", target="lowprec", device="cpu")
+    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+    for config in (transformers.AutoConfig.from_pretrained(out), model.config):
+        config.save_pretrained(out)
+        saved = read_config(out)
+        assert saved["transformers_weights"] == saved["text_config"]["transformers_weights"] == ""
+        assert transformers.AutoModelForCausalLM.from_pretrained(out).is_quantized
+    model.dequantize().config.save_pretrained(tmp_path / "dense")
+    assert "transformers_weights" not in read_config(tmp_path / "dense")
+
+
 def test_lowprec_reads_its_target_with_the_bar_or_without(small, tmp_path, out):
     import lowprec.torch as lpt
 
