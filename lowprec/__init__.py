@@ -19,7 +19,6 @@ These rules hold for every function:
 `fused`, `jax` or `torch`. `lowprec.__version__` is the version, as a string.
 """
 
-from lowprec.arrays.blocked import from_blocked, to_blocked
 from lowprec.arrays.joining import concatenate, stack
 from lowprec.arrays.pair import QuantizedPair
 from lowprec.arrays.quantized import QuantizedArray
@@ -41,6 +40,7 @@ from lowprec.ops import (
     quantize_many,
     zeros,
 )
+from lowprec.ops.blocked import from_blocked, to_blocked
 
 __all__ = [
     "FP8",

@@ -26,8 +26,8 @@ from lowprec.core.layout import View
 from lowprec.core.types import Array
 from lowprec.interop import Framework, in_graph
 from lowprec.ops import outputs
+from lowprec.ops.array_options import Expected, checked
 from lowprec.ops.casts import BOTH, Fused, cast
-from lowprec.ops.operands import Expected, checked
 from lowprec.ops.options import FormatLike, Options, as_float, both_axes, one_axis
 
 __all__ = ["gated", "rms_norm"]
@@ -133,7 +133,7 @@ def _split_out(keywords: dict[str, Any]) -> Sequence[Any]:
     if out is None:
         return None, None
     if not isinstance(out, (tuple, list)) or len(out) != 2 or out[0] is None or out[1] is None:
-        raise TypeError("with a residual, out must be a tuple of a result and an array for the sum")
+        raise TypeError("with a residual, out must be a QuantizedArray and an array for the sum")
     return out
 
 

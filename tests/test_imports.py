@@ -1,5 +1,6 @@
 """What importing lowprec loads and exports, and what it says when CuPy is missing."""
 
+import pytest
 from processes import run_python
 
 import lowprec as lp
@@ -20,6 +21,11 @@ print(*{name.partition(".")[0] for name in sys.modules.keys() - at_start})
     ).split()
     assert "numpy" in loaded
     assert not {"torch", "jax", "cupy", "cuda", "matplotlib", "huggingface_hub"} & set(loaded)
+
+
+def test_the_pytorch_package_does_not_import_the_compiler():
+    pytest.importorskip("torch")
+    assert "torch._dynamo" not in run_python("-c", "import sys, lowprec.torch; print(*sys.modules)")
 
 
 def test_a_gpu_array_without_cupy_gives_the_install_command():

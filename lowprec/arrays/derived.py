@@ -43,12 +43,10 @@ def converted(header: Header, arrays: Sequence[Array], framework: str, device: o
             return Derived(header, fields, source.mutable)  # JAX's arrays must never change.
         if there == HOST and not source.mutable:  # It keeps its copy for the host, too.
             fields = list(map(target.copy, fields))
-    elif source.mutable and hasattr(fields[0], "block_until_ready"):  # It is not traced.
-        if source.describe(data).device == HOST:  # JAX's copy would race with a later write.
-            fields = [own.block_until_ready() for own in fields]
-        shared = [  # Only the fields that happen to be aligned.
-            own.unsafe_buffer_pointer() == source.address(interop.adopt(array)[1])
-            for array, own in zip(arrays, fields, strict=True)
+    elif source.mutable:  # A write to the source must not reach only some of the fields.
+        shared = [
+            target.shares(own, source, interop.adopt(array)[1])
+            for own, array in zip(fields, arrays, strict=True)
         ]
         for at, array in enumerate(arrays):
             if shared[at] and not all(shared):

@@ -98,10 +98,10 @@ def _alike(
 ) -> list[QuantizedArray]:
     """As a list, once they are known to agree in `sizes` and in all but their shapes."""
     if isinstance(qs, QuantizedArray) or not isinstance(qs, Iterable):
-        raise TypeError(f"qs is of type {type(qs).__name__}; it must be a list of results")
+        raise TypeError(f"qs is of type {type(qs).__name__}; it must be a list of quantized arrays")
     shards = list(qs)
     if not shards:
-        raise ValueError("qs is empty; there must be a result to take the format and shape from")
+        raise ValueError("qs is empty; it needs an entry to take the format and shape from")
 
     def traits(q: QuantizedArray) -> dict[str, object]:
         placement = q._placed()

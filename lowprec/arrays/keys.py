@@ -157,7 +157,7 @@ def _indices(item: Any, q: Placement, like: Array) -> Array:
         item = np.array(item, None if len(item) else np.int64)
     elif not hasattr(item, "dtype"):
         raise TypeError(
-            f"an index is of type {type(item).__name__}; a result takes integers, slices, None, "
+            f"an index is of type {type(item).__name__}; q takes integers, slices, None, "
             "'...' and arrays of integers"
         )
     array, framework = adopt_beside(item, "an index", q, like), q.framework

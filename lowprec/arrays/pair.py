@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Generic
 
 from lowprec import dispatch
-from lowprec.arrays.quantized import Header, QuantizedArray, check_quantized, in_layout
+from lowprec.arrays.placement import Header
+from lowprec.arrays.quantized import QuantizedArray, check_quantized, in_layout
 from lowprec.core.layout import FIELD_NAMES
-from lowprec.core.operations import RearrangeScales, TransposeCodes
+from lowprec.core.operations import RearrangeScales, TransposeCodes, interned
 from lowprec.core.types import Array, ArrayT, DTypeLike
 from lowprec.interop import in_graph
 
@@ -17,7 +18,7 @@ _DIRECTIONS = {"rowwise": -1, "columnwise": -2}
 def _other_direction(q: QuantizedArray, name: str) -> QuantizedArray:
     """Square blocks and a per-tensor scale cover the same values either way: move the codes."""
     scheme, axes = q._header.scheme, (q.axis, -3 - q.axis)
-    if scheme.hadamard or not (scheme.is_square or scheme.is_per_tensor):
+    if scheme.has_direction:
         raise ValueError(
             f"the {name} half of {q.format} cannot be derived: only square blocks and per-tensor "
             "scales, unrotated, are the same both ways. Quantize the input again"
@@ -29,12 +30,13 @@ def _other_direction(q: QuantizedArray, name: str) -> QuantizedArray:
             "the other direction cannot be derived: this is a stack of vectors, each with its own "
             "scale. Quantize the input again"
         )
-    arrays = [*dispatch.run(framework, device, TransposeCodes(scheme, axes), shape, compact.data)]
+    turn = interned(TransposeCodes, scheme, axes)
+    arrays = [*dispatch.run(framework, device, turn, shape, compact.data)]
     for field, array in zip(compact._header.names[1:], compact._arrays[1:], strict=True):
         if field == scheme.tensor_wide_field:  # Copied, so that `out=` can write one direction.
             arrays.append(framework.copy(array))
         else:
-            move = RearrangeScales(scheme, axes, ("compact", "compact"))
+            move = interned(RearrangeScales, scheme, axes, ("compact", "compact"))
             arrays += dispatch.run(framework, device, move, shape, array)
     header = Header.of(q.format, q.dtype, shape, axes[1], "compact")
     return in_layout(QuantizedArray._wrap(header, arrays), q.scale_layout)

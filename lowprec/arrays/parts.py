@@ -210,7 +210,7 @@ def _blocked_axis(q: Placement, ranges: Sequence[Range], dims: Sequence[Dim]) ->
     scheme, format, along = q.header.scheme, q.header.format, ranges[-1]
     (grain,), sources = grains(scheme, 1), [dim.source for dim in dims]
     if not dims:
-        raise ValueError("the index leaves one value, but a result has an axis; dequantize first")
+        raise ValueError("the index leaves one value, but q needs an axis; dequantize first")
     if along.source == along.axis:
         _check_cut(along, grain, grain_name(scheme), format)
         return sources.index(along.axis) - len(dims)

@@ -12,7 +12,7 @@ from lowprec.core.operations import Factor
 from lowprec.core.scheme import Scheme
 from lowprec.core.types import Array
 from lowprec.formats import Format
-from lowprec.interop import Framework, adopt, device_label
+from lowprec.interop import Framework, adopt, check_together, device_label
 
 
 class Header(NamedTuple):
@@ -88,7 +88,7 @@ class Placement(NamedTuple):
 
     def __str__(self) -> str:
         header = self.header
-        stacked = f", stacked from {self.tensors} results" if self.stacked_dims else ""
+        stacked = f", stacked from {self.tensors} arrays" if self.stacked_dims else ""
         return (
             f"{header.format} of {header.dtype} {self.shape} along axis {header.axis} with "
             f"{header.scale_layout} scales, in {self.framework.name} on "
@@ -111,8 +111,6 @@ def placement_of(header: Header, shape: Shape, framework: Framework, *views: Vie
     plan = placement.plan
     fields = plan.stacked_fields(dims if dims <= plan.most_stacked_dims else 0)
     for (name, field), view in zip(fields.items(), views, strict=True):
-        if view.device != device and framework.mutable:
-            raise misplaced(name, framework, view, framework, device)
         if (view.shape, view.dtype) != field:
             is_mapped = not framework.mutable and view.shape != field.shape
             field = plan.fields[name]
@@ -127,28 +125,11 @@ def placement_of(header: Header, shape: Shape, framework: Framework, *views: Vie
     return placement
 
 
-def misplaced(
-    name: str, owner: Framework, view: View, framework: Framework, device: int
-) -> Exception:
-    return ValueError(
-        f"{name} is in {owner.name} on {device_label(view.device)}, but data is in "
-        f"{framework.name} on {device_label(device)}; they must be together"
-    )
-
-
-def check_beside(argument: str, framework: Framework, device: int, q: Placement) -> None:
-    if framework.name != q.framework.name or (device != q.device and framework.mutable):
-        raise ValueError(
-            f"{argument} is in {framework.name} on {device_label(device)}, but the result is in "
-            f"{q.framework.name} on {device_label(q.device)}; they must be together"
-        )
-
-
 def adopt_beside(value: object, argument: str, q: Placement, like: Array) -> Array:
     """An array in a result's framework and on its device, to which one from the host is copied."""
     owner, array = adopt(value, argument)
     if (device := owner.describe(array).device) != HOST:
-        check_beside(argument, owner, device, q)
+        check_together(argument, owner, device, "q", q.framework, q.device)
     elif owner.name != q.framework.name:
         values = owner.to_numpy(array)
         array = np.array(values, values.dtype.name, order="C")

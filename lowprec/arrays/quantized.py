@@ -1,7 +1,7 @@
 """The result of quantizing."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
 from typing import Any, Generic, Self, TypeAlias, cast
 
@@ -16,7 +16,6 @@ from lowprec.arrays.placement import (
     Header,
     Placement,
     check_axis,
-    misplaced,
     negative_axis,
     placement_of,
     stacked_dims_of,
@@ -26,7 +25,7 @@ from lowprec.core.arguments import check_choice, is_integer, read_shape
 from lowprec.core.layout import FIELD_NAMES, HOST, SCALE_LAYOUTS, Shape, View
 from lowprec.core.types import Array, ArrayT, DTypeLike
 from lowprec.formats import Format, as_format
-from lowprec.interop import in_graph, outside_graph
+from lowprec.interop import check_together, in_graph, outside_graph
 
 _Index = int | slice | EllipsisType | None | Array | Sequence[Any]
 Values: TypeAlias = "Array | QuantizedArray | float | Sequence[Any]"
@@ -153,8 +152,7 @@ class QuantizedArray(Generic[ArrayT]):
             for name, array in zip(header.names, arrays, strict=True):
                 owner, array = interop.adopt(array, name)
                 views.append(owner.describe(array))
-                if owner is not framework:
-                    raise misplaced(name, owner, views[-1], framework, views[0].device)
+                check_together(name, owner, views[-1].device, "data", framework, views[0].device)
                 if not getattr(array.dtype, "isnative", True):
                     raise ValueError(f"{name} is not in native byte order; pass a contiguous copy")
             self._placement = placement_of(header, shape or self.shape, framework, *views)
@@ -425,9 +423,9 @@ class QuantizedArray(Generic[ArrayT]):
     @outside_graph
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
-            raise ValueError("copy is False, but the values of a result must be computed")
+            raise ValueError("copy is False, but quantized values must be computed")
         if self._placed().device != HOST:
-            raise TypeError("the result is on a GPU; copy it with q.to('numpy') first")
+            raise TypeError("q is on a GPU; copy it with q.to('numpy') first")
         name = None if dtype is None else np.dtype(dtype).name
         values = self.to("numpy").dequantize(name if name in dtypes.FLOATS else None)
         return np.asarray(values, dtype)
@@ -538,6 +536,10 @@ def wrap(placements: Sequence[Placement], arrays: Sequence[Array]) -> list[Quant
     return results
 
 
+def map_arrays(function: Callable[[Any], Any], q: QuantizedArray) -> QuantizedArray:
+    return QuantizedArray._wrap(q._header, [function(array) for array in q._arrays])
+
+
 def unpickle(
     name: str, dtype: str, axis: int, scale_layout: str, length: int, arrays: list[Array]
 ) -> QuantizedArray:
@@ -545,7 +547,7 @@ def unpickle(
     format = Format.parse(name)
     check_choice("scale_layout", scale_layout, SCALE_LAYOUTS)
     if not (is_integer(axis) and is_integer(length) and axis < 0 <= length):
-        raise ValueError(f"a pickled result has axis {axis!r} of length {length!r}")
+        raise ValueError(f"a pickled array has axis {axis!r} of length {length!r}")
     check_axis(axis, format)
     header = Header(
         format, dtypes.float_name(dtype), axis, scale_layout, length, format._scheme.field_names

@@ -98,7 +98,7 @@ def _stacked_dims(q: Placement, shape: Shape, axis: int, scheme: Scheme) -> int 
     """How many of the new dimensions tell the stacked tensors apart."""
     if not q.stacked_dims:
         return 0
-    tensors = math.prod(move_to_end(q.shape, q.header.axis)[: q.stacked_dims])
+    tensors = q.tensors
     most = most_stacked_dims(len(shape), scheme.is_square)
     if shape[axis] != q.header.length:  # Stored rows then keep their order only before the axis.
         most = min(most, len(shape) + axis) if _is_stacked_in_front(q) else 0

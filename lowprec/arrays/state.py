@@ -279,6 +279,13 @@ class DelayedScaling(State):
         headroom = float32_bits(self._settings[1])
         return {"multiplier": scale, "history": history, "headroom_bits": headroom}
 
+    def _arrays_alike(self, others: list["DelayedScaling"], may_measure: bool) -> list[list[Any]]:
+        """The arrays of those whose `_operands` are otherwise the same as this one's."""
+        home, settings = self._home, self._settings
+        if may_measure:
+            return [own._arrays for own in others if (own._home, own._settings) == (home, settings)]
+        return [o._arrays for o in others if o._home == home and o._mirror and o._mirror.seen]
+
     @outside_graph
     def state_dict(self) -> dict[str, Any]:
         """Return the scale and the history as Python floats. It waits for the device.

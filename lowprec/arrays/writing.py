@@ -6,9 +6,10 @@ from typing import Any
 from lowprec.arrays import indexing
 from lowprec.arrays.derived import broadcast
 from lowprec.arrays.parts import Part, Place
-from lowprec.arrays.placement import Placement, check_beside
+from lowprec.arrays.placement import Placement
 from lowprec.core.layout import Field, broadcast_shape
 from lowprec.core.types import Array
+from lowprec.interop import check_together
 
 
 def check_shared(part: Part, is_of_result: bool) -> None:
@@ -22,8 +23,8 @@ def check_shared(part: Part, is_of_result: bool) -> None:
     if part.shares_tensor_scale and not is_of_result:
         raise ValueError(
             f"the part shares the tensor-wide scale of {header.format} with values outside it, "
-            "which a new scale would change. Write a result with that same scale, or use a format "
-            "with none, such as fp8-row or mxfp4"
+            "which a new scale would change. Write a quantized array with that same scale, or use "
+            "a format with none, such as fp8-row or mxfp4"
         )
 
 
@@ -42,7 +43,7 @@ def fields_for(
 ) -> dict[str, Array]:
     """What to write of a result's `arrays`, by name. These are copies, so it may overlap `own`."""
     target, header = part.target, part.target.header
-    check_beside("x", x.framework, x.device, target)
+    check_together("x", x.framework, x.device, "q", target.framework, target.device)
     given = x.header.format, x.header.axis, x.header.length
     if given != (wanted := (header.format, header.axis, header.length)):
         raise ValueError(

@@ -110,10 +110,6 @@ def choose_device(name: str) -> Device:
     raise RuntimeError(f"--device {name} cannot be used: {reason}")
 
 
-def map_arrays(function: Callable[[Any], Any], q: QuantizedArray) -> QuantizedArray:
-    return QuantizedArray._wrap(q._header, [function(array) for array in q._arrays])
-
-
 def finite_amax(name: str, values: Any, hadamard: int | None = None) -> float:
     """The largest magnitude, after any rotation of the last axis. It raises unless finite."""
     amax = float(ops.amax(values, hadamard=hadamard))

@@ -46,6 +46,11 @@ class Scheme:
         return self.block == "tensor"
 
     @cached_property
+    def has_direction(self) -> bool:
+        """Whether a matrix gets other values when it is cast along its other axis."""
+        return self.hadamard > 0 or not (self.is_square or self.is_per_tensor)
+
+    @cached_property
     def needs_tensor_amax(self) -> bool:
         return self.is_per_tensor or self.has_global_scale
 

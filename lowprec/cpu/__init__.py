@@ -10,15 +10,15 @@ from lowprec.cpu.reference import run
 from lowprec.cpu.simd import compiler, libraries
 from lowprec.cpu.simd.launcher import Launcher, has_kernel
 from lowprec.cpu.simd.products import is_in_integers
-from lowprec.cpu.threads import own_threads
+from lowprec.cpu.threads import thread_count
 
 __all__ = [
     "Launcher",
     "backend_name",
     "is_in_integers",
     "launcher_for",
-    "own_threads",
     "run",
+    "thread_count",
     "why_not_compiled",
 ]
 

@@ -13,7 +13,3 @@ def thread_count() -> int:
     )
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(asked), cores) if asked.isdecimal() and int(asked) else cores
-
-
-def own_threads() -> Threads:
-    return thread_count(), None

@@ -27,7 +27,7 @@ class DirectCall(Call):
         self._framework, self._device, self._indices = framework, device, indices
         self._tasks = tasks = list(starmap(Task, requests))
         self._slots = slots = slots_for(tuple([task.operation for task in tasks]))
-        self._input_bytes = [tasks[index].reach(name) for index, name in slots.inputs]
+        self._input_bytes = tuple([tasks[index].reach(name) for index, name in slots.inputs])
         self._allocate = framework.allocator(
             [tasks[index].fields[name] for index, name in slots.outputs], device
         )

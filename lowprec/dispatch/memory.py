@@ -30,17 +30,19 @@ class MemoryCheck:
         for index, name in slots.outputs:
             if name in tasks[index].strides:
                 refuse_shared_elements(_view(tasks[index], name))
-        self._cleared: list[int] = []  # The addresses that last passed.
+        self._cleared = [-1] * len(arrays)  # The addresses that last passed.
+        self._are_at = framework.address_test(len(arrays))
 
     def claim(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[int]:
         """The addresses of them all, once it is safe to overwrite the caller's outputs."""
-        addresses = list(map(self._framework.address, (*inputs, *outputs)))
-        if addresses != self._cleared:  # A storage that shrinks also moves.
-            self.refuse_freed([*inputs, *outputs])
+        arrays, addresses = [*inputs, *outputs], self._cleared
+        if not self._are_at(arrays, addresses):  # A storage that shrinks also moves.
+            addresses = list(map(self._framework.address, arrays))
+            self.refuse_freed(arrays)
             self._refuse_overlaps(addresses)
-            self._cleared = addresses.copy()
+            self._cleared = addresses
         self._framework.claim(outputs)
-        return addresses
+        return addresses.copy()
 
     def refuse_freed(self, arrays: Sequence[Array]) -> None:
         if self._framework.addresses(arrays, self._bytes) is not None:

@@ -10,13 +10,14 @@ import numpy as np
 from lowprec.core.layout import HOST
 from lowprec.core.types import Array
 from lowprec.interop import dlpack
-from lowprec.interop.base import Framework, WrappedArray, device_label
+from lowprec.interop.base import Framework, WrappedArray, check_together, device_label
 from lowprec.interop.boundary import in_graph, outside_graph
 
 __all__ = [
     "Framework",
     "WrappedArray",
     "adopt",
+    "check_together",
     "common_framework",
     "convert",
     "device_label",

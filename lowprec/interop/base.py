@@ -11,7 +11,7 @@ import numpy as np
 from lowprec.core.layout import HOST, Field, View
 from lowprec.core.tasks import Task
 from lowprec.core.types import Array, ArrayT
-from lowprec.cpu.threads import Threads, own_threads
+from lowprec.cpu.threads import Threads, thread_count
 
 
 class Cublas(NamedTuple):
@@ -40,15 +40,15 @@ class Framework(ABC, Generic[ArrayT]):
     name: str
     namespace: Any  # The module that has its `where` and the like.
     mutable = True  # Whether its arrays can be written to.
-    has_quick_product = False  # Whether its own product on a GPU is there to be relied on.
+    has_gpu_product = False  # Whether its own product on a GPU is there to be relied on.
     may_be_sharded = False  # Whether a slice might have to come from other devices.
     is_traced = False  # Whether calls are being recorded, and their sizes may then be symbols.
     gathers_by_integers = True  # Whether an integer beside index arrays counts as one of them.
     mask_dtypes: tuple[str, ...] = ()  # Integers that it reads, in an index, as a mask.
 
-    @abstractmethod
     def adapter_for(self, array: object) -> "Framework | None":
         """None for another framework's array; raises for a kind of its own that cannot be used."""
+        return None
 
     def current(self) -> "Framework":
         """The adapter for this moment, which is another while calls are being recorded."""
@@ -174,6 +174,10 @@ class Framework(ABC, Generic[ArrayT]):
         """A view of another framework's GPU array."""
         raise NotImplementedError
 
+    def shares(self, array: ArrayT, owner: "Framework", original: Array) -> bool:
+        """Whether an array that was made from another framework's lies over the same memory."""
+        return self.address(array) == owner.address(original)
+
     def exportable(self, array: ArrayT) -> ArrayT:
         """The array in a form that DLPack can hand over."""
         return array
@@ -207,6 +211,11 @@ class Framework(ABC, Generic[ArrayT]):
         """None if one has fewer bytes than it needs, since its memory was freed or shrunk."""
         return list(map(self.address, arrays))
 
+    def address_test(self, count: int) -> Callable[[list[ArrayT], list[int]], bool]:
+        """Whether so many arrays are at some addresses."""
+        address = self.address
+        return lambda arrays, addresses: [*map(address, arrays)] == addresses
+
     def claim(self, arrays: Sequence[ArrayT]) -> None:
         """Announce that the caller's arrays will be overwritten; raise if they cannot be."""
 
@@ -219,7 +228,7 @@ class Framework(ABC, Generic[ArrayT]):
         return True
 
     def host_threads(self) -> Threads:
-        return own_threads()
+        return thread_count(), None
 
     def host_matmul(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """On the threads that its other work uses. Two pools would spin in each other's way."""
@@ -238,6 +247,17 @@ class Framework(ABC, Generic[ArrayT]):
     def scaled_product(self, task: Task) -> Callable[[Sequence[ArrayT]], Sequence[ArrayT]]:
         """Its own call of cuBLAS, for a `Multiply` of two results in the GEMM layout."""
         raise NotImplementedError
+
+
+def check_together(
+    name: str, owner: Framework, where: int, other: str, framework: Framework, device: int
+) -> None:
+    """That an argument is in the framework of another, and on its device. JAX checks its own."""
+    if owner.name != framework.name or (where != device and framework.mutable):
+        raise ValueError(
+            f"{name} is in {owner.name} on {device_label(where)}, but {other} is in "
+            f"{framework.name} on {device_label(device)}; they must be together"
+        )
 
 
 @functools.lru_cache

@@ -21,7 +21,7 @@ _GPU_ALIGNMENT = 16  # XLA runs no program on an argument that is less aligned.
 
 
 @functools.cache
-def _ordinal(device: jax.Device) -> int:
+def ordinal_of(device: jax.Device) -> int:
     """A platform with no kernels, such as a TPU, takes the routes of the host."""
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return device.local_hardware_id if is_cuda else HOST
@@ -29,10 +29,10 @@ def _ordinal(device: jax.Device) -> int:
 
 def _jax_device(ordinal: int) -> jax.Device:
     devices = jax.local_devices()
-    if ordinal == HOST != _ordinal(devices[0]):
+    if ordinal == HOST != ordinal_of(devices[0]):
         devices = jax.local_devices(backend="cpu")
     for device in devices:
-        if _ordinal(device) == ordinal:
+        if ordinal_of(device) == ordinal:
             return device
     raise ValueError(f"JAX has no device {device_label(ordinal)}; its devices are {devices}")
 
@@ -112,7 +112,7 @@ class Jax(Framework[jax.Array]):
     name = "jax"
     namespace = jnp
     mutable = False
-    has_quick_product = True
+    has_gpu_product = True
     may_be_sharded = property(lambda _: jax.device_count() > 1)  # type: ignore[assignment]
 
     def adapter_for(self, array: object) -> Framework | None:
@@ -121,7 +121,7 @@ class Jax(Framework[jax.Array]):
 
     def describe(self, array: jax.Array) -> View:
         strides = contiguous_strides(array.shape)  # As XLA hands every buffer over.
-        return View(dtype_name(array.dtype), array.shape, strides, _ordinal(_home(array)))
+        return View(dtype_name(array.dtype), array.shape, strides, ordinal_of(_home(array)))
 
     def contiguous(self, array: jax.Array) -> jax.Array:
         return array
@@ -194,6 +194,14 @@ class Jax(Framework[jax.Array]):
             with view.device:
                 producer = view.copy()
         return jax.dlpack.from_dlpack(producer)
+
+    def shares(self, array: jax.Array, owner: Framework, original: Any) -> bool:
+        """Only if that happened to be aligned."""
+        if isinstance(array, Tracer):
+            return False
+        if owner.describe(original).device == HOST:  # A copy would race with a later write.
+            array.block_until_ready()
+        return array.unsafe_buffer_pointer() == owner.address(original)
 
     def exportable(self, array: jax.Array) -> jax.Array:
         is_whole = len(_concrete(array).devices()) == 1

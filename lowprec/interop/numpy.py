@@ -35,9 +35,6 @@ class NumPy(Framework[np.ndarray]):
     name = "numpy"
     namespace = np
 
-    def adapter_for(self, array: object) -> Framework | None:
-        return self if isinstance(array, np.ndarray) else None
-
     def describe(self, array: np.ndarray) -> View:
         strides = tuple([stride // (array.itemsize or 1) for stride in array.strides])
         return View(dtype_name(array.dtype), array.shape, strides, HOST)

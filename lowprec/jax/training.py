@@ -15,7 +15,8 @@ from lowprec.formats import Format
 from lowprec.formats.recipes import ROLES
 from lowprec.interop.jax import FRAMEWORK, as_bits
 from lowprec.jax.bridge.gradient import given, typed_as, varying_alike
-from lowprec.jax.bridge.linear import linear, type_of, undifferentiable
+from lowprec.jax.bridge.guard import undifferentiable
+from lowprec.jax.bridge.linear import linear, type_of
 from lowprec.jax.matrices import Matrix, MatrixDims, Rounding
 from lowprec.ops.products.routes import has_quick_product
 
@@ -122,9 +123,7 @@ class _Simulated(_Products):
 
 
 def _has_direction(format: Format | None) -> bool:
-    """Whether a matrix gets other values when it is cast along its other axis."""
-    scheme = format and format._scheme
-    return bool(scheme and (scheme.hadamard or not (scheme.is_square or scheme.is_per_tensor)))
+    return format is not None and format._scheme.has_direction
 
 
 class _OfCodes(_Products):

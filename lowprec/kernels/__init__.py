@@ -1,7 +1,6 @@
 """The CUDA backend. Importing it imports no CUDA library."""
 
 from lowprec.kernels.planning.products import is_quicker_packed, obstacle_to_both, padded_length
-from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.runtime.availability import device_name, import_cupy, why_unavailable
 from lowprec.kernels.runtime.compiler import gpu_of
 from lowprec.kernels.runtime.launcher import Launcher, is_capturing
@@ -17,6 +16,5 @@ __all__ = [
     "is_quicker_packed",
     "obstacle_to_both",
     "padded_length",
-    "program_for",
     "why_unavailable",
 ]

@@ -132,7 +132,7 @@ def prepare_cast(
 def check_noop(options: Options, framework: Framework, out: object) -> None:
     if options.noop is not None and out is None:
         outputs.check_mutable(framework)
-        raise ValueError("noop needs out=, the result to leave as it is")
+        raise ValueError("noop needs out=, the array to leave as it is")
 
 
 def cast(

@@ -19,7 +19,7 @@ from lowprec.core.types import Array, ArrayT
 from lowprec.formats import Format, as_format
 from lowprec.formats.base import unrotated
 from lowprec.interop import Framework, outside_graph
-from lowprec.ops import operands, values
+from lowprec.ops import array_options, values
 from lowprec.ops.quantizing import quantize
 
 _RETRIED_DAMPINGS = (1e-6, 1e-4, 1e-2, 1e-1, 1.0)
@@ -67,8 +67,8 @@ def gptq(
         raise ValueError(f"w has shape {tuple(shape)}; it must be a matrix [N, K]")
     if not isinstance(damping, numbers.Real) or not 0 <= float(damping) < 1e30:
         raise ValueError(f"damping is {damping!r}; it must be a finite number, 0 or more")
-    expected = operands.Expected((shape[1], shape[1]), dtypes.FLOATS)
-    hessian, _ = operands.checked(hessian, "hessian", expected, framework, device, beside="w")
+    expected = array_options.Expected((shape[1], shape[1]), dtypes.FLOATS)
+    hessian, _ = array_options.checked(hessian, "hessian", expected, framework, device, beside="w")
     w, hessian = framework.detached(w), framework.detached(framework.contiguous(hessian))
     if framework.is_followed(w, hessian) and (framework.is_traced or not framework.mutable):
         raise TypeError("gptq cannot be traced, since it reads the Hessian; call it eagerly")

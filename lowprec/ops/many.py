@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter, iadd, itemgetter
 from typing import Any, NamedTuple
 
 from lowprec import dispatch, interop
@@ -32,6 +32,7 @@ from lowprec.ops.options import (
 )
 
 _Columns = list[Sequence[Array]]  # For each operand, the array of every tensor.
+_ARRAYS = attrgetter("_arrays")
 _DEVICE = itemgetter(View._fields.index("device"))
 
 
@@ -185,7 +186,7 @@ def _halves(out: list[Any]) -> tuple[list[Any], tuple[tuple[int, ...], ...]]:
 def _out_arrays(group: _Group, outs: list[Any], placements: Sequence[Any], both: bool) -> list[Any]:
     """Unless the group's results are known to fit, every one of `outs` is checked."""
     results = group.own(outs)
-    results = list(chain.from_iterable(results)) if both else results
+    results = functools.reduce(iadd, results, []) if both else results
     known = [q._placement for q in results if type(q) is QuantizedArray and q._is_writable]
     if not group.framework.mutable or known != group.placements:
 
@@ -194,19 +195,14 @@ def _out_arrays(group: _Group, outs: list[Any], placements: Sequence[Any], both:
                 outputs.result_arrays(result, placement)
 
         _each(check, outs, placements)
-    return [array for result in results for array in result._arrays]
+    return functools.reduce(iadd, map(_ARRAYS, results), [])
 
 
 def _operands_like(first: Operands, scalings: list[Any], count: int) -> _Columns:
     """Those of delayed casts that differ from the first only in their state; otherwise none."""
     if len(scalings) < count or {*map(type, scalings)} != {DelayedScaling}:
         return []
-    home, settings = scalings[0]._home, scalings[0]._settings
-    if first.numbers:  # It may have to measure, and those say how.
-        alike = [own for own in scalings if own._settings == settings]
-    else:
-        alike = [own for own in scalings if own._mirror and own._mirror.seen]
-    if len(states := [own._arrays for own in alike if own._home == home]) < count:
+    if len(states := scalings[0]._arrays_alike(scalings, bool(first.numbers))) < count:
         return []
     return [*zip(*states, strict=True), *([shared] * count for shared in first.arrays[2:])]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lowprec import interop
-from lowprec.arrays.placement import adopt_beside, check_beside, negative_axis
+from lowprec.arrays.placement import adopt_beside, negative_axis
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core import dtypes
 from lowprec.core.arguments import check_choice
@@ -28,7 +28,7 @@ def call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     outs = out if isinstance(out := named.get("out"), tuple) else (out,)
     firsts = [*args[:1], *map(kwargs.get, ("a", "arr", "dst"))]
     if any(map(_is_result, [*outs, *firsts] if function.__name__ in _IN_PLACE else outs)):
-        raise TypeError(f"NumPy's {function.__name__} cannot write to a result; use q[index] = x")
+        raise TypeError(f"NumPy's {function.__name__} cannot write to q; use q[index] = x")
     if function is np.dot or function is np.take:
         return (dot if function is np.dot else take)(*args, **kwargs)
     if function is np.matmul and kwargs.keys() <= {"out"}:
@@ -69,7 +69,7 @@ def _for_numpy(q: QuantizedArray) -> QuantizedArray:
     if framework.name in ("numpy", "cupy"):
         return q
     if device != HOST:
-        raise TypeError("the result is on a GPU; use q.to('cupy'), or copy it with q.to('numpy')")
+        raise TypeError("q is on a GPU; use q.to('cupy'), or copy it with q.to('numpy')")
     return q.to("numpy")
 
 
@@ -99,7 +99,8 @@ def _product(function: Callable[..., Any], a: Any, b: Any, out: Any) -> Any:
         for name, own in (("a", a), ("b", b)):
             if not _is_result(own):
                 owner, array = interop.adopt(own, name)
-                check_beside(name, owner, owner.describe(array).device, placement)
+                where, home = owner.describe(array).device, (placement.framework, placement.device)
+                interop.check_together(name, owner, where, "q", *home)
         dtype = np.result_type(a.dtype, b.dtype).name
         if dtype not in dtypes.FLOATS or 0 in (a.ndim, b.ndim):
             return function(*_replaced((a, b), QuantizedArray.dequantize), out=out)
@@ -122,7 +123,7 @@ def take(
     if not hasattr(indices, "shape"):
         indices = np.array(indices, np.int64)
     with framework.selecting(placement.device):
-        ids: Any = adopt_beside(indices, "indices", placement, q.data)
+        ids: Any = adopt_beside(indices, "indices", placement, q._views[0])
         if ids.dtype.kind not in "iub":
             raise TypeError(f"indices is an array of {ids.dtype}; it must be of integers")
         ids = framework.as_indices(ids)

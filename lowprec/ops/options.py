@@ -17,7 +17,7 @@ from lowprec.core.operands import NUMBERS, TYPED, Given
 from lowprec.core.types import Array
 from lowprec.formats import Format, as_format
 from lowprec.interop import Framework, device_label
-from lowprec.ops import operands as array_options
+from lowprec.ops import array_options
 
 FormatLike = Format | str | DelayedScaling
 Seed = int | RandomState | Array  # The array is a JAX key.

@@ -5,15 +5,16 @@ from typing import Any
 
 from lowprec import interop
 from lowprec.arrays.pair import QuantizedPair
-from lowprec.arrays.quantized import Placement, QuantizedArray
+from lowprec.arrays.placement import Placement
+from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core.layout import Shape, View
 from lowprec.core.types import Array
 from lowprec.interop import Framework, device_label
 
 WHY_NOT_WRITABLE = (
     "is read-only. It lies over a file's pages or JAX's memory, or it was taken from another "
-    "result and holds a copy of a field or shares a scale with other values, so writing it would "
-    "leave that result wrong"
+    "array and holds a copy of a field or shares a scale with other values, so writing it would "
+    "leave that array wrong"
 )
 
 

@@ -257,7 +257,7 @@ def _planned(
     options = Options(scale_layout, batch_dims=batch_dims)
     options.check()
     framework, array = interop.adopt(
-        like.data if isinstance(like, QuantizedArray) else like, "like"
+        like._views[0] if isinstance(like, QuantizedArray) else like, "like"
     )
     view = framework.describe(array)
     if dtype is None:

@@ -26,7 +26,7 @@ def write(q: QuantizedArray, key: object, x: Values) -> None:
         raise TypeError("JAX arrays cannot be changed; use q = q.at[index].set(x)")
     if not q._is_writable:
         raise ValueError(
-            f"this result {WHY_NOT_WRITABLE}. Index its source in one step, or write to a copy()"
+            f"this array {WHY_NOT_WRITABLE}. Index its source in one step, or write to a copy()"
         )
     _write(q, key, x, is_in_place=True)
 

@@ -56,5 +56,5 @@ _prepare = prepared(product_of)
 
 def check_tensors(q: QuantizedArray, argument: str) -> None:
     check_quantized(q, argument)
-    if not isinstance(q.data, Tensor):
+    if not isinstance(q._views[0], Tensor):
         raise TypeError(f"{argument} does not hold PyTorch tensors; pass {argument}.to('torch')")

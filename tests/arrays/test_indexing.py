@@ -157,9 +157,9 @@ def test_a_part_is_written_in_place_or_refused(backend):
     copied, sharing = q[:, :32], lp.quantize(x, "fp8")[:2]
     for part in (copied, copied.T, copied[0], sharing, q.with_scale_layout("gemm")[:2]):
         values, options = part.dequantize(), {"axis": part.axis, "scale_layout": part.scale_layout}
-        with pytest.raises(ValueError, match="leave that result wrong"):
+        with pytest.raises(ValueError, match="leave that array wrong"):
             lp.quantize(values, part.format, out=part, **options)
-        with pytest.raises(ValueError, match="leave that result wrong"):
+        with pytest.raises(ValueError, match="leave that array wrong"):
             lp.quantize_many([values], part.format, out=[part], **options)
 
 

@@ -85,7 +85,7 @@ def test_a_write_reaches_the_source_of_a_part_or_is_refused(backend):
     q[1][2] = 0
     q.mT[0, :, 0] = 0
     for lost in (q[::2], q[..., :32], q.swapaxes(0, 1)):
-        with pytest.raises(ValueError, match="leave that result wrong"):
+        with pytest.raises(ValueError, match="leave that array wrong"):
             lost[0] = 0
     for own in (q[[2, 3]], q[::2].copy(), q[::2].at[0].set(1)):  # As a plain array's are copies.
         own[1] = 0

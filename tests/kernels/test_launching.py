@@ -122,6 +122,7 @@ def test_an_export_selects_the_arrays_gpu(stand_in, kernel_patch):
     jax, current = lp.interop.framework_named("jax"), stand_in.cuda.runtime.getDevice
     kernel_patch.setattr(jax, "check_device", lambda device: None)
     kernel_patch.setattr(jax, "from_dlpack", lambda producer: current())
+    kernel_patch.setattr(jax, "shares", lambda *_: True)
     assert lp.quantize(array(8, 256, device=1), "mxfp8").to("jax").data == 1
     assert current() == 0
 

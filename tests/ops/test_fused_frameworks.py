@@ -83,7 +83,7 @@ def test_the_sum_keeps_its_gradient_in_pytorch(torch, compiles):
 
 def test_arrays_of_two_frameworks_are_refused(torch):
     gate, up, *_ = inputs(dtype="float32")
-    with pytest.raises(ValueError, match="up is in numpy on cpu; it must be in torch on cpu with"):
+    with pytest.raises(ValueError, match="up is in numpy on cpu, but gate is in torch on cpu"):
         fused.gated(torch.from_numpy(gate), up, "fp8")
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from lowprec import ops
-from lowprec.arrays.quantized import QuantizedArray, in_layout
+from lowprec.arrays.quantized import QuantizedArray, in_layout, map_arrays
 from lowprec.checkpoints import bands
-from lowprec.checkpoints.devices import Device, finite_amax, map_arrays
+from lowprec.checkpoints.devices import Device, finite_amax
 from lowprec.checkpoints.planning.steps import Observed, Stage, Step
 from lowprec.checkpoints.weight import Value
 from lowprec.checkpoints.writing.sharding import Write

@@ -15,18 +15,13 @@ def look_up(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 @functools.cache
 def code_values(element: Element) -> np.ndarray:
-    """The value of every code."""
-    if isinstance(element, TableElement):
-        return np.array(element.levels, np.float32)
-    codes = np.arange(1 << element.bits)
-    sign = 1 << (element.bits - 1)
-    if isinstance(element, IntElement):
-        return np.ldexp((codes ^ sign) - sign, -element.mantissa_bits).astype(np.float32)
-    mantissa = codes % (1 << element.mantissa_bits)
-    magnitude = np.array([element.magnitude(code % sign) for code in codes.tolist()])
-    beyond = magnitude > element.largest
-    magnitude[beyond] = np.where(mantissa[beyond] == 0, np.inf, np.nan)
-    return np.where(codes < sign, magnitude, -magnitude).astype(np.float32)
+    """The value of every code, with any infinities."""
+    values = np.array(element.values, np.float32)
+    if isinstance(element, FloatElement):
+        mantissas = np.arange(values.size) % (1 << element.mantissa_bits)
+        is_infinite = np.isnan(values) & (mantissas == 0)
+        values[is_infinite] = np.copysign(np.inf, values[is_infinite])
+    return values
 
 
 def sticky_bits(element: FloatElement) -> int:

@@ -9,24 +9,9 @@ from lowprec.core.layout import Plan, ScaleGrid, Shape, contiguous_strides, move
 from lowprec.core.tasks import Task
 from lowprec.cpu.simd import libraries
 from lowprec.cpu.simd.structs import Grid, Layout, Strided, Work, dims_of
+from lowprec.kernels.cuda.instructions import DTYPES, ORDERS
 from lowprec.kernels.planning.text import dtype_constant
 
-# In the order of the text's enums.
-_DTYPES = [
-    "FLOAT16",
-    "BFLOAT16",
-    "FLOAT32",
-    "FLOAT64",
-    "INT8",
-    "INT16",
-    "INT32",
-    "INT64",
-    "BITS8",
-    "BITS16",
-    "BITS32",
-    "BITS64",
-]
-_ORDERS = ("row_major", "column_major", "blocked")
 LONGEST_SPAN = 128
 
 
@@ -39,7 +24,7 @@ class Pass(NamedTuple):
 
 
 def dtype_number(name: str | None) -> int:
-    return _DTYPES.index(dtype_constant(name))
+    return DTYPES.index(dtype_constant(name))
 
 
 def given_dtype(task: Task, name: str) -> int:
@@ -62,7 +47,9 @@ def operand(task: Task, name: str, axis: int = -1) -> Strided:
 
 
 def grid_of(grid: ScaleGrid) -> Grid:
-    return Grid(_ORDERS.index(grid.order), grid.padded_rows, grid.padded_columns, grid.height)
+    return Grid(
+        ORDERS.index(grid.order.upper()), grid.padded_rows, grid.padded_columns, grid.height
+    )
 
 
 def layout_of(plan: Plan, stacked_dims: int, decodes: bool = True) -> Layout:

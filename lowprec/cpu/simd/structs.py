@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NewType
 
 from lowprec.core.layout import Shape
 from lowprec.core.operands import OPERANDS
+from lowprec.kernels.planning.geometry import merged
 
 MOST_DIMS = 64  # NumPy's limit.
 MOST_SPANS = 1024  # In a piece that is being quantized.
@@ -33,14 +34,9 @@ Slots = NewType("Slots", tuple[int, ...])
 
 def dims_of(shape: Shape, steps: Iterable[int]) -> Dims:
     """As few as can be: those that continue each other are merged."""
-    merged: list[int] = []
-    for size, step in reversed([each for each in zip(shape, steps, strict=True) if each[0] > 1]):
-        if merged and step == merged[-2] * merged[-1]:
-            merged[-2] *= size
-        else:
-            merged += size, step
-    merged = merged or [1, 0]
-    return Dims((len(merged) // 2, *merged, *[0] * (2 * MOST_DIMS - len(merged))))
+    axes = merged([(max(size, 1), (step,)) for size, step in zip(shape, steps, strict=True)])
+    flat = [number for size, (step,) in axes[::-1] for number in (size, step)] or [1, 0]
+    return Dims((len(flat) // 2, *flat, *[0] * (2 * MOST_DIMS - len(flat))))
 
 
 class Strided(NamedTuple):

@@ -81,7 +81,7 @@ def _allocate(order: tuple[int, Sequence[tuple[Shape, Shape, torch.dtype]]]) -> 
 class PyTorch(Framework[Tensor]):
     name = "torch"
     namespace = torch
-    has_quick_product = True
+    has_gpu_product = True
     gathers_by_integers = False
     mask_dtypes = ("uint8",)
     address = staticmethod(Tensor.data_ptr)
@@ -232,6 +232,12 @@ class PyTorch(Framework[Tensor]):
             if room < needed[place] > 0:  # An empty view may lie beyond the end.
                 return None
         return found
+
+    def address_test(self, count: int) -> Callable[[list[Tensor], list[int]], bool]:
+        if (are_at := internals.are_at) is None:
+            return super().address_test(count)
+        indices = list(range(count))
+        return lambda arrays, addresses: are_at(arrays, addresses, indices)
 
     def allocator(self, fields: Sequence[Field], device: int) -> Callable[[], list[Tensor]]:
         wanted = [(shape, shape and _strides_of(shape[1:]), DTYPES[name]) for shape, name in fields]

@@ -23,9 +23,10 @@ __all__ = ["FakeTensor", "FunctionalTensor", "is_fake", "tree_leaves", "tree_map
 
 T = TypeVar("T")
 
-# Devices and memory. A build for the CPU lacks the first two.
+# Devices and memory. A build for the CPU lacks the first three.
 current_device: Callable[[], int] = vars(_C).get("_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = vars(_C).get("_cuda_getCurrentRawStream")
+are_at: Any = vars(_C).get("_tensors_data_ptrs_at_indices_equal")  # Tensors, addresses, indices.
 empty_on_current_device = _C._dynamo.guards._empty_strided_cuda  # Takes shape, strides and dtype.
 empty_on_host = _C._dynamo.guards._empty_strided_cpu
 scaled_mm = torch._scaled_mm_v2
@@ -76,6 +77,11 @@ def written_arguments(op: Any, args: Sequence[object], kwargs: dict[str, object]
 count_writes = _C._increment_version
 is_func_transforming = _C._are_functorch_transforms_active
 is_any_autocast_enabled = _C._is_any_autocast_enabled
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """What the `apply` of an autograd function calls, after its dealings with `torch.func`."""
+    return super(torch.autograd.Function, function).apply
 
 
 def version_of(tensor: Tensor) -> int | None:

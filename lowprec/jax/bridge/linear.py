@@ -87,23 +87,3 @@ ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, mlir.lower_fun(_apply, multiple_results=False))
-
-
-def undifferentiable(value: jax.Array, sources: Arrays, why: str) -> jax.Array:
-    """The value, which came from these but has no derivative in them: asking for one raises."""
-    return _guard.bind(value, *sources, why=why)
-
-
-def _refuse(*_: Any, why: str) -> None:
-    raise TypeError(why)
-
-
-_guard = Primitive("lowprec_undifferentiable")
-_guard.def_impl(lambda value, *_, why: value)
-_guard.def_abstract_eval(lambda value, *_, why: value)
-ad.primitive_jvps[_guard] = _refuse
-batching.primitive_batchers[_guard] = lambda leaves, axes, why: (
-    _guard.bind(*leaves, why=why),
-    axes[0],
-)
-mlir.register_lowering(_guard, lambda _, value, *sources, why: [value])

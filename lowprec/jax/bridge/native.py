@@ -107,7 +107,7 @@ def _host_script(step: Step) -> list[Action]:
     return [
         Action("START", data=struct.pack(f"{8 * count}x{len(step.numbers)}Q", *step.numbers)),
         *[Action("ADDRESS", buffer, 8 * buffer) for buffer in range(count)],
-        Action("RUN", at=cpu.own_threads()[0], number=run, data=launcher.program),
+        Action("RUN", at=cpu.thread_count(), number=run, data=launcher.program),
     ]
 
 

@@ -17,8 +17,9 @@ from lowprec import cpu
 from lowprec.core.layout import HOST, Shape
 from lowprec.core.operands import OPERANDS, field_operand
 from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize, RoundWithFeedback
+from lowprec.core.tasks import slots_for
 from lowprec.dispatch.call import Call, Request
-from lowprec.interop.jax import FRAMEWORK, check_width, gathered
+from lowprec.interop.jax import FRAMEWORK, check_width, gathered, ordinal_of
 from lowprec.jax.bridge import native
 from lowprec.jax.bridge.sharding import explicit_sharding, lower
 from lowprec.jax.bridge.steps import Step
@@ -59,14 +60,12 @@ def _eagerly(*inputs: Any, step: Step) -> Sequence[jax.Array]:
     suits_numpy = isinstance(step.operation, RoundWithFeedback) or (
         is_whole and device.platform == "cpu"
     )
-    platform = "cuda" if FRAMEWORK.describe(first).device != HOST else device.platform
+    platform = device.platform if ordinal_of(device) == HOST else "cuda"
     if not suits_numpy or native.has_kernel(step, platform):
         return xla.apply_primitive(_primitive, *inputs, step=step)
-    outputs = [np.empty(*field) for field in step.task.outputs]
-    for own in outputs:
-        check_width(own.dtype, "the result's dtype")
+    outputs = [np.empty(own.shape, own.dtype) for own in step.output_types]
     row = [*map(np.asarray, inputs), *outputs, *step.numbers]
-    cpu.run([step.task], [dict(zip(step.operation.operands, row, strict=True))])
+    cpu.run([step.task], slots_for((step.operation,)).named(row))
     return jax.device_put(outputs, device if first.committed and is_whole else None)
 
 
@@ -84,20 +83,19 @@ def _beside(x: Any, scalar: Any) -> Any:
 
 
 def _output_types(*inputs: Any, step: Step) -> list[Any]:
-    operation, task = step.operation, step.task
+    operation = step.operation
     varying = {
         name: aval.manual_axis_type.varying
         for name, aval in zip(operation.inputs, inputs, strict=True)
     }
     from_amax_alone = _given_scales(operation)
     types = []
-    for name, (sizes, dtype) in zip(operation.outputs, task.outputs, strict=True):
-        check_width(np.dtype(dtype), "the result's dtype")
+    for name, own in zip(operation.outputs, step.output_types, strict=True):
         axes = varying["amax"] if name in from_amax_alone else frozenset().union(*varying.values())
         types.append(
             jax.core.ShapedArray(
-                sizes,
-                np.dtype(dtype),
+                own.shape,
+                own.dtype,
                 sharding=explicit_sharding(step, inputs, name),
                 manual_axis_type=ManualAxisType(varying=axes),
             )

@@ -9,6 +9,7 @@ from lowprec.core.layout import Shape
 from lowprec.core.operations import Operation
 from lowprec.core.tasks import Task
 from lowprec.core.text import has_text
+from lowprec.interop.jax import check_width
 from lowprec.jax.bridge.cuts import Cuts, cuts_of
 
 
@@ -30,4 +31,7 @@ class Step:
 
     @property
     def output_types(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in self.task.outputs]
+        types = [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in self.task.outputs]
+        for own in types:
+            check_width(own.dtype, "the result's dtype")
+        return types

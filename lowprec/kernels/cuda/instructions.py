@@ -1,18 +1,22 @@
 """Types, and the PTX that any kernel may use. Where an older GPU lacks it, plain C stands in."""
 
-TYPES = r"""
+DTYPES = (
+    *("FLOAT16", "BFLOAT16", "FLOAT32", "FLOAT64"),
+    *(f"{kind}{bits}" for kind in ("INT", "BITS") for bits in (8, 16, 32, 64)),
+)
+ORDERS = ("ROW_MAJOR", "COLUMN_MAJOR", "BLOCKED")
+
+TYPES = rf"""
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum Dtype {
-    FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, BITS8, BITS16, BITS32, BITS64
-};
-enum Kind { INTEGER, FLOAT, TABLE };  // Of an element.
-enum Activation { SILU, GELU, GELU_TANH };
-enum Order { ROW_MAJOR, COLUMN_MAJOR, BLOCKED };
+enum Dtype {{ {", ".join(DTYPES)} }};
+enum Kind {{ INTEGER, FLOAT, TABLE }};  // Of an element.
+enum Activation {{ SILU, GELU, GELU_TANH }};
+enum Order {{ {", ".join(ORDERS)} }};
 """
 
 NUMBERS = r"""

@@ -57,8 +57,7 @@ struct Quantizer {
                 GIVEN_SCALE >= 0 ? given_scale(tensor) : scale_for({tensor_amax(tensor)}, global);
             tensor_scale = checked(scale, measured);
         } else if (HAS_GLOBAL_SCALE) {
-            float amax = tensor_amax(tensor), multiplier = ratio(448 * LARGEST, amax);
-            global = {multiplier, is_finite(amax) ? 1 / multiplier : float_of(NAN_BITS)};
+            global = global_scale_of(tensor_amax(tensor));
         }
     }
 

@@ -38,6 +38,12 @@ struct GlobalScale {
 inline float ratio(float top, float amax) {
     return fminf(top / (amax == 0 ? top : amax), FLOAT32_MAX);
 }
+
+inline GlobalScale global_scale_of(float amax) {
+    float multiplier = ratio(448 * LARGEST, amax);
+    return {multiplier, is_finite(amax) ? 1 / multiplier : float_of(NAN_BITS)};
+}
+
 inline float clear_mantissa(float value) { return float_of(bits_of(value) & 0xFF800000); }
 
 inline Scale from_multiplier(float multiplier) {

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from collections.abc import Sequence
 
 from lowprec.core import operations as ops
 from lowprec.core import search
-from lowprec.core.layout import FIELD_NAMES, ceil_div
+from lowprec.core.layout import ceil_div
 from lowprec.kernels.planning.geometry import Traits
 from lowprec.kernels.planning.passes import WORKLOADS, Pass, PassBuilder
-from lowprec.kernels.planning.source import Kernel
+from lowprec.kernels.planning.source import SLOT_OF, Kernel
 from lowprec.kernels.planning.text import Constants, format_constants, rule_constants
 from lowprec.kernels.planning.walks import LONGEST_ROW_BLOCK, THREADS, TILE, RowWalk, TileWalk
 
@@ -196,10 +195,6 @@ def plain_pass(
 ) -> Pass:
     """A kernel that needs no walk. It takes all the operation's operands, unless given others."""
     operands = operands or operation.operands
-    kernel = Kernel.define(name, straight_slots(operands), operation.given, size_count, constants)
+    slots = [SLOT_OF.get(operand, operand) for operand in operands]
+    kernel = Kernel.define(name, slots, operation.given, size_count, constants)
     return Pass(kernel, operands, threads=constants["THREADS"])
-
-
-def straight_slots(operands: Sequence[str]) -> list[str]:
-    """The slots of these operands in a kernel that reads or writes only one result."""
-    return [f"straight_{name}" if name in FIELD_NAMES else name for name in operands]

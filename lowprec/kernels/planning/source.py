@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lowprec.core.layout import FIELD_NAMES
-from lowprec.core.operands import OPERANDS, TYPED, Given
+from lowprec.core.operands import OPERANDS, TYPED, Given, field_operand
 from lowprec.kernels.planning.gpu import capability_of
 from lowprec.kernels.planning.text import (
     RULE_PIECES,
@@ -14,6 +14,13 @@ from lowprec.kernels.planning.text import (
     labelled,
     piece,
 )
+
+SIDES = "straight", "turned"  # Of a kernel's first result and its second, such as b and a.
+SLOT_OF = {
+    field_operand(name, direction): f"{side}_{name}"
+    for direction, side in enumerate(SIDES)
+    for name in FIELD_NAMES
+}
 
 # Each piece of text by its name in `kernels.cuda`.
 _COMMON = (

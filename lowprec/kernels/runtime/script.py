@@ -43,7 +43,9 @@ def script_for(
     operation, gpu = task.operation, compiler.gpu_of(device)
     is_of_results = isinstance(operation, Multiply) and isinstance(operation.a, Factor)
     if is_of_results and not gpu.has_warpgroups:
-        raise RuntimeError(f"{device_name(device)} cannot multiply two results; trace it there")
+        raise RuntimeError(
+            f"{device_name(device)} cannot multiply two quantized arrays; trace it there"
+        )
     arrays = (*operation.inputs, *operation.outputs)
     launches, nbytes = program_for(task, misaligned & set(operation.wide), gpu)
     places = {"statistics": (len(arrays), 0), "row_factors": (len(arrays), nbytes)}

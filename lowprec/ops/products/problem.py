@@ -9,13 +9,13 @@ from lowprec.arrays.placement import Placement
 from lowprec.arrays.prefix import Prefix
 from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core import dtypes
-from lowprec.core.layout import Shape, View
+from lowprec.core.layout import Shape, View, broadcast_shape
 from lowprec.core.operands import Given
 from lowprec.core.operations import Multiply, interned, product_shape
 from lowprec.core.types import Array, DTypeLike
 from lowprec.dispatch import Call, prepared
 from lowprec.dispatch.memory import refuse_shared_elements
-from lowprec.interop import Framework, adopt, device_label
+from lowprec.interop import Framework, adopt, check_together
 from lowprec.ops import outputs
 
 _MOST_ROUTED = 1 << 31  # The kernels count what `offsets` divides in 32 bits.
@@ -61,7 +61,7 @@ class Problem:
         """`wholes` are of what a and b are the first rows, if they are."""
         for name, side in (("b", b), ("bias", bias), ("offsets", offsets), ("out", out)):
             if side is not None:
-                _check_together(name, side, a)
+                check_together(name, side.framework, side.device, "a", a.framework, a.device)
         self.framework, self.device = framework, a.device
         self.a, self.b, self.bias, self.offsets, self.out = a, b, bias, offsets, out
         self.wholes = wholes
@@ -176,15 +176,6 @@ def _described(value: object, argument: str, arrays: list[Array]) -> tuple[Frame
     return framework, framework.describe(array)
 
 
-def _check_together(name: str, side: Side, a: Side) -> None:
-    is_elsewhere = side.device != a.device and a.framework.mutable  # JAX checks its own.
-    if is_elsewhere or side.framework.name != a.framework.name:
-        raise ValueError(
-            f"a is in {a.framework.name} on {device_label(a.device)}, but {name} is in "
-            f"{side.framework.name} on {device_label(side.device)}; they must be together"
-        )
-
-
 def _shape_of(a: Shape, b: Shape, offsets: Dense | None) -> Shape:
     if not (a and b) or a[-1] != b[-min(len(b), 2)]:
         is_turned = len(a) > 0 and len(b) > 1 and a[-1] == b[-1]
@@ -197,7 +188,7 @@ def _shape_of(a: Shape, b: Shape, offsets: Dense | None) -> Shape:
         )
     if offsets is not None:
         _check_offsets(a, b, offsets)
-    elif any(m != n and 1 not in (m, n) for m, n in zip(a[-3::-1], b[-3::-1], strict=False)):
+    elif broadcast_shape(a[:-2], b[:-2]) is None:
         raise ValueError(f"a is {a} and b is {b}; their leading dimensions do not broadcast")
     return product_shape(a, b, () if offsets is None else offsets.shape)
 

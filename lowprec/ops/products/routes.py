@@ -270,7 +270,7 @@ def _rotated(problem: Problem) -> Call | None:
 def _b_in_pieces(problem: Problem) -> Call | None:
     """With enough tokens, the framework's own product on some dequantized columns at a time."""
     framework, operation = problem.framework, problem.operation()
-    if problem.device == HOST or not framework.has_quick_product or len(problem.b.shape) > 2:
+    if problem.device == HOST or not framework.has_gpu_product or len(problem.b.shape) > 2:
         return None
     (length, columns), inner = problem.b.shape, operation.dtype
     # float16 holds only weights that came from it.

@@ -165,8 +165,7 @@ class _Multiply(torch.autograd.Function):
         return of_x, of_bias, None
 
 
-# What `apply` calls, after its dealings with torch.func.
-_apply_directly = super(torch.autograd.Function, _Multiply).apply
+_apply_directly = internals.direct_apply(_Multiply)
 
 
 def _operator(*arguments: Any) -> Tensor:

@@ -46,7 +46,7 @@ def all_gather(q: QuantizedArray, group: dist.ProcessGroup | None = None) -> Qua
     check_tensors(q, "q")
     _check_member(group)
     if q._placed().tensors != 1:
-        raise ValueError("q is a stack of results with a tensor-wide scale for each")
+        raise ValueError("q is a stack, with a tensor-wide scale for each entry")
     plans = [
         plan_for(q.format._scheme, (size, *q.shape[1:]), q.axis, "compact")
         for size in _exchange_sizes(q, group)

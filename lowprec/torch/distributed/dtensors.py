@@ -11,7 +11,7 @@ from torch import Tensor
 from lowprec.arrays.placement import negative_axis
 from lowprec.arrays.state import DelayedScaling
 from lowprec.core.cuts import shard_grains
-from lowprec.core.layout import contiguous_strides
+from lowprec.core.layout import ceil_div, contiguous_strides
 from lowprec.formats import as_format
 from lowprec.interop import WrappedArray
 from lowprec.interop.torch import internals
@@ -38,6 +38,18 @@ def groups_of(mesh: Any, dims: Sequence[int]) -> tuple[str, ...]:
     return tuple([mesh.get_group(dim).group_name for dim in dims])
 
 
+def mesh_groups(weight: Any) -> tuple[str, ...]:
+    """Those of a `DTensor`'s mesh that have more than one rank."""
+    if not hasattr(weight, "placements"):
+        return ()
+    mesh = weight.device_mesh
+    return groups_of(mesh, [dim for dim in range(mesh.ndim) if mesh.size(dim) > 1])
+
+
+def shard_groups(mesh: Any, placements: Any) -> tuple[str, ...]:
+    return groups_of(mesh, [dim for dim, each in enumerate(placements) if each.is_shard()])
+
+
 def from_shard(local: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[Any]) -> Any:
     from torch.distributed.tensor import DTensor
 
@@ -56,7 +68,7 @@ def _whole_blocks(x: Any, grains: list[int]) -> list[Any]:
     for index, placement in enumerate(x.placements):
         is_whole = type(placement) is Shard
         if is_whole and (grain := grains[placement.dim]) != 1:
-            chunk = -(-x.shape[placement.dim] // x.device_mesh.size(index))
+            chunk = ceil_div(x.shape[placement.dim], x.device_mesh.size(index))
             is_whole = grain != 0 and chunk % grain == 0 and placement not in placements
         placements.append(placement if is_whole else Replicate())
     # A strided shard and the shards after it say together where a rank's values lie.
@@ -93,7 +105,7 @@ def fake_quantize_wrapped(
         grains = [0] * x.ndim
     placements = _whole_blocks(x, grains)
     local = x.redistribute(mesh, placements).to_local()
-    groups = groups_of(mesh, [n for n, each in enumerate(placements) if each.is_shard()])
+    groups = shard_groups(mesh, placements)
     if isinstance(given := options.amax, DTensor):
         options.amax = arrived(given.detach().full_tensor())
     elif has_amax and groups and options.amax is None:

@@ -135,7 +135,6 @@ class Quantizer(_base.DiffusersQuantizer):
     def _process_model_after_weight_loading(self, model: nn.Module, **_: object) -> None:
         if arrivals := self._arrivals:
             self._arrivals = None
-            arrivals.pack_the_rest()
             warn(arrivals.finish(self.quantization_config.activations))
         model.is_quantized = False  # Or diffusers would refuse to cast it.
         mark_packed(model)

@@ -199,7 +199,6 @@ class _Load:
         own = {path: declared.pop(path) for path in [*declared] if packed & {path, declared[path]}}
         tie_weights(*arguments, **keywords)
         declared |= own
-        self.arrivals.pack_the_rest()
         self._warnings = [*self._warnings, *self.arrivals.finish(self._activations)]
         devices = {str(device) for device in (self.device_map or {}).values()}
         for path, module in model.named_modules() if devices - {"cpu"} else ():
@@ -245,3 +244,4 @@ methods.when_packed(
     half=methods.cast,
     float=methods.cast,
 )
+methods.keep_closed(transformers.PreTrainedConfig)

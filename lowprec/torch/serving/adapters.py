@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.migrations import migrate_adapted_experts, migrate_module_to_save
+from lowprec.torch import parents
 from lowprec.torch.serving.experts import Experts
 from lowprec.torch.serving.kinds import holds_packed, packed_weights, recast, weights_of
-from lowprec.torch.serving.modules import packed_class
+from lowprec.torch.serving.modules import mixed_class
 from lowprec.torch.serving.offloading import check_not_offloaded
 from lowprec.torch.serving.unpacking import follow_upcast, orient, unmark_dense, unpack
-from lowprec.torch.training.hooks import parent_watchers
 
 
 class _Tuner(nn.Module):
@@ -128,7 +128,7 @@ def _mixin_for(module: nn.Module) -> type | None:
 def _mix_in(module: nn.Module, mixin: type) -> None:
     if not isinstance(module, mixin):
         kind: type = type(module)
-        recast(module, packed_class(mixin, kind, ()))
+        recast(module, mixed_class(mixin, kind, ()))
 
 
 def _on_child(parent: nn.Module, child: nn.Module | None) -> None:
@@ -137,7 +137,7 @@ def _on_child(parent: nn.Module, child: nn.Module | None) -> None:
         _mix_in(parent, mixin)
 
 
-parent_watchers.append(_on_child)
+parents.watchers.append(_on_child)
 
 
 @contextlib.contextmanager

@@ -81,12 +81,12 @@ class Arrivals:
                     packed.add(each)
         return packed
 
-    def pack_the_rest(self) -> None:
-        """What is tied, what the checkpoint lacked, and what waited for that."""
-        self._packer.pack_the_rest()
-
     def finish(self, activations: Format | str | None) -> list[str]:
-        """Set the activations and `left_dense`, and return the warnings."""
+        """Set the activations and `left_dense`, and return the warnings.
+
+        First it packs what is tied, what the checkpoint lacked, and what waited for that.
+        """
+        self._packer.pack_the_rest()
         model, left = self._model, self._choice.left
         if activations is None:
             wanted = self._stored_activations()

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lowprec.core.text import from_text
 from lowprec.interop.torch.internals import constant_while_compiling
@@ -37,8 +36,8 @@ def _low_rank(x: Tensor, offsets: Tensor, factors: Factors, is_transposed: bool)
     """Each row by its expert's update, which is never formed: a mask picks among all of them."""
     left, right, scaling = factors
     first, second = (left, right) if is_transposed else (right.mT, left.mT)
-    rows = torch.arange(len(x), device=x.device)[:, None]
-    is_own = (rows < offsets) & (rows >= functional.pad(offsets[:-1], (1, 0)))
+    experts = torch.arange(len(offsets), device=x.device)
+    is_own = routing.owners_of(x.shape[0], offsets)[:, None] == experts
     narrow = torch.einsum("ti,eir->ter", x, first.to(x.dtype)).where(is_own[..., None], 0)
     return torch.einsum("ter,ero->to", narrow, second.to(x.dtype)) * scaling
 

@@ -14,7 +14,7 @@ from lowprec.torch.serving.modules import (
     Packed,
     QuantizedLinear,
     hold,
-    packed_class,
+    mixed_class,
     set_activations,
 )
 from lowprec.torch.serving.parts import transposed
@@ -91,7 +91,7 @@ class Place(NamedTuple):
         mixin: type = experts_class(module) or Packed
         if any(each in module._parameters for each in _EXPERT_WEIGHTS):
             mixin = PartlyPackedExperts if mixin is RoutedExperts else Packed
-        recast(module, packed_class(mixin, dense_class(module), tuple(sorted(module._packs))))
+        recast(module, mixed_class(mixin, dense_class(module), tuple(sorted(module._packs))))
 
 
 def holds_packed(model: nn.Module) -> bool:

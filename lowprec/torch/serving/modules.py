@@ -23,12 +23,13 @@ from lowprec.files.manifest import Record
 from lowprec.formats import Format, as_format
 from lowprec.interop import in_graph
 from lowprec.interop.torch import DTYPES, FRAMEWORK, internals
+from lowprec.torch.arguments import NESTED
 from lowprec.torch.bridge.products import multiply_arrays
 from lowprec.torch.inputs import values_of
+from lowprec.torch.parents import watch_parents
 from lowprec.torch.serving import parts as packed
 from lowprec.torch.serving.activations import cast_input, format_on, shared_cast
 from lowprec.torch.serving.weights import READ_ONLY, PackedWeight, as_autocast
-from lowprec.torch.training.hooks import watch_parents
 
 # For a field that has moved, the move and its result: tied layers must go on sharing it.
 _moves = WeakIdKeyDictionary()
@@ -336,6 +337,8 @@ class QuantizedLinear(Packed, nn.Linear):
             self.bias.detach().copy_(fresh.bias.detach())
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            raise TypeError(NESTED)
         return multiply(self, "weight", input, self.bias)
 
 
@@ -386,8 +389,11 @@ def set_activations(module: Packed, name: str, activations: Activations | None) 
 
 
 @functools.cache
-def packed_class(mixin: Any, dense: type, names: tuple[str, ...]) -> type:
-    """`dense`, with the named parameters packed. It keeps its name, which transformers goes by."""
+def mixed_class(mixin: Any, dense: type, names: tuple[str, ...]) -> type:
+    """`dense` under a mixin, with any named parameters packed.
+
+    It keeps its name, which transformers goes by.
+    """
 
     def __reduce_ex__(self: Packed, protocol: Any) -> tuple[Any, ...]:
         return _blank, (mixin, dense, names), self.__getstate__()
@@ -402,4 +408,4 @@ def packed_class(mixin: Any, dense: type, names: tuple[str, ...]) -> type:
 
 def _blank(mixin: type, dense: type, names: tuple[str, ...]) -> Any:
     """Pickles name this, since they cannot name a class that is made at run time."""
-    return object.__new__(packed_class(mixin, dense, names))
+    return object.__new__(mixed_class(mixin, dense, names))

@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lowprec.arrays.quantized import QuantizedArray
-from lowprec.checkpoints.devices import map_arrays
-from lowprec.core.cuts import grains
+from lowprec.arrays.joining import concatenate
+from lowprec.arrays.quantized import QuantizedArray, map_arrays
 
 Parts = tuple[QuantizedArray, ...]
 
@@ -49,19 +48,11 @@ def joined(parts: Sequence[QuantizedArray]) -> Parts:
     """The same values in as few parts as need no new rounding."""
     runs = [parts[0]]
     for q in parts[1:]:
-        runs[-1:] = _joined_pair(runs[-1], q)
+        try:
+            runs[-1] = concatenate([runs[-1], q], side_axis((q,)))
+        except ValueError:  # Their formats or tensor-wide scales differ, or a block would be cut.
+            runs.append(q)
     return tuple(runs)
-
-
-def _joined_pair(first: QuantizedArray, second: QuantizedArray) -> Parts:
-    """Fields have the blocked axis last. One with fewer axes is tensor-wide, and must be equal."""
-    if first._header != second._header or first.data.shape[-2] % grains(first.format._scheme, 2)[0]:
-        return first, second
-    pairs = [*zip(first._arrays, second._arrays, strict=True)]
-    if not all(a.ndim == first.ndim or torch.equal(a, b) for a, b in pairs):
-        return first, second
-    arrays = [torch.cat([a, b], -2) if a.ndim == first.ndim else a for a, b in pairs]
-    return (QuantizedArray._wrap(first._header, arrays),)
 
 
 def cut(parts: Parts, axis: int, start: int, stop: int) -> Parts:

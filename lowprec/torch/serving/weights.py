@@ -17,11 +17,12 @@ from lowprec.arrays.quantized import QuantizedArray
 from lowprec.core.layout import ceil_div
 from lowprec.interop.torch import internals
 from lowprec.interop.torch.internals import new_wrapper_subclass, tree_map_only
+from lowprec.torch.arguments import autocast_dtype
 from lowprec.torch.serving import parts as packed
 from lowprec.torch.serving.parts import Parts
 
 READ_ONLY = (
-    "a packed weight cannot be changed in place; assign a result of lowprec.quantize to it, or "
+    "a packed weight cannot be changed in place; assign a QuantizedArray to it, or "
     "change the dense model and quantize that"
 )
 
@@ -203,7 +204,7 @@ def _squeeze(weight: Tensor, dim: int | None = None) -> PackedWeight:
 
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> PackedWeight:
     if dim != 0:
-        raise ValueError("results stack along a new first axis")
+        raise ValueError("packed weights stack along a new first axis")
     return PackedWeight(
         tuple(map(stack, zip(*map(_parts, tensors), strict=True))), tensors[0].dtype
     )
@@ -226,10 +227,7 @@ def _matmul(input: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def as_autocast(x: Tensor) -> Tensor:
     """Cast an input as autocast would for one of PyTorch's own products."""
-    if not internals.is_any_autocast_enabled() or x.dtype == torch.float64:
-        return x
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    return x.to(dtype) if (dtype := autocast_dtype(x)) else x
 
 
 # By the name of a function, method or property. Each raises where it cannot keep the codes.

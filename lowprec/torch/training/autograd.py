@@ -117,7 +117,7 @@ class _Linear(torch.autograd.Function):
             elif gates.is_cast_again(x):
                 arrays = gates.cast(factors, plan.x[0].format, -1) + factors
             else:
-                arrays, factors = gates.cast(factors, plan.x[0].format, None), ()
+                arrays, factors = gates.cast(factors, plan.x[0].format, -1, -2), ()
             y, *amaxes = passes.run(plan.forward, arrays[: plan.x_row_count] + ws)
             saved = arrays[plan.x_row_count :] + amaxes
         if plan.w[0].is_delayed and not cast:
@@ -162,8 +162,7 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
     return dgrad, wgrad
 
 
-# What `apply` calls, after its dealings with torch.func.
-_apply_directly = super(torch.autograd.Function, _Linear).apply
+_apply_directly = internals.direct_apply(_Linear)
 _differentiable_once = torch.autograd.function.once_differentiable(_gradients)
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from lowprec import fused
-from lowprec.interop.torch.internals import is_traced_and_unwritten, saved_operand
+from lowprec.interop.torch.internals import is_known_equal, is_traced_and_unwritten, saved_operand
+from lowprec.torch import inputs
 
 # In values. For fewer, one more launch costs the host more than their memory is worth.
 _LEAST_CAST_AGAIN = 1 << 26
@@ -37,7 +37,7 @@ def _is_made_by(tensor: Tensor, node: str) -> bool:
 
 def _is_like(tensor: Tensor, x: Tensor) -> bool:
     is_plain = is_traced_and_unwritten(tensor) and tensor.dtype == x.dtype
-    return is_plain and statically_known_true(sym_eq(tensor.shape, x.shape))
+    return is_plain and is_known_equal(tensor.shape, x.shape)
 
 
 def is_cast_again(x: Tensor) -> bool:
@@ -45,8 +45,8 @@ def is_cast_again(x: Tensor) -> bool:
     return statically_known_true(x.numel() >= _LEAST_CAST_AGAIN)
 
 
-def cast(factors: Sequence[Tensor], format: str, axis: int | None) -> list[Tensor]:
-    """The arrays of the input as a matrix, along an axis, or with None its rows and its columns."""
-    gate, up = [torch.atleast_2d(each).flatten(0, -2) for each in factors]
-    result = fused.gated(gate, up, format, both=axis is None, axis=axis, scale_layout="gemm")
-    return [array for q in (result if axis is None else [result]) for array in q._arrays]
+def cast(factors: Sequence[Tensor], format: str, *axes: int) -> list[Tensor]:
+    """The arrays of the input as a matrix, along each of these axes."""
+    matrices = [torch.atleast_2d(each).flatten(0, -2) for each in factors]
+    results = inputs.quantize("silu", matrices, format, axes, scale_layout="gemm")
+    return [array for q in results for array in q._arrays]

@@ -1,10 +1,9 @@
-"""The two hooks that act on the whole process, each installed for the first layer that needs it."""
+"""Telling layers of the encoder, the DDP and the optimizer that they are put under."""
 
 import functools
 import inspect
 import traceback
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,27 +12,22 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from lowprec.interop.torch import internals
+from lowprec.torch import parents
 from lowprec.torch.training.stateful import Stateful, end_steps, layers_of
 
-parent_watchers: list[Callable[[nn.Module, Any], None]] = []  # Each is told of a parent and child.
 _joined: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _stepped: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()  # In order.
 
 
-@functools.cache
-def watch_parents() -> None:
-    """Notice a layer that is put in an encoder, or under DDP or PEFT, which tell it nothing."""
-    nn.modules.module.register_module_module_registration_hook(_on_child)
-
-
-def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def _on_child(parent: nn.Module, child: nn.Module | None) -> None:
     if isinstance(parent, nn.TransformerEncoderLayer) and isinstance(child, Stateful):
         parent.activation_relu_or_gelu = 0  # As in `unfuse`.
     is_ddp = isinstance(parent, DistributedDataParallel)
     if is_ddp and child is not None and any(m._shares_scales for m in layers_of(child).values()):
         parent.register_forward_pre_hook(_before_ddp)  # DDP is still half made here.
-    for watcher in parent_watchers:
-        watcher(parent, child)
+
+
+parents.watchers.append(_on_child)
 
 
 def _before_ddp(ddp: nn.Module, _: object) -> None:

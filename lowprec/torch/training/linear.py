@@ -12,7 +12,15 @@ from lowprec.formats import FP8, Format, as_format
 from lowprec.formats.recipes import Recipe, as_recipe
 from lowprec.interop.torch.internals import constant_while_compiling
 from lowprec.ops import amax, fake_quantize
-from lowprec.torch.distributed.dtensors import arrived, from_shard, largest_among
+from lowprec.torch.arguments import NESTED, autocast_dtype
+from lowprec.torch.distributed.dtensors import (
+    arrived,
+    from_shard,
+    largest_among,
+    mesh_groups,
+    shard_groups,
+)
+from lowprec.torch.parents import watch_parents
 from lowprec.torch.training import autograd, hooks, parallel, plans
 from lowprec.torch.training.plans import Groups
 from lowprec.torch.training.stateful import Stateful
@@ -46,10 +54,9 @@ def choose_recipe(
 
 def _product_dtype(input: Tensor, weight: Tensor) -> torch.dtype:
     """Autocast sets only this: quantizing reads any float dtype, so nothing is cast first."""
-    device, dtype = "cuda" if input.is_cuda else input.device.type, input.dtype
-    if torch.is_autocast_enabled(device) and dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
-    if dtype != weight.dtype:
+    if dtype := autocast_dtype(input):
+        return dtype
+    if (dtype := input.dtype) != weight.dtype:
         raise TypeError(
             f"input is {dtype}, but the weight is {weight.dtype}; cast one of them or use "
             "torch.autocast"
@@ -144,7 +151,7 @@ class Linear(nn.Linear, Stateful):
         self._install_hooks()
 
     def _install_hooks(self) -> None:
-        hooks.watch_parents()
+        watch_parents()
         if self._recipe.history:
             hooks.watch_optimizers(self)
 
@@ -154,10 +161,7 @@ class Linear(nn.Linear, Stateful):
             return functional.linear(input, weight, bias)
         dtype = _product_dtype(input, weight)
         if input.is_nested:
-            raise TypeError(
-                "input is a nested tensor. If nn.TransformerEncoder made it, call swap_linear on "
-                "the whole encoder, or set its use_nested_tensor to False"
-            )
+            raise TypeError(NESTED)
         if input.ndim == 0 or input.shape[-1] != weight.shape[1]:
             raise ValueError(
                 f"input has shape {tuple(input.shape)}; its last size must be {weight.shape[1]}"
@@ -203,7 +207,7 @@ class Linear(nn.Linear, Stateful):
         if has_amax and (groups := self._lockstep_groups()):
             local: Any = x.detach()
             if hasattr(local, "placements"):
-                groups, local = groups + parallel.mesh_groups(local), local.to_local()
+                groups, local = groups + mesh_groups(local), local.to_local()
             shared = largest_among(amax(arrived(local), hadamard=run), groups)
         x = fake_quantize(x, format, amax=shared)
         return x.view(input.shape) if is_square else x
@@ -217,7 +221,7 @@ class Linear(nn.Linear, Stateful):
             return [self._round_weight().detach()]
         groups: Groups = ()
         if hasattr(weight, "placements"):
-            groups = parallel.shard_groups(weight.device_mesh, weight.placements)
+            groups = shard_groups(weight.device_mesh, weight.placements)
             weight = weight.to_local()
         config = self._config_for(self._takes_steps(), [(), groups, ()])
         return autograd.cast_weight(weight, config, self._state_tensors())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lowprec.interop.torch.internals import group_named
-from lowprec.torch.distributed.dtensors import from_shard, groups_of
+from lowprec.torch.distributed.dtensors import from_shard, groups_of, shard_groups
 from lowprec.torch.training.plans import Groups, Ranks
 
 
@@ -25,18 +25,6 @@ class Peers(NamedTuple):
             return self._replace(ranks=ranks)
         groups = tuple(dict.fromkeys(self.groups + groups))
         return Peers(groups, ranks, self.in_lockstep and in_lockstep)
-
-
-def mesh_groups(weight: Any) -> Groups:
-    """Those of a `DTensor`'s mesh that have more than one rank."""
-    if not hasattr(weight, "placements"):
-        return ()
-    mesh = weight.device_mesh
-    return groups_of(mesh, [dim for dim in range(mesh.ndim) if mesh.size(dim) > 1])
-
-
-def shard_groups(mesh: Any, placements: Any) -> Groups:
-    return groups_of(mesh, [dim for dim, each in enumerate(placements) if each.is_shard()])
 
 
 def on_shards(multiply: Callable[..., Tensor], x: Any, weight: Any) -> Tensor:

@@ -23,6 +23,7 @@ from lowprec.ops.picking import dot_rows, sum_rows
 from lowprec.ops.products.experts import bias_gradient
 from lowprec.ops.values import swiglu_gradient
 from lowprec.torch import inputs
+from lowprec.torch.arguments import autocast_dtype
 from lowprec.torch.bridge.operators import define
 from lowprec.torch.routing import Routing
 from lowprec.torch.training import runs
@@ -42,9 +43,7 @@ def project(
     route: Routing,
 ) -> Tensor:
     """By `[E, N, K]`, under the `LinearConfig` that has this text. `step` is one of `inputs`."""
-    device, dtype = x.device.type, weight.dtype
-    if torch.is_autocast_enabled(device) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
+    dtype = autocast_dtype(weight) or weight.dtype
     run = torch.ops.lowprec.project if torch.compiler.is_compiling() else _project
     return run(config, step, dtype, _rank(), x, weight, bias, slot_weights, [*route])
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowprec.interop.torch.internals import constant_while_compiling
 from lowprec.ops import amax, fake_quantize
-from lowprec.torch.distributed.dtensors import arrived, largest_among
-from lowprec.torch.training.parallel import mesh_groups
+from lowprec.torch.distributed.dtensors import arrived, largest_among, mesh_groups
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,7 +53,7 @@ class Rounding:
         return (largest_among(found, groups) if groups else found).to(own.device)
 
 
-@torch.compiler.assume_constant_result  # So that it warns while a graph is traced.
+@constant_while_compiling  # So that it warns while a graph is traced.
 def _warn_of_copies(dtype: str) -> None:
     warnings.warn(
         f"training rounds {dtype} copies of the weights, as under FSDP's mixed precision; to "

@@ -15,9 +15,9 @@ from lowprec.interop.torch import FRAMEWORK
 from lowprec.interop.torch.internals import copy_each, is_in_backward_pass, local_tensor, version_of
 from lowprec.migrations import migrate_layer_state
 from lowprec.torch.arguments import check_model
-from lowprec.torch.distributed.dtensors import largest_among
+from lowprec.torch.distributed.dtensors import largest_among, mesh_groups
 from lowprec.torch.training.autograd import State, unset_scales
-from lowprec.torch.training.parallel import Peers, mesh_groups
+from lowprec.torch.training.parallel import Peers
 from lowprec.torch.training.plans import Groups, config_text
 from lowprec.torch.training.rounding import Rounding
 

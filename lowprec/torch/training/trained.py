@@ -15,7 +15,7 @@ from lowprec.interop.torch import DTYPES
 from lowprec.torch.serving.choosing import Choice, listed, target_of
 from lowprec.torch.serving.experts import EvenExperts
 from lowprec.torch.serving.kinds import dense_class, experts_class, recast
-from lowprec.torch.serving.modules import Packed, packed_class
+from lowprec.torch.serving.modules import Packed, mixed_class
 from lowprec.torch.serving.packer import count_pieces
 from lowprec.torch.training.experts import EvenTraining, RoutedTraining, TrainedExperts
 from lowprec.torch.training.linear import Linear
@@ -72,7 +72,7 @@ def start(module: nn.Module, recipe: Recipe, roundings: Roundings, shares_scales
 def _mix_in(module: nn.Module, mixin: type) -> None:
     if not isinstance(module, mixin):
         stop(module)
-        recast(module, packed_class(mixin, dense_class(module), ()))
+        recast(module, mixed_class(mixin, dense_class(module), ()))
 
 
 def is_trained(module: nn.Module) -> bool:

@@ -365,7 +365,7 @@ def test_one_operand_must_be_quantized_and_the_other_a_float():
 def test_operands_that_are_apart_are_both_named(any_backend):
     other = "torch" if any_backend == NUMPY else "numpy"
     q = quantized(NUMPY, (64, 32)).to(other)
-    with pytest.raises(ValueError, match=f"a is in {any_backend.framework} .* b is in {other}"):
+    with pytest.raises(ValueError, match=f"b is in {other} .* a is in {any_backend.framework}"):
         lp.matmul(dense(any_backend, (3, 64)), q)
 
 

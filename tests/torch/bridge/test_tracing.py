@@ -225,6 +225,7 @@ GATES = {  # And whether the casts are fused.
 @pytest.mark.parametrize("name", GATES)
 def test_a_gated_input_is_cast_from_its_factors_and_if_large_not_saved(device, name, monkeypatch):
     monkeypatch.setattr("lowprec.torch.training.gates._LEAST_CAST_AGAIN", 128 * 256)
+    monkeypatch.setattr("lowprec.torch.inputs.can_fuse", lambda x: True)  # As on a GPU.
     (gating, count), graphs = GATES[name], []
     backend = aot_autograd(
         fw_compiler=lambda graph, _: graphs.append(graph) or make_boxed_func(graph),

@@ -267,3 +267,28 @@ def test_pytorchs_own_encoder_computes_with_the_packed_values(skip, has_gradient
         for mask in (None, padding):
             got, wanted = (m(x, src_key_padding_mask=mask)[~padding] for m in (packed, dense))
             assert relative_error(got, wanted) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("fp8-1x128", {"scale_layout": "gemm"}),
+        ("mxfp8", {"scale_layout": "gemm"}),
+        ("nvfp4", {"batch_dims": 1}),
+        ("nvfp4", {}),
+    ],
+)
+def test_packed_weights_join_in_any_layout(format, options):
+    layers = [lpt.QuantizedLinear(256, 64, False) for _ in range(2)]
+    for size, layer in enumerate(layers, 1):
+        layer.weight = lp.quantize(size * torch.randn(64, 256), format, **options)
+    weights = [layer.weight for layer in layers]
+    joined = torch.cat(weights).dequantize()
+    assert torch.equal(joined, torch.cat([weight.dequantize() for weight in weights]))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_input_is_refused_with_its_cause():
+    nested = torch.nested.nested_tensor([torch.randn(2, 32), torch.randn(3, 32)])
+    with pytest.raises(TypeError, match="use_nested_tensor"):
+        lpt.QuantizedLinear(32, 8)(nested)

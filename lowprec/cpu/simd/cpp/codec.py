@@ -43,11 +43,6 @@ struct Statistics {
 """
 
 SCALES = r"""
-inline GlobalScale global_scale_of(const Tensor& tensor) {
-    float multiplier = ratio(448 * LARGEST, tensor.amax);
-    return {multiplier, is_finite(tensor.amax) ? 1 / multiplier : float_of(NAN_BITS)};
-}
-
 template <typename F> inline void set_scales(Spans& spans, F scale_of) {
     i64 count = spans.count;
     SIMD for (i64 i = 0; i < count; i++) {
@@ -167,7 +162,7 @@ inline Scale tensor_scale(const Tensor& tensor, u32 given) {
 
 // From the spans' statistics, and any given scales and offsets that they hold.
 EXPORT float choose(Spans& spans, const Tensor& tensor) {
-    GlobalScale global = HAS_GLOBAL_SCALE ? global_scale_of(tensor) : GlobalScale{};
+    GlobalScale global = HAS_GLOBAL_SCALE ? global_scale_of(tensor.amax) : GlobalScale{};
     if constexpr (PER_TENSOR) {
         Scale scale = tensor_scale(tensor, spans.stored[0]);
         set_scales(spans, [=](i64) { return scale; });
@@ -226,7 +221,7 @@ EXPORT void pack(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 
 SEARCH = r"""
 // Each span takes the candidate of its choice.
 EXPORT void propose(Spans& spans, const Tensor& tensor) {
-    GlobalScale global = HAS_GLOBAL_SCALE ? global_scale_of(tensor) : GlobalScale{};
+    GlobalScale global = HAS_GLOBAL_SCALE ? global_scale_of(tensor.amax) : GlobalScale{};
     set_scales(spans,
                [&](i64 i) { return candidate(spans.choice[i], Statistics::of(spans, i), global); });
 }

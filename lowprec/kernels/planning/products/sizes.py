@@ -7,19 +7,11 @@ import struct
 from typing import NamedTuple
 
 from lowprec.core.layout import FIELD_NAMES, Plan, Shape, ceil_div, contiguous_strides, row_stride
-from lowprec.core.operands import field_operand
 from lowprec.core.operations import Factor, Multiply
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning.geometry import Axis, divisor, merged
-from lowprec.kernels.planning.source import Kernel
+from lowprec.kernels.planning.source import SIDES, SLOT_OF, Kernel
 from lowprec.kernels.planning.text import Constants, dtype_constant, format_constants
-
-_SIDES = "straight", "turned"  # The slots of b, and those of a quantized a.
-_SLOTS = {
-    field_operand(name, direction): f"{side}_{name}"
-    for direction, side in enumerate(_SIDES)
-    for name in FIELD_NAMES
-}
 
 
 class Sizes(NamedTuple):
@@ -120,7 +112,7 @@ def define(
     """`constants` add to those of the operands, or replace them."""
     a, b = operation.a, operation.b
     plans = [side.plan((0, 0)) for side in (b, a if isinstance(a, Factor) else b)]  # Or unused.
-    shared, second = map(_factor_constants, plans, _SIDES)
+    shared, second = map(_factor_constants, plans, SIDES)
     shared |= {
         "INPUT": dtype_constant(a if isinstance(a, str) else "bfloat16"),
         "OUTPUT": dtype_constant(operation.product),
@@ -128,6 +120,6 @@ def define(
         "DIVIDES_LENGTH": operation.divides_length,
         "second": second | ({} if isinstance(a, Factor) else {"GROUP": 0}),
     }
-    slots = [_SLOTS.get(operand, operand) for operand in operation.operands]
+    slots = [SLOT_OF.get(operand, operand) for operand in operation.operands]
     kernel = Kernel.define(name, slots, operation.given, size_bytes // 8, shared | dict(constants))
     return kernel._replace(constants=kernel.constants + instruction)

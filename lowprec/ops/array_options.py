@@ -9,7 +9,7 @@ from lowprec.core import dtypes
 from lowprec.core.layout import Shape, View, make_plan, move_to_end
 from lowprec.core.types import Array
 from lowprec.formats import Format, as_format
-from lowprec.interop import Framework, device_label
+from lowprec.interop import Framework, check_together
 
 
 class Expected(NamedTuple):
@@ -39,11 +39,7 @@ def checked(
     if tuple(shape) != expected.shape or dtype not in expected.dtypes:
         wording = expected.wording or f"it must be {' or '.join(expected.dtypes)}"
         raise ValueError(f"{argument} is {dtype} {tuple(shape)}; {wording} {expected.shape}")
-    if owner.name != framework.name or (where != device and framework.mutable):
-        raise ValueError(
-            f"{argument} is in {owner.name} on {device_label(where)}; it must be in "
-            f"{framework.name} on {device_label(device)} with {beside}"
-        )
+    check_together(argument, owner, where, beside, framework, device)
     return array, view
 
 
