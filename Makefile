@@ -17,7 +17,7 @@ TEST_PYTHON := .venv-test/bin/python
 TEST_ENVIRONMENT := .venv-test/installed
 endif
 
-.PHONY: demo test test-slow test-reference lint sanitize
+.PHONY: demo test test-slow test-reference lint sanitize reference
 
 demo: .venv-demo/installed
 	.venv-demo/bin/lowprec compare
@@ -37,6 +37,9 @@ lint: $(TEST_ENVIRONMENT)
 	$(TEST_PYTHON) -m ruff check
 	$(TEST_PYTHON) -m ruff format --check
 	$(TEST_PYTHON) -m mypy
+
+reference: $(TEST_ENVIRONMENT)
+	$(TEST_PYTHON) docs/reference.py
 
 sanitize: $(TEST_ENVIRONMENT)
 	for tool in memcheck racecheck initcheck; do \
