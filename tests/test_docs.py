@@ -6,6 +6,7 @@ A block that is another system's code, or needs a GPU, is fenced as ```py instea
 import importlib
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from checkpoint_helpers import run
 from processes import ROOT, SUPPORT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs" / "reference.md"
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -108,11 +110,22 @@ def test_every_page_and_example_is_linked():
     assert set(linked) == {script.name for script in (ROOT / "examples").glob("*.py")}
 
 
+def test_the_reference_is_that_of_the_docstrings():
+    pytest.importorskip("griffe2md")
+    rendered = runpy.run_path(str(REFERENCE.with_suffix(".py")))["render"]()
+    assert REFERENCE.read_text(encoding="utf-8") == rendered, "run make reference"
+
+
+def test_the_reference_has_no_private_name():
+    text = REFERENCE.read_text(encoding="utf-8")
+    assert re.findall(r"[ .(=]_[a-zA-Z]\w*", text) == []
+
+
 @pytest.mark.parametrize("part", ["", ".checkpoints", ".compat", ".fused", ".jax", ".torch"])
-def test_the_api_page_lists_every_public_name(part):
+def test_the_reference_has_every_public_name(part):
+    """One with no docstring would be left out."""
     if part in (".jax", ".torch"):
         pytest.importorskip(part[1:])
-    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    (rows,) = re.findall(rf"^\| `lowprec{part}` \|(.*\n(?:\| \|.*\n)*)", text, re.MULTILINE)
-    names = importlib.import_module(f"lowprec{part}").__all__
-    assert set(re.findall(r"`(\w+)`", rows)) == set(names)
+    text = REFERENCE.read_text(encoding="utf-8")
+    names = set(importlib.import_module(f"lowprec{part}").__all__) - {"__version__"}
+    assert set(re.findall(rf"^### `lowprec{part}\.(\w+)`", text, re.MULTILINE)) == names

@@ -114,7 +114,7 @@ def test_planning_needs_nothing_of_the_runtime():
 
 
 def test_results_and_formats_are_reached_through_the_package_interface():
-    """The underscored members that docs/architecture.md lists, and no others."""
+    """The layers share these underscored members, which are not for users, and no others."""
     interface = {"_scheme", "_family", "_header", "_arrays", "_wrap", "_field"}
     interface |= {"_placed", "_placement", "_is_writable", "_column_format"}
     owners = [path for name, path in MODULES.items() if name.startswith(OWNERS)]

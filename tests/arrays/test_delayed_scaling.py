@@ -16,7 +16,7 @@ f32 = np.float32
 
 
 class Model:
-    """The rule of docs/rules.md."""
+    """The rule in the docstring of `DelayedScaling.update`."""
 
     def __init__(self, format, history, margin=0, algorithm="max"):
         self.format, self.margin, self.algorithm = lp.Format.parse(format), margin, algorithm

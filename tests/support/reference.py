@@ -1,4 +1,4 @@
-"""The formulas of docs/rules.md, written out plainly and sharing no code with lowprec.
+"""The formulas of docs/formats.md, written out plainly and sharing no code with lowprec.
 
 Every operation is one float32 operation. The standard elements are rounded by ml_dtypes.
 """

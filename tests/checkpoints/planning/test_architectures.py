@@ -32,7 +32,7 @@ from architectures import (
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
-PAGE = ROOT / "docs" / "architectures.md"
+PAGE = ROOT / "docs" / "loaders.md"
 FORMATS = ("fp8-row", "int4", "mxfp4", "nvfp4")
 MODELS = ARCHITECTURES | {
     "Qwen3-VL-MoE": (
