@@ -134,7 +134,7 @@ def test_a_transpose_is_kept_and_already_checked():
         ("fp8", lambda q: lp.stack([q, q[1:]]), ValueError, r"qs\[1\] has shape"),
         ("fp8", lambda q: lp.stack([q, q.dequantize()]), TypeError, r"qs\[1\] is of type"),
         ("fp8", lambda q: lp.stack([]), ValueError, "empty"),
-        ("fp8", lp.concatenate, TypeError, "list of results"),
+        ("fp8", lp.concatenate, TypeError, "list of quantized arrays"),
         (
             "fp8-32x32",
             lambda q: lp.stack([lp.quantize(np.ones(8), q.format)]),

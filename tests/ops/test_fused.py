@@ -226,7 +226,7 @@ def test_gated_refuses(changes, error, message):
         ({"eps": float("nan")}, ValueError, "eps is nan"),
         ({"eps": None}, TypeError, "eps is None"),
         ({"residual": X[0]}, ValueError, r"residual is float32 \(32,\)"),
-        ({"residual": X, "out": Q}, TypeError, "tuple of a result and an array"),
+        ({"residual": X, "out": Q}, TypeError, "a QuantizedArray and an array"),
         ({"residual": X, "out": (Q, X.T)}, ValueError, r"the sum in out is float32 \(32, 4\)"),
         ({"residual": X, "out": (Q, X[::-1])}, ValueError, "out overlaps"),
         ({"weight": X[0], "residual": X, "out": (Q, X)}, ValueError, "out overlaps weight"),
