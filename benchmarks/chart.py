@@ -2,7 +2,7 @@
 
 python benchmarks/chart.py speed.json chart.png
 
-It draws the README's chart, and prints its table.
+It draws the README's chart.
 """
 
 import argparse
@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-UNITS = {"ms": "{:#.3g} ms", "us": "{:.1f} µs", "tokens/s": "{:.0f}/s", "share": "{:.2f} of a copy"}
-UNITS["cupy us"] = UNITS["us"]
 RATES = ("tokens/s", "share")  # More of these is better.
 TIE = 0.02
 # Other parts time some of the same jobs again, under the same names.
@@ -54,10 +52,10 @@ def _kernel(label: str, job: str, peer: str, theirs: str | float) -> Match:
 
 _BLOCKWISE = "fp8-1x128 by fp8-128x128 8192x8192x8192"
 MATCHES = [
-    _training("a large Llama, per-tensor FP8", "large compiled", "fp8", "torchao"),
-    _training("a large Llama, FP8 1×128", "large compiled", "fp8-1x128", "torchao"),
-    _training("a small Llama, CUDA graphs", "small graphs", "fp8-1x128", "bfloat16"),
-    _training("a small Llama, no graphs", "small compiled", "fp8-1x128", "bfloat16"),
+    _training("2 wide Llama layers, per-tensor FP8", "large compiled", "fp8", "torchao"),
+    _training("2 wide Llama layers, FP8 1×128", "large compiled", "fp8-1x128", "torchao"),
+    _training("4 narrow layers, CUDA graphs", "small graphs", "fp8-1x128", "bfloat16"),
+    _training("4 narrow layers, no graphs", "small compiled", "fp8-1x128", "bfloat16"),
     _model("Train Qwen3-MoE, eager", "train qwen3-moe 16384 eager", "fp8-blockwise"),
     _model("Train Mixtral, compiled", "train mixtral 16384 compiled", "fp8-blockwise"),
     Match(
@@ -123,13 +121,6 @@ class Outcome(NamedTuple):
             return "0.6"
         return "#0072b2" if self.speed_up > 1 else "#d55e00"
 
-    def table_row(self) -> str:
-        ours, theirs = map(UNITS[self.match.unit].format, (self.ours, self.theirs))
-        ratio = f"{self.speed_up:.2f}×"
-        ratio = f"**{ratio}**" if self.speed_up <= 1 - TIE else ratio
-        peer = f"{self.match.peer}, {theirs.removesuffix(' of a copy')}"
-        return f"| {self.match.label} | {ours} | {peer} | {ratio} |"
-
 
 def outcome_of(match: Match, rows: dict[str, dict]) -> Outcome:
     row, theirs = rows[match.job], match.theirs
@@ -150,6 +141,7 @@ def draw(outcomes: list[Outcome], gpu: str, picture: Path) -> None:
     axes.minorticks_off()
     axes.set_xticks([0.5, 1, 2], ["half as fast", "level", "twice as fast"])
     figure.suptitle(f"lowprec against the strongest known peer, on an {gpu}")
+    figure.supxlabel("† Timed in a separate run", fontsize="small")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(picture)
 
@@ -163,8 +155,6 @@ def main() -> None:
     rows = {row["job"]: row for part in PARTS for row in report[part]}
     outcomes = [outcome_of(match, rows) for match in MATCHES]
     draw(outcomes, report["gpu"], arguments.picture)
-    print("| Job | lowprec | Strongest known peer | Speed against it |\n|---|--:|---|--:|")
-    print(*map(Outcome.table_row, outcomes), sep="\n")
 
 
 if __name__ == "__main__":
