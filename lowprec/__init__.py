@@ -2,8 +2,8 @@
 
 These rules hold for every function:
 
-- An input is a NumPy, CuPy, PyTorch or JAX array, or any object with `__dlpack__`. It is float16,
-  bfloat16, float32 or float64, with at least one dimension and any strides.
+- An input is a NumPy, CuPy, PyTorch or JAX array, or any object with `__dlpack__`. Values to
+  quantize are float16, bfloat16, float32 or float64, with at least one dimension and any strides.
 - Work runs on the input's device and its framework's current stream, and outputs are arrays of that
   framework. Other DLPack objects give NumPy arrays on the host and CuPy arrays on a GPU. A GPU
   array is never processed on the CPU.

@@ -107,7 +107,7 @@ def gated(
         format: A format, its name, or a `DelayedScaling`.
         activation: "silu", "gelu" or "gelu_tanh".
         both: Whether to return a pair, as `quantize_both` does.
-        **options: Those of `quantize`.
+        options: Those of `quantize`.
     """
     wanted = _Wanted(both, options, options.get("out"))
     check_choice("activation", activation, ACTIVATIONS)
@@ -168,7 +168,7 @@ def rms_norm(
             itself, and `noop` is refused. The sum carries a gradient, which in eager PyTorch costs
             one more addition.
         both: Whether to return a pair, as `quantize_both` does.
-        **options: Those of `quantize`. `axis` says where blocks run, and does not affect the norm.
+        options: Those of `quantize`. `axis` says where blocks run, and does not affect the norm.
     """
     out, sum_out = (options.get("out"), None) if residual is None else _split_out(options)
     wanted = _Wanted(both, options, out)

@@ -296,7 +296,7 @@ class QuantizedArray(Generic[ArrayT]):
 
         - Integers, slices and `...` must not cut any other block, a rotated run or a byte; the
           error names the nearest good cut. An integer cannot index either axis of square blocks, or
-          the blocked axis, except that of unrotated 8-bit codes under one scale.
+          the blocked axis, except that of unrotated 8-bit codes in a per-tensor format.
         - Integer arrays, lists and steps work on any axis that blocks do not run along. Unrotated
           8-bit codes with a scale for each row or tensor take them on the blocked axis too. A mask
           is refused: pass what `nonzero` gives.
@@ -360,7 +360,8 @@ class QuantizedArray(Generic[ArrayT]):
     def at(self) -> At[ArrayT]:
         """`q.at[index].set(x)` is `q[index] = x` on a new array, in every framework.
 
-        It copies all of q, unless `jax.jit` has q donated. The index may be traced.
+        It copies all of q, unless `jax.jit` has q donated. The index may be traced. In JAX, do not
+        write rows with `jax.tree.map`, which would replace a scale that other rows share.
         """
         return At(self)
 
@@ -472,7 +473,8 @@ class QuantizedArray(Generic[ArrayT]):
         """Return `(data, scale)` viewed as the framework's float8 or packed float4 dtypes.
 
         It raises `TypeError` where there is no such dtype: only PyTorch has packed float4, and no
-        framework has 6 bits. In eager JAX, a view is a copy.
+        framework has one for 6 bits, NF4 or integers narrower than 8 bits. In eager JAX, a view is
+        a copy.
         """
         return typed.as_typed(self._placed(), self.data, self.scale)
 

@@ -66,6 +66,10 @@ def convert(
     stops the run with its name. It refuses to convert only some of a model's shards, or files with
     no index that are not one set.
 
+    Tensors stream through one at a time, so peak memory is a small multiple of the largest,
+    whatever the size of the model or its shards. Fused experts are read one by one where the target
+    stores them apart, and a large tensor is requantized in bands.
+
     **What stays dense.** Only experts and the matrices of Linear modules inside numbered layers are
     quantized. Weights are told by name, and the report gives the reason for each that stays dense.
 

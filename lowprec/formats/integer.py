@@ -34,9 +34,9 @@ class Int(Format):
         group_size: A multiple of 8 ("g32"), "row", or if symmetric with a float32 scale, "tensor".
         symmetric: True ("sym") or False ("asym").
         rule: "standard" errs by at most half a step, plus float32 rounding, unless a float16 scale
-            saturates. "zero_point" ("zp", which implies "asym") keeps 0 exact, as GPTQ and
-            compressed-tensors checkpoints need. "deepspeed" is DeepSpeed's Symmetric and
-            Asymmetric, which clip a group's top value by one step. "integer" is its
+            saturates. "zero_point" ("zp", which implies "asym") needs `symmetric=False`, and keeps
+            0 exact, as GPTQ and compressed-tensors checkpoints need. "deepspeed" is DeepSpeed's
+            Symmetric and Asymmetric, which clip a group's top value by one step. "integer" is its
             IntegerSymmetric.
         scale_dtype: "float32", or under the first two rules "float16" ("fp16") or "bfloat16"
             ("bf16").

@@ -13,8 +13,8 @@ from lowprec.formats.base import Format, as_block, read_block
 class NVFP4(Format):
     """NVIDIA's 4-bit floats: e2m1, with an e4m3 scale for each block and a float32 global scale.
 
-    With `search`, a block also tries its scale byte less 1 and 2, and plus 1 to 6. The global scale
-    stays.
+    The scale rule is TransformerEngine's. With `search`, a block also tries its scale byte less 1
+    and 2, and plus 1 to 6. The global scale stays.
 
     Args:
         block: `(1, 16)`, or `(16, 16)` ("16x16").

@@ -26,8 +26,9 @@ class Recipe:
         gradient: The format of the output's gradient. With None, the backward pass uses the rounded
             values of the forward pass and passes the gradient straight through, which is
             quantization-aware training.
-        stochastic: Whether to round the gradient stochastically.
-        hadamard: Rotate both operands of the weight's gradient, in runs of this many tokens.
+        stochastic: Whether to round the gradient stochastically. It needs `gradient`.
+        hadamard: Rotate both operands of the weight's gradient, in runs of this many tokens. It
+            needs `gradient`, and a format with its own rotation is refused.
         history: Delay the scales, which then come from this many past steps. Each format must be
             per-tensor e4m3 or e5m2.
     """

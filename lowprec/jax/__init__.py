@@ -11,7 +11,8 @@ program find lowprec's kernels.
 
 **`vmap`** gives the bytes of separate calls, stacked along a new first axis, which a tensor-wide
 scale gains too. The stack dequantizes as a whole, and can be mapped or scanned again. Keep
-`out_axes` at 0 for quantized arrays.
+`out_axes` at 0 for quantized arrays: another can raise `ValueError`, at once or at the array's
+first use.
 
 Quantizing, dequantizing, and a product of which only `a` is mapped run as one call. These run as a
 loop: other products, stochastic rounding, an `amax=` or an x that is not mapped, `lowprec.amax`,

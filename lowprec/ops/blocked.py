@@ -19,8 +19,8 @@ def to_blocked(scale: ArrayT) -> ArrayT:
     """Swizzle one-byte scales into cuBLAS's zero-padded tiles of 128×4.
 
     `[..., R, C]` becomes `[..., 32·⌈R/128⌉, 16·T]`, where `T = ⌈C/4⌉`. Within a matrix, entry
-    `(r, c)` goes to the flat position `(r // 128 * T + c // 4) * 512 + r % 32 * 16 + r % 128 // 32
-    * 4 + c % 4`.
+    `(r, c)` goes to the flat position
+    `(r // 128 * T + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4`.
     """
     rows, columns = _matrix_shape(scale, "scale")
     return _rearrange(scale, rows, columns, _TO_BLOCKED)

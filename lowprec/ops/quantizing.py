@@ -61,7 +61,7 @@ def quantize(
 
     Args:
         x: The array to quantize.
-        format: A format, its name, or a `DelayedScaling`.
+        format: A format, its name, or a `DelayedScaling`, which takes no `amax` or `scale`.
         axis: The axis that blocks run along, which is stored last. -2 is columnwise. Square blocks
             take only the last two axes.
         scale_layout: "compact", or "gemm" for the order that matrix-multiply libraries read.

@@ -57,7 +57,7 @@ def from_pretrained(
         activations: As for `quantize_model`. By default, a checkpoint's dynamic 8-bit activations
             are quantized on a device where that product is faster. Dynamic 4-bit activations, and
             those with calibrated scales, run dense.
-        **options: Passed to transformers, such as `device_map`, `dtype` and `revision`. Those that
+        options: Passed to transformers, such as `device_map`, `dtype` and `revision`. Those that
             would have it read the weights itself are refused: `quantization_config`, `state_dict`,
             `gguf_file`, `variant` and tensor parallelism.
     """

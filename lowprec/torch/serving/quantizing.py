@@ -75,9 +75,9 @@ def quantize_model(
 
     - A weight that training did not round, such as Mamba's `dt_proj`, or whose layer never ran
       while those beside it did, stays dense with a warning, unless `overrides` names it.
-    - A change of dtype since training, or training on copies in another dtype, is an error. So are
-      layers that were given the recipe one by one, where packing shares their scales or takes
-      another rule for integers.
+    - A cast since training is an error unless it only widens the weights and leaves the scales'
+      dtype alone. So is training on copies in a narrower dtype, and so are layers that were given
+      the recipe one by one, where packing shares their scales or takes another rule for integers.
     - Another format, more `skip`, `search`, `calibration`, or a recipe that rounds inputs too gives
       what was asked for, with a warning.
     - It can compare only on a swapped model or a copy of one. A compiled layer is taken to have
@@ -89,9 +89,11 @@ def quantize_model(
         format: A format or its name.
         skip: Patterns as for `convert`, matched against the model's parameter names, which are not
             always those of its checkpoint. One that matches nothing is a warning.
-        overrides: Maps such patterns to other formats.
-        search: Whether to search for each block's scale.
-        calibration: Batches for GPTQ: each a tensor, or a tuple or dict of the model's arguments.
+        overrides: Maps such patterns to other formats. A dense one, such as "bf16", leaves the
+            weight unpacked.
+        search: Whether to search for each block's scale. A per-tensor format alone refuses it.
+        calibration: An iterable of batches for GPTQ: each a tensor, or a tuple or dict of the
+            model's arguments.
         activations: A format for each packed layer's input; "none" for dense inputs; or None to
             keep what the layers have. "dynamic" takes "int8-row" for those weights, "fp8-row" for
             FP8, "fp8-1x128" for blockwise FP8, and the weight's own family for MXFP8, MXFP4, NVFP4

@@ -31,9 +31,9 @@ def swap_linear(
     are kept, so an existing optimizer stays valid. Give a recipe or formats, not both. With
     neither, layers get the formats of the recipe "fp8-blockwise".
 
-    It leaves subclasses of `nn.Linear`, which may compute something else, and GPT-2's `Conv1D`. A
-    warning lists what is left if that is 5% of the parameters or more, not counting embeddings,
-    routers and what was skipped.
+    It leaves subclasses of `nn.Linear`, which may compute something else, and GPT-2's `Conv1D`. An
+    output head is converted unless you skip it. A warning lists what is left if that is 5% of the
+    parameters or more, not counting embeddings, routers and what was skipped.
 
     **Experts.** Each of transformers' 3-D experts computes what a `Linear` would on its own tokens,
     with its own scales. One with no tokens gets a gradient of zeros.
@@ -67,7 +67,8 @@ def swap_linear(
 
     Args:
         model: An `nn.Module`.
-        format: As for `Linear`. It is not a recipe's name, which goes in `recipe`.
+        format: As for `Linear`. It is never read as a recipe's name: "nvfp4" here gives plain NVFP4
+            operands, without that recipe's rotation and stochastic rounding.
         weight_format: As for `Linear`.
         gradient_format: As for `Linear`.
         skip: One or more patterns of layers to leave. If a pattern is the whole name of some linear
