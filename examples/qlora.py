@@ -8,6 +8,7 @@ A run that was interrupted resumes from its last checkpoint in OUT.
 import argparse
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -18,7 +19,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 import lowprec.torch as lpt
 from lowprec.torch.hf import LowprecConfig
 
-TEXT = Path(__file__).resolve().parents[1] / "docs" / "checkpoints.md"
 WINDOW, HELD_OUT = 64, 4  # The tokens of a sample, and the samples that measure the loss.
 
 
@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--text", type=Path, default=TEXT)
+    parser.add_argument("--text", type=Path, help="by default, a page of Python's manual")
     parser.add_argument("--format", default="nf4")
     parser.add_argument("--serve", default="int8")
     parser.add_argument("--steps", type=int, default=30)
@@ -34,7 +34,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    tokens = torch.tensor(tokenizer(arguments.text.read_text(encoding="utf-8")).input_ids)
+    text = arguments.text.read_text(encoding="utf-8") if arguments.text else topics["formatstrings"]
+    tokens = torch.tensor(tokenizer(text).input_ids)
     if len(tokens) < (HELD_OUT + 1) * WINDOW:
         parser.error(f"{arguments.text} has fewer than {(HELD_OUT + 1) * WINDOW} tokens")
     torch.manual_seed(0)

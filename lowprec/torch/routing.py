@@ -47,7 +47,7 @@ def route(index: Tensor, experts: int, unit: int = 1) -> Routing:
         length = (count + experts * (unit - 1) + unit - 1) // unit * unit
         named = torch.where(owners < experts, order, -1).int()
         slots = torch.full((length,), -1, **like).scatter_(0, rows.long(), named)
-    places = torch.empty_like(rows).scatter_(0, order, torch.where(owners < experts, rows, -1))
+    places = torch.empty_like(rows).scatter_(0, order, rows.masked_fill_(owners == experts, -1))
     return Routing(offsets, places.view(index.shape), slots)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lowprec.formats import FP8, Format, as_format
-from lowprec.formats.recipes import Recipe, as_recipe
+from lowprec.formats.recipes import NAMED, Recipe, as_recipe
 from lowprec.interop.torch.internals import constant_while_compiling
 from lowprec.ops import amax, fake_quantize
 from lowprec.torch.arguments import NESTED, autocast_dtype
@@ -44,7 +44,12 @@ def choose_recipe(
         if format is not DEFAULT_FORMAT or (weight_format, gradient_format) != (None, None):
             raise ValueError("recipe is given with a format, but it names all three; drop one")
         return as_recipe(recipe)
-    format = as_format(format)
+    try:
+        format = as_format(format)
+    except ValueError:
+        if format not in NAMED:
+            raise
+        raise ValueError(f"{format!r} is a recipe, not a format; pass it as recipe=") from None
     if weight_format is None:
         weight_format = format
         if isinstance(format, FP8) and format.block == (1, 128):

@@ -88,3 +88,11 @@ def test_an_encoder_that_was_not_told_cannot_pass_nested_tensors():
     lpt.swap_linear(encoder.layers, skip="self_attn")
     with torch.no_grad(), pytest.raises(TypeError, match="whole encoder"):
         encoder(torch.randn(2, 8, 32), src_key_padding_mask=torch.zeros(2, 8, dtype=torch.bool))
+
+
+def test_a_recipe_that_is_given_as_a_format_is_told_apart():
+    with pytest.raises(ValueError, match="pass it as recipe="):
+        lpt.swap_linear(nn.Sequential(nn.Linear(8, 8)), "fp8-blockwise")
+    with pytest.raises(ValueError, match="fp8-blokwise") as refusal:
+        lpt.swap_linear(nn.Sequential(nn.Linear(8, 8)), "fp8-blokwise")
+    assert "recipe=" not in str(refusal.value)
