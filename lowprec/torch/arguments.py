@@ -5,8 +5,6 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from lowprec.interop.torch.internals import is_any_autocast_enabled
-
 Model = TypeVar("Model", bound=nn.Module)  # A function that works in place returns what it took.
 NESTED = (
     "input is a nested tensor. If nn.TransformerEncoder made it, convert the whole encoder, or set "
@@ -21,7 +19,7 @@ def check_model(model: object) -> None:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """What autocast would cast an operand of one of PyTorch's own products to, if anything."""
-    if not is_any_autocast_enabled() or x.dtype == torch.float64:
+    if x.dtype == torch.float64:
         return None
     device = "cuda" if x.is_cuda else x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None

@@ -227,7 +227,8 @@ def _matmul(input: Tensor, other: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def as_autocast(x: Tensor) -> Tensor:
     """Cast an input as autocast would for one of PyTorch's own products."""
-    return x.to(dtype) if (dtype := autocast_dtype(x)) else x
+    is_on = internals.is_any_autocast_enabled()  # Every packed layer asks, and this is quicker.
+    return x.to(dtype) if is_on and (dtype := autocast_dtype(x)) else x
 
 
 # By the name of a function, method or property. Each raises where it cannot keep the codes.

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from lowprec.core import dtypes
+from lowprec.core.elements import TableElement
 from lowprec.core.layout import ceil_div, round_up
 from lowprec.core.operations import Multiply
 from lowprec.kernels.cuda.products.instructions import queue_product
@@ -137,7 +138,8 @@ def most_packed_tokens(operation: Multiply, gpu: Gpu) -> float:
         return math.inf  # That product would be in float32, which never catches up.
     arithmetic = arithmetic_for(operation, MANY_TOKENS)
     is_best_case = b.scheme.element.bits <= 4 and arithmetic.scales_weights
-    return (768 if gpu.has_warpgroups and is_best_case else 320) // arithmetic.passes
+    most = 512 if isinstance(b.scheme.element, TableElement) else 768  # Lookups are slower.
+    return (most if gpu.has_warpgroups and is_best_case else 320) // arithmetic.passes
 
 
 class _Stages(NamedTuple):
