@@ -122,7 +122,10 @@ def measure(
 def _measure(x: Any, host: np.ndarray, method: Method, amax: float | None, device: Device) -> Tally:
     """Measure one band: `x` on the device, and `host`, which is the same in NumPy."""
     format, search = method
-    q, seconds = _timed(partial(ops.quantize, x, format, amax=amax, search=search), device)
+    quantize = partial(ops.quantize, format=format, amax=amax, search=search)
+    if not device.is_gpu:  # Its one call is timed, and any shape compiles the format's kernels.
+        quantize(x[(*[slice(1)] * (x.ndim - 1), slice(1024))]).dequantize()
+    q, seconds = _timed(partial(quantize, x), device)
     tally = Tally(x.size, x.nbytes, quantize_seconds=seconds)
     chunk = 1 << (24 if device.is_gpu else 16)
     for start, stop in bands.spans(q, device.band_values, axis=-1):

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import itertools
 import re
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,6 +35,17 @@ def test_compare_reports_the_errors_of_each_format(tmp_path):
         assert result["flushed"] == np.mean((y == 0) & (x != 0))
         assert result["quantize_gb_per_s"] > 0 < result["dequantize_gb_per_s"]
     assert [tensor["name"] for tensor in found["formats"][1]["worst"]] == ["wild", "calm"]
+
+
+def test_compare_does_not_time_the_compiler(tmp_path, monkeypatch):
+    ticks, loads = itertools.count(), libraries._loaded
+    loads.cache_clear(), libraries._address.cache_clear()
+    clock = SimpleNamespace(perf_counter=lambda: next(ticks) + 1000 * loads.cache_info().misses)
+    monkeypatch.setattr("lowprec.checkpoints.comparison.time", clock)
+    x = matrix(43, 224)
+    (found,) = report("compare", saved(tmp_path, x=x), "--formats", "mxfp4")["formats"]
+    least = x.nbytes / 1e9  # In the one second between two readings.
+    assert found["quantize_gb_per_s"] > least < found["dequantize_gb_per_s"]
 
 
 def test_compare_counts_values_beyond_their_blocks_range(tmp_path):
