@@ -15,5 +15,8 @@ def watch_parents() -> None:
 
 
 def _on_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    # A `forward` that slices its layers makes one of these, and Dynamo would trace the watchers.
+    if isinstance(parent, (nn.ModuleList, nn.Sequential)):
+        return
     for watcher in watchers:
         watcher(parent, child)

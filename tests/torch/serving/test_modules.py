@@ -292,3 +292,18 @@ def test_a_nested_input_is_refused_with_its_cause():
     nested = torch.nested.nested_tensor([torch.randn(2, 32), torch.randn(3, 32)])
     with pytest.raises(TypeError, match="use_nested_tensor"):
         lpt.QuantizedLinear(32, 8)(nested)
+
+
+@pytest.mark.parametrize("container", [nn.ModuleList, lambda layers: nn.Sequential(*layers)])
+def test_slicing_layers_in_a_graph_does_not_trace_the_watchers(container, monkeypatch):
+    """They read `sys.modules`, which PyTorch 2.11 changes while it traces that."""
+    layers, x = container([lpt.QuantizedLinear(32, 32) for _ in range(3)]), torch.randn(2, 32)
+    monkeypatch.setattr("lowprec.torch.parents.watchers", [lambda *_: torch._dynamo.graph_break()])
+
+    def first_two(x):
+        for layer in layers[:2]:
+            x = layer(x)
+        return x
+
+    compiled = torch.compile(first_two, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), layers[1](layers[0](x)))
