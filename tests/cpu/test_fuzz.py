@@ -15,7 +15,7 @@ from fuzzing import BROADCASTS, SHARDS, check_against_reference, draw_ends, fuzz
 from samples import DTYPES, sample
 
 import lowprec as lp
-from lowprec.cpu.simd import libraries
+from lowprec.cpu.simd import libraries, products
 
 pytestmark = needs_compiler
 
@@ -100,6 +100,32 @@ def test_other_compilers_and_instructions(kernel_patch, compiler):
         check_casts(kernel_patch, shard, 3)
     tiny = np.linspace(-1e-38, 1e-38, 64, dtype="float32")  # Its scales have no finite reciprocal.
     assert_same_values(lp.fake_quantize(tiny, "nvfp4"), lp.quantize(tiny, "nvfp4").dequantize())
+
+
+@pytest.mark.parametrize("name", ["int4", "int8-row"])
+@pytest.mark.parametrize("length", [200, 256])
+def test_one_token_by_streams_of_rows(kernel_patch, name, length):
+    """Streams may be short or empty, and a band may be the last of several."""
+    for kernel, tuning in products.TUNINGS.items():
+        kernel_patch.setitem(products.TUNINGS, kernel, tuning._replace(streamed_spans=320))
+    backend, x = guarded_backend(kernel_patch, is_at_end=True), sample((1, length))
+    for rows in (1, 2, 5, 33, 71, 1501):
+        q = lp.quantize(backend.array(sample((rows, length))), name).T
+        for a in (x, lp.quantize(x, "int8-row")):
+            assert_product(a @ q, a, q, label=f"{rows} rows")
+
+
+@pytest.mark.parametrize(("token", "weights"), [(1e34, 1e-3), (1e-3, 1e34), (1, 1e-36), (1e-36, 1)])
+def test_one_token_at_the_ends_of_the_range(token, weights):
+    x, q = sample((1, 256)) * token, lp.quantize(sample((9, 256)) * weights, "int4").T
+    assert_product(x @ q, x, q)
+
+
+def test_a_weight_of_zero_hides_an_outlier_wholly():
+    x, weights = sample((1, 256)), sample((9, 256))
+    x[:, ::7], weights[:, ::7] = 1e20, 0
+    q = lp.quantize(weights, "int4").T
+    assert_product(x @ q, x, q)
 
 
 @pytest.mark.parametrize("name", ["int8-row", "int4-row-asym-had32", "fp8-1x32768"])

@@ -121,6 +121,8 @@ def every_kind_of_result(x):
     asymmetric = lp.quantize(x, "int4-asym", search=True)
     sums = [x[:n] @ each.T for n in (1, 7, 40) for each in (q, asymmetric)]
     sums += [a @ q.T, a[:3] @ q.T, x.T[:1] @ q, x.T[:9] @ q]
+    streamed = lp.quantize(x, "int4")
+    sums += [x[:1] @ streamed.T, a[:1] @ streamed.T]
     arrays = q.data, q.scale, q.dequantize(), lp.fake_quantize(x, "fp8", axis=0), *sums
     return [host(each).tobytes() for each in arrays]
 

@@ -22,6 +22,7 @@ class Tuning(NamedTuple):
     most_dotted: int = 11  # Tokens. With more, it costs less to decode a panel once.
     dotted_values: int = 4096
     dotted_weights: int = 32768
+    streamed_spans: int = 4096  # For one token. Long runs of rows suit memory.
     longest_chunk: int = 2048
     chunk_values: int = 1 << 17  # Of all an item's tokens.
     panel_rows: int = 12
@@ -117,6 +118,7 @@ def multiply(task: Task) -> list[Pass]:
 
     padded, product = round_up(length or 1, LONGEST_SPAN), operand(task, "product")
     chunk = round_up(ceil_div(tuning.chunk_values, tokens_each), LONGEST_SPAN)
+    streamed = tuning.streamed_spans * b.span * (b.bits % 4 == 0)  # Others are unpacked first.
     plan = structs.Multiplying(
         tokens=batches.tokens,
         length=length,
@@ -143,6 +145,7 @@ def multiply(task: Task) -> list[Pass]:
         most_dotted=min(tuning.most_dotted, tokens_each) * has_dots,
         dotted_values=min(tuning.dotted_values, 4 * padded),
         dotted_weights=tuning.dotted_weights,
+        streamed_weights=max(min(streamed, columns_each * padded), tuning.dotted_weights),
         b_bytes=task.plans[0].data.nbytes,
         are_codes_finite=all(map(math.isfinite, element.values)),
         is_in_integers=in_integers,

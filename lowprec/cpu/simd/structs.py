@@ -165,6 +165,7 @@ class Multiplying(NamedTuple):
     most_dotted: int
     dotted_values: int  # Of up to four tokens, which stay in the nearest cache.
     dotted_weights: int  # At a time, and no fewer than those values.
+    streamed_weights: int  # The same for one token, which reads each only once.
     b_bytes: int
     are_codes_finite: bool
     is_in_integers: bool

@@ -9,16 +9,10 @@ TOOLS = r"""
 constexpr int STEP = 8 * LANES, TURN = max(SPAN, STEP), TURN_BYTES = BITS == 4 ? TURN / 2 : TURN;
 using Sums = Vector<float>;
 
-inline void fetch_turn(const u8* codes) {
-    for (int byte = 0; byte < TURN_BYTES; byte += 64) __builtin_prefetch(codes + byte);
-}
-
 // The low (0) or high (1) four bits of each byte.
-inline Bytes nibbles(const u8* codes, int half) {
-    return (Bytes)(read<Vector<u16>>(codes) >> 4 * half) & 15;
-}
+inline Bytes nibbles(Bytes codes, int half) { return (Bytes)((Vector<u16>)codes >> 4 * half) & 15; }
 
-// For `look_up`: the byte that `entry` gives for each of 16 codes.
+// For `look_up`: the 16 bytes that `entry` gives.
 struct alignas(VECTOR_BYTES) Table {
     u8 bytes[VECTOR_BYTES] = {};
 
@@ -28,15 +22,29 @@ struct alignas(VECTOR_BYTES) Table {
     Bytes operator[](Bytes codes) const { return look_up(read<Bytes>(bytes), codes); }
 };
 
-// Those of a turn's spans.
-struct Scales {
+// The codes of a turn of one row, and the scales of its spans.
+struct Turn {
+    const u8* codes;
     const float *steps, *offsets;
 
-    void advance() { steps += TURN / SPAN, offsets += TURN / SPAN; }
+    static Turn first_of(const Band& band, i64 row) {
+        i64 skipped = row * (band.length / SPAN);
+        return {band.codes + row * band.row_bytes, band.steps + skipped, band.offsets + skipped};
+    }
+    Turn operator+(i64 turns) const {
+        i64 spans = turns * (TURN / SPAN);
+        return {codes + turns * TURN_BYTES, steps + spans, offsets + spans};
+    }
+    void fetch(i64 ahead) const {
+        for (int byte = 0; byte < TURN_BYTES; byte += 64) __builtin_prefetch(codes + ahead + byte);
+    }
 };
 
-// Each lane's step, out of a turn's. `place` says which of its values the lane holds.
-template <int (*place)(int, int), int VECTOR> inline Sums steps_at(const float* steps) {
+// Which of a turn's values a lane holds.
+using Place = int (*)(int vector, int lane);
+
+// Each lane's step, out of a turn's.
+template <Place place, int VECTOR> inline Sums steps_at(const float* steps) {
     if constexpr (place(VECTOR, 0) / SPAN == place(VECTOR, LANES - 1) / SPAN)
         return steps[place(VECTOR, 0) / SPAN] - Sums{};
     Sums all = read<Sums>(steps);
@@ -45,37 +53,49 @@ template <int (*place)(int, int), int VECTOR> inline Sums steps_at(const float* 
 """
 
 LOOP = r"""
-// Up to LANES rows from `top`, whose lanes are then added up together.
-template <int TOKENS> inline void dot_rows(const Band& band, i64 top, i64 first) {
+// The band is read as STREAMS parts at once, a row of each. Memory serves distant streams faster
+// than one, and their sums do not wait for each other.
+template <int TOKENS, int STREAMS> APART void dot_rows(const Band& band, i64 first) {
+    constexpr int CELLS = STREAMS * TOKENS;
     i64 turns = band.length / TURN, token_bytes = band.token_bytes, ahead = band.ahead;
-    i64 skipped = top * (band.length / SPAN);
-    Scales scales = {band.steps + skipped, band.offsets + skipped};
-    Sums each[TOKENS][LANES] = {};
-    for (i64 row = 0, rows = min<i64>(band.rows - top, LANES); row < rows; row++) {
-        Sums totals[TOKENS] = {};
-        const u8* codes = band.codes + (top + row) * band.row_bytes;
-        const u8* tokens = band.tokens + first * token_bytes;
-        for (i64 turn = 0; turn < turns; turn++) {
-            fetch_turn(codes + ahead);
-            add_turn(totals, codes, scales, tokens, token_bytes);
-            codes += TURN_BYTES, scales.advance(), tokens += TOKEN_BYTES;
+    i64 height = ceil_div(band.rows, STREAMS);
+    for (i64 top = 0; top < height; top += LANES) {
+        Sums each[CELLS][LANES] = {};  // The lanes of so many rows are added up together.
+        for (i64 row = top; row < min(top + LANES, height); row++) {
+            Turn starts[STREAMS], own[STREAMS];
+            for (int i = 0; i < STREAMS; i++)
+                starts[i] = Turn::first_of(band, min(i * height + row, band.rows - 1));
+            band.later_scales.fetch_run(row * STREAMS, STREAMS);
+            Sums totals[CELLS] = {};
+            const u8* tokens = band.tokens + first * token_bytes;
+            for (i64 turn = 0; turn < turns; turn++, tokens += TOKEN_BYTES) {
+                unrolled<STREAMS>([&](auto i) { own[i] = starts[i] + turn, own[i].fetch(ahead); });
+                add_turns<TOKENS>(totals, own, tokens, token_bytes);
+            }
+            unrolled<CELLS>([&](auto cell) {
+                if (cell < TOKENS || cell / TOKENS * height + row < band.rows)
+                    each[cell][row - top] = totals[cell];
+            });
         }
-        for (int token = 0; token < TOKENS; token++) each[token][row] = totals[token];
-    }
-    for (int lanes = LANES; lanes > 1; lanes /= 2)
-        halve((float*)each, TOKENS * LANES * lanes, [](auto a, auto b) { return a + b; });
-    for (int token = 0; token < TOKENS; token++) {
-        float* sums = band.sums + (first + token) * band.sums_pitch + top;
-        write(sums, read<Sums>(sums) + each[0][token]);
+        for (int lanes = LANES; lanes > 1; lanes /= 2)
+            halve((float*)each, CELLS * LANES * lanes, [](auto a, auto b) { return a + b; });
+        for (int cell = 0; cell < CELLS; cell++) {
+            float* sums = band.sums + (first + cell % TOKENS) * band.sums_pitch;
+            sums += cell / TOKENS * height + top;
+            write(sums, read<Sums>(sums) + each[0][cell] * (STREAMS > 1 ? STREAMED_UNIT : 1));
+        }
     }
 }
 
+// `TURN` says whether a lone token IS_STREAMED, and what its totals then count.
 inline void dot_by_turns(const Band& band) {
+    if constexpr (IS_STREAMED)
+        if (band.token_count == 1) return dot_rows<1, 4>(band, 0);
     i64 first = 0;
     unrolled<3>([&](auto power) {
         constexpr int TOKENS = 4 >> power;
         for (; first + TOKENS <= band.token_count; first += TOKENS)
-            for (i64 top = 0; top < band.rows; top += LANES) dot_rows<TOKENS>(band, top, first);
+            dot_rows<TOKENS, 1>(band, first);
     });
 }
 """

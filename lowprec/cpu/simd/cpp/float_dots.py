@@ -25,7 +25,7 @@ template <int BYTE> constexpr Table PLANE = [](int code) { return PLANES[16 * BY
 
 // The eight vectors of a step share most of this work, which the compiler does once.
 template <int OWN> inline Sums decode_nibbles(const u8* codes) {
-    Bytes own = nibbles(codes, ARE_BFLOAT16S ? OWN / 2 % 2 : OWN % 2);
+    Bytes own = nibbles(read<Bytes>(codes), ARE_BFLOAT16S ? OWN / 2 % 2 : OWN % 2);
     if constexpr (LANES == 16) {
         return look_up(read<Sums>(VALUES), read<Ints>(codes) >> 4 * OWN);
     } else if constexpr (ARE_BFLOAT16S) {
@@ -73,62 +73,102 @@ template <int VECTOR> inline Sums decode(const u8* codes) {
 }
 
 // Rounded at each step, as dequantizing is, so that a zero point's code is exactly 0.
-template <int VECTOR> inline Sums values_of(const u8* codes, const Scales& scales) {
-    Sums scaled = decode<VECTOR>(codes) * steps_at<place, VECTOR>(scales.steps);
-    return HAS_OFFSET ? opaque(scaled) + steps_at<place, VECTOR>(scales.offsets) : scaled;
+template <int VECTOR> inline Sums values_of(const Turn& turn) {
+    Sums scaled = decode<VECTOR>(turn.codes) * steps_at<place, VECTOR>(turn.steps);
+    return HAS_OFFSET ? opaque(scaled) + steps_at<place, VECTOR>(turn.offsets) : scaled;
+}
+
+// With AVX2, tables leave no registers for streams, and take turns with the multiplications. So a
+// streamed integer is raised to the top of its lane, and converted. Sums that overflow are redone.
+constexpr bool CAN_STREAM = LANES == 8 && SPAN >= STEP;
+constexpr bool IS_RAISED = CAN_STREAM && KIND == INTEGER && BITS == 4 && !HAS_OFFSET;
+constexpr bool IS_STREAMED = IS_RAISED || (CAN_STREAM && BITS == 8);
+constexpr float STREAMED_UNIT = IS_RAISED ? 0x1p-28f * Integers::STEP : 1;
+
+constexpr int raised_place(int vector, int lane) {
+    return vector / 8 * STEP + 8 * lane + vector % 4 * 2 + vector / 4 % 2;
+}
+
+template <int BYTE> constexpr Table TO_TOP = [](int i) { return i % 4 == 3 ? i - 3 + BYTE : 128; };
+
+// Each four vectors in turn share `highs`, which has their codes at the top of each byte.
+template <int VECTOR> inline Sums raise(const u8* codes, Bytes& highs) {
+    constexpr int BYTE = VECTOR % 4, SHIFT = VECTOR / 4 % 2 ? 0 : 4;
+    if constexpr (BYTE == 0) {
+        auto both = read<Vector<u16>>(codes + VECTOR / 8 * VECTOR_BYTES);
+        highs = opaque((Bytes)(both << SHIFT) & 0xF0);
+    }
+    auto words = (Vector<u32>)highs;
+    if constexpr (BYTE == 0) words <<= 24;
+    else if constexpr (BYTE == 3) words &= opaque(Vector<u32>{} + 0xFF000000);
+    else words = (Vector<u32>)look_up(highs, read<Bytes>(TO_TOP<BYTE>.bytes));
+    return __builtin_convertvector((Ints)words, Sums);
 }
 
 // Whether a vector's lanes lie in other spans than those of the one before it.
-constexpr bool starts_spans(int vector) {
+constexpr bool starts_spans(Place place, int vector) {
     bool starts = vector % VECTORS == 0;
     for (int lane = 0; lane < LANES && !starts; lane++)
         starts = place(vector, lane) / SPAN != place(vector - 1, lane) / SPAN;
     return starts;
 }
 
-template <int TOKENS>
-inline void add_turn(Sums (&totals)[TOKENS], const u8* codes, Scales scales, const u8* tokens,
-                     i64 token_bytes) {
-    // Each sum waits for the last, so few tokens take several in turn.
-    constexpr int CHAINS = SPAN < STEP ? 1 : 4 / TOKENS;
-    Sums sums[TOKENS][CHAINS], weights;
-    unrolled<VECTORS * TOKENS>([&](auto number) {
-        constexpr int VECTOR = number / TOKENS, TOKEN = number % TOKENS;
-        Sums* own = sums[TOKEN];
+template <int TOKENS, int STREAMS>
+inline void add_turns(Sums* totals, const Turn (&turns)[STREAMS], const u8* tokens,
+                      i64 token_bytes) {
+    constexpr bool RAISES = IS_RAISED && STREAMS > 1;
+    constexpr Place PLACE = RAISES ? raised_place : place;
+    // Each sum waits for the last, so few cells take several in turn.
+    constexpr int CELLS = STREAMS * TOKENS, CHAINS = SPAN < STEP ? 1 : 4 / CELLS;
+    Sums sums[CELLS][CHAINS], weights, values[TOKENS];
+    Bytes highs[STREAMS];
+    unrolled<VECTORS * CELLS>([&](auto number) {
+        constexpr int VECTOR = number / CELLS, CELL = number % CELLS;
+        constexpr int STREAM = CELL / TOKENS, TOKEN = CELL % TOKENS;
+        const Turn& turn = turns[STREAM];
+        Sums* own = sums[CELL];
         // An offset that was added to the sum instead could cancel most of it.
-        if constexpr (TOKEN == 0)
-            weights = HAS_OFFSET ? values_of<VECTOR>(codes, scales) : decode<VECTOR>(codes);
-        if constexpr (starts_spans(VECTOR))
+        if constexpr (TOKEN == 0 && HAS_OFFSET) weights = values_of<VECTOR>(turn);
+        else if constexpr (TOKEN == 0 && RAISES) weights = raise<VECTOR>(turn.codes, highs[STREAM]);
+        else if constexpr (TOKEN == 0) weights = decode<VECTOR>(turn.codes);
+        if constexpr (STREAM == 0)
+            values[TOKEN] = ((const Sums*)(tokens + TOKEN * token_bytes))[VECTOR];
+        if constexpr (starts_spans(PLACE, VECTOR))
             for (int i = 0; i < CHAINS; i++) own[i] = -Sums{};  // Adding to -0 is free.
-        own[VECTOR % CHAINS] += weights * ((const Sums*)(tokens + TOKEN * token_bytes))[VECTOR];
-        if constexpr (starts_spans(VECTOR + 1)) {
+        own[VECTOR % CHAINS] += weights * values[TOKEN];
+        if constexpr (RAISES) keep_in_order(own[0]);  // Or registers would spill.
+        if constexpr (starts_spans(PLACE, VECTOR + 1)) {
             for (int half = CHAINS / 2; half; half /= 2)
                 for (int i = 0; i < half; i++) own[i] += own[i + half];
-            totals[TOKEN] += HAS_OFFSET ? own[0] : own[0] * steps_at<place, VECTOR>(scales.steps);
+            totals[CELL] += HAS_OFFSET ? own[0] : own[0] * steps_at<PLACE, VECTOR>(turn.steps);
         }
     });
 }
 
-EXPORT void arrange(const void* values, const float*, const Band& band, i64 token) {
-    const float* __restrict from = (const float*)values;
-    float* __restrict to = (float*)(band.tokens + token * band.token_bytes);
-    for (i64 left = band.length; left > 0; left -= STEP, from += STEP, to += STEP) {
+template <Place place>
+inline void reorder(const float* __restrict from, float* __restrict to, i64 length) {
+    for (; length > 0; length -= STEP, from += STEP, to += STEP) {
         UNROLL(128) for (int i = 0; i < STEP; i++) to[i] = from[place(i / LANES, i % LANES)];
     }
+}
+
+EXPORT void arrange(const void* values, const float*, const Band& band, i64 token) {
+    float* target = (float*)(band.tokens + token * band.token_bytes);
+    if (IS_RAISED && band.token_count == 1)
+        reorder<raised_place>((const float*)values, target, band.length);
+    else reorder<place>((const float*)values, target, band.length);
 }
 
 // The band's values, in the order of an arranged token, for many tokens to share.
 EXPORT void fill_panel(const Band& band) {
     Sums* target = (Sums*)band.panel;
-    Scales scales = {band.steps, band.offsets};
     for (i64 row = 0, turns = band.length / TURN, ahead = band.ahead; row < band.rows; row++) {
-        const u8* codes = band.codes + row * band.row_bytes;
-        for (i64 turn = 0; turn < turns; turn++) {
-            fetch_turn(codes + ahead);
+        Turn turn = Turn::first_of(band, row);
+        for (i64 left = turns; left > 0; left--, turn = turn + 1) {
+            turn.fetch(ahead);
             Sums values[VECTORS];
-            unrolled<VECTORS>([&](auto i) { values[i] = values_of<i>(codes, scales); });
+            unrolled<VECTORS>([&](auto i) { values[i] = values_of<i>(turn); });
             unrolled<VECTORS>([&](auto i) { *target++ = values[i]; });
-            codes += TURN_BYTES, scales.advance();
         }
     }
 }

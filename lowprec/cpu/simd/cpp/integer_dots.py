@@ -3,9 +3,14 @@
 TURN = r"""
 static_assert(BITS == 4, "only narrow weights leave room for sums in 16 bits");
 // A weight times WHOLE is an integer below 16 in magnitude, and adding BIAS makes it unsigned.
-constexpr int BIAS = 16, PARTS = TURN / VECTOR_BYTES;
+// In two's complement, that only flips the sign.
+constexpr int BIAS = KIND == INTEGER ? 8 : 16, PARTS = TURN / VECTOR_BYTES;
 constexpr Table BIASED = [](int code) { return VALUES[code] * WHOLE + BIAS; };
 static_assert(PARTS <= ByteProducts::MOST_ADDS, "a turn's sums could wrap around");
+
+inline Bytes biased(Bytes codes, int half) {
+    return KIND == INTEGER ? nibbles(codes ^ 0x88, half) : BIASED[nibbles(codes, half)];
+}
 
 // A turn of one token: its even and its odd values for each vector of codes, what the bias adds
 // to each lane, negated, and each lane's step.
@@ -18,18 +23,31 @@ constexpr int TOKEN_BYTES = sizeof(Token);
 
 constexpr int place(int, int lane) { return 8 * lane; }
 
-template <int TOKENS>
-inline void add_turn(Sums (&totals)[TOKENS], const u8* codes, Scales scales, const u8* tokens,
-                     i64 token_bytes) {
-    Bytes weights[PARTS];
-    unrolled<PARTS>(
-        [&](auto i) { weights[i] = BIASED[nibbles(codes + i / 2 * VECTOR_BYTES, i % 2)]; });
-    Sums own_steps = steps_at<place, 0>(scales.steps);
+constexpr bool IS_STREAMED = LANES == 8;
+constexpr float STREAMED_UNIT = 1;
+
+template <int TOKENS, int STREAMS>
+inline void add_turns(Sums* totals, const Turn (&turns)[STREAMS], const u8* tokens,
+                      i64 token_bytes) {
+    Bytes codes[STREAMS], weights[STREAMS][PARTS];
     unrolled<TOKENS>([&](auto number) {
         const Token& token = *(const Token*)(tokens + number * token_bytes);
-        ByteProducts sums = token.start;
-        unrolled<PARTS>([&](auto i) { sums.add(weights[i], token.parts[i]); });
-        totals[number] += __builtin_convertvector(sums.total(), Sums) * (own_steps * token.steps);
+        ByteProducts sums[STREAMS];
+        Bytes part;
+        for (ByteProducts& own : sums) own = token.start;
+        unrolled<PARTS * STREAMS>([&](auto i) {
+            constexpr int PART = i / STREAMS, STREAM = i % STREAMS;
+            if (number == 0 && PART % 2 == 0)
+                codes[STREAM] = read<Bytes>(turns[STREAM].codes + PART / 2 * VECTOR_BYTES);
+            if (number == 0) weights[STREAM][PART] = biased(codes[STREAM], PART % 2);
+            if (STREAM == 0) part = token.parts[PART];
+            sums[STREAM].add(weights[STREAM][PART], part);
+            if (STREAMS > 1) keep_in_order(sums[STREAM].state);  // Streams fill each other's waits.
+        });
+        unrolled<STREAMS>([&](auto i) {
+            Sums steps = steps_at<place, 0>(turns[i].steps) * token.steps;
+            totals[i * TOKENS + number] += __builtin_convertvector(sums[i].total(), Sums) * steps;
+        });
     });
 }
 
@@ -128,8 +146,8 @@ EXPORT void dot(const Band& band) {
             const u8 *end = codes + band.length / 2, *later = codes + HEIGHT * band.row_bytes;
             for (Bytes* target = (Bytes*)band.panel + 2 * row; codes < end; target += 2 * HEIGHT) {
                 __builtin_prefetch(later);
-                Bytes even = BIASED[nibbles(codes, 0)], odd = BIASED[nibbles(codes, 1)];
-                target[0] = even, target[1] = odd;
+                Bytes both = read<Bytes>(codes);
+                target[0] = biased(both, 0), target[1] = biased(both, 1);
                 codes += VECTOR_BYTES, later += VECTOR_BYTES;
             }
         }

@@ -46,6 +46,10 @@ struct Fetcher {
         for (int i = 0; i < VALUES; i += EVERY)
             __builtin_prefetch((void*)(start + (first + i) * bytes_each), 0, 2);
     }
+    void fetch_run(i64 first, i64 count) const {
+        for (u64 byte = first * bytes_each; byte < (first + count) * bytes_each; byte += 64)
+            __builtin_prefetch((void*)(start + byte), 0, 2);
+    }
 };
 
 // Some rows of weights, `length` values of each, and the arranged tokens that multiply them.
@@ -54,6 +58,7 @@ struct Band {
     i64 row_bytes, rows, length;
     i64 ahead;  // From some codes to those that are worth fetching as they are read.
     const float *steps, *offsets;  // For each span of each row.
+    Fetcher later_scales;          // Those of the next band, by the row.
     u8* tokens;
     i64 token_bytes, token_count;
     float* sums;

@@ -24,7 +24,7 @@ struct Multiplier {
     i64 of_dotted = round_up(plan.most_dotted, LANES) * (plan.dotted_values / 4 + STAGGER);
 
     Reader a = {plan.a, Fields::second(operands), of_a * plan.is_of_results, arena};
-    Reader b = {plan.b, Fields::first(operands), max(of_panel, plan.dotted_weights), arena};
+    Reader b = {plan.b, Fields::first(operands), max(of_panel, plan.streamed_weights), arena};
     float* loaded = arena.buffer<float>(of_a);
     float* arranged = arena.buffer<float>(max(plan.chunk * most_tokens, of_dotted));
     float* panel = arena.buffer<float>(max(of_panel, plan.dotted_values));
@@ -95,6 +95,7 @@ struct Multiplier {
 
     APART void by_dots() {
         i64 size = plan.dotted_values / min<i64>(share.tokens, 4) / 128 * 128;
+        i64 most_weights = share.tokens > 1 ? plan.dotted_weights : plan.streamed_weights;
         for_chunks(size, [&](i64 first, i64 width, i64 pitch) {
             Band band = band_of(pitch);
             band.sums_pitch = sums_pitch;
@@ -102,13 +103,16 @@ struct Multiplier {
             band.token_bytes = 4 * (pitch + STAGGER);
             for (i64 token = 0; token < share.tokens; token++)
                 arrange_token(token, first, width, band);
-            i64 most_rows = plan.dotted_weights / pitch;
+            i64 most_rows = most_weights / pitch;
             if (most_rows > LANES) most_rows -= most_rows % LANES;
             for (i64 row = 0; row < columns; row += band.rows) {
                 band.rows = min(most_rows, columns - row), band.sums = sums + row;
+                // The last rows may have to be copied, so they go apart.
+                if (width < pitch && row + band.rows == columns && band.rows > 4 * LANES)
+                    band.rows -= LANES;
                 Piece piece = {share.matrix * plan.b_rows + column + row, band.rows, first, width};
                 find_codes(piece, band);
-                b.read_steps(piece, pitch);
+                b.read_steps(piece, pitch), band.later_scales = b.scales_after(piece);
                 plan.dot(band);
             }
         });

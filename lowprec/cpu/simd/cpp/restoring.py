@@ -62,6 +62,14 @@ struct Reader {
         return fields.data + piece.row * layout.row_bytes + piece.column / 8 * layout.bits;
     }
 
+    // Of the scales of the rows below, where those are one run.
+    Fetcher scales_after(Piece piece) const {
+        const Grid& grid = layout.grid;
+        if (grid.order != ROW_MAJOR || grid.height > 1 || piece.width < layout.length) return {};
+        u64 row_bytes = grid.padded_columns * layout.scale_bytes * !layout.is_per_tensor;
+        return {(u64)fields.scale + (piece.row + piece.height) * row_bytes, row_bytes};
+    }
+
     void read_codes(Piece piece, i64 pitch) {
         layout.unpack(codes, pitch, data_of(piece), layout.row_bytes, piece.height, piece.width);
     }

@@ -72,6 +72,13 @@ template <typename V> inline V opaque(V vector) {
     return vector;
 }
 
+// The compiler keeps these in the order written, and shares no load across one.
+template <typename V> inline void keep_in_order(V& vector) {
+#if defined(__AVX2__)
+    asm volatile("" : "+v"(vector));
+#endif
+}
+
 // Of an 8 × 8 block. `count` of its columns are written, each as a row.
 inline void transpose(const float* from, i64 from_pitch, float* to, i64 to_pitch, i64 count) {
     Floats8 rows[8];
