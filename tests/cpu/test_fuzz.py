@@ -128,6 +128,21 @@ def test_a_weight_of_zero_hides_an_outlier_wholly():
     assert_product(x @ q, x, q)
 
 
+@pytest.mark.parametrize("name", ["int4", "int8-row", "mxint8", "int3-g24", "nf4", "fp8-1x128"])
+def test_codes_that_are_packed_as_they_are_encoded(kernel_patch, name):
+    """Ties, values far beyond a given scale's reach, and a broken block in one piece of several."""
+    backend, ties = guarded_backend(kernel_patch, is_at_end=True), np.arange(-192, 192) / 2
+    x = np.concatenate([sample((20, 384)), [ties, ties / 8, ties * 1e12]], dtype="float32")
+    scale = lp.quantize(np.ones_like(x), name).scale
+    if scale.dtype == np.float32:
+        scale = np.ones_like(scale)
+    x[7, 130] = np.nan
+    for options in ({}, {"scale": scale}):
+        got = lp.quantize(backend.array(x), name, **options)
+        with on_reference():
+            assert_same_fields(got, lp.quantize(x, name, **options))
+
+
 @pytest.mark.parametrize("name", ["int8-row", "int4-row-asym-had32", "fp8-1x32768"])
 @pytest.mark.parametrize("options", [{}, {"search": True}, {"rounding": "stochastic", "seed": 1}])
 def test_blocks_too_long_to_hold(name, options):

@@ -47,7 +47,9 @@ def _cut(shape: Shape, rows: int, unit: int, is_turned: bool, height: int = 0) -
         turned_rows = min(max(_TURNED_VALUES // width, 8), TURNED_ROWS)
         height = max(min(turned_rows if is_turned else PIECE_VALUES // width, rows), 1)
     pieces = total and total // rows * ceil_div(rows, height) * (ceil_div(length, width) or 1)
-    return Cut(rows, length, height, width, pieces, ceil_div(ITEM_VALUES, height * width))
+    least = ceil_div(ITEM_VALUES, height * width)
+    # What a thread fetches beyond its item is wasted, so a large array has longer ones.
+    return Cut(rows, length, height, width, pieces, least * min(pieces // (32 * least) or 1, 4))
 
 
 def _pass(function: str, plan: Any) -> Pass:

@@ -128,12 +128,12 @@ EXPORT void unpack(u8* codes, i64 pitch, const u8* data, i64 row_bytes, i64 heig
 
 EXPORT void decode(const u8* codes, i64 spans, i64 length, const float* steps, const float* offsets,
                    float* values, Fetcher fetcher) {
-    by_widest(length, [&](auto width) {
+    by_widest<VECTOR_BYTES>(length, [&](auto width) {
         constexpr int WIDTH = width;
         for (i64 span = 0, at = 0; span < spans; span++) {
             float step = steps[span], offset = HAS_OFFSET ? offsets[span] : -0.0f;
             for (i64 end = at + length; at < end; at += WIDTH) {
-                fetcher.fetch<WIDTH, 16>(at);
+                fetcher.fetch<WIDTH, 16, WIDTH < 32 ? 1 : Fetcher::STREAMS>(at);
                 SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++)
                     values[at + i] = Element::decode(codes[at + i] & MASK, 0) * step + offset;
             }
@@ -184,31 +184,69 @@ inline u32 encode_one(float value, float noise, float zero) {
     return Element::encode<STOCHASTIC>(values, noises, zero) & 0xFF;
 }
 
-// Spans of a multiple of WIDTH values. It fetches what comes next meanwhile.
-template <int WIDTH>
-inline void encode_by(const Spans& spans, const float* values, const float* noise, u8* codes,
-                      Fetcher fetcher) {
-    for (i64 span = 0, at = 0, length = spans.length, count = spans.count; span < count; span++) {
-        float multiplier = spans.multiplier[span], center = HAS_OFFSET ? spans.center[span] : 0;
-        float zero = HAS_ZERO_POINT ? spans.zero[span] : 0;
-        for (i64 end = at + length; at < end; at += WIDTH) {
-            fetcher.template fetch<WIDTH>(at);
-            Ints words[4] = {};
-            SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++) {
-                float scaled = (read<float>(values + at + i) - center) * multiplier;
-                ((u32*)words)[i] = encode_one(scaled, STOCHASTIC ? noise[at + i] : 0, zero);
-            }
-            Bytes bytes = to_bytes(words);
-            __builtin_memcpy(codes + at, &bytes, WIDTH);
+// Of COUNT values, up to a vector of bytes.
+template <int COUNT>
+inline Narrowed encode_some(const float* values, const float* noise, const Scale& scale) {
+    if constexpr (LANES == 8 && KIND == INTEGER && !HAS_ZERO_POINT && !STOCHASTIC) {
+        // The same codes in half the instructions, since narrowing clamps four vectors at once.
+        constexpr signed char LEAST = -(1 << (BITS - 1));
+        constexpr float MOST = -1 - LEAST;
+        Vector<float> steps[4] = {};
+        for (int i = 0; i < COUNT / LANES; i++) {
+            auto own = (read<Vector<float>>(values + i * LANES) - scale.center) * scale.multiplier;
+            own *= 1 / Integers::STEP;
+            steps[i] = own < MOST ? own : MOST;
         }
+        auto whole = (Vector<signed char>)Narrowed::nearest(steps).mixed;
+        return {(Bytes)(whole > LEAST ? whole : LEAST) & u8((1 << BITS) - 1)};
     }
+    Ints words[4] = {};
+    SIMD_OVER(COUNT) for (int i = 0; i < COUNT; i++) {
+        float scaled = (read<float>(values + i) - scale.center) * scale.multiplier;
+        ((u32*)words)[i] = encode_one(scaled, STOCHASTIC ? noise[i] : 0, scale.zero);
+    }
+    return Narrowed::of(words);
 }
 
-EXPORT void encode(const Spans& spans, const float* values, const float* noise, u8* codes,
-                   Fetcher fetcher) {
+// Spans of a multiple of WIDTH values. It fetches what comes next meanwhile, and packs if it can,
+// since a loop of its own for that would leave memory idle.
+template <int WIDTH>
+inline bool encode_by(const Spans& spans, const float* values, const float* noise, u8* codes,
+                      u8* data, Fetcher fetcher) {
+    constexpr int COUNT = min(WIDTH, VECTOR_BYTES), PARTS = WIDTH / COUNT;
+    bool packs = data && LANES == 8 && (BITS == 8 || (BITS == 4 && PARTS == 2));
+    if (packs) codes = data;
+    for (i64 span = 0, at = 0, length = spans.length, count = spans.count; span < count; span++) {
+        Scale scale = {spans.multiplier[span]};
+        if (HAS_OFFSET) scale.center = spans.center[span];
+        if (HAS_ZERO_POINT) scale.zero = spans.zero[span];
+        for (i64 end = at + length; at < end; at += WIDTH) {
+            fetcher.template fetch<WIDTH, PER_TENSOR ? 16 : 32>(at);
+            Narrowed parts[PARTS];
+            unrolled<PARTS>([&](auto i) {
+                i64 first = at + i * COUNT;
+                parts[i] = encode_some<COUNT>(values + first, noise + first, scale);
+            });
+            if (BITS == 4 && packs) {
+                write(data + (u64)at / 2, parts[0].nibbles_with(parts[PARTS - 1]));
+                continue;
+            }
+            unrolled<PARTS>([&](auto i) {
+                Bytes bytes = parts[i].in_order();
+                __builtin_memcpy(codes + at + i * COUNT, &bytes, COUNT);
+            });
+        }
+    }
+    return packs;
+}
+
+EXPORT bool encode(const Spans& spans, const float* values, const float* noise, u8* codes, u8* data,
+                   const Fetcher& fetcher) {
+    bool is_packed;
     by_widest(spans.length, [&](auto width) {
-        encode_by<width>(spans, values, noise, codes, fetcher);
+        is_packed = encode_by<width>(spans, values, noise, codes, data, fetcher);
     });
+    return is_packed;
 }
 
 EXPORT void pack(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 width) {

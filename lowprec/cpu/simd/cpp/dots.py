@@ -65,7 +65,7 @@ template <int TOKENS, int STREAMS> APART void dot_rows(const Band& band, i64 fir
             Turn starts[STREAMS], own[STREAMS];
             for (int i = 0; i < STREAMS; i++)
                 starts[i] = Turn::first_of(band, min(i * height + row, band.rows - 1));
-            band.later_scales.fetch_run(row * STREAMS, STREAMS);
+            band.later_scales.fetch(row * STREAMS, STREAMS);
             Sums totals[CELLS] = {};
             const u8* tokens = band.tokens + first * token_bytes;
             for (i64 turn = 0; turn < turns; turn++, tokens += TOKEN_BYTES) {
@@ -77,8 +77,7 @@ template <int TOKENS, int STREAMS> APART void dot_rows(const Band& band, i64 fir
                     each[cell][row - top] = totals[cell];
             });
         }
-        for (int lanes = LANES; lanes > 1; lanes /= 2)
-            halve((float*)each, CELLS * LANES * lanes, [](auto a, auto b) { return a + b; });
+        fold<LANES>((float*)each, CELLS * LANES, [](auto a, auto b) { return a + b; });
         for (int cell = 0; cell < CELLS; cell++) {
             float* sums = band.sums + (first + cell % TOKENS) * band.sums_pitch;
             sums += cell / TOKENS * height + top;

@@ -38,16 +38,35 @@ struct Tensor {
 
 // Brings memory into the cache at the pace of other work, so that neither waits for the other.
 struct Fetcher {
-    static constexpr u64 AHEAD = 8192;  // Bytes.
-    u64 start, bytes_each;
+    // Zen 3 reads two streams faster than one, so it takes the halves of each BLOCK side by side.
+    static constexpr u64 STREAMS = LANES == 8 ? 2 : 1, BLOCK = STREAMS > 1 ? 65536 : 8192;
+    u64 start, bits_each;
 
-    // A cache line must hold the bytes of EVERY values.
-    template <int VALUES, int EVERY = 32> void fetch(i64 first) const {
-        for (int i = 0; i < VALUES; i += EVERY)
-            __builtin_prefetch((void*)(start + (first + i) * bytes_each), 0, 2);
+    // A cache line must hold the bits of EVERY values.
+    template <int VALUES, int EVERY = 32, u64 STREAMS = STREAMS> void fetch(u64 first) const {
+        if (STREAMS > 1 && VALUES < STREAMS * EVERY && first % (STREAMS * EVERY)) return;
+        for (int i = 0; i < VALUES; i += STREAMS * EVERY) {
+            u64 at = start + (first + i) * bits_each / 8;
+            at = at / BLOCK * BLOCK + at % BLOCK / STREAMS;
+            for (u64 stream = 0; stream < STREAMS; stream++)
+                __builtin_prefetch((void*)(at + stream * (BLOCK / STREAMS)), 0, 2);
+        }
     }
-    void fetch_run(i64 first, i64 count) const {
-        for (u64 byte = first * bytes_each; byte < (first + count) * bytes_each; byte += 64)
+
+    // So many eighths of what `count` values would fetch, for one of several loops over them.
+    Fetcher take(u64 eighths, u64 count) {
+        Fetcher share = {start, bits_each / 8 * eighths};
+        start += count * share.bits_each / 8;
+        return share;
+    }
+};
+
+// Rows that are one run of memory.
+struct Lines {
+    u64 start, row_bytes;
+
+    void fetch(u64 row, u64 rows) const {
+        for (u64 byte = row * row_bytes; byte < (row + rows) * row_bytes; byte += 64)
             __builtin_prefetch((void*)(start + byte), 0, 2);
     }
 };
@@ -58,7 +77,7 @@ struct Band {
     i64 row_bytes, rows, length;
     i64 ahead;  // From some codes to those that are worth fetching as they are read.
     const float *steps, *offsets;  // For each span of each row.
-    Fetcher later_scales;          // Those of the next band, by the row.
+    Lines later_scales;            // Those of the next band.
     u8* tokens;
     i64 token_bytes, token_count;
     float* sums;
@@ -71,7 +90,9 @@ constexpr i64 SLACK = 128;
 
 // The functions of a format. Codes are one in each byte, in rows `pitch` apart.
 using Choose = float (*)(Spans&, const Tensor&);  // It returns any global scale.
-using Encode = void (*)(const Spans&, const float* values, const float* noise, u8*, Fetcher);
+// Given `data`, it may pack them there instead, and returns whether it did.
+using Encode = bool (*)(const Spans&, const float* values, const float* noise, u8* codes, u8* data,
+                        const Fetcher&);
 using Decode = void (*)(const u8*, i64 spans, i64 length, const float* steps, const float* offsets,
                         float* values, Fetcher);
 using Pack = void (*)(u8* codes, i64 pitch, u8* data, i64 row_bytes, i64 height, i64 width);

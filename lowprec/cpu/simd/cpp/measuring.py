@@ -28,7 +28,7 @@ APART void measure_spans(const float* values, i64 spans, i64 length, int* keys, 
             *(Ints8*)(keys + 8 * span) = top;
         }
     });
-    for (int each = 8; each > 1; each /= 2) halve(keys, spans * each, larger);
+    fold<8>(keys, spans, larger);
 }
 
 // Repeating a row's last value changes no block's statistics.

@@ -16,8 +16,18 @@ struct Quantizer {
     float* noise = arena.buffer<float>(most_values * plan.is_stochastic);
     Search search = {plan, operands, arena};
     const float* source = values;  // Of the part at hand, whose rows are `pitch` apart.
-    i64 pitch = 0;
-    Fetcher fetchers[2] = {};
+    i64 pitch = 0, across = 0;  // Values and spans in a row.
+    Fetcher later = {};  // What is left to fetch for later parts.
+
+    // In eighths, how much is fetched at once before each of the two stretches that have no loop
+    // over values and would leave memory idle, and how much while measuring. Encoding has the rest.
+    static constexpr int GAP_SHARE = LANES == 8, MEASURING_SHARE = 4 - 2 * GAP_SHARE;
+
+    void fetch_for_gap() {
+        i64 count = spans.count * spans.length;
+        Fetcher share = later.take(GAP_SHARE, count);
+        for (i64 i = 0; GAP_SHARE && i < count; i += 256) share.fetch<256, 128>(i);
+    }
 
     Tensor tensor_of(i64 index) const {
         Tensor tensor = {operands.given_scale ? Tensor::GIVEN : Tensor::BY_RULE};
@@ -46,13 +56,11 @@ struct Quantizer {
         }
     }
 
-    APART void load_part(Piece part) {
+    APART void load_part(const Piece& part) {
         spans.length = min(layout.group, max<i64>(round_up(part.width, 8), 8));
-        pitch = max(round_up(part.width, spans.length), spans.length);
-        spans.count = part.height * (pitch / spans.length);
-        auto [later, step] = fetcher_after(plan.x, operands.x, part);
-        u64 half = step / 2;  // Two loops share the fetching.
-        fetchers[0] = {later, half}, fetchers[1] = {later + part.height * pitch * half, half};
+        across = max<i64>(ceil_div(part.width, spans.length), 1);
+        pitch = across * spans.length, spans.count = part.height * across;
+        later = fetcher_after(plan.x, operands.x, part);
         source = float_rows(plan.x, operands.x, part, pitch);
         if (source && !layout.hadamard && !plan.shows_infinity) return;
         load_rotated(plan.x, operands.x, part, layout.hadamard, values, pitch);
@@ -61,8 +69,10 @@ struct Quantizer {
     }
 
     template <Statistic WHICH> APART void measure(float* tops, bool is_first) {
-        i64 count = spans.count, across = pitch / spans.length;
-        measure_spans<WHICH>(source, count, spans.length, keys, fetchers[0]);
+        i64 count = spans.count;
+        Fetcher share = later.take(MEASURING_SHARE >> layout.has_offset, count * spans.length);
+        measure_spans<WHICH>(source, count, spans.length, keys, share);
+        if (WHICH != HIGHEST) fetch_for_gap();
         if (plan.is_square) {
             for (i64 i = count - 1; i >= across; i--)
                 keys[i - across] = max(keys[i - across], keys[i]);
@@ -73,14 +83,15 @@ struct Quantizer {
             bits[i] = key_of(is_first ? keys[i] : max(keys[i], key_of(bits[i])));
     }
 
-    template <bool WRITES> void move_spans(const Grid& grid, u8* scale, u8* offset, Piece piece) {
-        i64 count = min(spans.count / piece.height, grid.padded_columns);
+    template <bool WRITES>
+    void move_spans(const Grid& grid, u8* scale, u8* offset, const Piece& piece) {
+        i64 count = min(across, grid.padded_columns);
         move_scales<WRITES>(layout, grid, scale, layout.scale_bytes, piece, count, spans.stored);
         if (layout.has_offset)
             move_scales<WRITES>(layout, grid, offset, 4, piece, count, (u32*)spans.offset);
     }
 
-    APART void write_part(Piece part) {
+    APART void write_part(const Piece& part) {
         i64 count = part.height * pitch;
         if (plan.shows_infinity) {
             SIMD for (i64 i = 0; i < count; i++) values[i] += values[i] * 0;
@@ -89,9 +100,14 @@ struct Quantizer {
         u8* data = fields.data + part.row * layout.row_bytes + part.column / 8 * layout.bits;
         i64 stored_bytes = plan.restores ? 0 : part.width / 8 * layout.bits;
         for (i64 byte = 0; byte < stored_bytes; byte += 64) __builtin_prefetch(data + byte, 1);
-        plan.encode(spans, source, noise, codes, fetchers[1]);
         u32 is_any_broken = 0;
         for (i64 i = 0; i < spans.count; i++) is_any_broken |= spans.is_broken[i];
+        bool is_one_run = part.width == pitch && (part.height == 1 || layout.length == pitch);
+        bool may_pack = is_one_run && !is_any_broken && !plan.restores;
+        Fetcher share = later.take(layout.is_per_tensor ? 8 - GAP_SHARE : 4, count);
+        bool is_packed = plan.encode(spans, source, noise, codes, may_pack ? data : nullptr, share);
+        fetch_for_gap();
+        if (is_packed) return;
         for (i64 i = 0; is_any_broken && i < spans.count; i++)
             if (spans.is_broken[i]) __builtin_memset(codes + i * spans.length, 0, spans.length);
         if (plan.restores) {
@@ -103,7 +119,7 @@ struct Quantizer {
         }
     }
 
-    void quantize(Piece piece) {
+    void quantize(const Piece& piece) {
         bool is_held = piece.width <= plan.part;
         if (is_held) load_part(piece);
         auto for_parts = [&](auto body) {
@@ -133,11 +149,11 @@ struct Quantizer {
         }
         if (!plan.restores && !layout.is_per_tensor)
             move_spans<true>(layout.grid, fields.scale, fields.offset, piece);
-        for_parts([&](Piece part, bool) { write_part(part); });
+        for_parts([&](const Piece& part, bool) { write_part(part); });
     }
 
     void run(i64 item) {
-        for_pieces(plan.cut, item, [&](Piece piece) { quantize(piece); });
+        for_pieces(plan.cut, item, [&](const Piece& piece) { quantize(piece); });
     }
 };
 KERNEL(prefill, Quantizer, Quantizing, prefill)

@@ -18,15 +18,16 @@ inline void for_scales(const Grid& grid, i64 matrix, i64 row, i64 first, i64 cou
 
 // Moves the bits of the scales of a piece's blocks, of which each row has `count`.
 template <bool WRITES>
-APART void move_scales(const Layout& layout, const Grid& grid, u8* array, i64 bytes, Piece piece,
-                       i64 count, u32* bits) {
+APART void move_scales(const Layout& layout, const Grid& grid, u8* array, i64 bytes,
+                       const Piece& piece, i64 count, u32* bits) {
     i64 matrix = piece.row / layout.rows, top = piece.row % layout.rows;
     i64 first = piece.column / layout.group;
+    i64 height = piece.height;
     if (grid.order == ROW_MAJOR && grid.height == 1 && count == grid.padded_columns)
-        count *= piece.height, piece.height = 1;
+        count *= height, height = 1;
     auto as = [=](auto type) {
         using T = decltype(type);
-        for (i64 row = 0; row < piece.height; row++) {
+        for (i64 row = 0; row < height; row++) {
             u32* own = bits + row * count;
             for_scales(grid, matrix, top + row, first, count, [=](i64 i, i64 at) {
                 if (WRITES) write<T>(array + at * sizeof(T), own[i]);
@@ -63,7 +64,7 @@ struct Reader {
     }
 
     // Of the scales of the rows below, where those are one run.
-    Fetcher scales_after(Piece piece) const {
+    Lines scales_after(Piece piece) const {
         const Grid& grid = layout.grid;
         if (grid.order != ROW_MAJOR || grid.height > 1 || piece.width < layout.length) return {};
         u64 row_bytes = grid.padded_columns * layout.scale_bytes * !layout.is_per_tensor;

@@ -34,8 +34,10 @@ template <typename F, int... I> inline void unrolled(F body, Indices<I...>) {
 template <int N, typename F> inline void unrolled(F body) { unrolled(body, UpTo<N>()); }
 
 // Calls `body` with the largest of a few Constants that divides a multiple of 8.
-template <typename F> inline void by_widest(i64 length, F body) {
-    if (length % VECTOR_BYTES == 0) body(Constant<VECTOR_BYTES>());
+template <int WIDEST = LANES == 8 ? 64 : VECTOR_BYTES, typename F>
+inline void by_widest(i64 length, F body) {
+    if (length % WIDEST == 0) body(Constant<WIDEST>());
+    else if (length % VECTOR_BYTES == 0) body(Constant<VECTOR_BYTES>());
     else if (length % 16 == 0) body(Constant<16>());
     else body(Constant<8>());
 }
@@ -59,6 +61,29 @@ template <typename T, typename F> inline void halve(T* values, i64 count, F merg
         V a = *(V*)(values + i), b = *(V*)(values + i + LANES);
         V even = shuffled(a, b, [](int lane) { return 2 * lane; });
         *(V*)(values + i / 2) = merge(even, shuffled(a, b, [](int lane) { return 2 * lane + 1; }));
+    }
+}
+
+// Each run of EACH becomes one value, in place. It may run on to a multiple of LANES runs.
+template <int EACH, typename T, typename F> inline void fold(T* values, i64 runs, F merge) {
+    if constexpr (EACH == 8 && LANES == 8) {  // Only the last step crosses a vector's slow middle.
+        auto by = [&](auto a, auto b, auto first, auto second) {
+            return merge(shuffled(a, b, first), shuffled(a, b, second));
+        };
+        auto pairs = [&](auto a, auto b) {
+            return by(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i / 2 % 2 * 8; },
+                      [](int i) { return i / 4 * 4 + i % 2 * 2 + i / 2 % 2 * 8 + 1; });
+        };
+        for (i64 run = 0; run < runs; run += 8) {
+            const Vector<T>* own = (Vector<T>*)values + run;
+            auto fours = [&](int i) {
+                return pairs(pairs(own[i], own[i + 1]), pairs(own[i + 2], own[i + 3]));
+            };
+            write(values + run, by(fours(0), fours(4), [](int i) { return i / 4 * 8 + i % 4; },
+                                   [](int i) { return i / 4 * 8 + i % 4 + 4; }));
+        }
+    } else {
+        for (int each = EACH; each > 1; each /= 2) halve(values, runs * each, merge);
     }
 }
 
@@ -128,20 +153,58 @@ inline Vector<float> look_up(Vector<float> table, Ints indices) {
     return table;
 }
 
-// Of four vectors whose lanes are each below 256.
-inline Bytes to_bytes(const Ints* words) {
-    Bytes bytes;
+// A byte for each lane of four vectors. x86 narrows within each 16 bytes, which mixes their order.
+struct Narrowed {
+    Bytes mixed;
+
+    // Of lanes that are each below 256.
+    static Narrowed of(const Ints* words) {
 #if defined(__AVX2__)
-    Ints low, high;
-    asm("vpackusdw %2, %1, %0" : "=v"(low) : "v"(words[0]), "v"(words[1]));
-    asm("vpackusdw %2, %1, %0" : "=v"(high) : "v"(words[2]), "v"(words[3]));
-    asm("vpackuswb %2, %1, %0" : "=v"(low) : "v"(low), "v"(high));
-    bytes = (Bytes)shuffled(low, low, [](int i) { return i % (LANES / 4) * 4 + i / (LANES / 4); });
+        Bytes low, high;
+        asm("vpackusdw %2, %1, %0" : "=v"(low) : "v"(words[0]), "v"(words[1]));
+        asm("vpackusdw %2, %1, %0" : "=v"(high) : "v"(words[2]), "v"(words[3]));
+        asm("vpackuswb %2, %1, %0" : "=v"(low) : "v"(low), "v"(high));
+        return {low};
 #else
-    bytes = __builtin_convertvector(read<Vector<int, VECTOR_BYTES>>(words), Bytes);
+        return {__builtin_convertvector(read<Vector<int, VECTOR_BYTES>>(words), Bytes)};
 #endif
-    return bytes;
-}
+    }
+
+    Bytes in_order() const {
+#if defined(__AVX2__)
+        auto source = [](int i) { return i % (LANES / 4) * 4 + i / (LANES / 4); };
+        return (Bytes)shuffled((Ints)mixed, (Ints)mixed, source);
+#else
+        return mixed;
+#endif
+    }
+
+    // The other two are only for AVX2, which is short of time at the pace of memory.
+
+    // Each of these floats below 2^31 becomes the nearest signed byte.
+    static Narrowed nearest(const Vector<float>* values) {
+        Ints words[4];
+        Bytes low, high;
+#if defined(__AVX2__)
+        for (int i = 0; i < 4; i++) asm("vcvtps2dq %1, %0" : "=v"(words[i]) : "v"(values[i]));
+        asm("vpackssdw %2, %1, %0" : "=v"(low) : "v"(words[0]), "v"(words[1]));
+        asm("vpackssdw %2, %1, %0" : "=v"(high) : "v"(words[2]), "v"(words[3]));
+        asm("vpacksswb %2, %1, %0" : "=v"(low) : "v"(low), "v"(high));
+#endif
+        return {low};
+    }
+
+    // Its bytes and then the next's, in order and in four bits each.
+    Bytes nibbles_with(Narrowed next) const {
+        Shorts low, high, factors = Shorts{} + 0x1001;
+#if defined(__AVX2__)
+        asm("vpmaddubsw %2, %1, %0" : "=v"(low) : "v"(mixed), "v"(factors));
+        asm("vpmaddubsw %2, %1, %0" : "=v"(high) : "v"(next.mixed), "v"(factors));
+        asm("vpackuswb %2, %1, %0" : "=v"(low) : "v"(low), "v"(high));
+#endif
+        return (Bytes)shuffled(low, low, [](int i) { return i % 2 * LANES + i / 2; });
+    }
+};
 
 // As many signed bytes as a vector has lanes of T.
 template <typename T> inline Vector<T> widen_bytes(const u8* bytes) {
