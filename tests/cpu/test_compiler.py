@@ -147,10 +147,12 @@ def test_a_cache_that_is_damaged_or_cannot_be_written_is_done_without(cache, mon
 def test_every_kind_of_library_compiles_for_each_processor(target):
     if not (own := compiler.find()._replace(target=target)).is_zig:
         pytest.skip("only zig compiles for other machines")
-    nvfp4, nf4, fp8 = (lp.Format.parse(name)._scheme for name in ("nvfp4", "nf4", "fp8"))
+    int4, nvfp4, nf4, fp8 = (lp.Format.parse(n)._scheme for n in ("int4", "nvfp4", "nf4", "fp8"))
     kinds = [libraries.THREADS, libraries.CASTS, libraries.PRODUCTS, libraries.decoding(fp8)]
-    kinds += [libraries.encoding(nvfp4, True), libraries.searching(nf4)]
+    kinds += [libraries.encoding(nvfp4, True), libraries.encoding(int4, False)]
+    kinds += [libraries.searching(nf4)]
     kinds += [libraries.dots(each.element, 32, each is nvfp4) for each in (nvfp4, nf4, fp8)]
+    kinds += [libraries.dots(int4.element, 128, is_in_integers) for is_in_integers in (False, True)]
     for library in kinds:
         assert own.build(library.source(), library.fuses)[:4] in (b"\x7fELF", b"\xcf\xfa\xed\xfe")
 

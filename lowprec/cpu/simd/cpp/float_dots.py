@@ -45,7 +45,21 @@ constexpr bool FITS_FLOAT16 =
     (EXPONENT_BITS < 5 ? LARGEST_CODE + 2 >= 1 << SIGN_BIT && MANTISSA_BITS > 0
                        : EXPONENT_BITS == 5 && LARGEST_CODE + 1 == 31 << MANTISSA_BITS);
 
-template <int VECTOR> inline Sums decode(const u8* codes) {
+// Of two vectors' codes, but for the bias of their exponents.
+inline Shorts as_float16s(const u8* codes) {
+    constexpr short MAGNITUDE = 0x7FFF >> SPARE_BITS, KEPT = MAGNITUDE - 0x8000;
+    constexpr short LARGEST_HALF = short(LARGEST_CODE << (10 - MANTISSA_BITS));
+    Shorts both = widen_bytes<short>(codes);
+    both = BITS == 8 ? (Shorts)((Vector<u16>)both << (8 - SPARE_BITS))
+                     : (Shorts)((Vector<u16>)both << (16 - BITS)) >> SPARE_BITS;
+    Shorts magnitudes = both & MAGNITUDE;
+    both &= KEPT;
+    if (SPARE_BITS && LARGEST_CODE + 1 < 1 << SIGN_BIT) both |= magnitudes > LARGEST_HALF;
+    return both;
+}
+
+// A turn's vectors are taken in order, and `held` has what one leaves for the next.
+template <int VECTOR> inline Sums decode(const u8* codes, Bytes& held) {
     if constexpr (BITS == 4) {
         return decode_nibbles<VECTOR % 8>(codes + VECTOR / 8 * VECTOR_BYTES);
     } else if constexpr (KIND == INTEGER) {
@@ -53,15 +67,8 @@ template <int VECTOR> inline Sums decode(const u8* codes) {
         if (BITS < 8) whole = (Ints)((Vector<u32>)whole << (32 - BITS)) >> (32 - BITS);
         return __builtin_convertvector(whole, Sums) * Integers::STEP;
     } else if constexpr (FITS_FLOAT16) {
-        constexpr short MAGNITUDE = 0x7FFF >> SPARE_BITS, KEPT = MAGNITUDE - 0x8000;
-        constexpr short LARGEST_HALF = short(LARGEST_CODE << (10 - MANTISSA_BITS));
-        Shorts both = widen_bytes<short>(codes + VECTOR / 2 * 2 * LANES);
-        both = BITS == 8 ? (Shorts)((Vector<u16>)both << (8 - SPARE_BITS))
-                         : (Shorts)((Vector<u16>)both << (16 - BITS)) >> SPARE_BITS;
-        Shorts magnitudes = both & MAGNITUDE;
-        both &= KEPT;
-        if (SPARE_BITS && LARGEST_CODE + 1 < 1 << SIGN_BIT) both |= magnitudes > LARGEST_HALF;
-        auto halves = read<Vector<short, LANES>>((short*)&both + VECTOR % 2 * LANES);
+        if constexpr (VECTOR % 2 == 0) held = (Bytes)as_float16s(codes + VECTOR * LANES);
+        auto halves = read<Vector<short, LANES>>((short*)&held + VECTOR % 2 * LANES);
         constexpr float REBIAS = two_to(15 - Floats::BIAS);
         return widen_halves(halves) * REBIAS;
     } else {
@@ -73,8 +80,8 @@ template <int VECTOR> inline Sums decode(const u8* codes) {
 }
 
 // Rounded at each step, as dequantizing is, so that a zero point's code is exactly 0.
-template <int VECTOR> inline Sums values_of(const Turn& turn) {
-    Sums scaled = decode<VECTOR>(turn.codes) * steps_at<place, VECTOR>(turn.steps);
+template <int VECTOR> inline Sums values_of(const Turn& turn, Bytes& held) {
+    Sums scaled = decode<VECTOR>(turn.codes, held) * steps_at<place, VECTOR>(turn.steps);
     return HAS_OFFSET ? opaque(scaled) + steps_at<place, VECTOR>(turn.offsets) : scaled;
 }
 
@@ -121,16 +128,16 @@ inline void add_turns(Sums* totals, const Turn (&turns)[STREAMS], const u8* toke
     // Each sum waits for the last, so few cells take several in turn.
     constexpr int CELLS = STREAMS * TOKENS, CHAINS = SPAN < STEP ? 1 : 4 / CELLS;
     Sums sums[CELLS][CHAINS], weights, values[TOKENS];
-    Bytes highs[STREAMS];
+    Bytes held[STREAMS];
     unrolled<VECTORS * CELLS>([&](auto number) {
         constexpr int VECTOR = number / CELLS, CELL = number % CELLS;
         constexpr int STREAM = CELL / TOKENS, TOKEN = CELL % TOKENS;
         const Turn& turn = turns[STREAM];
         Sums* own = sums[CELL];
         // An offset that was added to the sum instead could cancel most of it.
-        if constexpr (TOKEN == 0 && HAS_OFFSET) weights = values_of<VECTOR>(turn);
-        else if constexpr (TOKEN == 0 && RAISES) weights = raise<VECTOR>(turn.codes, highs[STREAM]);
-        else if constexpr (TOKEN == 0) weights = decode<VECTOR>(turn.codes);
+        if constexpr (TOKEN == 0 && HAS_OFFSET) weights = values_of<VECTOR>(turn, held[STREAM]);
+        else if constexpr (TOKEN == 0 && RAISES) weights = raise<VECTOR>(turn.codes, held[STREAM]);
+        else if constexpr (TOKEN == 0) weights = decode<VECTOR>(turn.codes, held[STREAM]);
         if constexpr (STREAM == 0)
             values[TOKEN] = ((const Sums*)(tokens + TOKEN * token_bytes))[VECTOR];
         if constexpr (starts_spans(PLACE, VECTOR))
@@ -167,7 +174,8 @@ EXPORT void fill_panel(const Band& band) {
         for (i64 left = turns; left > 0; left--, turn = turn + 1) {
             turn.fetch(ahead);
             Sums values[VECTORS];
-            unrolled<VECTORS>([&](auto i) { values[i] = values_of<i>(turn); });
+            Bytes held;
+            unrolled<VECTORS>([&](auto i) { values[i] = values_of<i>(turn, held); });
             unrolled<VECTORS>([&](auto i) { *target++ = values[i]; });
         }
     }

@@ -46,7 +46,8 @@ struct Fetcher {
     template <int VALUES, int EVERY = 32, u64 STREAMS = STREAMS> void fetch(u64 first) const {
         if (STREAMS > 1 && VALUES < STREAMS * EVERY && first % (STREAMS * EVERY)) return;
         for (int i = 0; i < VALUES; i += STREAMS * EVERY) {
-            u64 at = start + (first + i) * bits_each / 8;
+            u64 at = start + (first + i) * (bits_each / 8);
+            if (STREAMS > 1) at = start + (first + i) * bits_each / 8;  // Its shares are finer.
             at = at / BLOCK * BLOCK + at % BLOCK / STREAMS;
             for (u64 stream = 0; stream < STREAMS; stream++)
                 __builtin_prefetch((void*)(at + stream * (BLOCK / STREAMS)), 0, 2);

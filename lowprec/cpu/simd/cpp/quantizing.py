@@ -70,7 +70,7 @@ struct Quantizer {
 
     template <Statistic WHICH> APART void measure(float* tops, bool is_first) {
         i64 count = spans.count;
-        Fetcher share = later.take(MEASURING_SHARE >> layout.has_offset, count * spans.length);
+        Fetcher share = later.take(WHICH == DEPTH ? 0 : MEASURING_SHARE, count * spans.length);
         measure_spans<WHICH>(source, count, spans.length, keys, share);
         if (WHICH != HIGHEST) fetch_for_gap();
         if (plan.is_square) {
