@@ -107,11 +107,14 @@ def measure(
         run: max(finite_amax(name, device.upload(piece), run) for piece in pieces())
         for run in {format.hadamard for format in formats}
     }
-    for piece in pieces():
+    for index, piece in enumerate(pieces()):
         x = device.upload(piece)
         for method in tallies:
             is_shared = len(spans) > 1 and method.format._scheme.needs_tensor_amax
             amax = amaxes[method.format.hadamard] if is_shared else None
+            if not (device.is_gpu or index):  # One call is timed, and any shape compiles kernels.
+                corner = x[(*[slice(1)] * (x.ndim - 1), slice(1024))]
+                ops.quantize(corner, method.format, amax=amax, search=method.search).dequantize()
             tallies[method] += _measure(x, piece, method, amax, device)
     for method, tally in tallies.items():
         fields = Record(method.format, value.shape, "float32").fields().values()
@@ -123,8 +126,6 @@ def _measure(x: Any, host: np.ndarray, method: Method, amax: float | None, devic
     """Measure one band: `x` on the device, and `host`, which is the same in NumPy."""
     format, search = method
     quantize = partial(ops.quantize, format=format, amax=amax, search=search)
-    if not device.is_gpu:  # Its one call is timed, and any shape compiles the format's kernels.
-        quantize(x[(*[slice(1)] * (x.ndim - 1), slice(1024))]).dequantize()
     q, seconds = _timed(partial(quantize, x), device)
     tally = Tally(x.size, x.nbytes, quantize_seconds=seconds)
     chunk = 1 << (24 if device.is_gpu else 16)

@@ -175,8 +175,8 @@ class Framework(ABC, Generic[ArrayT]):
         raise NotImplementedError
 
     def shares(self, array: ArrayT, owner: "Framework", original: Array) -> bool:
-        """Whether an array that was made from another framework's lies over the same memory."""
-        return self.address(array) == owner.address(original)
+        """Whether an immutable array lies over the memory of the one that it was made from."""
+        raise NotImplementedError
 
     def exportable(self, array: ArrayT) -> ArrayT:
         """The array in a form that DLPack can hand over."""

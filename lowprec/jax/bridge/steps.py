@@ -1,5 +1,6 @@
 """What is compiled into one use of the primitive."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -21,7 +22,7 @@ class Step:
     numbers: tuple[int, ...] = ()
     is_noise_local: bool = False
 
-    @property
+    @functools.cached_property
     def task(self) -> Task:
         return Task(self.operation, self.shape)
 

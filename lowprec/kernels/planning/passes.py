@@ -10,7 +10,7 @@ from lowprec.core.layout import FIELD_NAMES, ceil_div
 from lowprec.core.operands import field_operand
 from lowprec.core.scheme import Scheme
 from lowprec.kernels.planning.geometry import Framing, Traits
-from lowprec.kernels.planning.source import Kernel
+from lowprec.kernels.planning.source import SIDES, SLOT_OF, Kernel
 from lowprec.kernels.planning.text import Constants, dtype_constant
 from lowprec.kernels.planning.walks import THREADS, RowWalk, TileWalk, team_for
 
@@ -80,12 +80,13 @@ class PassBuilder:
         self.is_stochastic = "tensor_index" in operation.operands
         scheme = self.plans[0].scheme if self.plans else operation  # A `Rotate` has no plans.
         self.hadamard = getattr(scheme, "hadamard", 0)
-        self.axes = {"straight": 0, "turned": 0}
+        self.axes = dict.fromkeys(SIDES, 0)
         self.slots: dict[str, str] = {}
         for direction, plan in enumerate(self.plans):
-            side = "turned" if traits.loads_turned != bool(direction) else "straight"
-            self.axes[side] = -plan.axis
-            self.slots |= {field_operand(name, direction): f"{side}_{name}" for name in FIELD_NAMES}
+            turned = traits.loads_turned != bool(direction)
+            self.axes[SIDES[turned]] = -plan.axis
+            for name in FIELD_NAMES:
+                self.slots[field_operand(name, direction)] = SLOT_OF[field_operand(name, turned)]
 
     def chunk_width(self, scheme: Scheme) -> int:
         """The values in a chunk, which lies in one block and fills whole words if it can."""

@@ -26,19 +26,33 @@ Method = Callable[..., Any]
 
 def when_packed(kind: type, **methods: Method) -> None:
     """Each of these is given the method that it replaces, and then that one's arguments."""
+    is_packed = _is_packed_model if issubclass(kind, nn.Module) else _is_packed_config
     for name, own in methods.items():
-        setattr(kind, name, _choosing(getattr(kind, name), own))
+        setattr(kind, name, _choosing(is_packed, getattr(kind, name), own))
 
 
-def _choosing(dense: Method, packed: Method) -> Method:
+def _choosing(is_packed: Callable[[Any], bool], dense: Method, packed: Method) -> Method:
     @functools.wraps(dense)
-    def method(model: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-        if holds_packed(model):
-            return packed(dense, model, *arguments, **keywords)
-        unmark_dense(model)  # Its layers may have been merged with adapters, or replaced.
-        return dense(model, *arguments, **keywords)
+    def method(owner: Any, *arguments: Any, **keywords: Any) -> Any:
+        if is_packed(owner):
+            return packed(dense, owner, *arguments, **keywords)
+        return dense(owner, *arguments, **keywords)
 
     return method
+
+
+def _is_packed_model(model: nn.Module) -> bool:
+    if not (is_packed := holds_packed(model)):
+        unmark_dense(model)  # Its layers may have been merged with adapters, or replaced.
+    return is_packed
+
+
+def _is_packed_config(config: Any) -> bool:
+    levels = config, getattr(config, "text_config", None)
+    found = (getattr(each, configs.QUANTIZATION, None) for each in levels)
+    stated: Any = next(filter(None, found), {})
+    method = stated.get if isinstance(stated, dict) else functools.partial(getattr, stated)
+    return method("quant_method", None) == METHOD
 
 
 def num_parameters(
@@ -104,20 +118,11 @@ def save_pretrained(
     )
 
 
-def keep_closed(config_class: Any) -> None:
-    """Have a packed model's config, when saved alone, still stop transformers without lowprec."""
-    plain = config_class.to_json_file
-
-    @functools.wraps(plain)
-    def to_json_file(config: Any, json_file_path: Any, use_diff: bool = True) -> None:
-        stated = json.loads(config.to_json_string(use_diff))
-        if configs.quantization(stated).get("quant_method") != METHOD:
-            return plain(config, json_file_path, use_diff)
-        text = json.dumps(configs.closed_to_transformers(stated), indent=2)
-        Path(json_file_path).write_text(text + "\n", encoding="utf-8")
-        return None
-
-    config_class.to_json_file = to_json_file
+def to_json_file(dense: Method, config: Any, json_file_path: Any, use_diff: bool = True) -> None:
+    """A packed model's config, when saved alone, must still stop transformers without lowprec."""
+    stated = json.loads(config.to_json_string(use_diff))
+    text = json.dumps(configs.closed_to_transformers(stated), indent=2)
+    Path(json_file_path).write_text(text + "\n", encoding="utf-8")
 
 
 def _are_equal(given: dict[str, Tensor], own: dict[str, Tensor]) -> bool:

@@ -244,4 +244,4 @@ methods.when_packed(
     half=methods.cast,
     float=methods.cast,
 )
-methods.keep_closed(transformers.PreTrainedConfig)
+methods.when_packed(transformers.PreTrainedConfig, to_json_file=methods.to_json_file)
