@@ -44,6 +44,19 @@ def test_a_repeated_call_has_the_new_addresses_and_stream(stand_in):
     ]
 
 
+def test_a_call_on_the_same_arrays_sends_their_addresses_again(stand_in):
+    x, other = array(8, 256), array(8, 256, shift=1)
+    outs = [lp.quantize(x, name) for name in ("mxfp8", "fp8")]
+    stand_in.events.clear()
+    for out in outs * 2:
+        lp.quantize(x, out.format, out=out)
+    first, again = stand_in.events[:4], stand_in.events[4:]
+    assert again[0] == first[0] and list(map(type, again)) == list(map(type, first))
+    assert again[2].jobs[0]["STATISTICS"] == again[1].address
+    lp.quantize(other, "mxfp8", out=outs[0])
+    assert stand_in.events[-1].jobs == [first[0].jobs[0] | {"X": other.data.ptr}]
+
+
 def test_statistics_are_cleared_and_measured_first(stand_in):
     lp.quantize_many([array(8, 256), array(8, 256), array(2, 20000)], ["fp8", "nvfp4", "fp8-row"])
     memset, *launches = stand_in.events

@@ -57,13 +57,14 @@ def _job_counts(job_bytes: int) -> list[int]:
 
 
 class _Thread(threading.local):
-    """Each thread packs parameters in a buffer of its own, since launching releases the GIL."""
+    """Each thread puts parameters in a buffer of its own, since launching releases the GIL."""
 
     def __init__(self) -> None:
         buffer = ctypes.create_string_buffer(_PARAMETERS_AT + _MOST_PARAMETER_BYTES)
         address = ctypes.addressof(buffer)
         struct.pack_into("P", buffer, 0, address + _PARAMETERS_AT)
-        self.parts = buffer, address, False  # The last says whether the thread has a context.
+        # The last says whether the thread has a context.
+        self.parts = memoryview(buffer).cast("B")[_PARAMETERS_AT:], address, False
 
 
 _thread = _Thread()
@@ -71,7 +72,7 @@ _thread = _Thread()
 
 # One launch, of one job or many, with no sizes: a function like cuLaunchKernel, the kernel, its
 # threads, the function that packs its parameters, and the one that picks them from the row.
-_Step = tuple[Callable[..., None], int, int, Callable[..., None], Callable[..., Any]]
+_Step = tuple[Callable[..., None], int, int, Callable[..., bytes], Callable[..., Any]]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,7 +114,7 @@ def _steps_for(
             launch = _cuda().driver.launchKernel
             if first.starts_early and compiler.gpu_of(device).starts_early:
                 launch = early.launcher(first.cluster)
-            function, pack = loaded(first.kernel, room, device).ptr, struct.Struct(layout).pack_into
+            function, pack = loaded(first.kernel, room, device).ptr, struct.Struct(layout).pack
             pick = operator.itemgetter(*picks, tables_at + len(steps), sizes_at - 1)
             steps.append(((launch, function, first.threads, pack, pick), [n for _, n, _ in jobs]))
     return steps
@@ -148,9 +149,11 @@ class Launcher:
         self._wide, self._all_wide, self._zeroed, self._draw_bytes = _special_places(slots)
         self._runtime = _cuda().runtime
         self._schedules: dict[_Misaligned, _Schedule] = {}
+        # The last row, its steps and their parameters, which calls with `out` can use again.
+        self._last: tuple[list[int] | None, Sequence[Any], list[bytes]] = None, (), []
 
     def run(self, row: list[Any], stream: int, memory: Scratch) -> None:
-        """Launch every task. `row` has the slots' addresses and numbers, and is extended here."""
+        """Launch every task. `row` has the slots' addresses and numbers, and is kept here."""
         runtime, (buffer, pointers, with_context) = self._runtime, _thread.parts
         if runtime.getDevice() != self._device:
             with _cuda().Device(self._device):
@@ -159,23 +162,26 @@ class Launcher:
             runtime.setDevice(self._device)
             _thread.parts = buffer, pointers, True
 
-        offs: _Misaligned = ()
-        if math.gcd(16, *self._all_wide(row)) != 16:
-            offs = tuple([frozenset([n for n in own if row[own[n]] % 16]) for own in self._wide])
-        steps, constants, offsets, maps = self._schedules.get(offs) or self._schedule(offs)
-
-        row += constants
-        for sizes, operand, tensor_map in maps:
-            row[sizes] += tensor_maps.encoded(row[operand], tensor_map)
-        if offsets[-1]:
-            address, _kept_until_queued = memory.scratch(offsets[-1], self._device)
-            if offsets[-1] > self._draw_bytes:
-                runtime.memsetAsync(address, 0, offsets[-1], stream)
-            row += map(address.__add__, offsets)
+        known, steps, parameters = self._last
+        if row != known:
+            offs: _Misaligned = ()
+            if math.gcd(16, *self._all_wide(row)) != 16:
+                offs = tuple([frozenset([n for n in at if row[at[n]] % 16]) for at in self._wide])
+            steps, constants, offsets, maps = self._schedules.get(offs) or self._schedule(offs)
+            whole = [*row, *constants]
+            for sizes, operand, tensor_map in maps:
+                whole[sizes] += tensor_maps.encoded(row[operand], tensor_map)
+            if offsets[-1]:
+                address, _kept_until_queued = memory.scratch(offsets[-1], self._device)
+                if offsets[-1] > self._draw_bytes:
+                    runtime.memsetAsync(address, 0, offsets[-1], stream)
+                whole += map(address.__add__, offsets)
+            parameters = [pack(*pick(whole)) for (_, _, _, pack, pick), _, _ in steps]
+            self._last = None if offsets[-1] else row, steps, parameters
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
-        for (launch, function, threads, pack, pick), blocks, shared_bytes in steps:
-            pack(buffer, _PARAMETERS_AT, *pick(row))
+        for n, ((launch, function, threads, _, _), blocks, shared_bytes) in enumerate(steps):
+            buffer[: len(parameters[n])] = parameters[n]
             launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, 0)
 
     def _schedule(self, offs: _Misaligned) -> _Schedule:
