@@ -39,6 +39,8 @@ OPERANDS = {
     "pick_weights": Operand("plain"),  # What each is multiplied by, in float32.
     "partner": Operand("values"),
     "dots": Operand("plain"),
+    "choices": Operand("typed"),  # The expert of each slot.
+    "places": Operand("plain"),
     **{
         field_operand(name, direction): Operand("codes" if name == "data" else "plain")
         for direction in (0, 1)

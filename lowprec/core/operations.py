@@ -218,6 +218,7 @@ class Multiply(Operation):
     b_rank: int = 2
     given: Given = ()
     is_bias_stacked: bool = False  # Whether each expert has its own.
+    casts_to: Factor | None = None  # What a dense a is quantized to first. See `most_cast_within`.
 
     outputs = ("product",)
 
@@ -342,6 +343,28 @@ class DotRows(Operation):
     def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
         named = picked_fields(shape, self.dtype, self.count)
         return named | {"partner": Field(shape[-2:], self.dtype), "dots": named["pick_weights"]}
+
+
+@dataclass(frozen=True, eq=False)
+class SortSlots(Operation):
+    """A stable sort of `choices[t, j]`, the experts of each token. Its shape is theirs, and then E.
+
+    `offsets` are where each expert's rows end, `places` are the row of each choice, and `picks` the
+    token of each row. Choices that name no expert come last, and have a place of -1.
+    """
+
+    given: Given
+
+    outputs = ("offsets", "places", "picks")
+
+    def fields(self, shape: Shape, plans: tuple[Plan, ...]) -> dict[str, Field]:
+        tokens, count, experts = shape
+        return {
+            "choices": Field((tokens, count), str(self.given[0][1])),
+            "offsets": Field((experts,), "int32"),
+            "places": Field((tokens, count), "int32"),
+            "picks": Field((tokens * count,), "int32"),
+        }
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,11 +9,20 @@ from collections.abc import Sequence
 from lowprec import dispatch, interop
 from lowprec.arrays.quantized import QuantizedArray, wrap
 from lowprec.core.layout import HOST, View
-from lowprec.core.operations import DotRows, SumRows, interned
+from lowprec.core.operations import DotRows, SortSlots, SumRows, interned
 from lowprec.core.types import Array, ArrayT
 from lowprec.interop import in_graph
 from lowprec.ops.casts import Fused, cast
 from lowprec.ops.options import FormatLike, Options
+
+
+def sort_slots(choices: ArrayT, experts: int) -> Sequence[ArrayT]:
+    """The outputs of `SortSlots`, for a few choices in int32 or int64: its work is their square."""
+    framework, choices = interop.adopt(choices)
+    dtype, shape, _, device = framework.describe(choices)
+    operation = interned(SortSlots, (("choices", dtype),))
+    choices = framework.contiguous(choices)
+    return dispatch.run(framework, device, operation, (*shape, experts), choices)
 
 
 @in_graph

@@ -1,5 +1,6 @@
 """Sorting tokens among the experts of a transformers layer, with no wait for the device."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,8 +8,10 @@ from torch import Tensor
 
 from lowprec.interop.torch import FRAMEWORK
 from lowprec.interop.torch.internals import constant_while_compiling
-from lowprec.ops.picking import sum_rows
+from lowprec.ops.picking import sort_slots, sum_rows
+from lowprec.torch.bridge.operators import is_traced
 
+_FEW_SLOTS = 1024
 _ACTIVATIONS = {
     **dict.fromkeys(["SiLU", "SiLUActivation"], "silu"),
     "GELUActivation": "gelu",
@@ -49,6 +52,18 @@ def route(index: Tensor, experts: int, unit: int = 1) -> Routing:
         slots = torch.full((length,), -1, **like).scatter_(0, rows.long(), named)
     places = torch.empty_like(rows).scatter_(0, order, rows.masked_fill_(owners == experts, -1))
     return Routing(offsets, places.view(index.shape), slots)
+
+
+def route_tokens(index: Tensor, experts: int) -> Sequence[Tensor]:
+    """The `offsets` and `places` of `route`, and each row's token.
+
+    For a few eager tokens that is one call, since `route`'s dozen would take most of their time.
+    """
+    is_few = not is_traced() and index.numel() <= _FEW_SLOTS
+    if is_few and index.is_cuda and index.dtype in (torch.int32, torch.int64):
+        return sort_slots(index, experts)
+    offsets, places, slots = route(index, experts)
+    return offsets, places, slots // index.shape[1]
 
 
 def owners_of(count: int, ends: Tensor, rows_each: int = 1) -> Tensor:

@@ -64,6 +64,11 @@ def multiply(name, a, tokens, length=4096, axis=-2, layout="compact", batch=(), 
     return Task(operation, (*leading, *batch, tokens, length, 8192))
 
 
+def casting(task):
+    operation = dataclasses.replace(task.operation, a="bfloat16", casts_to=task.operation.a)
+    return Task(operation, task.shape)
+
+
 PRODUCTS = [
     multiply("int4-g96-asym-bf16", "float16", 1, 1001),
     multiply("mxfp4", "bfloat16", 256, 2880, bias="float32"),
@@ -81,6 +86,10 @@ HOPPER_PRODUCTS = [
     multiply("mxfp4", "fp8-row", 4096, batch=(3,)),
     multiply("int4", "fp8-row", 8),
     multiply("mxfp8", "mxfp8", 40, 1001),
+    multiply("fp8-128x128", "fp8-1x128", 1, layout="gemm"),
+    multiply("nvfp4", "bfloat16", 4096, axis=-1, offsets="int32", bias="float32"),
+    casting(multiply("mxfp4", "fp8-row", 3)),
+    casting(multiply("int8-row", "int8-g64-bf16", 16, 1001)),
 ]
 GPUS = [Gpu("sm_75"), Gpu("sm_80", 108, 163 << 10), Gpu("sm_89", 128, 99 << 10)]
 GPUS += [Gpu("sm_90a", 132, 227 << 10), Gpu("sm_100a", 148, 227 << 10)]
@@ -102,6 +111,7 @@ EVERYWHERE = [
     quantize("int8", "float16", (2, 20001), fusion=Fusion("rms_norm"), weight="float64"),
     Task(ops.Rotate("float16", 64, "float32", is_inverse=True), SHAPE),
     Task(ops.SumRows("bfloat16", 8, (("pick_weights", None),)), (64, *SHAPE)),
+    Task(ops.SortSlots((("choices", "int64"),)), (4, 8, 128)),
     Task(ops.SwigluGradient("bfloat16"), SHAPE),
     Task(ops.DotRows("float16", 2), (64, 5, 47)),
     Task(ops.RoundWithFeedback(scheme("nvfp4")), (*SHAPE, 128)),
@@ -221,6 +231,13 @@ def test_codes_of_odd_widths_lie_end_to_end_for_eight_lanes(bits, group, shape):
     """Otherwise they leave two bytes at a time, in up to three times as long."""
     (launch,) = programs.program_for(quantize(f"int{bits}-{group}", shape=shape)).launches
     assert launch.step.walk.team >= 8 or launch.step.walk.chunks == 1
+
+
+@pytest.mark.parametrize(("tokens", "launches"), [(1024, 1), (1100, 2), (2048, 1)])
+def test_a_nearly_empty_wave_of_tiles_becomes_a_second_launch(tokens, launches):
+    task = multiply("fp8-128x128", "fp8-1x128", tokens, 1 << 14)
+    gpu = GPUS[3]._replace(multiprocessors=128)
+    assert len(programs.program_for(task, gpu=gpu).launches) == launches
 
 
 def test_a_kernel_that_starts_early_waits_before_it_touches_memory():

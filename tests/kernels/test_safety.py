@@ -17,7 +17,7 @@ from checks import (
     rounded_with_feedback,
 )
 from exact_fusions import safe_gates, small_integers
-from exact_products import assert_product
+from exact_products import assert_product, cast_within
 from samples import sample
 
 import lowprec as lp
@@ -272,6 +272,8 @@ def test_products(name, dtype, tokens, shape, shift):
         ("int4-bf16", "bfloat16", 3, (331, 288)),
         ("nf4", "float16", 140, (200, 512)),
         ("int3-g24-asym", "float32", 9, (2, 131, 147)),
+        ("nf4", "bfloat16", 530, (2, 200, 160)),
+        ("nvfp4", "bfloat16", 520, (96, 32)),
     ],
     ids=str,
 )
@@ -287,9 +289,12 @@ def test_products_across_the_blocks(name, dtype, tokens, shape):
         (("fp8-1x128", "fp8-128x128"), (300, 1024), (520, 1024), (False, 128, 256, 2)),
         (("fp8-1x128", "fp8-1x128"), (140, 1040), (136, 1040), (False, 128, 192)),
         (("fp8-row", "mxfp4"), (270, 640), (3, 72, 640), (True, 128, 256)),
+        (("fp8-row", "int4-g64"), (300, 512), (136, 512), (True, 128, 128, 1, 2)),
         (("int8-row", "int8-row"), (70, 1151), (35, 1151), (True, 64, 64, 1, 2)),
         (("mxfp8", "mxfp8"), (19, 200), (3, 35, 200), (False, 64, 32)),
         (("fp8-row", "int4"), (5, 1000), (35, 1000), None),
+        (("fp8-1x128", "fp8-row"), (13, 1100), (35, 1100), None),
+        (("mxfp8", "mxfp8"), (7, 600), (3, 35, 600), None),
     ],
     ids=str,
 )
@@ -311,6 +316,22 @@ def test_products_of_two_results(kernel_patch, formats, a_shape, b_shape, tiling
     bias = None if divided and b.ndim == 2 else on_both(b_shape[:-1])[0]
     y = lp.matmul(a, b.mT, bias=bias, offsets=offsets)
     assert_product(y, a, b.mT, bias, offsets, rounds=True, in_fp8=True)
+
+
+@pytest.mark.parametrize(("name", "length"), [("fp8-row", 4200), ("int8-row", 131), ("mxfp8", 600)])
+@pytest.mark.parametrize("walks", ["small"], indirect=True)
+def test_a_cast_within_a_product(name, length):
+    if not lp.kernels.gpu_of(0).has_warpgroups:
+        pytest.skip("only Hopper has it")
+    x, b = (on_both((rows, length))[0] for rows in (3, 35))
+    a, b = lp.quantize(x, name), lp.quantize(b, name).T
+    assert_product(cast_within(x, a, b), a, b)
+
+
+def test_sorting_slots():
+    choices = np.arange(-2, 298).reshape(60, 5) % 41 - 1
+    got, wanted = (picking.sort_slots(each, 37) for each in (CUPY.array(choices), choices))
+    assert [each.tolist() for each in got] == [each.tolist() for each in wanted]
 
 
 @pytest.mark.parametrize(("length", "shift"), [(131, 0), (144, 0), (64, 1)])

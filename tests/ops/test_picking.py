@@ -28,6 +28,21 @@ def picked(x, picks, weights=1):
     return np.where(picks[..., None] < 0, np.float32(0), rows)
 
 
+@pytest.mark.parametrize("sizes", [(1, 8, 128), (70, 5, 3), (0, 2, 4), (3, 1, 300)])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_sorting_slots(backend, sizes, dtype):
+    tokens, count, experts = sizes
+    choices = np.random.default_rng(0).integers(-1, experts + 1, (tokens, count)).astype(dtype)
+    choices[1:2, 0] = np.iinfo(dtype).min + 1  # Its low bits name an expert.
+    owners = [own if 0 <= own < experts else experts for own in choices.ravel().tolist()]
+    order = sorted(range(len(owners)), key=owners.__getitem__)
+    offsets, places, picks = map(host, picking.sort_slots(backend.array(choices), experts))
+    assert offsets.tolist() == [sum(own <= e for own in owners) for e in range(experts)]
+    wanted = [order.index(slot) if own < experts else -1 for slot, own in enumerate(owners)]
+    assert (places.shape, places.ravel().tolist()) == (choices.shape, wanted)
+    assert picks.tolist() == [slot // count for slot in order]
+
+
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize(("dtype", "count"), [*zip(DTYPES, (8, 1, 11), strict=True)])
 def test_sums_and_dots(backend, sizes, dtype, count):

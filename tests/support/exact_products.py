@@ -7,12 +7,19 @@ import numpy as np
 from backends import host
 
 import lowprec as lp
+from lowprec.ops.products import problem, stored
 
 
 def values_of(operand):
     if isinstance(operand, lp.QuantizedArray):
         operand = operand.to("numpy").dequantize("float32")
     return host(operand).astype(np.float64)
+
+
+def cast_within(x, a, b):
+    """`a @ b`, by the kernel that makes a from x itself."""
+    dense, inputs, _ = problem.read(x, b, None, None, None)
+    return stored.call_for(dense, a._header.factor()).run(inputs)[0]
 
 
 def routed(x, weights, offsets):

@@ -30,6 +30,7 @@ _STEPS: dict[type, Callable[[Task, dict[str, Any]], None]] = {
     ops.Multiply: products.multiply,
     ops.Amax: amax,
     ops.Rotate: rotation.rotate_array,
+    ops.SortSlots: picking.sort_slots,
     ops.SumRows: picking.sum_rows,
     ops.DotRows: picking.dot_rows,
     ops.SwigluGradient: fusion.swiglu_gradient,

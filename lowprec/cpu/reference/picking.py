@@ -1,4 +1,4 @@
-"""Sums and dot products of picked rows."""
+"""Sorting tokens among experts, and sums and dot products of picked rows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,15 @@ from typing import Any
 import numpy as np
 
 from lowprec.core.tasks import Task
+
+
+def sort_slots(task: Task, operands: dict[str, Any]) -> None:
+    (_, count, experts), chosen = task.shape, operands["choices"].ravel()
+    owners = np.where((chosen >= 0) & (chosen < experts), chosen, experts)
+    order = np.argsort(owners, kind="stable")
+    operands["offsets"][...] = np.searchsorted(owners[order], np.arange(experts), "right")
+    operands["places"].flat = np.where(owners < experts, np.argsort(order), -1)
+    operands["picks"][...] = order // count
 
 
 def _each_pick(operands: dict[str, Any]) -> Iterator[tuple[np.ndarray, int, np.ndarray]]:

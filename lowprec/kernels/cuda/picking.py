@@ -1,4 +1,4 @@
-"""Kernels on picked rows of x, as a mixture of experts needs to return its rows to their tokens."""
+"""Kernels that sort tokens among experts, and that return picked rows of x to their tokens."""
 
 SUM = r"""
 static_assert(CHUNKS * SPANS == 1, "a thread takes one chunk of each picked row");
@@ -47,5 +47,34 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     float* own = job.operands.array<float>(DOTS) + (i64)span.row * PICK_COUNT;
     #pragma unroll
     for (int nth = 0; nth < PICK_COUNT; nth++) own[nth] = picks[nth] < 0 ? 0 : dots[nth];
+}
+"""
+
+SORT = r"""
+struct Arguments {
+    Operands operands;
+    i64 slots, count, experts;
+};
+static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "Python packs other arguments");
+
+// There is a thread for each slot and then for each expert, which counts the slots before its own.
+extern "C" __global__ void sort_slots(const __grid_constant__ Arguments arguments) {
+    const Operands& operands = arguments.operands;
+    int own = blockIdx.x * THREADS + threadIdx.x, slots = arguments.slots, before = 0;
+    auto expert_of = [&](int slot) -> int {
+        i64 chosen = CHOICES_DTYPE == INT64 ? operands.array<i64>(CHOICES)[slot]
+                                            : operands.array<int>(CHOICES)[slot];
+        return min((u64)chosen, (u64)arguments.experts);
+    };
+    if (own >= slots + arguments.experts) return;
+    int expert = own < slots ? expert_of(own) : own - slots;
+    #pragma unroll 8
+    for (int slot = 0; slot < slots; slot++) before += expert_of(slot) < expert + (slot < own);
+    if (own >= slots) {
+        operands.array<int>(OFFSETS)[expert] = before;
+    } else {
+        operands.array<int>(PLACES)[own] = expert < arguments.experts ? before : -1;
+        operands.array<int>(PICKS)[before] = own / (int)arguments.count;
+    }
 }
 """

@@ -53,6 +53,10 @@ def program_for(task: Task, off: frozenset[str] = frozenset(), gpu: Gpu = ANY_GP
         case ops.RoundWithFeedback():
             sizes = shape[0], task.plans[0].grid.columns, shape[2]
             launch = _plain_launch(choice.round_with_feedback(operation), shape[0], sizes)
+        case ops.SortSlots():
+            slots = shape[0] * shape[1]
+            chosen = choice.plain_pass("sort_slots", operation, 3, {"THREADS": THREADS})
+            launch = _plain_launch(chosen, slots + shape[2], (slots, *shape[1:]))
         case ops.RearrangeScales():
             return Program(_rearrange_scales(operation, task))
         case ops.UpdateScale():

@@ -43,10 +43,15 @@ _ON_TENSOR_CORES = (*_MULTIPLYING, "products.instructions.INSTRUCTIONS")
 _DENSE_A = (
     "pairs.PAIRS",
     "stages.STAGE",
+    "stages.COPY",
+    "coded.CODED",
     "stages.FEED",
     "tensor_cores.SUMS",
     "tensor_cores.MULTIPLY",
 )
+_CASTING_A = [
+    f"second::{name}" for name in ("products.coded.STATISTICS", "rules.SCALE", *RULE_PIECES)
+]
 _WALK = ("stages.WORK", "stages.SHARED", "feeding.FEED", "sums.SUMS", "storing.STORE")
 _PERSISTENT = (*_ON_TENSOR_CORES, *(f"products.persistent.{name}" for name in _WALK))
 _PIECES = {
@@ -63,7 +68,7 @@ _PIECES = {
     "quantize_tiles": (*_ENCODING, "tiles.WALK", "tiles.QUANTIZE"),
     "dequantize_tiles": (*_DECODING, "tiles.WALK", "tiles.DEQUANTIZE"),
     "transpose_tiles": (*_PACKING, "tiles.WALK", "tiles.TRANSPOSE"),
-    "multiply_tiles": (*_ON_TENSOR_CORES, *(f"products.{name}" for name in _DENSE_A)),
+    "multiply_tiles": (*_ON_TENSOR_CORES, *_CASTING_A, *(f"products.{name}" for name in _DENSE_A)),
     "multiply_results": (*_PERSISTENT, "products.persistent.results.MULTIPLY"),
     "multiply_many_tokens": (
         *_PERSISTENT,
@@ -74,6 +79,7 @@ _PIECES = {
     "round_with_feedback": (*_ELEMENTS, "rules.SCALE", "feedback.ROUND"),
     "rearrange_scales": ("rearrange.REARRANGE_SCALES",),
     "update_scale": ("state.RULE", "state.UPDATE_SCALE"),
+    "sort_slots": ("picking.SORT",),
     "draw": ("state.DRAW",),
 }
 

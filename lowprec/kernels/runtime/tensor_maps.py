@@ -8,7 +8,8 @@ from collections.abc import Callable
 from lowprec.kernels.planning.passes import MAP_BYTES, TensorMap
 from lowprec.kernels.runtime.availability import load_driver
 
-_UINT8, _RANK, _NO_INTERLEAVE, _L2_FETCHES_256, _FILL_WITH_ZEROS = 0, 2, 0, 3, 0
+_UINT8, _RANK, _NO_INTERLEAVE, _FILL_WITH_ZEROS = 0, 2, 0, 0
+_L2_FETCHES_128, _L2_FETCHES_256 = 2, 3
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # By the bytes of a box's line.
 _EVERY_ELEMENT = struct.pack("2I", 1, 1)
 
@@ -23,7 +24,8 @@ def arguments_for(tensor_map: TensorMap) -> tuple[bytes, bytes, bytes, bytes, in
     _, line_bytes, lines, pitch, box_bytes, box_lines = tensor_map
     sizes = struct.pack("2Q", line_bytes, lines), struct.pack("Q", pitch)
     box = struct.pack("2I", box_bytes, box_lines), _EVERY_ELEMENT
-    return *sizes, *box, _NO_INTERLEAVE, _SWIZZLES[box_bytes], _L2_FETCHES_256, _FILL_WITH_ZEROS
+    fetches = _L2_FETCHES_128 if pitch % 64 else _L2_FETCHES_256  # Such boxes straddle two.
+    return *sizes, *box, _NO_INTERLEAVE, _SWIZZLES[box_bytes], fetches, _FILL_WITH_ZEROS
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,13 +9,14 @@ from lowprec import dispatch, kernels
 from lowprec.arrays.placement import Placement
 from lowprec.core.dtypes import itemsize
 from lowprec.core.layout import HOST, row_stride
+from lowprec.core.operations import Factor
 from lowprec.core.types import Array
 from lowprec.dispatch import Call, Request
 from lowprec.ops.products import experts
 from lowprec.ops.products.problem import Dense, Problem
 
 
-def call_for(problem: Problem) -> Call:
+def call_for(problem: Problem, casts_to: Factor | None = None) -> Call:
     framework, a, bias, offsets = problem.framework, problem.a, problem.bias, problem.offsets
     given, mends = [], dict[int, Callable[[Any], Array]]()  # For inputs that it cannot take.
     if bias:
@@ -27,6 +28,7 @@ def call_for(problem: Problem) -> Call:
         if not offsets.view.is_contiguous or offsets.view.dtype != given[-1][1]:
             mends[-1] = lambda ends: framework.contiguous(experts.as_ends(framework, ends))
     operation = problem.operation(tuple(given), bias is not None and len(bias.shape) == 2)
+    operation = dataclasses.replace(operation, casts_to=casts_to) if casts_to else operation
     request = Request(operation, problem.task_shape)
     if isinstance(a, Dense):
         if problem.device != HOST and row_stride(a.shape, a.view.strides) is None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from lowprec.core.layout import View
 from lowprec.core.operands import OPERANDS
@@ -44,6 +45,11 @@ class RecordedCall(Call):
         state = [array for array, flag in zip(inputs, is_state, strict=True) if flag]
         torch.ops.lowprec.run_into(*head, read, state + detached(outputs), halves)
         return outputs
+
+
+def is_traced() -> bool:
+    """Whether a compiler or a dispatch mode must see calls as operators."""
+    return is_dynamo_compiling() or FRAMEWORK.current().is_traced
 
 
 def detached(arrays: Sequence[Tensor]) -> list[Tensor]:

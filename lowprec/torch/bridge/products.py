@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from lowprec.arrays.placement import Header, Placement
@@ -25,9 +24,9 @@ from lowprec.core.text import from_text
 from lowprec.dispatch import SIGNATURES, Call
 from lowprec.interop.torch import DTYPES, FRAMEWORK, internals
 from lowprec.ops import matmul
-from lowprec.ops.products import experts, routes
+from lowprec.ops.products import experts, routes, stored
 from lowprec.ops.products.problem import Problem, read
-from lowprec.torch.bridge.operators import define, detached
+from lowprec.torch.bridge.operators import define, detached, is_traced
 
 
 class RecordedProduct(Call):
@@ -56,7 +55,7 @@ def multiply_arrays(
 
     `source` is what a quantized a was cast from. It takes the gradient, straight through.
     """
-    if is_dynamo_compiling() or FRAMEWORK.current().is_traced:
+    if is_traced():
         return torch.ops.lowprec.matmul(text, lengths, arrays, bias, offsets, source)
     if FRAMEWORK.is_followed(arrays[0], bias, source):
         return _with_gradient(text, lengths, arrays, bias, offsets, source)
@@ -102,7 +101,8 @@ def _without_gradient(
         if is_same(*inputs):
             return run(inputs)[0]
     a, b, dtype = _factors(text, lengths, arrays)
-    call = routes.call_for(read(a, b, bias, offsets, dtype)[0])
+    problem, casts_to = read(a, b, bias, offsets, dtype)[0], from_text(text).casts_to
+    call = stored.call_for(problem, casts_to) if casts_to else routes.call_for(problem)
     return internals.remember(recent, inputs, call.run)(inputs)[0]
 
 
@@ -135,7 +135,8 @@ class _Multiply(torch.autograd.Function):
         b: Factor = from_text(text).b
         saved = offsets, *arrays[-len(b.scheme.field_names) :]
         ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)
+        if internals.is_in_forward_mode():
+            ctx.save_for_forward(*saved)
         ctx.of_b = text, [lengths[0], lengths[-1]] if b.capacity else lengths[-1:]
         ctx.of_a = arrays[0].shape[:-1], x is not None and x.dtype
         ctx.of_bias = None if bias is None else (bias.ndim, dtypes.float_name(bias.dtype))

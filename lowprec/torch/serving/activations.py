@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from lowprec import fused, interop
 from lowprec.checkpoints.activations import Activations
@@ -15,7 +15,7 @@ from lowprec.interop.torch import FRAMEWORK, internals
 from lowprec.ops.casts import prepare_cast
 from lowprec.ops.products.routes import has_quick_product
 from lowprec.torch import inputs
-from lowprec.torch.bridge.operators import define, detached
+from lowprec.torch.bridge.operators import define, detached, is_traced
 from lowprec.torch.serving import fusing
 
 
@@ -32,7 +32,7 @@ def format_on(
 
 def cast_input(format: str, step: str, tensors: list[Any]) -> Sequence[Tensor]:
     """The arrays of what a step in `inputs` gives, quantized along its rows."""
-    if is_dynamo_compiling() or FRAMEWORK.current().is_traced:
+    if is_traced():
         return torch.ops.lowprec.cast_input(format, step, 0.0, detached(tensors))
     return _cast(format, step, 0.0, tensors)
 
@@ -83,7 +83,7 @@ _scope = _Scope()
 
 def shared_cast(format: str, x: Tensor, layer: nn.Module) -> Sequence[Tensor]:
     """That of another layer, if it was the same. In a graph, `fusing` finds those."""
-    if is_dynamo_compiling() or FRAMEWORK.current().is_traced:
+    if is_traced():
         return cast_input(format, "", [x])
     if not _scope.is_open or (version := internals.version_of(x)) is None:
         return _plain_cast(format, x)

@@ -47,14 +47,14 @@ class RoutedExperts(Experts):
 
     def forward(self, hidden_states: Tensor, *given: Tensor, **named: Tensor) -> Tensor:
         index, weights = routing.choices_in(*given, *named.values())
-        offsets, places, slots = routing.route(index, self.num_experts)
+        offsets, places, tokens = routing.route_tokens(index, self.num_experts)
 
         def project(name: str, x: Tensor, *step: Any) -> Tensor:
             bias = getattr(self, f"{name}_bias") if self.has_bias else None
             return self._project(name, x, bias, offsets, *step)
 
         up, down = routing.projections_of(self)
-        x = project(up, hidden_states, "gather", slots // index.shape[1])
+        x = project(up, hidden_states, "gather", tokens)
         if activation := routing.activation_of(self):
             gate, x = x.chunk(2, -1)
             y = project(down, gate, activation, x)

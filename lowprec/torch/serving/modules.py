@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lowprec import ops
+from lowprec import kernels, ops
 from lowprec.arrays.placement import Header, stacked_dims_of
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.activations import Activations, for_weights
 from lowprec.core import dtypes
+from lowprec.core.layout import HOST
 from lowprec.core.operations import Factor, Multiply
 from lowprec.core.text import from_text, has_text, to_text
 from lowprec.dispatch import SIGNATURES
@@ -24,6 +25,7 @@ from lowprec.formats import Format, as_format
 from lowprec.interop import in_graph
 from lowprec.interop.torch import DTYPES, FRAMEWORK, internals
 from lowprec.torch.arguments import NESTED
+from lowprec.torch.bridge.operators import is_traced
 from lowprec.torch.bridge.products import multiply_arrays
 from lowprec.torch.inputs import values_of
 from lowprec.torch.parents import watch_parents
@@ -59,8 +61,15 @@ class Pack:
         return " ".join(factor.format for _, _, factor in self.parts)
 
 
-# Any format and any order for an input. Then each part's buffers, length and text of a product.
-_Products = tuple[str | None, str | None, tuple[tuple[tuple[str, ...], int, str], ...]]
+_Parts = tuple[tuple[tuple[str, ...], int, str], ...]  # Each one's buffers, length and product.
+# Any format and any order for an input, and the parts. Then up to how many of an input's values the
+# products can cast it themselves, and the parts that do so.
+_Products = tuple[str | None, str | None, _Parts, int, _Parts]
+
+
+@internals.constant_while_compiling
+def _products_of(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _Products:
+    return _products(text, dtype, device, is_grouped)
 
 
 @functools.lru_cache(SIGNATURES)
@@ -68,15 +77,22 @@ def _products(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _
     pack: Pack = from_text(text)
     name = dtypes.float_name(dtype, "the dtype of input")
     weights = [Format.parse(b.format) for _, _, b in pack.parts]
-    format = format_on(device, pack.activations, weights, is_grouped)
-    a = Header.of(format, name, (0,), -1, "compact").factor() if format else name
-    parts = [(buffers, length, str(Multiply(a, b, name))) for buffers, length, b in pack.parts]
-    return str(format) if format else None, pack.order, tuple(parts)
 
+    def parts(a: Factor | str, casts_to: Factor | None = None) -> _Parts:
+        return tuple(
+            (buffers, length, str(Multiply(a, b, name, casts_to=casts_to)))
+            for buffers, length, b in pack.parts
+        )
 
-@internals.constant_while_compiling
-def _products_of(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _Products:
-    return _products(text, dtype, device, is_grouped)
+    if not (format := format_on(device, pack.activations, weights, is_grouped)):
+        return None, pack.order, parts(name), 0, ()
+    a, most = Header.of(format, name, (0,), -1, "compact").factor(), 0
+    if device != HOST and not is_grouped:
+        most = min(
+            length * kernels.most_cast_within(Multiply(a, b, name), length, kernels.gpu_of(device))
+            for _, length, b in pack.parts
+        )
+    return str(format), pack.order, parts(a), most, parts(name, a)
 
 
 def multiply(
@@ -95,16 +111,21 @@ def multiply(
     if x.is_meta:
         columns = module._weight(name).shape[-1 if module._pack(name).is_transposed else -2]
         return x.new_empty(*x.shape[:-1], columns)
-    x, held, outputs, start = as_autocast(x), module._buffers, [], 0
-    source, is_grouped = None, offsets is not None
-    format, order, parts = _products_of(module._packs[name], x.dtype, x.get_device(), is_grouped)
+    x, held, source = as_autocast(x), module._buffers, None
+    format, order, parts, most, casting_parts = _products_of(
+        module._packs[name], x.dtype, x.get_device(), offsets is not None
+    )
     if order and x.shape[-1] == parts[0][1]:  # Any other width is refused below.
         x = x.index_select(-1, held[order])
+    # A launch costs the host more than such a cast costs the GPU. A graph has no such cost.
+    if most and not is_traced() and x.numel() <= most:
+        format, parts = None, casting_parts
     if step and format and not FRAMEWORK.is_followed(x, other):
         left = cast_input(format, step, [x, other])
     else:
         x = values_of(step, [x, other]) if step else x
         left, source = (shared_cast(format, x, module), x) if format else ([x], None)
+    outputs, start = [], 0
     for buffers, length, text in parts:
         arrays = [*left, *[held[each] for each in buffers]]
         lengths = [length] if not format else [x.shape[-1], length]

@@ -19,6 +19,7 @@ SHARDS, SETUPS, CASES = 48, 8, 3
 LENGTHS = [32, 96, 128, 384, 512, 1024, 1056, 2176, 2880, 4096] * 2 + [1, 7, 72, 151, 1000, 1100]
 USUAL_ELEMENTS = IntElement(4), IntElement(8), E2M1, E4M3, E5M2
 PERSISTENT_FORMATS = ["int4", "int4-g16-bf16", "int4-row", "nf4", "mxfp4", "mxfp4-e3m0", "nvfp4"]
+PERSISTENT_FORMATS += ["int4-tensor", "int4-g96", "nvfp4-16x16"]
 PERSISTENT_FORMATS += ["int8-g96", "fp8", "fp8-128x128", "mxfp8", "mxint8"]
 WEIGHT_KINDS = ["normal"] * 3 + ["scaled", "ties", "shifted", "tiny", "extreme"]
 
@@ -53,10 +54,13 @@ def try_setup(rng, backend, patch):
     offsets_dtype, bias_experts = pick(rng, [np.int32, np.int64]), pick(rng, [(), experts])
     turn, split, chosen = rng.integers(1 << 20), pick(rng, [1, 1, 2, 4]), []
     weights_dtype, row_unit, persistent = pick(rng, ["float32", dtype]), pick(rng, [4, 32]), []
-    if is_persistent := rng.random() < 0.25:  # It takes only the usual cases.
-        format, options["axis"] = lp.Format.parse(pick(rng, PERSISTENT_FORMATS)), -2
+    if is_persistent := rng.random() < 0.33:  # It takes only the usual cases.
+        format = lp.Format.parse(pick(rng, PERSISTENT_FORMATS))
+        options["axis"] = pick(rng, [-2, -1]) if format._scheme.element.bits == 4 else -2
+        if options["axis"] == -1:
+            row_unit, ragged = 32, 0
         dtype = out_dtype = weights_dtype = pick(rng, ["bfloat16", "float16"])
-        length, spare = pick(rng, [32, 96, 512, 1056]), pick(rng, [0, 8])
+        length, spare = pick(rng, [32, 96, 200, 512, 1056]), pick(rng, [0, 8])
         shifts |= {"data": 0, "x": 0}
         if not format._scheme.needs_tensor_amax:
             options.pop("batch_dims", None)

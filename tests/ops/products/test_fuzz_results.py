@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from backends import CUPY, NUMPY
 from checks import FIELDS, Poisoned, assert_same_values
-from exact_products import assert_product
-from fuzzing import BROADCASTS, draw_ends, pick, placed_fields
+from exact_products import assert_product, cast_within
+from fuzzing import BROADCASTS, draw_ends, pick, placed, placed_fields
 from samples import DTYPES, sample
 
 import lowprec as lp
@@ -31,6 +31,13 @@ PAIRINGS = [
     *itertools.product(["int4", "mxfp4", "mxfp8-e5m2", "fp8-1x256", "fp8-64x64"], FP8[1:4]),
     *[("fp8-1x128", "fp8-1x128"), ("fp8-1x128", "fp8-128x128"), ("fp8-row", "mxfp4")] * 8,
     *[("fp8-1x96", "fp8-32x32"), ("fp8-row", "mxfp4-e3m0"), ("int8-row", "int8-row")] * 3,
+]
+CASTS = [
+    *itertools.product(
+        ["fp8-row", "fp8-e5m2-row", "fp8-1x128"], ["fp8-row", "fp8-128x128", "int4"]
+    ),
+    *itertools.product(["int8-row", "int8-g64-bf16"], ["int8-row", "int4"]),
+    *itertools.product(["fp8-row-pow2", "mxfp8"], ["mxfp4", "mxfp8"]),
 ]
 LENGTHS = [32, 128, 256, 384, 528, 1024, 1056, 2176] * 2 + [0, 1, 72, 151, 1000, 1100]
 KINDS = ["normal"] * 5 + ["opposed", "opposed blocks", "apart", "zeros", "nan"]
@@ -70,8 +77,17 @@ def quantize(values, name, layout, is_stacked):
     return lp.quantize(values, name, scale_layout=layout, **options)
 
 
-def try_setup(rng, formats, backend, patch):
-    grouping = pick(rng, [None, None, None, "rows", "rows", "length"])
+def any_few_tokens(turn):
+    def choose(candidates, bits, sizes, gpu):
+        own = [each for each in candidates if each.tiling.tokens <= 16]
+        return own[turn % len(own)], [1, 1, 2, 4][turn // 64 % 4 * gpu.has_warpgroups]
+
+    return choose
+
+
+def try_setup(rng, formats, backend, patch, is_as_x=False):
+    """With `is_as_x`, a goes through the kernel for a dense one, in any of its tilings."""
+    grouping = pick(rng, [None, None, None, "rows", "rows", None if is_as_x else "length"])
     experts = (pick(rng, [1, 5, 5]),) if grouping else ()
     a_leading, b_leading = (
         ((), experts * (grouping == "rows")) if grouping else pick(rng, BROADCASTS)
@@ -91,10 +107,11 @@ def try_setup(rng, formats, backend, patch):
 
     patch.setattr(products.persistent, "choose", choose)
     patch.setattr(products, "_MOST_BY_SHORT_SPANS", 9999)
-    patch.setattr(products, "MOST_AS_X", pick(rng, [0, 0, 64]))
+    patch.setattr(products, "MOST_AS_X", 9999 * is_as_x)
+    patch.setattr(products.tilings, "choose", any_few_tokens(turn))
     for _ in range(CASES if backend.on_gpu else 1):
         tokens, rows = (
-            pick(rng, [1, 3, 17, 64, 150, 300]),
+            pick(rng, [1, 3, 16, 35] if is_as_x else [1, 3, 17, 64, 150, 300]),
             pick(rng, [8, 72, 136, 264, 520]) + ragged,
         )
         rows = rows if not a_leading + b_leading or rows < 200 else rows - 128
@@ -117,8 +134,8 @@ def try_setup(rng, formats, backend, patch):
         for each in (out, again):
             lp.matmul(a, b.mT, bias=bias, offsets=offsets, out=each)
         label = f"{a!r} @ {b!r}, grouped by {grouping}, {[own[1] for own in chosen]}"
-        in_fp8 = backend.on_gpu and "fp8" in str(formats)
-        rounds = backend.on_gpu and not chosen  # Otherwise one of them may be dequantized.
+        in_fp8 = backend.on_gpu and "fp8" in str(formats) and not is_as_x
+        rounds = backend.on_gpu and not (chosen or is_as_x)  # One of them may be dequantized.
         assert_product(
             out, a, b.mT, bias, offsets, rounds and out_dtype == "bfloat16", label, in_fp8
         )
@@ -133,6 +150,53 @@ def test_gpu(shard, kernel_patch):
     for setup in range(shard, len(PAIRINGS), SHARDS):
         is_native = try_setup(np.random.default_rng(setup), PAIRINGS[setup], CUPY, kernel_patch)
         assert is_native == lp.kernels.gpu_of(0).has_warpgroups
+
+
+@pytest.fixture
+def hopper():
+    if not lp.kernels.gpu_of(0).has_warpgroups:
+        pytest.skip("only Hopper multiplies two results as they are stored")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_few_tokens(shard, kernel_patch):
+    for setup in range(shard, len(PAIRINGS), SHARDS):
+        if "4" not in PAIRINGS[setup][0].partition("-")[0]:
+            try_setup(np.random.default_rng([setup, 1]), PAIRINGS[setup], CUPY, kernel_patch, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("formats", [("fp8-128x128",) * 2, ("fp8-1x128", "mxfp4"), (None, "nf4")])
+def test_the_last_tokens_in_a_second_launch(formats, kernel_patch):
+    kernel_patch.setattr(products.persistent, "_WORTH_TWO_LAUNCHES", 99)
+    for tokens in (1025, 1280, 1450):
+        values = sample((tokens, 384), "bfloat16"), sample((136, 384), "bfloat16")
+        a, b = (
+            lp.quantize(CUPY.array(own), name) if name else CUPY.array(own)
+            for own, name in zip(values, formats, strict=True)
+        )
+        outputs = Poisoned(CUPY)
+        out = lp.matmul(a, b.T, out=outputs.like(np.empty((tokens, 136), "bfloat16")))
+        assert_product(out, a, b.T, rounds=not formats[0], in_fp8=bool(formats[0]))
+        outputs.assert_margins_untouched()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("setup", range(3 * len(CASTS)))
+def test_a_cast_within_gives_the_bits_of_one_before(setup, kernel_patch):
+    rng, (name, weights) = np.random.default_rng(setup), CASTS[setup % len(CASTS)]
+    kernel_patch.setattr(products.tilings, "choose", any_few_tokens(rng.integers(1 << 20)))
+    length, shift, spare = pick(rng, LENGTHS), pick(rng, [0, 0, 1]), pick(rng, [0, 0, 4])
+    for _ in range(CASES):
+        shapes = (pick(rng, [1, 3, 16]), length), (pick(rng, [8, 136]), length)
+        x, b = (values.astype("bfloat16") for values in draw_values(rng, *shapes))
+        x, b = placed(CUPY, x, shift, spare), lp.quantize(b, weights).to("cupy").T
+        a = lp.quantize(x, name)
+        assert_same_values(cast_within(x, a, b), a @ b, f"{a!r} @ {b!r}")
 
 
 @pytest.mark.gpu

@@ -87,6 +87,20 @@ def test_a_layer_computes_the_product_of_two_results(format, given, used, device
     assert relative_error(of_bias, gradient.float().sum((0, 1))) < 0.01
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8-row", "fp8-128x128", "int8-row", "mxfp8"])
+def test_a_few_rows_take_no_cast_of_their_own(format, monkeypatch):
+    if not lp.kernels.gpu_of(0).has_warpgroups:
+        pytest.skip("only Hopper casts within a product")
+    like = {"device": "cuda", "dtype": torch.bfloat16}
+    layer = lpt.QuantizedLinear(256, 72, **like, format=format, activations="dynamic")
+    monkeypatch.setattr(activations, "_plain_cast", None)
+    x, gradient = randn(2, 4, 256, **like).requires_grad_(), randn(2, 4, 72, **like)
+    assert_same(torch.autograd.grad(layer(x), x, gradient)[0], gradient @ layer.weight.quantized)
+    with pytest.raises(TypeError, match="not callable"):
+        layer(randn(9, 256, **like))
+
+
 def test_what_is_refused_changes_nothing(llama, folders):
     with pytest.raises(ValueError, match=r'"dynamic" goes with int8-row, .* not int4'):
         lpt.quantize_model(llama, "int4", activations="dynamic")

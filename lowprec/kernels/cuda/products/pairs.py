@@ -5,7 +5,10 @@ A value that OPERAND cannot hold is the sum of up to three bfloat16 digits, each
 
 PAIRS = r"""
 static_assert(OPERAND == FLOAT16 || OPERAND == BFLOAT16, "the tensor cores take 16-bit floats");
-static_assert(X_DIGITS == 1 ? INPUT == OPERAND : OPERAND == BFLOAT16, "x is never rounded");
+// Whether x stands for the 8-bit codes of a, which are stored or else cast from it on the way.
+constexpr bool X_IS_CODED = X < 0 || CASTS_X;
+static_assert(X_DIGITS == 1 ? INPUT == OPERAND || X_IS_CODED : OPERAND == BFLOAT16,
+              "x is never rounded");
 static_assert(WEIGHT_DIGITS == 1 || (OPERAND == BFLOAT16 && !SCALES_WEIGHTS), "digits are exact");
 static_assert(KIND != TABLE || BITS == 4 || WEIGHT_DIGITS > 1, "registers hold 16 levels");
 
@@ -47,19 +50,6 @@ inline u32 pair_of_x(const u32* x, int i, bool flips) {
     if (PAIRS_IN_TURN) return __byte_perm(x[i / 2 * 2], x[i / 2 * 2 + 1], is_odd ? 0x7654 : 0x3210);
     return __byte_perm(x[i / 2], x[i / 2 + 2], is_odd ? 0x7632 : 0x5410);
 }
-
-// Where x is a's codes, they take as much of a token's scale as keeps every sum within range.
-struct TokenScale {
-    float early = 1, late = 1;
-
-    TokenScale() = default;
-
-    TokenScale(const Product& product, i64 token) {
-        float scale = product.a().line_scale(0, token);
-        early = fminf(fmaxf(float_of(bits_of(scale) & 0x7F800000), 0x1p-40f), 0x1p40f);
-        late = scale * float_of(0x7F000000 - bits_of(early));
-    }
-};
 
 // Eight codes, from bit `first` of some words on.
 struct EightCodes {
@@ -107,11 +97,16 @@ template <u32 A, u32 B, u32 C, u32 D> inline u32 look_up(u32 nibbles, int half) 
 // in its own multiplication, if it is small enough to stay finite: then codes STAY_LOW.
 constexpr int MOVED = Floats::BIAS - OPERAND_BIAS;
 
+// The lower or the upper two of four 8-bit codes of either operand.
+template <typename F> inline u32 pair_of_bytes(u32 four, int upper) {
+    if constexpr (IS_HALF) return F::float16s(four, upper);
+    else return exact_pair(F::value(four, 2 * upper), F::value(four, 2 * upper + 1));
+}
+
 // 2^CODE_POWER times the values of pair i.
 template <bool STAY_LOW> inline u32 pair_of_codes(EightCodes codes, int i) {
     if constexpr (BITS == 8) {
-        u32 four = codes.from<32>(i / 2 * 4), first = i % 2 * 2;
-        u32 pair = exact_pair(Element::decode(four, first), Element::decode(four, first + 1));
+        u32 pair = pair_of_bytes<Factor>(codes.from<32>(i / 2 * 4), i % 2);
         return CODE_POWER ? fma_pairs<OPERAND>(pair, pair_of_two_to(CODE_POWER)) : pair;
     } else if constexpr (KIND == TABLE) {
         u32 low = look_up<TABLE_0, TABLE_1, TABLE_2, TABLE_3>(codes.from<32>(0), i / 2);

@@ -10,13 +10,11 @@ constexpr int FEEDERS = 128, WORKERS = THREADS - FEEDERS, STEP = 4 * RUN;
 constexpr int X_LINES = TOKENS * X_DIGITS;  // Of the tensor cores' products, digit after digit.
 constexpr int LINES = ACROSS_ROWS ? DEPTH : ROWS, REACH = ACROSS_ROWS ? ROWS : DEPTH;  // Of codes.
 constexpr int BLOCK = GROUP ? GROUP : REACH;
-constexpr bool X_IS_CODED = X < 0;  // Then it is the codes of a, which has a scale for each token.
-constexpr int X_BYTES = X_IS_CODED ? 1 : INPUT == FLOAT32 ? 4 : 2;
+constexpr int X_SCALES = X_SPAN ? TOKENS * DEPTH / X_SPAN : 0;  // In a stage, to go on its sums.
+constexpr int X_BYTES = X < 0 ? 1 : INPUT == FLOAT32 ? 4 : 2;
 static_assert(ACROSS_ROWS ? RUN == 8 : RUN * BITS % 32 == 0, "a run fills whole words");
 static_assert(RUN == 8 || RUN == 16 || RUN == 32, "a run is one, two or four eights");
 static_assert(DEPTH >= 128 && (DEPTH & (DEPTH - 1)) == 0, "places are found by flipping bits");
-static_assert(!X_IS_CODED || (INPUT == BFLOAT16 && !ACROSS_ROWS), "codes pair up as bfloat16");
-static_assert(!X_IS_CODED || !second::GROUP, "a token has one scale");
 static_assert(REACH * BITS % 128 == 0, "a stage takes whole pieces of a line");
 static_assert(X_DIGITS == 1 || TOKENS == 1 || TOKENS % 8 == 0, "digits are shuffled alike");
 
@@ -61,14 +59,29 @@ struct XPlaces {
 // From line to line, for so many bytes of scales in each. It too keeps lanes to different banks.
 constexpr int pitch_of(int bytes) { return bytes + (bytes && bytes % 64 == 0 ? 16 : 0); }
 
+// A scale of a coded x, in two factors. With that of b between them, no sum leaves float32's range.
+struct alignas(8) TokenScale {
+    float early, late;
+
+    static TokenScale of(float scale) {
+        float early = fminf(fmaxf(float_of(bits_of(scale) & 0x7F800000), 0x1p-40f), 0x1p40f);
+        return {early, scale * float_of(0x7F000000 - bits_of(early))};
+    }
+};
+
 // DEPTH positions of a tile. Past the length, codes, x and scales are zeros.
 struct alignas(BY_WARPGROUPS ? 1024 : 128) Stage {
     static constexpr int SCALE_PITCH = pitch_of(SCALE_REACH), OFFSET_PITCH = pitch_of(OFFSET_REACH);
 
     u8 x[X_LINES * XPlaces::PIECES * 16], codes[LINES * CODE_PITCH * 16];
-    u8 scales[LINES * (SCALE_PITCH + OFFSET_PITCH) + !GROUP];
+    u8 scales[LINES * (SCALE_PITCH + OFFSET_PITCH) + X_SCALES * sizeof(TokenScale) + !GROUP];
 
     u8* offsets() { return scales + LINES * SCALE_PITCH; }
+
+    // Those of X_SPAN positions of a coded x, one for each token.
+    TokenScale* x_scales(u32 span) {
+        return (TokenScale*)(offsets() + LINES * OFFSET_PITCH) + span * TOKENS;
+    }
 
     // Scales are copied in whole words, so SKEWED ones start some bytes into the first.
     Block block(const Product& product, const Tile& tile, u32 start, int line, u32 group) {
@@ -83,7 +96,7 @@ struct alignas(BY_WARPGROUPS ? 1024 : 128) Stage {
 };
 """
 
-FEED = r"""
+COPY = r"""
 constexpr int next_power_of_two(int count) {
     return count < 2 ? 1 : 2 * next_power_of_two((count + 1) / 2);
 }
@@ -220,18 +233,22 @@ struct BlockFeed {
           offsets(product, OFFSET_SLOT, expert, window.first_line, window.lines) {}
 };
 
+using XFeed = LineFeed<TOKENS, X_ALIGNMENT, XPlaces>;
+"""
+
+FEED = r"""
 // Fills stages in order, from position `start` on.
 struct Feed {
     LineFeed<LINES, CODE_ALIGNMENT, CodePlaces> codes;
-    LineFeed<TOKENS, X_ALIGNMENT, XPlaces> x;
+    XFeed x;
     BlockFeed blocks;
-    u32 x_powers[decltype(x)::Own::TURNS];
+    CodedX coded;
     int start;
 
     Feed(const Product& product, const Tile& tile, int start, Window window)
         : codes(product.b().codes(tile.expert, window.first_line), product.b_extent.line_bytes,
                 window.lines, product.b_extent.line_bytes, window.first_code / 8 * BITS),
-          x(product.operands.array<u8>(X_IS_CODED ? second::DATA_SLOT : X) +
+          x(product.operands.array<u8>(X < 0 ? second::DATA_SLOT : X) +
                 X_BYTES * tile.first_token * product.token_stride,
             X_BYTES * product.token_stride, tile.tokens, X_BYTES * product.length, X_BYTES * start),
           blocks(product, tile.expert, window), start(start) {}
@@ -241,6 +258,7 @@ struct Feed {
         if (ACROSS_ROWS) blocks = {product, tile.expert, window};
         codes.fill(stage.codes);
         x.fill(stage.x);
+        coded.copy_scales(stage, product, start);
         blocks.scales.fill(stage.scales, product, window.first_code);
         blocks.offsets.fill(stage.offsets(), product, window.first_code);
         ACROSS_ROWS ? codes.move_down() : codes.move_along();
@@ -248,28 +266,12 @@ struct Feed {
         start += DEPTH;
     }
 
-    void read_token_scales(const Product& product, const Tile& tile) {
-        using Own = decltype(x)::Own;
-        Own::each_turn([&](int turn, int line) {
-            TokenScale scale(product, tile.first_token + min(line + Own::line(), tile.tokens - 1));
-            x_powers[turn] = exact_pair(scale.early, scale.early);
-        });
-    }
-
     // The four pairs of each digit of eight values of x.
-    static void pairs_of(const Words<4> (&parts)[XPlaces::PARTS], bool flips, u32 powers,
+    static void pairs_of(const Words<4> (&parts)[XPlaces::PARTS], bool flips,
                          Words<4> (&digits)[X_DIGITS]) {
         #pragma unroll
         for (int i = 0; i < 4; i++) {
-            if constexpr (X_IS_CODED) {
-                u32 fours[2] = {parts[0].words[0], parts[0].words[1]};
-                if (flips)  // Pairs i and i ^ 1 change places.
-                    for (u32& four : fours)
-                        four = __byte_perm(four, 0, PAIRS_IN_TURN ? 0x1032 : 0x2301);
-                auto value = [&](int n) { return second::Factor::value(fours[n / 4], n % 4); };
-                u32 pair = exact_pair(value(member(i, 0)), value(member(i, 1)));
-                digits[0].words[i] = fma_pairs<OPERAND>(pair, powers);
-            } else if constexpr (X_DIGITS == 1) {
+            if constexpr (X_DIGITS == 1) {
                 digits[0].words[i] = pair_of_x(parts[0].words, i, flips);
             } else {
                 float two[2];
@@ -284,7 +286,7 @@ struct Feed {
 
     // Each piece's four pairs go to four pieces of its step. One warp copied all of those.
     void pair_up(Stage& stage) const {
-        using Own = decltype(x)::Own;
+        using Own = XFeed::Own;
         if (ACROSS_ROWS && X_DIGITS == 1) return;
         constexpr int BATCH = X_DIGITS > 1 ? 4 : 8;  // As many pieces as there are registers for.
         // Or two steps would meet in the banks.
@@ -305,8 +307,11 @@ struct Feed {
             __syncwarp();
             Own::each_turn([&](int turn, int line) {
                 if (turn / BATCH != batch) return;
+                if (CASTS_X && line + Own::line() >= coded.tokens) return;  // It is all zeros.
                 Words<4> digits[X_DIGITS];
-                pairs_of(pieces[turn % BATCH], flips, x_powers[turn], digits);
+                if constexpr (X_IS_CODED)
+                    digits[0] = coded.pairs_of(pieces[turn % BATCH][0], flips, stage, turn);
+                else pairs_of(pieces[turn % BATCH], flips, digits);
                 #pragma unroll
                 for (int digit = 0; digit < X_DIGITS; digit++) {
                     int column = digit * TOKENS + line;

@@ -9,15 +9,19 @@ SUMS = r"""
 constexpr int SLICE = DEPTH / WARPS_DEEP;
 constexpr int ROW_TILES = ROWS / WARPS_DOWN / 16, TOKEN_TILES = (X_LINES + 7) / 8;
 constexpr int OWN_ROWS = 2 * ROW_TILES, ROW_STEP = ACROSS_ROWS ? 1 : 8;
+constexpr int OWN_COLUMNS = X_LINES > 1 ? 2 * TOKEN_TILES : 1;  // A lane's sums in each row.
 constexpr bool SCALES_SUMS = GROUP > 0 && !SCALES_WEIGHTS && WEIGHT_DIGITS == 1;
 // A transposed matrix of 16-bit entries then has the codes of a lane's four rows in two lines.
 constexpr bool LOADS_TURNED = ACROSS_ROWS && BITS == 4 && OWN_ROWS == 4;
 constexpr bool SUMS_X = SCALES_SUMS && HAS_OFFSET;
 // The tensor cores round their sums towards zero, which over a whole length would show in float32.
-constexpr bool STARTS_AFRESH = SCALES_SUMS || INPUT == FLOAT32;
+constexpr bool STARTS_AFRESH = SCALES_SUMS || X_SPAN || INPUT == FLOAT32;
+// Between the factors of a block of x goes the scale of b, even one that could otherwise wait.
+constexpr bool HOLDS_LINE_SCALES = X_IS_BLOCKED && !GROUP;
 static_assert(WORKERS == 32 * WARPS_DOWN * WARPS_DEEP, "each warp has a part");
 static_assert(SLICE % STEP == 0, "warps take whole steps");
 static_assert(!SCALES_SUMS || (GROUP % STEP == 0 && !ACROSS_ROWS), "a step must have one scale");
+static_assert(X_SPAN % STEP == 0 && (!X_SPAN || !SCALES_WEIGHTS), "and one of x");
 static_assert(GROUP % 8 == 0, "eight codes lie within one block");
 static_assert(!ACROSS_ROWS || OWN_ROWS <= 4, "a lane takes up to a word of each line");
 static_assert(!BY_WARPGROUPS || WARPS_DOWN % 4 == 0, "a warpgroup shares its x");
@@ -78,6 +82,7 @@ struct Sums {
     const Product& product;
     const Tile& tile;
     u32 row, slice, first, code_place, x_place;
+    float line_scales[OWN_ROWS];
     TileSums totals = {};
 
     Sums(const Product& product, const Tile& tile) : product(product), tile(tile) {
@@ -91,6 +96,10 @@ struct Sums {
         if (BY_WARPGROUPS) lane = 0;
         u32 piece = slice * SLICE / 8 + XPlaces::paired(0, lane / 8);
         x_place = XPlaces::of(lane % 8 % X_LINES, piece);
+        for (int r = 0; r < OWN_ROWS * HOLDS_LINE_SCALES; r++) {
+            i64 own = tile.first_row + min((int)row + 8 * r, tile.rows - 1);
+            line_scales[r] = tile.has_weights ? product.b().line_scale(tile.expert, own) : 0;
+        }
     }
 
     // Of one of this lane's rows, `place` positions beyond its first in the stage at `start`.
@@ -184,7 +193,7 @@ struct Sums {
 
     template <bool STAY_LOW> void add(Stage& stage, u32 start) {
         // As far as no block ends.
-        constexpr int SPAN = SCALES_SUMS && (GROUP & -GROUP) < SLICE ? GROUP & -GROUP : SLICE;
+        constexpr int LENGTHS = SLICE | SCALES_SUMS * GROUP | X_SPAN, SPAN = LENGTHS & -LENGTHS;
         #pragma unroll
         for (int span = 0; span < SLICE; span += SPAN) {
             TileSums parts;
@@ -198,17 +207,31 @@ struct Sums {
                 pin_all<float>(sums);
                 if (SUMS_X) pin_all<float>(x_sums);
             }
+            if constexpr (STARTS_AFRESH) add_scaled(parts, x_sums, stage, start, span);
+        }
+    }
+
+    // The token, or the digit of one, of a lane's sum i in a row.
+    static u32 column(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+    void add_scaled(const TileSums& parts, const TokenSums& x_sums, Stage& stage, u32 start,
+                    int span) {
+        TokenScale of_x[OWN_COLUMNS];
+        if constexpr (X_SPAN > 0)
+            for (int i = 0; i < OWN_COLUMNS; i++)
+                of_x[i] = stage.x_scales((slice * SLICE + span) / X_SPAN)[column(i) % TOKENS];
+        #pragma unroll
+        for (int r = 0; r < OWN_ROWS; r++) {
+            auto [scale, offset] = SCALES_SUMS ? block(stage, start, r, span) : Block{};
+            float step = SCALES_SUMS ? decode_scale(scale) : HOLDS_LINE_SCALES ? line_scales[r] : 1;
             #pragma unroll
-            for (int r = 0; r < OWN_ROWS * STARTS_AFRESH; r++) {
-                auto [scale, offset] = SCALES_SUMS ? block(stage, start, r, span) : Block{};
-                float step = SCALES_SUMS ? decode_scale(scale) : 1;
-                #pragma unroll
-                for (int i = 0; i < 2 * TOKEN_TILES; i++) {
-                    int t = i / 2, corner = r % 2 * 2 + i % 2;
-                    float& total = totals[r / 2][t][corner];
-                    total = fmaf(parts[r / 2][t][corner], step, total);
-                    if (SUMS_X) total = fmaf(x_sums[t][corner], offset, total);
-                }
+            for (int i = 0; i < OWN_COLUMNS; i++) {
+                int t = i / 2, corner = r % 2 * 2 + i % 2;
+                float &total = totals[r / 2][t][corner], part = parts[r / 2][t][corner];
+                if (X_SPAN) part *= of_x[i].early;
+                if (X_IS_BLOCKED) total = fmaf(part * step, of_x[i].late, total);
+                else total = fmaf(part, step, total);
+                if (SUMS_X) total = fmaf(x_sums[t][corner], offset, total);
             }
         }
     }
@@ -217,12 +240,10 @@ struct Sums {
         #pragma unroll
         for (int r = 0; r < OWN_ROWS; r++) {
             #pragma unroll
-            for (int i = 0; i < 2 * TOKEN_TILES; i++) {
-                u32 column = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-                if (X_LINES % 8 == 0 || column < X_LINES)
-                    stored[slice][column][row + ROW_STEP * r] =
+            for (int i = 0; i < OWN_COLUMNS; i++)
+                if (X_LINES % 8 == 0 || column(i) < X_LINES)
+                    stored[slice][column(i)][row + ROW_STEP * r] =
                         totals[r / 2][i / 2][r % 2 * 2 + i % 2];
-            }
         }
     }
 };
@@ -234,7 +255,8 @@ struct Shared {
         Stage stages[STAGES];
         Sums::Stored sums;
     };
-    float line_scales[ROWS], biases[ROWS], token_scales[TOKENS + TOKENS % 2];
+    float line_scales[ROWS], biases[ROWS];
+    u32 of_tokens[TOKENS + TOKENS % 2];  // The bits of each scale, or of the amax that gives it.
     Gate filled[STAGES];  // The barrier of a stage's number says that it has been emptied.
     bool has_large_scale[STAGES][FEEDERS / 32];  // As each feeding warp saw it.
 };
@@ -248,14 +270,19 @@ inline void feed(Shared& shared, const Product& product, const Tile& tile, int s
     Feed feed(product, tile, start, window);
     if (start < end) feed.blocks.scales.fetch(product, window.first_code);
     await_earlier_kernel();
+    feed.coded.load(product, tile);
     Turn<STAGES> filling, arriving;
     #pragma unroll 1
     for (int position = start - IN_FLIGHT * DEPTH; position < end; position += DEPTH) {
         if (position >= start) {
             Stage& stage = shared.stages[arriving.place];
-            if (X_IS_CODED && position == start) feed.read_token_scales(product, tile);
+            if (X_IS_CODED && position == start) {
+                if (MEASURES_TOKENS) await_barrier<THREADS>(STAGES);
+                feed.coded.start(shared.of_tokens);
+            }
             await_copies<IN_FLIGHT - 1>();
             feed.pair_up(stage);
+            feed.coded.write_scales(stage, product, position);
             if constexpr (WATCHES_SCALES) {
                 bool is_large = __any_sync(ALL_LANES, feed.blocks.scales.has_top_bit(stage.scales));
                 if (threadIdx.x % 32 == 0)
@@ -304,10 +331,15 @@ inline void finish(const Shared& shared, const Product& product, const Tile& til
         }
         i64 index = (tile.first_output + token) * product.rows + tile.first_row + row;
         Four four;
-        float late = X_IS_CODED ? shared.token_scales[token] : 1;
+        TokenScale of_x = {1, 1};
+        if (X_IS_CODED && !X_IS_BLOCKED && tile.has_weights) {
+            u32 bits = shared.of_tokens[token];
+            of_x = TokenScale::of(CASTS_X ? scale_for_amax(bits).step : float_of(bits));
+        }
+        float early = IS_HALF && !X_SPAN ? of_x.early : 1;  // Otherwise the sums have it.
         #pragma unroll
         for (int j = 0; j < 4; j++) {
-            float value = values[j] * RESTORE * shared.line_scales[row + j] * late;
+            float value = values[j] * RESTORE * early * shared.line_scales[row + j] * of_x.late;
             value += shared.biases[row + j];
             if (PRODUCT_ALIGNED) write_value(&four, j, value);
             else if (row + j < tile.rows) write_value(array, index + j, value);
@@ -325,10 +357,15 @@ inline void work(Shared& shared, const Product& product, const Tile& tile, int s
         i64 line = ACROSS_ROWS ? 0 : tile.first_row + row;
         float line_scale = exists ? product.b().line_scale(tile.expert, line) : 0;
         shared.biases[row] = exists ? product.bias(tile.expert, tile.first_row + row) : 0;
-        shared.line_scales[row] = line_scale;
+        shared.line_scales[row] = HOLDS_LINE_SCALES ? 1 : line_scale;
     }
-    if (int token = WORKERS - 1 - threadIdx.x; X_IS_CODED && token < tile.tokens)
-        shared.token_scales[token] = TokenScale(product, tile.first_token + token).late;
+    // It is stored last, so that nothing waits for it.
+    bool has_token = X < 0 && !X_IS_BLOCKED && threadIdx.x < tile.tokens;
+    float token_scale = has_token ? product.a().line_scale(0, tile.first_token + threadIdx.x) : 0;
+    if constexpr (MEASURES_TOKENS) {
+        measure_tokens(shared.of_tokens, product, tile);
+        if (start < end) pass_barrier<THREADS>(STAGES);
+    }
     Sums sums(product, tile);
     #pragma unroll 1
     for (Turn<STAGES> turn; start < end; start += DEPTH, turn.advance()) {
@@ -340,6 +377,7 @@ inline void work(Shared& shared, const Product& product, const Tile& tile, int s
         else sums.add<STAYS_LOW>(stage, start);
         if (start + STAGES * DEPTH < end) pass_barrier<THREADS>(turn.place);
     }
+    if (has_token) shared.of_tokens[threadIdx.x] = bits_of(token_scale);
     sync_threads<WORKERS>();
     sums.store(shared.sums);
     sync_threads<WORKERS, SPLIT>();
@@ -359,6 +397,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     u32 rank = blockIdx.x % SPLIT;
     int start = stages * rank / SPLIT * DEPTH, end = stages * (rank + 1) / SPLIT * DEPTH;
     if (threadIdx.x < STAGES) shared.filled[threadIdx.x].expect(FEEDERS);
+    if (MEASURES_TOKENS && threadIdx.x < TOKENS) shared.of_tokens[threadIdx.x] = 0;
     __syncthreads();
     if (__shfl_sync(ALL_LANES, threadIdx.x, 0) >= WORKERS) feed(shared, product, tile, start, end);
     else work(shared, product, tile, start, end);

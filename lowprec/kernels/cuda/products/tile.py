@@ -31,6 +31,32 @@ struct Factor {
     static float decoded(u32 stored) { return decode_scale(stored); }
     static float value(u32 codes, int i) { return Element::decode(codes, i); }
 
+    // The lower or the upper two of four 8-bit codes, which float16 must hold.
+    static u32 float16s(u32 four, int upper) {
+        constexpr bool IS_NATIVE = converts_natively(EXPONENT_BITS, MANTISSA_BITS, LARGEST_CODE);
+        if constexpr (KIND == INTEGER) {  // In the low bits of a number whose last place is a step.
+            constexpr u32 BASE = 0x00010001 * (25 - MANTISSA_BITS << 10);
+            u32 biased = __byte_perm(four ^ 0x80808080, BASE, upper ? 0x5352 : 0x5150);
+            return fma_pairs<FLOAT16>(biased, 0x3C003C00, BASE | 0x80808080);
+        } else if constexpr (!IS_NATIVE) {
+            return round_pair<FLOAT16, true>(value(four, 2 * upper), value(four, 2 * upper + 1));
+        } else if constexpr (EXPONENT_BITS == 4) {
+            return e4m3_to_float16s(four >> 16 * upper);
+        } else {
+            return __byte_perm(four, 0, upper ? 0x3424 : 0x1404);
+        }
+    }
+
+    // Of a line that is counted through all matrices.
+    u32 first_scale(int line) const {
+        auto [matrix, within] = extent.lines.divide(line);
+        return scale_index(matrix, within, 0);
+    }
+
+    u32 scale_at(u32 first, u32 position) const {
+        return first + (u32)scale_index(0, 0, position / (GROUP + !GROUP));
+    }
+
     // The part of a step that is the same all along a line.
     float line_scale(i64 matrix, i64 line) const {
         if (PER_TENSOR || HAS_GLOBAL_SCALE) {
@@ -80,6 +106,7 @@ struct Product {
     Operands operands;
     Divisor row_tiles, turns;
     i64 tokens, rows, length, experts;
+    i64 tokens_done;  // By a launch before this one.
     i64 token_stride, bias_stride;  // The second is from expert to expert.
     Extent b_extent, a_extent;
     Dimension batch[BATCH_DIMS ? BATCH_DIMS : 1];  // The last comes first.
@@ -127,7 +154,8 @@ struct Tile {
             Division within = product.turns.divide(turn);
             matrix = within.quotient, turn = within.remainder;
         }
-        first_token = turn * TOKENS, tokens = min(product.tokens - first_token, (i64)TOKENS);
+        first_token = product.tokens_done + turn * TOKENS;
+        tokens = min(product.tokens - first_token, (i64)TOKENS);
         if (DIVIDES_TOKENS) find_expert(product, turn);
         first_output = matrix * product.tokens + first_token;
         for (int dim = 0, outer = matrix; dim < BATCH_DIMS; dim++) {

@@ -1,10 +1,11 @@
 """The launch of a product, by one of the kernels in `cuda.products`."""
 
+import functools
 import math
 
 from lowprec.core import dtypes
 from lowprec.core.layout import Shape, ceil_div, round_up
-from lowprec.core.operations import Factor, Multiply, interned
+from lowprec.core.operations import Factor, Multiply
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning.gpu import Gpu
 from lowprec.kernels.planning.passes import Launch, Pass
@@ -18,6 +19,8 @@ from lowprec.kernels.planning.walks import THREADS
 MOST_AS_X = 16  # Up to it, the codes of a are quicker through the kernel for a dense x.
 FEWEST_PERSISTENT = 256  # From it on, a dense x may be quicker through the persistent kernel.
 _MOST_BY_SHORT_SPANS = 32  # Beyond it, scaling every step's sum takes longer than dequantizing a.
+_MOST_CAST = 8  # Every thread block casts them all, which soon takes longer than a launch.
+_MOST_MEASURED = 1 << 16  # Values of a, if every thread block must find their rows' amaxes.
 _MOST_UNPADDED = 128  # Beyond it, padding lines for tensor copies takes less than doing without.
 
 
@@ -27,6 +30,19 @@ def obstacle_to_both(operation: Multiply, shape: Shape) -> str | None:
     if not pairings_of(operation):
         return f"there is no kernel for {operation.a.format} times {operation.b.format}"
     return None if persistent.is_countable(operation, shape) else "they are too large"
+
+
+def most_cast_within(operation: Multiply, length: int, gpu: Gpu) -> int:
+    """Up to how many tokens a product of two results can cast a bfloat16 a itself: `casts_to`."""
+    a, b = operation.a, operation.b
+    assert isinstance(a, Factor)
+    is_plain = a.dtype == "bfloat16" and not (a.scheme.hadamard or b.scheme.hadamard)
+    fits = gpu.has_warpgroups and a.scheme.element in NATIVE and pairings_of(operation)
+    if not (is_plain and fits and 0 < length <= _MOST_MEASURED):
+        return 0
+    if a.scheme.block == "row":
+        return min(_MOST_CAST, _MOST_MEASURED // length)
+    return _MOST_CAST if a.scheme.block in ((1, 32), (1, 64), (1, 128)) else 0
 
 
 def padded_length(operation: Multiply, shape: Shape) -> int | None:
@@ -53,7 +69,8 @@ def is_quicker_packed(operation: Multiply, shape: Shape, gpu: Gpu) -> bool:
     if not tilings.suits_tensor_cores(operation, max(sizes.length, sizes.rows), gpu):
         return False
     most = tilings.most_packed_tokens(operation, gpu)
-    if _suits_many_tokens(operation, sizes, gpu) and sizes.length % 32 == 0:
+    is_aligned = math.gcd(sizes.length, sizes.rows * is_across(operation)) % 32 == 0
+    if is_aligned and _suits_many_tokens(operation, sizes, gpu):
         most = persistent.most_dense_tokens(operation)
     return sizes.tokens <= most
 
@@ -74,12 +91,10 @@ def _is_persistent(
 ) -> bool:
     a, tokens = operation.a, sizes.spread[1]
     if isinstance(a, Factor):
-        suits_x = a.scheme.element in NATIVE and not a.scheme.block_columns
-        return not suits_x or tokens > MOST_AS_X or operation.divides_length
+        return a.scheme.element not in NATIVE or tokens > MOST_AS_X or operation.divides_length
     if not _suits_many_tokens(operation, sizes, gpu):
         return False
-    is_mapped = all(own == persistent.ALIGNMENT for _, own in persistent.line_alignments(task, off))
-    return is_mapped and persistent.is_countable(operation, task.shape)
+    return persistent.is_mapped(task, off) and persistent.is_countable(operation, task.shape)
 
 
 def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu) -> list[Launch]:
@@ -87,7 +102,7 @@ def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu)
     if not sizes.matrices * sizes.tokens * sizes.rows:
         return []
     if _is_persistent(operation, task, sizes, off, gpu):
-        return [persistent.launch_for(operation, task, sizes, off, gpu)]
+        return persistent.launches_for(operation, task, sizes, off, gpu)
     longest = max(sizes.length, task.plans[0].stored_shape[-1], token_stride(task))
     if tilings.suits_tensor_cores(operation, longest, gpu):
         return [_on_tensor_cores(operation, task, sizes, off, gpu)]
@@ -99,13 +114,20 @@ def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu)
     return [Launch(Pass(kernel, operation.operands), sizes.tiles(operation, side, side), packed)]
 
 
+@functools.lru_cache(maxsize=1024)
+def _casting(operation: Multiply) -> Multiply:
+    """The product of a dense x that it casts to a, which has the same tilings."""
+    assert isinstance(operation.a, Factor)
+    return Multiply("bfloat16", operation.b, operation.product, casts_to=operation.a)
+
+
 def _on_tensor_cores(
     operation: Multiply, task: Task, sizes: Sizes, off: frozenset[str], gpu: Gpu
 ) -> Launch:
     plan, x, itemsize, dense = task.plans[0], "x", dtypes.itemsize(operation.dtype), operation
     if isinstance(operation.a, Factor):  # Its codes are decoded as they are fed.
         x, itemsize = "second_data", 1
-        dense = interned(Multiply, "bfloat16", operation.b, operation.product)
+        dense = _casting(operation)
     groups = None if off & {"scale", "offset"} else plan.grid.columns % 16
     candidates = tilings.fitting(dense, gpu, groups)
     fitted, split = tilings.choose(candidates, plan.scheme.element.bits, sizes, gpu)

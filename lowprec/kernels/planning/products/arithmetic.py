@@ -67,6 +67,11 @@ def is_across(operation: Multiply) -> bool:
     return operation.b.axis == -1
 
 
+def shares_tensor_scale(operation: Multiply) -> bool:
+    """Whether the lines that are summed have one, which can then wait until the end."""
+    return not is_across(operation) or operation.b.stacked_dims < operation.b_rank - 1
+
+
 def group_of(operation: Multiply) -> int:
     """A block's length, or 0 where a scale can wait until the end."""
     scheme = operation.b.scheme
@@ -88,6 +93,9 @@ def arithmetic_for(operation: Multiply, tokens: int) -> Arithmetic:
     """
     scheme, dtype, group = operation.b.scheme, operation.dtype, group_of(operation)
     element, has_byte_scales = scheme.element, scheme.scale_storage == "uint8"
+    # 8-bit codes become float16 in a quarter of the instructions that bfloat16 takes.
+    if (x := operation.casts_to) and (x.scheme.block_columns or not has_byte_scales):
+        return Arithmetic("float16", 1, 1, False, bool(group or x.scheme.block_columns))
     fits_sums = not group or not (is_across(operation) or group % (4 * shortest_run(element.bits)))
     for operand in dict.fromkeys(["float16" if dtype == "float16" else "bfloat16", "bfloat16"]):
         x_digits = 1 if operand == dtype else _DIGITS[dtype]

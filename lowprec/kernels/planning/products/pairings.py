@@ -12,8 +12,10 @@ from lowprec.core.scheme import Scheme
 from lowprec.kernels.planning.products.arithmetic import (
     MOST_TOKENS,
     arithmetic_for,
+    group_of,
     holds,
     is_across,
+    shares_tensor_scale,
     table_constants,
 )
 
@@ -41,6 +43,7 @@ class Pairing(NamedTuple):
     wide: Side
     span: int  # How many positions have one scale on each side.
     constants: tuple[tuple[str, Any], ...]
+    is_across: bool = False  # Whether the blocks of the tall one run across its rows.
 
     @property
     def is_dense(self) -> bool:
@@ -59,18 +62,23 @@ class Pairing(NamedTuple):
 def pairings_of(operation: Multiply) -> list[Pairing]:
     """None, or one for each operand that can be the tall one."""
     a, b = operation.a, operation.b.scheme
-    if is_across(operation) or b.has_offset or a == "float64":
+    if b.has_offset or a == "float64":
         return []
+    across = is_across(operation)
     if isinstance(a, Factor):
         pairings = [_of_results(False, a.scheme, b), _of_results(True, b, a.scheme)]
-        return [pairing for pairing in pairings if pairing and a.axis == -1]
+        return [pairing for pairing in pairings if pairing and a.axis == -1 and not across]
     arithmetic, bits = arithmetic_for(operation, MOST_TOKENS), b.element.bits
     span = math.gcd(LINE_BYTES // 2, b.block_columns or 0)
     if arithmetic.passes > 1 or arithmetic.scales_sums or bits % 4 or span < STEP_BYTES // 2:
         return []
-    constants = arithmetic.constants(operation) | {"ACROSS_ROWS": False, "FOLDS": False}
-    tall = Side(arithmetic.operand, bits, bool(b.block_columns))
-    return [Pairing(True, tall, Side(a, 16), span, (*constants.items(), ("LEVEL_POWER", 0)))]
+    if across and (bits != 4 or not shares_tensor_scale(operation)):
+        return []
+    constants = arithmetic.constants(operation) | {"FOLDS": False, "LEVEL_POWER": 0}
+    constants |= {"GROUP": group_of(operation)}
+    tall = Side(arithmetic.operand, bits, group_of(operation) > 0)
+    span = LINE_BYTES // 2 if across else span
+    return [Pairing(True, tall, Side(a, 16), span, tuple(constants.items()), across)]
 
 
 def _of_results(is_turned: bool, tall: Scheme, wide: Scheme) -> Pairing | None:

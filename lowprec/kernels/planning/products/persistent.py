@@ -5,14 +5,14 @@ import math
 from typing import NamedTuple
 
 from lowprec.core import dtypes
-from lowprec.core.layout import Plan, Shape, ceil_div, round_up
+from lowprec.core.layout import Plan, Shape, round_up
 from lowprec.core.operands import field_operand
 from lowprec.core.operations import Multiply
 from lowprec.core.tasks import Task
 from lowprec.kernels.cuda.products.instructions import queue_product
 from lowprec.kernels.planning.gpu import Gpu
 from lowprec.kernels.planning.passes import MAP_BYTES, Launch, Pass, TensorMap
-from lowprec.kernels.planning.products.arithmetic import LONGEST
+from lowprec.kernels.planning.products.arithmetic import LONGEST, group_of
 from lowprec.kernels.planning.products.pairings import PTX_TYPES, Pairing, pairings_of
 from lowprec.kernels.planning.products.sizes import Sizes, define, pack_product, token_stride
 from lowprec.kernels.planning.text import Constants
@@ -25,6 +25,8 @@ _LONGEST_CHAIN = (1 << 31) // 128**2 - 1  # More products of int8 could overflow
 _MOST_COUNTED = 1 << 31  # Of lines, and of scales.
 _WHOLE_SECTORS = 64  # Lines of another length than its multiples straddle the memory's sectors.
 _WIDEST_PART = 192  # Of a tile, whose sums have registers beside its totals.
+_FEWEST_FIRST_TOKENS, _LAST_TOKENS = 1024, 256  # Of two launches. The second takes at most these.
+_LAUNCH_TIME, _WORTH_TWO_LAUNCHES = 4, 0.97  # In microseconds, and as a share of the time of one.
 _SHARED_REGISTERS = 40, 232  # What the feeding warps keep, and what two warpgroups then take.
 
 
@@ -62,18 +64,26 @@ def most_dense_tokens(operation: Multiply) -> int:
     """Beyond it, dequantizing is quicker. More than one load for a stage's scales slows it."""
     (pairing,), scale = pairings_of(operation), operation.b.scheme.scale_storage
     scales = pairing.depth // pairing.span
-    return 4096 if scales == 1 or scales * dtypes.itemsize(scale) == 4 else 1536
+    is_one_load = scales == 1 or scales * dtypes.itemsize(scale) == 4
+    if pairing.is_across:
+        is_one_load = group_of(operation) % 128 == 0
+    return 4096 if is_one_load else 1536
 
 
 def is_countable(operation: Multiply, shape: Shape) -> bool:
     """Whether lines, scales and positions all fit 32 bits."""
     a, b = operation.operand_shapes(shape)
-    lines = math.prod(a[:-1]), math.prod(b[:-2]) * b[-1]
+    lines = math.prod(a[:-1]), math.prod(b[:-2]) * b[-3 - operation.b.axis]
     scales = [math.prod(plan.scale.shape) for plan in operation.plans(shape)]
     return max(*lines, *scales) < _MOST_COUNTED and a[-1] < LONGEST
 
 
-def line_alignments(task: Task, off: frozenset[str]) -> list[tuple[TensorMap, int]]:
+def is_mapped(task: Task, off: frozenset[str]) -> bool:
+    """Whether tensor copies can bring both operands."""
+    return all(alignment == ALIGNMENT for _, alignment in _line_alignments(task, off))
+
+
+def _line_alignments(task: Task, off: frozenset[str]) -> list[tuple[TensorMap, int]]:
     """For b and then a: its lines with no box yet, and what they all start at a multiple of."""
     found = []
     for name in ("data", "x" if "x" in task.strides else "second_data"):
@@ -121,32 +131,47 @@ def fitting(operation: Multiply, is_mapped: bool) -> list[Fitted]:
     ]
 
 
-def choose(candidates: list[Fitted], sizes: Sizes, gpu: Gpu) -> Fitted:
-    """The one with the least modelled time. Limits that are near each other add up in part."""
-    (busy, each), (pairing, *_) = sizes.spread, candidates[0]
-    stages = ceil_div(sizes.length, pairing.depth)
+def _microseconds(sizes: Sizes, gpu: Gpu, fitted: Fitted) -> float:
+    """Limits that are near each other add up in part."""
+    (busy, each), (pairing, tiling, summing, waiting, lines, ending) = sizes.spread, fitted
     b = pairing.tall if pairing.is_turned else pairing.wide
     reading = busy * sizes.rows * sizes.length * b.bits / 8 / 3e6
     copying = 3.2e-3 if sizes.length % _WHOLE_SECTORS else 9e-4  # For each line.
+    (tokens, rows), sharers, split = tiling.tile, tiling.sharers, tiling.split
+    blocks = busy * -(-each // tokens) * -(-sizes.rows // rows) * sharers * split
+    turns = -(-blocks // gpu.multiprocessors)
+    missing = -each % tokens * (sizes.experts == 1)  # Such lines are slower than real ones.
+    waiting /= tiling.resident if turns > 1 else 1
+    stage = (summing**4 + waiting**4 + (lines * copying + 2e-3 * missing / turns) ** 4) ** 0.25
+    working = turns * -(-sizes.length // (pairing.depth * split)) * stage
+    return (working**4 + reading**4) ** 0.25 + turns * ending + 0.81 * (sharers - 1)
 
-    def microseconds(fitted: Fitted) -> float:
-        _, tiling, summing, waiting, lines, ending = fitted
-        (tokens, rows), sharers, split = tiling.tile, tiling.sharers, tiling.split
-        blocks = busy * -(-each // tokens) * -(-sizes.rows // rows) * sharers * split
-        turns = -(-blocks // gpu.multiprocessors)
-        missing = -each % tokens * (sizes.experts == 1)  # Such lines are slower than real ones.
-        waiting /= tiling.resident if turns > 1 else 1
-        stage = (summing**4 + waiting**4 + (lines * copying + 2e-3 * missing / turns) ** 4) ** 0.25
-        working = turns * -(-stages // split) * stage
-        return (working**4 + reading**4) ** 0.25 + turns * ending + 0.81 * (sharers - 1)
 
-    useful = [fitted for fitted in candidates if fitted.tiling.tile[0] < max(2 * each, 32)]
-    return min(useful or candidates, key=microseconds)
+def choose(candidates: list[Fitted], sizes: Sizes, gpu: Gpu) -> Fitted:
+    """The one with the least modelled time."""
+    most = max(2 * sizes.spread[1], 32)
+    useful = [fitted for fitted in candidates if fitted.tiling.tile[0] < most]
+    return min(useful or candidates, key=functools.partial(_microseconds, sizes, gpu))
 
 
 @functools.lru_cache(maxsize=4096)
-def _chosen(operation: Multiply, is_mapped: bool, sizes: Sizes, gpu: Gpu) -> Fitted:
-    return choose(fitting(operation, is_mapped), sizes, gpu)
+def _chosen(operation: Multiply, is_mapped: bool, gpu: Gpu, sizes: Sizes) -> tuple[Fitted, float]:
+    fitted = choose(fitting(operation, is_mapped), sizes, gpu)
+    return fitted, _microseconds(sizes, gpu, fitted)
+
+
+def _shares(
+    operation: Multiply, is_mapped: bool, gpu: Gpu, sizes: Sizes
+) -> list[tuple[Fitted, range]]:
+    """Each launch's tiling and tokens. A second, of small tiles, replaces a nearly empty wave."""
+    coarse, chosen = _coarse(sizes), functools.partial(_chosen, operation, is_mapped, gpu)
+    (whole, time), cut = chosen(coarse), (sizes.tokens - 1) // _LAST_TOKENS * _LAST_TOKENS
+    if cut >= _FEWEST_FIRST_TOKENS and not (sizes.batch or operation.has_offsets):
+        first, first_time = chosen(coarse._replace(tokens=cut))
+        last, last_time = chosen(coarse._replace(tokens=coarse.tokens - cut))
+        if first_time + last_time + _LAUNCH_TIME < _WORTH_TWO_LAUNCHES * time:
+            return [(first, range(cut)), (last, range(cut, sizes.tokens))]
+    return [(whole, range(sizes.tokens))]
 
 
 def _coarse(sizes: Sizes) -> Sizes:
@@ -185,6 +210,7 @@ def _constants(
         "SHARED_BYTES": gpu.shared_bytes_of_one_in(tiling.resident),
         **dict(zip(("TOKENS", "ROWS"), tiling.tile, strict=True)),
         "TURNED": tiling.is_turned,
+        "ACROSS_ROWS": pairing.is_across,
         "TALL": tiling.tall,
         "WIDE": tiling.wide,
         "PART": part,
@@ -202,11 +228,24 @@ def _constants(
     return constants, queue_product(part, *types, pairing.decodes)
 
 
-def launch_for(
+def launches_for(
     operation: Multiply, task: Task, sizes: Sizes, off: frozenset[str], gpu: Gpu
+) -> list[Launch]:
+    shares = _shares(operation, is_mapped(task, off), gpu, sizes)
+    return [_launch(operation, task, sizes, off, gpu, *share) for share in shares]
+
+
+def _launch(
+    operation: Multiply,
+    task: Task,
+    sizes: Sizes,
+    off: frozenset[str],
+    gpu: Gpu,
+    fitted: Fitted,
+    tokens: range,
 ) -> Launch:
-    maps, alignments = zip(*line_alignments(task, off), strict=True)
-    pairing, tiling, *_ = _chosen(operation, min(alignments) == ALIGNMENT, _coarse(sizes), gpu)
+    maps, alignments = zip(*_line_alignments(task, off), strict=True)
+    pairing, tiling, *_ = fitted
     tall, wide = (0, 1) if tiling.is_turned else (1, 0)
     # A tile of a starts at any token if it is one of several matrices, or an expert's.
     is_a_whole = maps[1].lines == sizes.tokens == (1, *task.plans[-1].shape)[-2]
@@ -216,7 +255,8 @@ def launch_for(
     )
     words = [0, 0]
     for side, plan in enumerate(task.plans):
-        words[side] = 0 if field_operand("scale", side) in off else _words(plan, pairing.depth)
+        if not (pairing.is_across or field_operand("scale", side) in off):
+            words[side] = _words(plan, pairing.depth)
     constants = {
         "TALL_ALIGNMENT": alignments[tall],
         "WIDE_ALIGNMENT": alignments[wide],
@@ -224,19 +264,22 @@ def launch_for(
         "WIDE_WORDS": words[wide],
         "PRODUCT_ALIGNED": "product" not in off and sizes.rows % 8 == 0,
     }
-    packed = pack_product(task, sizes, *tiling.tile)
+    packed = pack_product(task, sizes, *tiling.tile, tokens)
     packed += bytes(-(len(packed) + 8 * len(operation.operands)) % _MAP_ALIGNMENT)
-    boxes = (tall, pairing.tall, tiling.tall), (wide, pairing.wide, tiling.wide // tiling.sharers)
+    tall_box = (pairing.depth, tiling.tall) if pairing.is_across else (tiling.tall, pairing.depth)
+    wide_box = tiling.wide // tiling.sharers, pairing.depth
+    boxes = (tall, pairing.tall, *tall_box), (wide, pairing.wide, *wide_box)
     boxed = [
-        maps[index]._replace(box_bytes=pairing.depth * side.bits // 8, box_lines=lines)
+        maps[index]._replace(box_bytes=length * side.bits // 8, box_lines=lines)
         if alignments[index] == ALIGNMENT
         else None
-        for index, side, lines in boxes
+        for index, side, lines, length in boxes
     ]
     name = "multiply_many_tokens" if pairing.is_dense else "multiply_results"
     settings = len(sizes.batch), len(packed) + 2 * MAP_BYTES, (*fixed.items(), *constants.items())
     kernel = define(name, operation, *settings, instruction)
-    cluster, clusters = tiling.sharers * tiling.split, sizes.tiles(operation, *tiling.tile)
+    cluster = tiling.sharers * tiling.split
+    clusters = sizes._replace(tokens=len(tokens)).tiles(operation, *tiling.tile)
     if tiling.split == 1:
         clusters = min(clusters, gpu.multiprocessors * tiling.resident // cluster)
     step = Pass(kernel, operation.operands, None, fixed["THREADS"], True, cluster)

@@ -11,7 +11,12 @@ from lowprec.core.operations import Factor, Multiply
 from lowprec.core.tasks import Task
 from lowprec.kernels.planning.geometry import Axis, divisor, merged
 from lowprec.kernels.planning.source import SIDES, SLOT_OF, Kernel
-from lowprec.kernels.planning.text import Constants, dtype_constant, format_constants
+from lowprec.kernels.planning.text import (
+    Constants,
+    dtype_constant,
+    format_constants,
+    rule_constants,
+)
 
 
 class Sizes(NamedTuple):
@@ -64,14 +69,18 @@ class Sizes(NamedTuple):
         return self.matrices * turns * ceil_div(self.rows, tile_rows)
 
 
-def pack_product(task: Task, sizes: Sizes, tile_tokens: int, tile_rows: int) -> bytes:
-    """The CUDA text's `Product`, after its operands."""
+def pack_product(
+    task: Task, sizes: Sizes, tile_tokens: int, tile_rows: int, tokens: range | None = None
+) -> bytes:
+    """The CUDA text's `Product`, after its operands. A launch may take only some `tokens`."""
+    tokens = tokens or range(sizes.tokens)
     operation, plan = task.operation, task.plans[0]
     assert isinstance(operation, Multiply)
     experts = task.shape[0] if operation.has_offsets else math.prod(plan.data.shape[:-2])
     numbers = [*divisor(ceil_div(sizes.rows, tile_rows))]
-    numbers += [*divisor(ceil_div(sizes.tokens, tile_tokens)), sizes.tokens, sizes.rows]
-    numbers += [sizes.length, experts, token_stride(task), sizes.rows * operation.is_bias_stacked]
+    numbers += [*divisor(ceil_div(len(tokens), tile_tokens)), sizes.tokens, sizes.rows]
+    numbers += [sizes.length, experts, tokens.start]
+    numbers += [token_stride(task), sizes.rows * operation.is_bias_stacked]
     numbers += _extent(plan, operation.b)
     numbers += _extent(task.plans[1], operation.a) if isinstance(operation.a, Factor) else [0] * 8
     for size, steps in sizes.batch[::-1] or [(1, (0, 0))]:
@@ -111,15 +120,18 @@ def define(
 ) -> Kernel:
     """`constants` add to those of the operands, or replace them."""
     a, b = operation.a, operation.b
-    plans = [side.plan((0, 0)) for side in (b, a if isinstance(a, Factor) else b)]  # Or unused.
+    coded = a if isinstance(a, Factor) else operation.casts_to
+    plans = [side.plan((0, 0)) for side in (b, coded or b)]  # The text always has a second.
     shared, second = map(_factor_constants, plans, SIDES)
     shared |= {
         "INPUT": dtype_constant(a if isinstance(a, str) else "bfloat16"),
         "OUTPUT": dtype_constant(operation.product),
         "BATCH_DIMS": batch_dims,
         "DIVIDES_LENGTH": operation.divides_length,
-        "second": second | ({} if isinstance(a, Factor) else {"GROUP": 0}),
+        "CASTS_X": operation.casts_to is not None,
+        "second": second | rule_constants(plans[1].scheme) | ({} if coded else {"GROUP": 0}),
     }
     slots = [SLOT_OF.get(operand, operand) for operand in operation.operands]
-    kernel = Kernel.define(name, slots, operation.given, size_bytes // 8, shared | dict(constants))
+    settings = size_bytes // 8, shared | dict(constants), plans[1].scheme.rule
+    kernel = Kernel.define(name, slots, operation.given, *settings)
     return kernel._replace(constants=kernel.constants + instruction)

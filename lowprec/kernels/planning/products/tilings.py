@@ -17,6 +17,7 @@ from lowprec.kernels.planning.products.arithmetic import (
     arithmetic_for,
     group_of,
     is_across,
+    shares_tensor_scale,
     shortest_run,
 )
 from lowprec.kernels.planning.products.pairings import PTX_TYPES
@@ -59,6 +60,8 @@ _FOR_FEW_TOKENS = [
     Tiling(16, 224, 7, 1, 512, 5),
     Tiling(8, 128, 8, 1, 128, 2, longest=128),  # As for keys: blocks overlap, where stages cannot.
 ]
+# Stages of 8-bit codes are half as deep, so where each multiprocessor has one tile it needs more.
+_FOR_BYTES = [Tiling(tokens, 64, 2, 2, 512, 5) for tokens in (8, 16)]
 _BY_WARPGROUPS = [
     Tiling(32, 64, 4, 2, 512, 4, True),
     Tiling(32, 128, 8, 1, 256, 5, True),
@@ -115,8 +118,7 @@ class Staging(NamedTuple):
 
 
 def suits_tensor_cores(operation: Multiply, longest: int, gpu: Gpu) -> bool:
-    """A tensor-wide scale waits until the end, so the lines that are summed must share one."""
-    is_shared = not is_across(operation) or operation.b.stacked_dims < operation.b_rank - 1
+    is_shared = shares_tensor_scale(operation)
     return gpu.capability >= 80 and operation.dtype != "float64" and is_shared and longest < LONGEST
 
 
@@ -151,6 +153,13 @@ class _Stages(NamedTuple):
     shared_bytes: int  # The size of the CUDA text's `Shared`.
 
 
+def _x_span(operation: Multiply, depth: int) -> int:
+    """The positions in a stage that share a scale of a coded x, or 0 if none goes on the sums."""
+    if not (operation.casts_to and arithmetic_for(operation, 1).scales_sums):
+        return 0
+    return math.gcd(depth, operation.casts_to.scheme.block_columns or 0)
+
+
 def _stages(
     operation: Multiply, tiling: Tiling, columns: int, run: int, gpu: Gpu, groups: int | None
 ) -> _Stages:
@@ -172,7 +181,9 @@ def _stages(
     offsets = staged(4) if scheme.has_offset else Staging()
     unit = 1024 if tiling.by_warpgroups else 128
     line_bytes = 16 * pitch + scales.pitch + offsets.pitch
-    stage = round_up(columns * depth * 2 + lines * line_bytes + (not group), unit)
+    span = _x_span(operation, depth)
+    x_bytes = columns * (2 * depth + (span and 8 * depth // span))
+    stage = round_up(x_bytes + lines * line_bytes + (not group), unit)
     sums = round_up(4 * tiling.warps_deep * columns * (tiling.rows + 4), unit)
     for number in range(tiling.stages, 0, -1):
         rest = 8 * (tiling.rows + ceil_div(tiling.tokens, 2)) + 12 * number
@@ -201,7 +212,8 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
         return None
     if arithmetic.scales_sums and tiling.has_one_set_of_sums:
         return None
-    run = math.gcd(16 if element.bits == 8 else 32, group // 4 * arithmetic.scales_sums)
+    span = math.gcd(group * arithmetic.scales_sums, _x_span(operation, tiling.depth))
+    run = math.gcd(16 if element.bits == 8 else 32, span // 4)
     if is_across(operation):
         run = 8
     elif arithmetic.weight_digits > 1:  # Its steps are long to compile.
@@ -239,6 +251,7 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
         "DEPTH": depth,
         "STAGES": number,
         "RUN": run,
+        "X_SPAN": _x_span(operation, depth),
         "GROUP": group,
         "ACROSS_ROWS": is_across(operation),
         "CODE_PITCH": code_pitch,
@@ -260,6 +273,7 @@ def _fit(operation: Multiply, tiling: Tiling, gpu: Gpu, groups: int | None) -> F
 def fitting(operation: Multiply, gpu: Gpu, groups: int | None) -> list[Fitted]:
     """The tilings that fit. `groups` is a line's scales modulo 16, or None if misaligned."""
     tilings = _FOR_FEW_TOKENS + (_BY_WARPGROUPS if gpu.has_warpgroups else _BY_WARPS)
+    tilings = _FOR_BYTES * (operation.b.scheme.element.bits > 6) + tilings
     tilings = _FOR_DIGITS * (arithmetic_for(operation, 1).passes > 1) + tilings
     tilings = _ACROSS if is_across(operation) else tilings
     return [fitted for tiling in tilings if (fitted := _fit(operation, tiling, gpu, groups))]

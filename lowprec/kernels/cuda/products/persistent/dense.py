@@ -5,7 +5,10 @@ static_assert(TURNED && IS_MAPPED && PART == WIDE, "the totals are the only sums
 static_assert(X_DIGITS == 1 && WEIGHT_DIGITS == 1 && !HAS_OFFSET && (SCALES_WEIGHTS || !GROUP),
               "a pair of weights is its codes times a step");
 
+u16 step_across(u32 stored) { return PairScale<STAYS_LOW>({stored}, {stored}).step; }
+
 struct DenseSums : Sums {
+    static constexpr int STEPS = DEPTH / STEP;
     using PairCodes = Either<BITS == 4, u8, u16>::Type;
 
     // x keeps its order, so each pair is two neighbours, however its element would like them.
@@ -16,10 +19,7 @@ struct DenseSums : Sums {
         return pair_of_codes<STAYS_LOW>({words}, are_four * (i % 2));
     }
 
-    // One warpgroup decodes a stage while the other has the tensor cores.
-    void add_stage() {
-        constexpr int STEPS = DEPTH / STEP;
-        u32 pairs[STEPS][4];
+    void decode_along(u32 (&pairs)[STEPS][4]) const {
         PairScale<STAYS_LOW> scales[2];
         const StageScales& staged = shared.scales[turn.place];
         #pragma unroll
@@ -36,6 +36,34 @@ struct DenseSums : Sums {
                 pairs[step][i] = SCALES_WEIGHTS ? scales[i % 2].apply(levels) : levels;
             }
         }
+    }
+
+    // A transposed matrix gives a lane two bytes of each of two lines, and one of each is its own.
+    void decode_across(u32 (&pairs)[STEPS][4]) const {
+        const Words<STEPS * 2>* staged = (const Words<STEPS * 2>*)shared.scales[turn.place].tall;
+        Words<STEPS * 2> steps;
+        if (SCALES_WEIGHTS) steps = staged[line / TALL_HEIGHT * 4 + lane % 4];
+        u32 turned[4];
+        #pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            u8* own = shared.stages[turn.place].tall.piece(STEP * step + lane, warp / 2);
+            if (step % 2 == 0) load_matrices<true>(turned, own);
+            const u32* two = turned + step % 2 * 2;
+            u32 fours = __byte_perm(two[0], two[1], warp % 2 ? 0x7351 : 0x6240);
+            Words<2> codes = merged_fours(fours, fours >> 16);
+            for (int i = 0; i < 4; i++) {
+                u32 levels = pair_of_codes<STAYS_LOW>({codes.words}, i);
+                u32 scale = steps.words[2 * step + i / 2];
+                pairs[step][i] = SCALES_WEIGHTS ? fma_pairs<OPERAND>(levels, scale) : levels;
+            }
+        }
+    }
+
+    // One warpgroup decodes a stage while the other has the tensor cores.
+    void add_stage() {
+        u32 pairs[STEPS][4];
+        if constexpr (ACROSS_ROWS) decode_across(pairs);
+        else decode_along(pairs);
         pin_all<u32>(pairs);
         open_products();
         #pragma unroll

@@ -10,11 +10,15 @@ inline void start_copies(Shared& shared, const Arguments& arguments) {
     if (has_waited) await_earlier_kernel();
     Turn<STAGES> turn;
     each_work(arguments.product, [&](const Work& work, const Tile&) {
+        int above = ACROSS_ROWS ? work.matrix * arguments.product.length : 0;
+        auto byte = [&](int at) {
+            return (ACROSS_ROWS ? work.tall.first : at) / 8 * Tall::CODE_BITS;
+        };
+        auto line = [&](int at) { return ACROSS_ROWS ? above + at : work.tall.first; };
         // While an earlier kernel ends, the first stages' weights can come as far as the L2 cache.
-        if (int ahead = threadIdx.x % 32 * DEPTH; TURNED && IS_TALL_MAPPED && !has_waited)
-            if (ahead < min(work.end - work.start, STAGES * DEPTH))
-                arguments.tall_map.fetch_to_cache((work.start + ahead) / 8 * Tall::CODE_BITS,
-                                                  work.tall.first);
+        if (int at = work.start + threadIdx.x % 32 * DEPTH; TURNED && IS_TALL_MAPPED && !has_waited)
+            if (at < min(work.end, work.start + STAGES * DEPTH))
+                arguments.tall_map.fetch_to_cache(byte(at), line(at));
         if (!has_waited) await_earlier_kernel(), has_waited = true;
         int own = blockIdx.x % SHARERS * SHARE;
         #pragma unroll 1
@@ -25,8 +29,7 @@ inline void start_copies(Shared& shared, const Arguments& arguments) {
             if (is_elected()) {
                 filled.arrive_expecting(TALL_BYTES + WIDE_BYTES);
                 if (IS_TALL_MAPPED)
-                    arguments.tall_map.copy_later<1>(&stage.tall, at / 8 * Tall::CODE_BITS,
-                                                     work.tall.first, filled);
+                    arguments.tall_map.copy_later<1>(&stage.tall, byte(at), line(at), filled);
                 if (IS_WIDE_MAPPED)
                     arguments.wide_map.copy_later<SHARERS>(stage.wide.bytes + own * LINE_BYTES,
                                                            at / 8 * WIDE_BITS,
@@ -46,9 +49,10 @@ template <int COUNT, typename Visit> inline void each_place(Visit visit) {
             visit(turn, turn * HELPERS + helper);
 }
 
-template <int ALIGNMENT, int COUNT, int CODE_BITS, typename F>
-inline void copy_lines(Box<COUNT, CODE_BITS>& box, const F& factor, Lines lines, int position) {
-    constexpr int PIECES = Box<COUNT, CODE_BITS>::PIECES;
+template <int ALIGNMENT, int COUNT, int LENGTH, int CODE_BITS, typename F>
+inline void copy_lines(Box<COUNT, LENGTH, CODE_BITS>& box, const F& factor, Lines lines,
+                       int position) {
+    constexpr int PIECES = Box<COUNT, LENGTH, CODE_BITS>::PIECES;
     #pragma unroll 1
     for (u32 i = threadIdx.x - WORKERS; i < min(lines.count, COUNT) * PIECES; i += HELPERS) {
         int line = i / PIECES, byte = position / 8 * CODE_BITS + i % PIECES * 16;
@@ -60,7 +64,7 @@ inline void copy_lines(Box<COUNT, CODE_BITS>& box, const F& factor, Lines lines,
 
 constexpr int turns_for(int count) { return (count + HELPERS - 1) / HELPERS; }
 
-constexpr int TALL_SCALES = IS_TALL_BLOCKED * TALL, TALL_READS = FOLDS ? DEPTH / STEP : SPANS;
+constexpr int TALL_READS = FOLDS ? DEPTH / STEP : SPANS;
 constexpr int WIDE_SCALES = IS_WIDE_BLOCKED * WIDE / WIDE_HEIGHT;
 // The scales of a batch of stages are read together, so that they wait for memory only once.
 constexpr int LOADS = turns_for(TALL_SCALES) * (TALL_WORDS ? 1 : TALL_READS) +
@@ -74,12 +78,13 @@ template <typename F, int COUNT, int HEIGHT, int READS, int WORDS> struct ScaleR
     static constexpr int TURNS = turns_for(COUNT) + !COUNT, AT_ONCE = WORDS > BATCH ? BATCH : WORDS;
     F factor;
     const Work& work;
-    u32 firsts[TURNS];
+    u32 firsts[TURNS];  // The first scale of each line, or across the rows each place's block.
     alignas(16) u32 loaded[TURNS][WORDS ? 1 : READS][BATCH];
 
     ScaleReader(F factor, const Work& work, Lines lines) : factor(factor), work(work) {
         each_place<COUNT>([&](int turn, int place) {
-            firsts[turn] = first_scale(factor, lines.at(place * HEIGHT));
+            if (!ACROSS_ROWS) firsts[turn] = factor.first_scale(lines.at(place * HEIGHT));
+            else firsts[turn] = lines.at(place / DEPTH * TALL_HEIGHT) / (GROUP + !GROUP);
         });
     }
 
@@ -87,18 +92,24 @@ template <typename F, int COUNT, int HEIGHT, int READS, int WORDS> struct ScaleR
     u32 position(int at, int read) const { return work.nearest(at + read * (DEPTH / READS)); }
 
     void load_batch(int at) {
-        each_place<COUNT>([&](int turn, int) {
+        each_place<COUNT>([&](int turn, int place) {
             #pragma unroll
             for (int stage = 0; stage < BATCH; stage += WORDS ? AT_ONCE : 1) {
-                if constexpr (WORDS) {
+                if constexpr (ACROSS_ROWS) {
+                    u32 line = work.nearest(at + stage * DEPTH + place % DEPTH);
+                    u32 index = factor.scale_index(work.matrix, line, firsts[turn]);
+                    loaded[turn][0][stage] = factor.stored_scale(index);
+                } else if constexpr (WORDS) {
                     u32 word = position(at + stage * DEPTH, 0) / (DEPTH * AT_ONCE) * AT_ONCE;
                     u32 index = firsts[turn] + factor.scale_index(0, 0, word * 4 / F::SCALE_SIZE);
                     *(Words<AT_ONCE>*)&loaded[turn][0][stage] =
                         *(const Words<AT_ONCE>*)(factor.scales() + (u64)index * F::SCALE_SIZE);
                 } else {
-                    for (int read = 0; read < READS; read++)
+                    for (int read = 0; read < READS; read++) {
+                        u32 own = position(at + stage * DEPTH, read);
                         loaded[turn][read][stage] =
-                            stored_scale(factor, firsts[turn], position(at + stage * DEPTH, read));
+                            factor.stored_scale(factor.scale_at(firsts[turn], own));
+                    }
                 }
             }
         });
@@ -111,28 +122,45 @@ template <typename F, int COUNT, int HEIGHT, int READS, int WORDS> struct ScaleR
         u32 group = position(at, read) % DEPTH / (DEPTH * F::SCALE_SIZE / 4);
         return word >> 8 * F::SCALE_SIZE * group & ((1ull << 8 * F::SCALE_SIZE) - 1);
     }
+
+    // The same for all four, if they are bytes.
+    u32 stored_four(int turn, int stage, int at) const {
+        if (WORDS && at >= work.start && at + DEPTH <= work.end) return loaded[turn][0][stage];
+        u32 four = 0;
+        #pragma unroll(WORDS ? 1 : 4)
+        for (int read = 0; read < 4; read++) four |= stored(turn, stage, at, read) << 8 * read;
+        return four;
+    }
 };
 using TallReader = ScaleReader<Tall, TALL_SCALES, 1, TALL_READS, TALL_WORDS>;
 using WideReader = ScaleReader<Wide, WIDE_SCALES, WIDE_HEIGHT, SPANS, WIDE_WORDS>;
+
+u16 step_across(u32 stored);  // It is `dense` that knows how.
 
 // These two return whether any scale is extreme.
 inline bool write_tall_scales(StageScales& scales, const TallReader& reader, int stage, int at) {
     bool is_extreme = false;
     each_place<TALL_SCALES>([&](int turn, int line) {
-        u32 stored[TALL_READS], largest = 0, shifts = 0;
-        for (int i = 0; i < TALL_READS; i++) stored[i] = reader.stored(turn, stage, at, i);
-        if constexpr (FOLDS) {
-            for (u32 power : stored) largest = max(largest, power);
-            for (int i = 0; i < TALL_READS; i++) {
-                shifts |= (largest - stored[i]) << 8 * i;
-                is_extreme |= largest - stored[i] > LARGEST_SHIFT;
-            }
+        if constexpr (ACROSS_ROWS) {
+            u32 stored = reader.stored(turn, stage, at, 0);
+            ((u16*)scales.tall)[place_across(line)] = step_across(stored);
+        } else if constexpr (FOLDS) {
+            u32 four = reader.stored_four(turn, stage, at);
+            u32 largest = max(max(four, four << 8), max(four << 16, four << 24)) >> 24;
+            u32 shifts = largest * EACH_BYTE - four;
+            float scale = Tall::decoded(largest);
             scales.shifts[place_of_tall(line)] = shifts;
-        }
-        for (int span = 0; span < SPANS; span++) {
-            float scale = Tall::decoded(FOLDS ? largest : stored[span]);
-            scales.tall[span][place_of_tall(line)] = X < 0 ? scale : float_of(stored[span]);
-            is_extreme |= fabsf(scale) > LARGEST_PLAIN_SCALE;
+            scales.tall[0][place_of_tall(line)] = scale;
+            is_extreme |= scale > LARGEST_PLAIN_SCALE;
+            u32 beyond = shifts | shifts + (127 - LARGEST_SHIFT) * EACH_BYTE;  // In the top bits.
+            is_extreme |= (beyond & 128 * EACH_BYTE) != 0;
+        } else {
+            for (int span = 0; span < SPANS; span++) {
+                u32 stored = reader.stored(turn, stage, at, span);
+                float scale = Tall::decoded(stored);
+                scales.tall[span][place_of_tall(line)] = X < 0 ? scale : float_of(stored);
+                is_extreme |= fabsf(scale) > LARGEST_PLAIN_SCALE;
+            }
         }
     });
     return is_extreme;
@@ -182,7 +210,8 @@ inline void describe(Summary& summary, const Arguments& arguments, const Work& w
                      const Tile& tile) {
     auto fill = [&](float* scales, auto factor, Lines lines) {
         return [=, &work](int, int place) {
-            scales[place] = work.end ? factor.line_scale(0, lines.at(place)) : 0;
+            int matrix = ACROSS_ROWS ? work.matrix : 0, line = ACROSS_ROWS ? 0 : lines.at(place);
+            scales[place] = work.end ? factor.line_scale(matrix, line) : 0;
         };
     };
     if (threadIdx.x == WORKERS) summary.work = work;
@@ -190,7 +219,8 @@ inline void describe(Summary& summary, const Arguments& arguments, const Work& w
     if (WIDE_WAITS) each_place<WIDE>(fill(summary.wide_scales, arguments.wide(), work.wide));
     each_place<(BIAS < 0 ? 0 : TURNED ? TALL : WIDE)>([&](int, int place) {
         const Product& product = arguments.product;
-        i64 row = (TURNED ? work.tall : work.wide).at(place) - tile.expert * product.rows;
+        i64 above = ACROSS_ROWS ? 0 : tile.expert * product.rows;
+        i64 row = (TURNED ? work.tall : work.wide).at(place) - above;
         summary.biases[place] = tile.has_weights ? product.bias(tile.expert, row) : 0;
     });
 }
@@ -198,8 +228,8 @@ inline void describe(Summary& summary, const Arguments& arguments, const Work& w
 // While an earlier kernel ends, the first scales can come as far as the L2 cache.
 template <int COUNT, int HEIGHT, typename F>
 inline void fetch_scales(const F& factor, const Work& work, Lines lines) {
-    each_place<F::BLOCK_LENGTH ? COUNT : 0>([&](int, int place) {
-        u64 index = first_scale(factor, lines.at(place * HEIGHT));
+    each_place<F::BLOCK_LENGTH && !ACROSS_ROWS ? COUNT : 0>([&](int, int place) {
+        u64 index = factor.first_scale(lines.at(place * HEIGHT));
         index += factor.scale_index(0, 0, work.start / (F::BLOCK_LENGTH + !F::BLOCK_LENGTH));
         if (work.end) fetch_to_cache(factor.scales() + index * F::SCALE_SIZE);
     });

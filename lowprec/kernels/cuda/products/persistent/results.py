@@ -24,15 +24,22 @@ inline float scaled_with_care(float value, float a, float b) {
     return value * (is_a_smaller ? a : b) * (is_a_smaller ? b : a);
 }
 
-// Four 4-bit codes as bytes, lowered by `shift` binades. The first two words of the table have the
-// bytes of codes below 8. Those are positive, so the other codes choose a zero from them. The last
-// two have the others' bytes halved, which makes them positive as well.
-inline u32 decode_four(u32 four, u32 shift, u32 zero) {
-    auto word = [=](u32 levels, u32 binades) { return levels - shift * binades; };
-    u32 positive = choose_bytes(word(TABLE_0 + zero, 0x04040400), word(TABLE_1, 0x04040404), four);
-    u32 halved = choose_bytes(word(TABLE_2 + zero, 0x02020200), word(TABLE_3, 0x02020202),
-                              four ^ 0x8888);
-    return 2 * halved + positive;
+// Four 4-bit codes as bytes. The first two words of the table have the bytes of codes below 8.
+// Those are positive, so the other codes choose a zero from them. The last two have the others'
+// bytes halved, which makes them positive as well. `zero` keeps the table in registers.
+inline u32 decode_four(u32 four, u32 zero) {
+    u32 halved = choose_bytes(TABLE_2 + zero, TABLE_3, four ^ 0x8888);
+    return 2 * halved + choose_bytes(TABLE_0 + zero, TABLE_1, four);
+}
+
+// The same for e2m1, lowered by `shift` binades. Codes are taken as negative, and then positive
+// ones lose their sign.
+inline u32 fold_four(u32 four, u32 shift, u32 zero) {
+    constexpr u32 BYTE_SIGNS = 0x80808080;
+    u32 larger = (TABLE_1 | BYTE_SIGNS) + zero - shift * 0x04040404;
+    u32 smaller = (TABLE_0 | BYTE_SIGNS) + zero - shift * 0x04040400;
+    u32 half_signs = choose_bytes(BYTE_SIGNS / 2 + zero, BYTE_SIGNS / 2, four);
+    return choose_bytes(smaller, larger, four & 0x7777) - 2 * half_signs;
 }
 
 struct ResultSums : Sums {
@@ -94,12 +101,15 @@ struct ResultSums : Sums {
     template <int COUNT>
     void decode(TallSteps<COUNT>& tall, int place, int first_step, bool folds) const {
         Words<2> shifts = folds ? of_tall_lines(shared.scales[place].shifts) : Words<2>{};
+        // The assembler would put off each plain load until it must wait for it.
+        #pragma unroll
+        for (int i = 0; i < 4 * COUNT * DECODES; i++)
+            tall[i / 4][i % 4] = tall_codes<volatile u16>(place, first_step + i / 4, i % 4);
         #pragma unroll
         for (int i = 0; i < 4 * COUNT * DECODES; i++) {
-            int step = first_step + i / 4;
-            u32 shift = __byte_perm(shifts.words[i % 2], 0, 0x4440 + step);
-            u32 four = tall_codes<u16>(place, step, i % 4);
-            tall[i / 4][i % 4] = decode_four(four, shift, FOLDS ? 0 : lane / 32);
+            u32 shift = __byte_perm(shifts.words[i % 2], 0, 0x4440 + first_step + i / 4);
+            u32 &four = tall[i / 4][i % 4], zero = lane / 32;
+            four = FOLDS ? fold_four(four, shift, zero) : decode_four(four, zero);
         }
     }
 
@@ -122,19 +132,20 @@ struct ResultSums : Sums {
     }
 
     // Adds the stage whose turn it is. While the tensor cores work, it waits for any next stage.
-    // Returns that one's `extremes`.
-    u32 add_stage(bool is_last, SpanScales& own) {
+    // Returns that one's `extremes`, and decodes its first span amid the last sums of this one.
+    u32 add_stage(bool is_last, SpanScales& own, TallSteps<STEPS>& tall) {
         int place = turn.place;
         const StageScales& scales = shared.scales[place];
-        TallSteps<STEPS> tall;
         u32 next_extremes = 0;
         #pragma unroll
         for (int i = 0; i < SPANS * PARTS; i++) {
             int span = i / PARTS, part = i % PARTS;
             bool ends_stage = i == SPANS * PARTS - 1;
-            if (!part) decode(tall, place, span * STEPS, FOLDS);
+            if (span && !part) decode(tall, place, span * STEPS, FOLDS);
             PartSums sums;
+            await_turn(warp);
             queue(sums, tall, place, part, span * STEPS, false);
+            pass_turn(warp);
             if (!part && !READS_AHEAD) own = read_scales(place, span);
             float factors[WIDE / SAME][2];
             each_total<PART>(part * PART, [&](float&, Spot spot) {
@@ -148,6 +159,7 @@ struct ResultSums : Sums {
             }
             await_products<0>();
             pin_all<Partial>(sums);
+            if (ends_stage) decode(tall, is_last ? place : turn.place, 0, FOLDS);
             if (ends_stage && !READS_LATE) release(place);
             each_total<PART>(part * PART, [&](float& total, Spot spot) {
                 float factor = factors[spot.wide() / SAME][spot.lower];
@@ -236,11 +248,13 @@ struct ResultSums : Sums {
         } else if (at < end) {
             await_stage();
             SpanScales own = read_scales(turn.place, 0);
+            TallSteps<STEPS> tall;
+            decode(tall, turn.place, 0, FOLDS);
             #pragma unroll UNROLL
             for (u32 seen = extremes(); at < end && !(HAS_BLOCKS && __any_sync(ALL_LANES, seen));
                  at += DEPTH) {
                 clear_others(shared.stages[turn.place], at, start, end);
-                seen = add_stage(at + DEPTH >= end, own);
+                seen = add_stage(at + DEPTH >= end, own, tall);
             }
         }
         settle();

@@ -20,8 +20,14 @@ static_assert(DECODES || Tall::CODE_BITS == 8, "a box has whole pieces of each l
 // Whether a side has a scale that waits until the end.
 constexpr bool TALL_WAITS = !IS_TALL_BLOCKED || HAS_GLOBAL_SCALE;
 constexpr bool WIDE_WAITS = X < 0 && !IS_WIDE_BLOCKED;
+// Where the blocks of b run ACROSS_ROWS, so many neighbouring rows have the same scale.
+constexpr int TALL_HEIGHT = (Tall::BLOCK_LENGTH | TALL) & -(Tall::BLOCK_LENGTH | TALL);
+constexpr int TALL_SCALES = IS_TALL_BLOCKED * (ACROSS_ROWS ? TALL / TALL_HEIGHT * DEPTH : TALL);
 static_assert(SPAN % STEP == 0 && Wide::BLOCK_LENGTH % SPAN == 0 &&
-                  (FOLDS || Tall::BLOCK_LENGTH % SPAN == 0), "a span lies within one block");
+                  (FOLDS || ACROSS_ROWS || Tall::BLOCK_LENGTH % SPAN == 0),
+              "a span lies within one block");
+static_assert(!ACROSS_ROWS || (X >= 0 && DECODES && SPANS == 1),
+              "across the rows, a warpgroup's 4-bit codes are transposed as 16-bit entries");
 static_assert(!FOLDS || (DECODES && Tall::BLOCK_LENGTH == STEP && SPAN == DEPTH),
               "a stage's four powers of two are folded into 4-bit floats");
 
@@ -34,7 +40,8 @@ struct Arguments {
 };
 static_assert(sizeof(Arguments) == ARGUMENT_BYTES, "Python packs other Arguments");
 
-// Of an operand, counted through all its matrices. The second of two sharers may have none.
+// Of an operand, counted through all its matrices, but for rows that blocks run across. The second
+// of two sharers may have none.
 struct Lines {
     int first, count;
 
@@ -46,21 +53,12 @@ struct Lines {
 struct Work {
     Lines tall, wide;
     int start, end;  // Along the length. Both are 0 if there is nothing to sum, and -1 for no work.
+    int matrix;  // Of b.
     i64 first_output;
 
     int first_stage() const { return start / DEPTH * DEPTH; }
     int nearest(int position) const { return max(min(position, end - 1), start); }
 };
-
-template <typename F> inline u32 first_scale(const F& factor, int line) {
-    auto [matrix, within] = factor.extent.lines.divide(line);
-    return factor.scale_index(matrix, within, 0);
-}
-
-template <typename F> inline u32 stored_scale(const F& factor, u32 first, u32 position) {
-    constexpr u32 BLOCK = F::BLOCK_LENGTH ? F::BLOCK_LENGTH : 1;
-    return factor.stored_scale(first + (u32)factor.scale_index(0, 0, position / BLOCK));
-}
 
 // The part of the length that offsets give a matrix. An end before an earlier one counts as that.
 inline void find_group(const Product& product, int matrix, int& start, int& end) {
@@ -81,9 +79,10 @@ inline Work work_on(const Product& product, const Tile& tile) {
     if (start >= end) start = end = 0;
     int skip = SHARERS > 1 ? rank * TALL : 0, tokens = TURNED ? 0 : skip, rows = skip - tokens;
     Lines a = {int(tile.first_token + tokens), tile.tokens - tokens};
-    Lines b = {int(tile.expert * product.rows + tile.first_row + rows), tile.rows - rows};
+    i64 above = ACROSS_ROWS ? 0 : tile.expert * product.rows;
+    Lines b = {int(above + tile.first_row + rows), tile.rows - rows};
     i64 first_output = (tile.first_output + tokens) * product.rows + tile.first_row + rows;
-    return {TURNED ? b : a, TURNED ? a : b, start, end, first_output};
+    return {TURNED ? b : a, TURNED ? a : b, start, end, tile.expert, first_output};
 }
 
 // Tiles go down a band of turns and then across, so those that run at once share lines in the L2
@@ -103,8 +102,8 @@ template <typename Visit> inline void each_work(const Product& product, Visit vi
 
 SHARED = r"""
 // COUNT lines of a stage, with their 16-byte pieces shuffled as a tensor copy leaves them.
-template <int COUNT, int CODE_BITS> struct alignas(1024) Box {
-    static constexpr int PIECES = DEPTH * CODE_BITS / 128;
+template <int COUNT, int LENGTH, int CODE_BITS> struct alignas(1024) Box {
+    static constexpr int PIECES = LENGTH * CODE_BITS / 128;
     u8 bytes[COUNT * PIECES * 16];
 
     u8* piece(u32 line, u32 number) {
@@ -113,8 +112,8 @@ template <int COUNT, int CODE_BITS> struct alignas(1024) Box {
 };
 
 struct Stage {
-    Box<TALL, Tall::CODE_BITS> tall;
-    Box<WIDE, WIDE_BITS> wide;
+    Box<ACROSS_ROWS ? DEPTH : TALL, ACROSS_ROWS ? TALL : DEPTH, Tall::CODE_BITS> tall;
+    Box<WIDE, DEPTH, WIDE_BITS> wide;
 };
 
 // Beyond it, a product of scales or a sum in their units could leave float32's range.
@@ -125,9 +124,15 @@ constexpr int LARGEST_SHIFT = 2 * LEVEL_POWER;
 // Among a stage's scales, those of a lane's two lines are neighbours.
 constexpr u32 place_of_tall(u32 line) { return line / 16 * 16 + line % 8 * 2 + line / 8 % 2; }
 
-// A stage's scales, in float32. WIDE_HEIGHT neighbouring wide lines have the same one.
+// Across the rows it has the scales of two in every eight positions, which are neighbours too.
+constexpr u32 place_across(u32 place) {
+    return place / DEPTH * DEPTH + place % 8 / 2 * (DEPTH / 4) + place % DEPTH / 8 * 2 + place % 2;
+}
+
+// A stage's scales, in float32, or across the rows as 16-bit steps. WIDE_HEIGHT neighbouring wide
+// lines have the same one.
 struct StageScales {
-    alignas(16) float tall[SPANS][IS_TALL_BLOCKED ? TALL : 1];
+    alignas(16) float tall[SPANS][TALL_SCALES ? TALL_SCALES / (1 + ACROSS_ROWS) : 1];
     alignas(16) float wide[SPANS][IS_WIDE_BLOCKED ? WIDE / WIDE_HEIGHT : 1];
     alignas(8) u32 shifts[FOLDS ? TALL : 1];  // Bytes: how far each step is below the largest.
     alignas(4) bool is_extreme[4];  // As each feeding warp saw it.
@@ -142,7 +147,7 @@ struct Summary {
 };
 
 // A team stores its tall lines by CHUNK wide ones at a time. With 64 rows it fills cache lines.
-constexpr int TEAM = TURNED && SPLIT == 1 ? 128 : 32;
+constexpr int TEAM = ACROSS_ROWS || (TURNED && SPLIT == 1) ? 128 : 32;
 constexpr int CHUNK = WIDE % 64 ? WIDE & -WIDE : 64;
 constexpr bool GATHERS_OUTPUT = PRODUCT_ALIGNED && OUTPUT != FLOAT32;
 using Outgoing = Words<4>[GATHERS_OUTPUT ? TEAM / 16 * CHUNK : 1];

@@ -1,7 +1,7 @@
 """From a tile's totals to the product, and each warp's role."""
 
 STORE = r"""
-// The blocks that split the length each add up some warps' totals, always in the same order.
+// The blocks that split the length each add up some teams' totals, always in the same order.
 // Returns whether this warp has the result.
 inline bool gather_split(Sums& sums) {
     auto& stored = sums.shared.sums;
@@ -12,7 +12,7 @@ inline bool gather_split(Sums& sums) {
         stored[eight][threadIdx.x] = {own[0], own[1], own[2], own[3]};
     }
     sync_threads<WORKERS, SPLIT>();
-    if (sums.warp % SPLIT != blockIdx.x % SPLIT) return false;
+    if (sums.warp / (TEAM / 32) % SPLIT != blockIdx.x % SPLIT) return false;
     each_of<float>(sums.totals, [](float& total) { total = 0; });
     #pragma unroll
     for (int i = 0; i < SPLIT * EIGHTS; i++) {
@@ -30,6 +30,15 @@ inline void store_gathered(Sums& sums, u16* array, i64 pitch) {
     const Work& work = sums.summary.work;
     u32 lane = sums.lane, member = threadIdx.x % TEAM, team = sums.warp / (TEAM / 32);
     auto piece = [&](u32 number) { return sums.shared.outgoing[team] + (number ^ number / 8 % 8); };
+    auto in_order = [&](u32 number) {
+        Words<4> own = *piece(number);
+        for (int i = 0; i < 4 * ACROSS_ROWS; i++) {  // Each of four pieces has every fourth row.
+            auto word = [&](int j) { return piece(number / 4 * 4 + j)->words[number % 4]; };
+            own.words[i] =
+                __byte_perm(word(i % 2 * 2), word(i % 2 * 2 + 1), 0x5410 + i / 2 * 0x2222);
+        }
+        return own;
+    };
     auto meet = [&] { TEAM == 32 ? __syncwarp() : await_barrier<TEAM>(team); };
     int above = team * (TEAM / 2);  // Tall lines before the team's.
     int own_token = member / PIECES + (TURNED ? 0 : above);
@@ -55,7 +64,7 @@ inline void store_gathered(Sums& sums, u16* array, i64 pitch) {
         meet();
         Words<4> pieces[CHUNK / 16];
         #pragma unroll
-        for (int i = 0; i < CHUNK / 16; i++) pieces[i] = *piece(TEAM * i + member);
+        for (int i = 0; i < CHUNK / 16; i++) pieces[i] = in_order(TEAM * i + member);
         #pragma unroll
         for (int i = 0; i < CHUNK / 16; i++) {
             int token = TEAM * i / PIECES + (TURNED ? chunk : 0), row = TURNED ? 0 : chunk;
@@ -89,6 +98,7 @@ template <typename OwnSums> inline void work(Shared& shared, const Arguments& ar
     Turn<STAGES> stage;
     // By a shuffle, so that it stays in a register and is not read anew for every stage.
     u32 lane = __shfl_sync(ALL_LANES, threadIdx.x % 32, threadIdx.x % 32);
+    if (warp >= 4) pass_turn(warp);
     await_earlier_kernel();
     #pragma unroll 1
     for (Turn<2> turn;; turn.advance()) {
@@ -103,6 +113,7 @@ template <typename OwnSums> inline void work(Shared& shared, const Arguments& ar
         if (SPLIT > 1) break;
         arrive_together(shared.finished[turn.place]);
     }
+    if (warp < 4) await_turn(warp);
     if (CLUSTER > 1) sync_threads<WORKERS, CLUSTER>();  // A block's memory goes when it ends.
 }
 

@@ -3,11 +3,23 @@
 SUMS = r"""
 constexpr int EIGHTS = WIDE / 8;
 
-// Where a total is. A lane has two tall lines, 8 apart, and two of every eight wide ones.
+// Warpgroups that both decode and scale their sums gain by taking the tensor cores in turn.
+constexpr bool TAKES_TURNS = TALL == 128 && DECODES && X < 0;
+
+inline void await_turn(u32 warp) {
+    if (TAKES_TURNS) await_barrier<WORKERS>(2 + warp / 4);
+}
+
+inline void pass_turn(u32 warp) {
+    if (TAKES_TURNS) pass_barrier<WORKERS>(3 - warp / 4);
+}
+
+// Where a total is. A lane has two tall lines, 8 apart, and two of every eight wide ones. Across
+// the rows its tall ones share a byte, and two warps take the bytes of 32 rows in turn.
 struct Spot {
     int lower, eight, second;
 
-    int tall() const { return 8 * lower; }
+    int tall() const { return (ACROSS_ROWS ? 1 : 8) * lower; }
     int wide() const { return 8 * eight + second; }
     int corner() const { return 2 * lower + second; }
     int in_part() const { return eight % (PART / 8); }
@@ -17,7 +29,8 @@ struct Sums {
     Shared& shared;
     const Summary& summary;
     Turn<STAGES>& turn;
-    u32 warp, lane, line = 16 * warp + lane / 4, column = lane % 4 * 2;
+    u32 warp, lane, column = lane % 4 * 2;
+    u32 line = ACROSS_ROWS ? warp / 2 * 32 + lane / 4 * 4 + warp % 2 * 2 : 16 * warp + lane / 4;
     float totals[EIGHTS][4] = {};
 
     // Those of COUNT wide lines, from the first on.
