@@ -19,6 +19,7 @@ from lowprec.kernels.runtime.availability import driver_version, import_cupy
 
 _JOBS_PER_LAUNCH = (1, 8, 32, 128)  # Each is a kernel to compile, and a size of parameters to send.
 _MOST_PARAMETER_BYTES = 32764  # From CUDA 12.1; 4096 before it.
+_MOST_RECENT_SLOTS = 1 << 15  # Their launches take a few MB.
 _PARAMETERS_AT = 16  # In a thread's buffer, which starts with a pointer to them.
 _NO_JOBS = b"\xff" * 4 * _JOBS_PER_LAUNCH[-1]  # As first blocks, these are beyond every block.
 _PASS, _SIZES = operator.attrgetter("step"), operator.attrgetter("sizes")
@@ -141,6 +142,26 @@ def _special_places(slots: Slots) -> tuple[list[dict[str, int]], Callable, list[
     return wide, all_wide, zeroed, 16 * ("random_state" in slots.places[0])
 
 
+# A `_Step`'s first two, its blocks, threads and shared memory, and its parameters.
+_Packed = tuple[Callable[..., None], int, int, int, int, bytes]
+
+
+class _Recent(dict[object, tuple[list[int], Sequence[_Packed]]]):
+    """Rows and their launches, since a model's steps mostly get the same addresses again."""
+
+    _slots = 0
+
+    def keep(self, key: object, row: list[int], launches: Sequence[_Packed]) -> None:
+        self._slots += len(row)
+        if self._slots > _MOST_RECENT_SLOTS:
+            self.clear()
+            self._slots = len(row)
+        self[key] = row, launches
+
+
+_packed = _Recent()
+
+
 class Launcher:
     """Launches independent tasks, with one launch for those that need the same kernel."""
 
@@ -149,11 +170,10 @@ class Launcher:
         self._wide, self._all_wide, self._zeroed, self._draw_bytes = _special_places(slots)
         self._runtime = _cuda().runtime
         self._schedules: dict[_Misaligned, _Schedule] = {}
-        # The last row, its steps and their parameters, which calls with `out` can use again.
-        self._last: tuple[list[int] | None, Sequence[Any], list[bytes]] = None, (), []
+        self._name = object()  # Unlike itself, it keeps nothing alive in `_packed`.
 
     def run(self, row: list[Any], stream: int, memory: Scratch) -> None:
-        """Launch every task. `row` has the slots' addresses and numbers, and is kept here."""
+        """Launch every task. `row` has the slots' addresses and numbers, and may be kept."""
         runtime, (buffer, pointers, with_context) = self._runtime, _thread.parts
         if runtime.getDevice() != self._device:
             with _cuda().Device(self._device):
@@ -162,27 +182,37 @@ class Launcher:
             runtime.setDevice(self._device)
             _thread.parts = buffer, pointers, True
 
-        known, steps, parameters = self._last
+        key = self._name, *row[:8]  # A long row is quicker to compare than to hash.
+        known, launches = _packed.get(key, (None, ()))
         if row != known:
-            offs: _Misaligned = ()
-            if math.gcd(16, *self._all_wide(row)) != 16:
-                offs = tuple([frozenset([n for n in at if row[at[n]] % 16]) for at in self._wide])
-            steps, constants, offsets, maps = self._schedules.get(offs) or self._schedule(offs)
-            whole = [*row, *constants]
-            for sizes, operand, tensor_map in maps:
-                whole[sizes] += tensor_maps.encoded(row[operand], tensor_map)
-            if offsets[-1]:
-                address, _kept_until_queued = memory.scratch(offsets[-1], self._device)
-                if offsets[-1] > self._draw_bytes:
-                    runtime.memsetAsync(address, 0, offsets[-1], stream)
-                whole += map(address.__add__, offsets)
-            parameters = [pack(*pick(whole)) for (_, _, _, pack, pick), _, _ in steps]
-            self._last = None if offsets[-1] else row, steps, parameters
+            launches, scratch = self._pack(row, stream, memory)  # It is kept until they are queued.
+            if scratch is None:
+                _packed.keep(key, row, launches)
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
-        for n, ((launch, function, threads, _, _), blocks, shared_bytes) in enumerate(steps):
-            buffer[: len(parameters[n])] = parameters[n]
+        for launch, function, blocks, threads, shared_bytes, parameters in launches:
+            buffer[: len(parameters)] = parameters
             launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, 0)
+
+    def _pack(self, row: list[Any], stream: int, memory: Scratch) -> tuple[Sequence[_Packed], Any]:
+        """Also any scratch that they use, which is cleared."""
+        offs: _Misaligned = ()
+        if math.gcd(16, *self._all_wide(row)) != 16:
+            offs = tuple([frozenset([n for n in own if row[own[n]] % 16]) for own in self._wide])
+        steps, constants, offsets, maps = self._schedules.get(offs) or self._schedule(offs)
+
+        row = [*row, *constants]
+        for sizes, operand, tensor_map in maps:
+            row[sizes] += tensor_maps.encoded(row[operand], tensor_map)
+        scratch, launches = None, []
+        if offsets[-1]:
+            address, _ = scratch = memory.scratch(offsets[-1], self._device)
+            if offsets[-1] > self._draw_bytes:
+                self._runtime.memsetAsync(address, 0, offsets[-1], stream)
+            row += map(address.__add__, offsets)
+        for (launch, function, threads, pack, pick), blocks, shared_bytes in steps:
+            launches.append((launch, function, blocks, threads, shared_bytes, pack(*pick(row))))
+        return launches, scratch
 
     def _schedule(self, offs: _Misaligned) -> _Schedule:
         launches, maps = list[Launch](), []

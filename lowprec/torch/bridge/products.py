@@ -138,7 +138,7 @@ class _Multiply(torch.autograd.Function):
         if internals.is_in_forward_mode():
             ctx.save_for_forward(*saved)
         ctx.of_b = text, [lengths[0], lengths[-1]] if b.capacity else lengths[-1:]
-        ctx.of_a = arrays[0].shape[:-1], x is not None and x.dtype
+        ctx.of_a = arrays[0].shape, x is not None and x.dtype
         ctx.of_bias = None if bias is None else (bias.ndim, dtypes.float_name(bias.dtype))
         return run(text, lengths, arrays, bias, offsets)
 
@@ -148,7 +148,7 @@ class _Multiply(torch.autograd.Function):
         operation = from_text(text)
         q = _weights(operation.b, lengths, arrays)
         if of_x is None:
-            of_x = of_bias.new_zeros(*ctx.of_a[0], q.shape[-2])
+            of_x = of_bias.new_zeros(*ctx.of_a[0][:-1], q.shape[-2])
         return matmul(of_x, q, bias=of_bias, offsets=offsets, out_dtype=operation.product)
 
     @staticmethod
@@ -156,10 +156,10 @@ class _Multiply(torch.autograd.Function):
         (text, lengths), (offsets, *arrays) = ctx.of_b, ctx.saved_tensors
         of_x = of_bias = None
         if ctx.needs_input_grad[0]:
-            leading, dtype = ctx.of_a
+            shape, dtype = ctx.of_a
             text = _of_gradient(text, dtype)
             of_x = multiply_arrays(text, lengths, [gradient, *arrays], None, offsets)
-            of_x = of_x.sum_to_size(*leading, of_x.shape[-1]) if arrays[0].ndim > 2 else of_x
+            of_x = of_x.sum_to_size(*shape[:-1], of_x.shape[-1]) if arrays[0].ndim > 2 else of_x
         if ctx.of_bias and ctx.needs_input_grad[1]:
             rank, name = ctx.of_bias
             of_bias = experts.bias_gradient(FRAMEWORK, gradient, rank, name, offsets)

@@ -317,6 +317,8 @@ class QuantizedLinear(Packed, nn.Linear):
       dict does not hold the setting.
     - Projections that share an input cast it once: in a graph that Inductor compiles, and eagerly
       within transformers' own modules, except under `inference_mode`, which hides writes.
+    - On Hopper, an eager bfloat16 layer casts up to 8 rows within its product, with the same bits.
+      That needs an 8-bit format with a scale for each row, or each 32, 64 or 128 values.
     - On a GPU, Inductor also fuses an RMSNorm, its residual, or a SiLU or GELU gate into the cast,
       so a code may differ from an eager layer's. A norm is not fused under `dynamic=True`. Experts
       fuse their gather and gate, unless a gradient is wanted.
