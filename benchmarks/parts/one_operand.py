@@ -62,8 +62,11 @@ JOBS = [
     ),
     *(Job("float32", "int4", *own) for own in ((1, 6.0), (64, 3.0), (4096, 2.0))),
     *(Job("float16", format, 4096, 0.9) for format in ("int4", "nf4")),
-    *(Job("bfloat16", "int4", *own, is_across=True) for own in ((16, 1.5), (512, 0.85))),
-    *(Job("bfloat16", "nf4", *own, is_across=True) for own in ((16, 1.5), (512, 0.85))),
+    *(
+        Job("bfloat16", format, *own, is_across=True)
+        for format in ("int4", "nf4")
+        for own in ((16, 1.5), (512, 0.85), (4096, None))
+    ),
 ]
 
 

@@ -16,7 +16,6 @@ from lowprec.arrays.placement import Header, stacked_dims_of
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.activations import Activations, for_weights
 from lowprec.core import dtypes
-from lowprec.core.layout import HOST
 from lowprec.core.operations import Factor, Multiply
 from lowprec.core.text import from_text, has_text, to_text
 from lowprec.dispatch import SIGNATURES
@@ -62,9 +61,18 @@ class Pack:
 
 
 _Parts = tuple[tuple[tuple[str, ...], int, str], ...]  # Each one's buffers, length and product.
-# Any format and any order for an input, and the parts. Then up to how many of an input's values the
-# products can cast it themselves, and the parts that do so.
-_Products = tuple[str | None, str | None, _Parts, int, _Parts]
+_Products = tuple[str | None, str | None, _Parts]  # First any format and any order for an input.
+
+
+@functools.lru_cache(SIGNATURES)
+def _products(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _Products:
+    pack: Pack = from_text(text)
+    name = dtypes.float_name(dtype, "the dtype of input")
+    weights = [Format.parse(b.format) for _, _, b in pack.parts]
+    format = format_on(device, pack.activations, weights, is_grouped)
+    a = Header.of(format, name, (0,), -1, "compact").factor() if format else name
+    parts = [(buffers, length, str(Multiply(a, b, name))) for buffers, length, b in pack.parts]
+    return str(format) if format else None, pack.order, tuple(parts)
 
 
 @internals.constant_while_compiling
@@ -73,26 +81,15 @@ def _products_of(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -
 
 
 @functools.lru_cache(SIGNATURES)
-def _products(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _Products:
-    pack: Pack = from_text(text)
-    name = dtypes.float_name(dtype, "the dtype of input")
-    weights = [Format.parse(b.format) for _, _, b in pack.parts]
-
-    def parts(a: Factor | str, casts_to: Factor | None = None) -> _Parts:
-        return tuple(
-            (buffers, length, str(Multiply(a, b, name, casts_to=casts_to)))
-            for buffers, length, b in pack.parts
-        )
-
-    if not (format := format_on(device, pack.activations, weights, is_grouped)):
-        return None, pack.order, parts(name), 0, ()
-    a, most = Header.of(format, name, (0,), -1, "compact").factor(), 0
-    if device != HOST and not is_grouped:
-        most = min(
-            length * kernels.most_cast_within(Multiply(a, b, name), length, kernels.gpu_of(device))
-            for _, length, b in pack.parts
-        )
-    return str(format), pack.order, parts(a), most, parts(name, a)
+def _casting_within(parts: _Parts, device: int) -> tuple[int, _Parts]:
+    """Up to how many values these products can cast themselves, and the parts that do so."""
+    gpu, limits, casting = kernels.gpu_of(device), [], []
+    for buffers, length, text in parts:
+        own = from_text(text)
+        limits.append(length * kernels.most_cast_within(own, length, gpu))
+        dense = dataclasses.replace(own, a=own.dtype, casts_to=own.a)
+        casting.append((buffers, length, str(dense)))
+    return min(limits), tuple(casting)
 
 
 def multiply(
@@ -111,21 +108,20 @@ def multiply(
     if x.is_meta:
         columns = module._weight(name).shape[-1 if module._pack(name).is_transposed else -2]
         return x.new_empty(*x.shape[:-1], columns)
-    x, held, source = as_autocast(x), module._buffers, None
-    format, order, parts, most, casting_parts = _products_of(
-        module._packs[name], x.dtype, x.get_device(), offsets is not None
-    )
+    x, held, outputs, start = as_autocast(x), module._buffers, [], 0
+    source, is_grouped, device = None, offsets is not None, x.get_device()
+    format, order, parts = _products_of(module._packs[name], x.dtype, device, is_grouped)
     if order and x.shape[-1] == parts[0][1]:  # Any other width is refused below.
         x = x.index_select(-1, held[order])
-    # A launch costs the host more than such a cast costs the GPU. A graph has no such cost.
-    if most and not is_traced() and x.numel() <= most:
-        format, parts = None, casting_parts
+    # A launch costs the host more than a few rows' cast costs the GPU. A graph has no such cost.
+    if format and not (is_grouped or is_traced()) and x.is_cuda:
+        most, casting = _casting_within(parts, device)
+        format, parts = (None, casting) if 0 < x.numel() <= most else (format, parts)
     if step and format and not FRAMEWORK.is_followed(x, other):
         left = cast_input(format, step, [x, other])
     else:
         x = values_of(step, [x, other]) if step else x
         left, source = (shared_cast(format, x, module), x) if format else ([x], None)
-    outputs, start = [], 0
     for buffers, length, text in parts:
         arrays = [*left, *[held[each] for each in buffers]]
         lengths = [length] if not format else [x.shape[-1], length]
