@@ -218,7 +218,7 @@ class Multiply(Operation):
     b_rank: int = 2
     given: Given = ()
     is_bias_stacked: bool = False  # Whether each expert has its own.
-    casts_to: Factor | None = None  # What a dense a is quantized to first. See `most_cast_within`.
+    casts_to: Factor | None = None  # What a is first cast to, where `most_cast_within` allows it.
 
     outputs = ("product",)
 

@@ -47,7 +47,7 @@ def matmul(
       product below 2^−126.
     - The FP8 tensor cores keep about 14 bits of a sum. As in cuBLAS by default, every 128 terms are
       added to a float32 total, so that error does not grow with K. Sums of integers are exact until
-      they are scaled.
+      they are scaled, though on a GPU with up to 16 rows only below 2^24.
     - On a GPU, with bfloat16 input and output, the weights and the bias may first be rounded to
       bfloat16, as `dequantize` would round them: int4 is from about 17 rows on, and any format is
       where it is dequantized. So may NF4's levels, the scales of blocks along N, and a rotated copy
