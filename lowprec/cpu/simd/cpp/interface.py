@@ -38,19 +38,23 @@ struct Tensor {
 
 // Brings memory into the cache at the pace of other work, so that neither waits for the other.
 struct Fetcher {
-    // Zen 3 reads two streams faster than one, so it takes the halves of each BLOCK side by side.
-    static constexpr u64 STREAMS = LANES == 8 ? 2 : 1, BLOCK = STREAMS > 1 ? 65536 : 8192;
+    // Zen 3 reads two streams faster than one: the halves of the next block, side by side.
+    static constexpr int MOST_STREAMS = LANES == 8 ? 2 : 1;
+    static constexpr u64 BLOCK = 65536, AHEAD = 8192;  // Bytes. The second is for one stream.
     u64 start, bits_each;
 
     // A cache line must hold the bits of EVERY values.
-    template <int VALUES, int EVERY = 32, u64 STREAMS = STREAMS> void fetch(u64 first) const {
-        if (STREAMS > 1 && VALUES < STREAMS * EVERY && first % (STREAMS * EVERY)) return;
-        for (int i = 0; i < VALUES; i += STREAMS * EVERY) {
-            u64 at = start + (first + i) * (bits_each / 8);
-            if (STREAMS > 1) at = start + (first + i) * bits_each / 8;  // Its shares are finer.
-            at = at / BLOCK * BLOCK + at % BLOCK / STREAMS;
-            for (u64 stream = 0; stream < STREAMS; stream++)
-                __builtin_prefetch((void*)(at + stream * (BLOCK / STREAMS)), 0, 2);
+    template <int VALUES, int EVERY = 32, int STREAMS = MOST_STREAMS> void fetch(u64 first) const {
+        auto line = [](u64 address) { __builtin_prefetch((void*)address, 0, 2); };
+        if constexpr (STREAMS == 1) {
+            for (int i = 0; i < VALUES; i += EVERY)
+                line(start + AHEAD + (first + i) * (bits_each / 8));
+        } else if (VALUES >= 2 * EVERY || first % (2 * EVERY) == 0) {
+            for (int i = 0; i < VALUES; i += 2 * EVERY) {
+                u64 at = start + (first + i) * bits_each / 8;
+                at = at / BLOCK * BLOCK + at % BLOCK / 2 + BLOCK;
+                line(at), line(at + BLOCK / 2);
+            }
         }
     }
 

@@ -88,7 +88,7 @@ APART void load(const Strided& array, const u8* base, Piece piece, float* values
 // Of what lies further on in memory, which later pieces need if the array is contiguous.
 inline Fetcher fetcher_after(const Strided& array, const u8* base, Piece piece) {
     u64 step = array.column_step, row = (u64)base + array.rows.offset_of(piece.row);
-    return {row + piece.column * step + Fetcher::BLOCK, step <= 8 ? 8 * step : 0};
+    return {row + piece.column * step, step <= 8 ? 8 * step : 0};
 }
 
 // The piece where it lies, if that is just what loading it would give.
