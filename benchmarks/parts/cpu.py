@@ -158,8 +158,11 @@ def _generating(wanted: Wanted, with_peers: bool) -> Iterator[dict]:
         "bfloat16": dense,
         **{n: lpt.from_pretrained(MODEL, n) for n in ("int4-g64", "nvfp4")},
     }
+    with_head = functools.partial(lpt.from_pretrained, overrides={"lm_head": "int4-g64"})
+    models["int4-g64 with its head"] = with_head(MODEL, "int4-g64")
     models["idle layers"] = lpt.from_pretrained(MODEL, "int4-g64")
-    for layer in models["idle layers"].modules():
+    models["idle layers and head"] = with_head(MODEL, "int4-g64")
+    for layer in (*models["idle layers"].modules(), *models["idle layers and head"].modules()):
         if isinstance(layer, lpt.QuantizedLinear):
             zeros = {n: torch.zeros(1, n, layer.out_features).bfloat16() for n in (1, 16)}
             layer.forward = lambda x, zeros=zeros: zeros[x.shape[1]]
