@@ -43,7 +43,7 @@ def shrink_pieces(kernel_patch):
     kernel_patch.setattr(casts, "ITEM_VALUES", 512)
     kernel_patch.setattr(NumPy, "host_threads", lambda _: (3, None))
     small = {"most_tokens": 32, "most_columns": 100, "longest_chunk": 128, "least_work": 1}
-    small |= {"dotted_values": 512, "dotted_weights": 1536}
+    small |= {"dotted_values": 512, "dotted_weights": 1536, "streamed_spans": 12}
     for name, tuning in products.TUNINGS.items():
         kernel_patch.setitem(products.TUNINGS, name, tuning._replace(**small))
 
