@@ -248,6 +248,12 @@ class Multiply(Operation):
         """Whether offsets divide K, and not the rows of a."""
         return self.has_offsets and self.b_rank == 2
 
+    @cached_property
+    def casting(self) -> "Multiply":
+        """For a quantized a, the plain product of a bfloat16 x that it first casts to that."""
+        assert isinstance(self.a, Factor)
+        return interned(Multiply, "bfloat16", self.b, self.product, 2, (), False, self.a)
+
     def operand_shapes(self, shape: Shape) -> tuple[Shape, Shape]:
         leading = self.b_rank - 2
         return shape[leading + self.divides_length : -1], (*shape[:leading], *shape[-2:])

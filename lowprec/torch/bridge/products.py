@@ -28,6 +28,8 @@ from lowprec.ops.products import experts, routes, stored
 from lowprec.ops.products.problem import Problem, read
 from lowprec.torch.bridge.operators import define, detached, is_traced
 
+Run = Callable[[list[Tensor]], Sequence[Tensor]]  # From the inputs of a `Call` to its outputs.
+
 
 class RecordedProduct(Call):
     def __init__(self, problem: Problem) -> None:
@@ -62,6 +64,19 @@ def multiply_arrays(
     return _without_gradient(text, lengths, arrays, bias, offsets)
 
 
+def prepare_product(
+    text: str, lengths: list[int], arrays: list[Tensor], bias: Tensor | None
+) -> Run:
+    """What `multiply_arrays` does now with a dense a, for like tensors in the same eager mode."""
+    run, count = _call_for(text, lengths, arrays, bias, None).run, len(arrays)
+
+    def with_gradient(inputs: list[Tensor]) -> list[Tensor]:
+        rest = lambda *_: run(inputs)[0], text, lengths, inputs[:count], None
+        return [_apply_directly(inputs[0], inputs[count] if len(inputs) > count else None, rest)]
+
+    return with_gradient if FRAMEWORK.is_followed(arrays[0], bias) else run
+
+
 def _arguments(problem: Problem, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
     """A result's arrays take no gradient."""
     first, *arrays = inputs
@@ -88,6 +103,14 @@ def _weights(b: Factor, lengths: Sequence[int], arrays: Sequence[Any]) -> Quanti
     return Prefix(q, lengths[0]) if b.capacity else q
 
 
+def _call_for(
+    text: str, lengths: list[int], arrays: list[Tensor], bias: Tensor | None, offsets: Tensor | None
+) -> Call:
+    a, b, dtype = _factors(text, lengths, arrays)
+    problem, casts_to = read(a, b, bias, offsets, dtype)[0], from_text(text).casts_to
+    return stored.call_for(problem, casts_to) if casts_to else routes.call_for(problem)
+
+
 def _without_gradient(
     text: str, lengths: list[int], arrays: list[Tensor], bias: Tensor | None, offsets: Tensor | None
 ) -> Tensor:
@@ -100,9 +123,7 @@ def _without_gradient(
     for is_same, run in recent:
         if is_same(*inputs):
             return run(inputs)[0]
-    a, b, dtype = _factors(text, lengths, arrays)
-    problem, casts_to = read(a, b, bias, offsets, dtype)[0], from_text(text).casts_to
-    call = stored.call_for(problem, casts_to) if casts_to else routes.call_for(problem)
+    call = _call_for(text, lengths, arrays, bias, offsets)
     return internals.remember(recent, inputs, call.run)(inputs)[0]
 
 

@@ -75,13 +75,13 @@ class _Scope(threading.local):
 
     is_open = False
     # An input, what shows that it is the same, its cast, and the layer that made that.
-    last: tuple[Tensor, tuple[object, ...], Sequence[Tensor], nn.Module] | None = None
+    last: tuple[Tensor, tuple[object, ...], Sequence[Tensor], object] | None = None
 
 
 _scope = _Scope()
 
 
-def shared_cast(format: str, x: Tensor, layer: nn.Module) -> Sequence[Tensor]:
+def shared_cast(format: str, x: Tensor, layer: object) -> Sequence[Tensor]:
     """That of another layer, if it was the same. In a graph, `fusing` finds those."""
     if is_traced():
         return cast_input(format, "", [x])

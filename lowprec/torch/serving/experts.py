@@ -9,7 +9,8 @@ from lowprec.core.text import from_text
 from lowprec.interop.torch.internals import constant_while_compiling
 from lowprec.torch import routing
 from lowprec.torch.inputs import values_of
-from lowprec.torch.serving.modules import Packed, multiply
+from lowprec.torch.serving.modules import Packed
+from lowprec.torch.serving.products import multiply
 
 Factors = tuple[Tensor, Tensor, float]  # A weight's update is the scaled product of the first two.
 

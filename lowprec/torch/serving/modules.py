@@ -11,126 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lowprec import kernels, ops
+from lowprec import ops
 from lowprec.arrays.placement import Header, stacked_dims_of
 from lowprec.arrays.quantized import QuantizedArray
 from lowprec.checkpoints.activations import Activations, for_weights
 from lowprec.core import dtypes
-from lowprec.core.operations import Factor, Multiply
-from lowprec.core.text import from_text, has_text, to_text
-from lowprec.dispatch import SIGNATURES
+from lowprec.core.text import from_text, to_text
 from lowprec.files.manifest import Record
 from lowprec.formats import Format, as_format
 from lowprec.interop import in_graph
-from lowprec.interop.torch import DTYPES, FRAMEWORK, internals
+from lowprec.interop.torch import DTYPES
 from lowprec.torch.arguments import NESTED
-from lowprec.torch.bridge.operators import is_traced
-from lowprec.torch.bridge.products import multiply_arrays
-from lowprec.torch.inputs import values_of
 from lowprec.torch.parents import watch_parents
 from lowprec.torch.serving import parts as packed
-from lowprec.torch.serving.activations import cast_input, format_on, shared_cast
-from lowprec.torch.serving.weights import READ_ONLY, PackedWeight, as_autocast
+from lowprec.torch.serving.products import Pack, linear
+from lowprec.torch.serving.weights import READ_ONLY, PackedWeight
 
 # For a field that has moved, the move and its result: tied layers must go on sharing it.
 _moves = WeakIdKeyDictionary()
-
-
-@has_text
-@dataclasses.dataclass(frozen=True)
-class Pack:
-    """A packed weight, apart from its buffers.
-
-    A module holds its text: a compiled graph checks every value that it used before each run, and
-    can pass over a module only if that holds nothing but tensors and plain values.
-    """
-
-    parts: tuple[tuple[tuple[str, ...], int, Factor], ...]  # Each one's buffers, length and layout.
-    is_transposed: bool  # Whether the weight is `[in, out]` itself.
-    activations: Activations | None = None
-    order: str | None = None  # The buffer that has the order of its columns, if they are reordered.
-
-    @property
-    def buffers(self) -> list[str]:
-        fields = [name for buffers, _, _ in self.parts for name in buffers]
-        return [*fields, self.order] if self.order else fields
-
-    @property
-    def formats(self) -> str:
-        return " ".join(factor.format for _, _, factor in self.parts)
-
-
-_Parts = tuple[tuple[tuple[str, ...], int, str], ...]  # Each one's buffers, length and product.
-_Products = tuple[str | None, str | None, _Parts]  # First any format and any order for an input.
-
-
-@functools.lru_cache(SIGNATURES)
-def _products(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _Products:
-    pack: Pack = from_text(text)
-    name = dtypes.float_name(dtype, "the dtype of input")
-    weights = [Format.parse(b.format) for _, _, b in pack.parts]
-    format = format_on(device, pack.activations, weights, is_grouped)
-    a = Header.of(format, name, (0,), -1, "compact").factor() if format else name
-    parts = [(buffers, length, str(Multiply(a, b, name))) for buffers, length, b in pack.parts]
-    return str(format) if format else None, pack.order, tuple(parts)
-
-
-@internals.constant_while_compiling
-def _products_of(text: str, dtype: torch.dtype, device: int, is_grouped: bool) -> _Products:
-    return _products(text, dtype, device, is_grouped)
-
-
-@functools.lru_cache(SIGNATURES)
-def _casting_within(parts: _Parts, device: int) -> tuple[int, _Parts]:
-    """Up to how many values these products can cast themselves, and the parts that do so."""
-    gpu, limits, casting = kernels.gpu_of(device), [], []
-    for buffers, length, text in parts:
-        own = from_text(text)
-        limits.append(length * kernels.most_cast_within(own, length, gpu))
-        dense = dataclasses.replace(own, a=own.dtype, casts_to=own.a)
-        casting.append((buffers, length, str(dense)))
-    return min(limits), tuple(casting)
-
-
-def multiply(
-    module: "Packed",
-    name: str,
-    x: Tensor,
-    bias: Tensor | None = None,
-    offsets: Tensor | None = None,
-    step: str = "",
-    other: Tensor | None = None,
-) -> Tensor:
-    """By a packed weight. As a method, it would be one more check for each layer of a graph.
-
-    The input is what a `step` in `inputs` makes of x and `other`.
-    """
-    if x.is_meta:
-        columns = module._weight(name).shape[-1 if module._pack(name).is_transposed else -2]
-        return x.new_empty(*x.shape[:-1], columns)
-    x, held, outputs, start = as_autocast(x), module._buffers, [], 0
-    source, is_grouped, device = None, offsets is not None, x.get_device()
-    format, order, parts = _products_of(module._packs[name], x.dtype, device, is_grouped)
-    if order and x.shape[-1] == parts[0][1]:  # Any other width is refused below.
-        x = x.index_select(-1, held[order])
-    # A launch costs the host more than a few rows' cast costs the GPU. A graph has no such cost.
-    if format and not (is_grouped or is_traced()) and x.is_cuda:
-        most, casting = _casting_within(parts, device)
-        format, parts = (None, casting) if 0 < x.numel() <= most else (format, parts)
-    if step and format and not FRAMEWORK.is_followed(x, other):
-        left = cast_input(format, step, [x, other])
-    else:
-        x = values_of(step, [x, other]) if step else x
-        left, source = (shared_cast(format, x, module), x) if format else ([x], None)
-    for buffers, length, text in parts:
-        arrays = [*left, *[held[each] for each in buffers]]
-        lengths = [length] if not format else [x.shape[-1], length]
-        if len(parts) == 1:
-            return multiply_arrays(text, lengths, arrays, bias, offsets, source)
-        stop = start + arrays[len(left)].shape[-2]
-        own_bias, start = None if bias is None else bias[..., start:stop], stop
-        outputs.append(multiply_arrays(text, lengths, arrays, own_bias, offsets, source))
-    return torch.cat(outputs, -1)
 
 
 def _weight_of(text: str, held: dict[str, Tensor]) -> PackedWeight:
@@ -358,7 +256,7 @@ class QuantizedLinear(Packed, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
             raise TypeError(NESTED)
-        return multiply(self, "weight", input, self.bias)
+        return linear(self, input, self.bias)
 
 
 class _Lookup(nn.Embedding):

@@ -11,6 +11,9 @@ import lowprec as lp
 torch = pytest.importorskip("torch")
 
 from torch import nn
+from torch.autograd import forward_ad, grad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 from torch_helpers import assert_same, on_each_device, randn, relative_error
 
 import lowprec.torch as lpt
@@ -69,6 +72,49 @@ def test_each_call_follows_its_own_arguments(device):
     layer.weight_scale.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="freed or shrunk"):
         layer(x)
+
+
+def with_gradient(layer, x):
+    x = x.detach().requires_grad_()
+    return torch.cat([each.flatten() for each in grad(layer(x).square().sum(), [x, layer.bias])])
+
+
+def with_tangent(layer, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.flip(0)))).tangent
+
+
+def with_autocast(layer, x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return layer(x)
+
+
+def counted(layer, x):
+    with FlopCounterMode(display=False) as counter:
+        layer(x)
+    return torch.tensor(float(counter.get_total_flops()))
+
+
+MODES = [
+    torch.no_grad()(lambda layer, x: layer(x)),
+    lambda layer, x: layer(x) * layer(x).requires_grad,
+    with_gradient,
+    with_tangent,
+    with_autocast,
+    counted,
+    torch.inference_mode()(lambda layer, x: layer(x)),
+    lambda layer, x: make_fx(layer)(x)(-x),
+]
+
+
+@on_each_device
+def test_a_call_in_one_mode_leaves_nothing_to_a_like_call_in_another(device):
+    packed = lpt.quantize_model(network(device), "int8")
+    x, layer, dense = randn(5, 160, device=device), packed[0], dequantized(packed)[0]
+    for mode in MODES + MODES[::-1]:
+        found, expected = mode(layer, x), mode(dense, x)
+        assert found.dtype == expected.dtype
+        assert relative_error(found, expected) < (1e-2 if mode is with_autocast else 1e-5)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -86,23 +86,25 @@ def _suits_many_tokens(operation: Multiply, sizes: Sizes, gpu: Gpu) -> bool:
     return tokens >= FEWEST_PERSISTENT * (2 if is_small else 1)
 
 
-def _is_persistent(
+def _persistent_lines(
     operation: Multiply, task: Task, sizes: Sizes, off: frozenset[str], gpu: Gpu
-) -> bool:
+) -> persistent.Lines | None:
+    """None unless a persistent kernel takes the product."""
     a, tokens = operation.a, sizes.spread[1]
     if isinstance(a, Factor):
-        return a.scheme.element not in NATIVE or tokens > MOST_AS_X or operation.divides_length
-    if not _suits_many_tokens(operation, sizes, gpu):
-        return False
-    return persistent.is_mapped(task, off) and persistent.is_countable(operation, task.shape)
+        is_few = a.scheme.element in NATIVE and tokens <= MOST_AS_X and not operation.divides_length
+        return None if is_few else persistent.lines_of(task, off)
+    if _suits_many_tokens(operation, sizes, gpu) and persistent.is_countable(operation, task.shape):
+        return lines if (lines := persistent.lines_of(task, off)).are_mapped else None
+    return None
 
 
 def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu) -> list[Launch]:
     sizes = Sizes.of(operation, task.shape)
     if not sizes.matrices * sizes.tokens * sizes.rows:
         return []
-    if _is_persistent(operation, task, sizes, off, gpu):
-        return persistent.launches_for(operation, task, sizes, off, gpu)
+    if lines := _persistent_lines(operation, task, sizes, off, gpu):
+        return persistent.launches_for(operation, task, sizes, lines, off, gpu)
     longest = max(sizes.length, task.plans[0].stored_shape[-1], token_stride(task))
     if tilings.suits_tensor_cores(operation, longest, gpu):
         return [_on_tensor_cores(operation, task, sizes, off, gpu)]
@@ -114,20 +116,12 @@ def launches_for(operation: Multiply, task: Task, off: frozenset[str], gpu: Gpu)
     return [Launch(Pass(kernel, operation.operands), sizes.tiles(operation, side, side), packed)]
 
 
-@functools.lru_cache(maxsize=1024)
-def _casting(operation: Multiply) -> Multiply:
-    """The product of a dense x that it casts to a, which has the same tilings."""
-    assert isinstance(operation.a, Factor)
-    return Multiply("bfloat16", operation.b, operation.product, casts_to=operation.a)
-
-
 def _on_tensor_cores(
     operation: Multiply, task: Task, sizes: Sizes, off: frozenset[str], gpu: Gpu
 ) -> Launch:
     plan, x, itemsize, dense = task.plans[0], "x", dtypes.itemsize(operation.dtype), operation
     if isinstance(operation.a, Factor):  # Its codes are decoded as they are fed.
-        x, itemsize = "second_data", 1
-        dense = _casting(operation)
+        x, itemsize, dense = "second_data", 1, operation.casting  # It has the same tilings.
     groups = None if off & {"scale", "offset"} else plan.grid.columns % 16
     candidates = tilings.fitting(dense, gpu, groups)
     fitted, split = tilings.choose(candidates, plan.scheme.element.bits, sizes, gpu)

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from lowprec.core import dtypes
-from lowprec.core.layout import Plan, Shape, round_up
+from lowprec.core.layout import Plan, Shape, ceil_div, round_up
 from lowprec.core.operands import field_operand
 from lowprec.core.operations import Multiply
 from lowprec.core.tasks import Task
@@ -27,6 +27,7 @@ _WHOLE_SECTORS = 64  # Lines of another length than its multiples straddle the m
 _WIDEST_PART = 192  # Of a tile, whose sums have registers beside its totals.
 _FEWEST_FIRST_TOKENS, _LAST_TOKENS = 1024, 256  # Of two launches. The second takes at most these.
 _LAUNCH_TIME, _WORTH_TWO_LAUNCHES = 4, 0.97  # In microseconds, and as a share of the time of one.
+_LEAST_TIME_OF_TWO = 12  # Microseconds: `_LAUNCH_TIME`, and the least that each then takes.
 _SHARED_REGISTERS = 40, 232  # What the feeding warps keep, and what two warpgroups then take.
 
 
@@ -78,20 +79,26 @@ def is_countable(operation: Multiply, shape: Shape) -> bool:
     return max(*lines, *scales) < _MOST_COUNTED and a[-1] < LONGEST
 
 
-def is_mapped(task: Task, off: frozenset[str]) -> bool:
-    """Whether tensor copies can bring both operands."""
-    return all(alignment == ALIGNMENT for _, alignment in _line_alignments(task, off))
+class Lines(NamedTuple):
+    """Of b and then a: its lines with no box yet, and what they all start at a multiple of."""
+
+    maps: list[TensorMap]
+    alignments: list[int]
+
+    @property
+    def are_mapped(self) -> bool:
+        """Whether tensor copies can bring both operands."""
+        return min(self.alignments) == ALIGNMENT
 
 
-def _line_alignments(task: Task, off: frozenset[str]) -> list[tuple[TensorMap, int]]:
-    """For b and then a: its lines with no box yet, and what they all start at a multiple of."""
-    found = []
+def lines_of(task: Task, off: frozenset[str]) -> Lines:
+    found = Lines([], [])
     for name in ("data", "x" if "x" in task.strides else "second_data"):
         (*leading, length), size = task.fields[name].shape, dtypes.itemsize(task.fields[name].dtype)
         lines, stride = math.prod(leading), token_stride(task) if name == "x" else length
         is_whole = name not in off and lines * length and stride >= length
-        alignment = math.gcd(ALIGNMENT, size * stride) if is_whole else 1
-        found.append((TensorMap(name, size * length, lines, size * stride, 0, 0), alignment))
+        found.maps.append(TensorMap(name, size * length, lines, size * stride, 0, 0))
+        found.alignments.append(math.gcd(ALIGNMENT, size * stride) if is_whole else 1)
     return found
 
 
@@ -138,12 +145,12 @@ def _microseconds(sizes: Sizes, gpu: Gpu, fitted: Fitted) -> float:
     reading = busy * sizes.rows * sizes.length * b.bits / 8 / 3e6
     copying = 3.2e-3 if sizes.length % _WHOLE_SECTORS else 9e-4  # For each line.
     (tokens, rows), sharers, split = tiling.tile, tiling.sharers, tiling.split
-    blocks = busy * -(-each // tokens) * -(-sizes.rows // rows) * sharers * split
-    turns = -(-blocks // gpu.multiprocessors)
+    blocks = busy * ceil_div(each, tokens) * ceil_div(sizes.rows, rows) * sharers * split
+    turns = ceil_div(blocks, gpu.multiprocessors)
     missing = -each % tokens * (sizes.experts == 1)  # Such lines are slower than real ones.
     waiting /= tiling.resident if turns > 1 else 1
     stage = (summing**4 + waiting**4 + (lines * copying + 2e-3 * missing / turns) ** 4) ** 0.25
-    working = turns * -(-sizes.length // (pairing.depth * split)) * stage
+    working = turns * ceil_div(sizes.length, pairing.depth * split) * stage
     return (working**4 + reading**4) ** 0.25 + turns * ending + 0.81 * (sharers - 1)
 
 
@@ -166,7 +173,8 @@ def _shares(
     """Each launch's tiling and tokens. A second, of small tiles, replaces a nearly empty wave."""
     coarse, chosen = _coarse(sizes), functools.partial(_chosen, operation, is_mapped, gpu)
     (whole, time), cut = chosen(coarse), (sizes.tokens - 1) // _LAST_TOKENS * _LAST_TOKENS
-    if cut >= _FEWEST_FIRST_TOKENS and not (sizes.batch or operation.has_offsets):
+    may_gain = cut >= _FEWEST_FIRST_TOKENS and time > _LEAST_TIME_OF_TWO
+    if may_gain and not (sizes.batch or operation.has_offsets):
         first, first_time = chosen(coarse._replace(tokens=cut))
         last, last_time = chosen(coarse._replace(tokens=coarse.tokens - cut))
         if first_time + last_time + _LAUNCH_TIME < _WORTH_TWO_LAUNCHES * time:
@@ -229,23 +237,23 @@ def _constants(
 
 
 def launches_for(
-    operation: Multiply, task: Task, sizes: Sizes, off: frozenset[str], gpu: Gpu
+    operation: Multiply, task: Task, sizes: Sizes, lines: Lines, off: frozenset[str], gpu: Gpu
 ) -> list[Launch]:
-    shares = _shares(operation, is_mapped(task, off), gpu, sizes)
-    return [_launch(operation, task, sizes, off, gpu, *share) for share in shares]
+    shares = _shares(operation, lines.are_mapped, gpu, sizes)
+    return [_launch(operation, task, sizes, lines, off, gpu, *share) for share in shares]
 
 
 def _launch(
     operation: Multiply,
     task: Task,
     sizes: Sizes,
+    lines: Lines,
     off: frozenset[str],
     gpu: Gpu,
     fitted: Fitted,
     tokens: range,
 ) -> Launch:
-    maps, alignments = zip(*_line_alignments(task, off), strict=True)
-    pairing, tiling, *_ = fitted
+    (maps, alignments), (pairing, tiling, *_) = lines, fitted
     tall, wide = (0, 1) if tiling.is_turned else (1, 0)
     # A tile of a starts at any token if it is one of several matrices, or an expert's.
     is_a_whole = maps[1].lines == sizes.tokens == (1, *task.plans[-1].shape)[-2]
@@ -270,10 +278,10 @@ def _launch(
     wide_box = tiling.wide // tiling.sharers, pairing.depth
     boxes = (tall, pairing.tall, *tall_box), (wide, pairing.wide, *wide_box)
     boxed = [
-        maps[index]._replace(box_bytes=length * side.bits // 8, box_lines=lines)
+        maps[index]._replace(box_bytes=length * side.bits // 8, box_lines=count)
         if alignments[index] == ALIGNMENT
         else None
-        for index, side, lines, length in boxes
+        for index, side, count, length in boxes
     ]
     name = "multiply_many_tokens" if pairing.is_dense else "multiply_results"
     settings = len(sizes.batch), len(packed) + 2 * MAP_BYTES, (*fixed.items(), *constants.items())
