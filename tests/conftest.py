@@ -95,6 +95,12 @@ def any_backend(request):
 
 
 @pytest.fixture
+def hopper():
+    if not kernels.gpu_of(0).has_warpgroups:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
 def kernel_patch(monkeypatch):
     """A monkeypatch for settings that calls and kernels are prepared from."""
     forget_what_was_prepared()

@@ -57,15 +57,6 @@ def test_a_call_on_the_same_arrays_sends_their_addresses_again(stand_in):
     assert stand_in.events[-1].jobs == [first[0].jobs[0] | {"X": other.data.ptr}]
 
 
-def test_only_so_many_launches_are_kept(stand_in, monkeypatch):
-    monkeypatch.setattr(launcher, "_MOST_RECENT_SLOTS", 40)
-    xs = [array(8, 256) for _ in range(50)]
-    for x in xs:
-        lp.quantize(x, "mxfp8")
-    assert [each.jobs[0]["X"] for each in stand_in.events] == [x.data.ptr for x in xs]
-    assert 0 < len(launcher._packed) <= 40 // 3
-
-
 def test_statistics_are_cleared_and_measured_first(stand_in):
     lp.quantize_many([array(8, 256), array(8, 256), array(2, 20000)], ["fp8", "nvfp4", "fp8-row"])
     memset, *launches = stand_in.events

@@ -320,9 +320,8 @@ def test_products_of_two_results(kernel_patch, formats, a_shape, b_shape, tiling
 
 @pytest.mark.parametrize(("name", "length"), [("fp8-row", 4200), ("int8-row", 131), ("mxfp8", 600)])
 @pytest.mark.parametrize("walks", ["small"], indirect=True)
+@pytest.mark.usefixtures("hopper")
 def test_a_cast_within_a_product(name, length):
-    if not lp.kernels.gpu_of(0).has_warpgroups:
-        pytest.skip("only Hopper has it")
     x, b = (on_both((rows, length))[0] for rows in (3, 35))
     a, b = lp.quantize(x, name), lp.quantize(b, name).T
     assert_product(cast_within(x, a, b), a, b)

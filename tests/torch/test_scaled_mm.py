@@ -56,9 +56,8 @@ def assert_native_products(formats, shape, dtypes=(torch.bfloat16, torch.float32
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("formats", HOPPER_PAIRS, ids="*".join)
+@pytest.mark.usefixtures("hopper")
 def test_native_products_on_hopper(kernel_patch, formats):
-    if not kernels.gpu_of(0).has_warpgroups:
-        pytest.skip("needs a Hopper GPU")
     kernel_patch.setattr(internals, "scaled_mm", None)
     for shape in SHAPES:
         assert_native_products(formats, shape)

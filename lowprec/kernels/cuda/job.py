@@ -30,6 +30,10 @@ struct Operands {
         }
     }
 
+    i64 index(int slot, Dtype type, i64 at) const {
+        return type == INT64 ? array<i64>(slot)[at] : array<int>(slot)[at];
+    }
+
     bool is_noop() const { return NOOP >= 0 && scalar(NOOP, NOOP_DTYPE) != 0; }
 
     bool has_delayed_scale() const { return MULTIPLIER >= 0 && *array<float>(MULTIPLIER) != 0; }

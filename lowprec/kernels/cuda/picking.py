@@ -62,9 +62,7 @@ extern "C" __global__ void sort_slots(const __grid_constant__ Arguments argument
     const Operands& operands = arguments.operands;
     int own = blockIdx.x * THREADS + threadIdx.x, slots = arguments.slots, before = 0;
     auto expert_of = [&](int slot) -> int {
-        i64 chosen = CHOICES_DTYPE == INT64 ? operands.array<i64>(CHOICES)[slot]
-                                            : operands.array<int>(CHOICES)[slot];
-        return min((u64)chosen, (u64)arguments.experts);
+        return min((u64)operands.index(CHOICES, CHOICES_DTYPE, slot), (u64)arguments.experts);
     };
     if (own >= slots + arguments.experts) return;
     int expert = own < slots ? expert_of(own) : own - slots;

@@ -19,7 +19,6 @@ from lowprec.kernels.runtime.availability import driver_version, import_cupy
 
 _JOBS_PER_LAUNCH = (1, 8, 32, 128)  # Each is a kernel to compile, and a size of parameters to send.
 _MOST_PARAMETER_BYTES = 32764  # From CUDA 12.1; 4096 before it.
-_MOST_RECENT_SLOTS = 1 << 15  # Their launches take a few MB.
 _PARAMETERS_AT = 16  # In a thread's buffer, which starts with a pointer to them.
 _NO_JOBS = b"\xff" * 4 * _JOBS_PER_LAUNCH[-1]  # As first blocks, these are beyond every block.
 _PASS, _SIZES = operator.attrgetter("step"), operator.attrgetter("sizes")
@@ -146,22 +145,6 @@ def _special_places(slots: Slots) -> tuple[list[dict[str, int]], Callable, list[
 _Packed = tuple[Callable[..., None], int, int, int, int, bytes]
 
 
-class _Recent(dict[object, tuple[list[int], Sequence[_Packed]]]):
-    """Rows and their launches, since a model's steps mostly get the same addresses again."""
-
-    _slots = 0
-
-    def keep(self, key: object, row: list[int], launches: Sequence[_Packed]) -> None:
-        self._slots += len(row)
-        if self._slots > _MOST_RECENT_SLOTS:
-            self.clear()
-            self._slots = len(row)
-        self[key] = row, launches
-
-
-_packed = _Recent()
-
-
 class Launcher:
     """Launches independent tasks, with one launch for those that need the same kernel."""
 
@@ -170,7 +153,8 @@ class Launcher:
         self._wide, self._all_wide, self._zeroed, self._draw_bytes = _special_places(slots)
         self._runtime = _cuda().runtime
         self._schedules: dict[_Misaligned, _Schedule] = {}
-        self._name = object()  # Unlike itself, it keeps nothing alive in `_packed`.
+        # The last row and its launches, which a call with `out` can use again.
+        self._last: tuple[list[int] | None, Sequence[_Packed]] = None, ()
 
     def run(self, row: list[Any], stream: int, memory: Scratch) -> None:
         """Launch every task. `row` has the slots' addresses and numbers, and may be kept."""
@@ -182,12 +166,11 @@ class Launcher:
             runtime.setDevice(self._device)
             _thread.parts = buffer, pointers, True
 
-        key = self._name, *row[:8]  # A long row is quicker to compare than to hash.
-        known, launches = _packed.get(key, (None, ()))
+        known, launches = self._last
         if row != known:
             launches, scratch = self._pack(row, stream, memory)  # It is kept until they are queued.
             if scratch is None:
-                _packed.keep(key, row, launches)
+                self._last = row, launches
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
         for launch, function, blocks, threads, shared_bytes, parameters in launches:

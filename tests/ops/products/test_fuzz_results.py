@@ -152,12 +152,6 @@ def test_gpu(shard, kernel_patch):
         assert is_native == lp.kernels.gpu_of(0).has_warpgroups
 
 
-@pytest.fixture
-def hopper():
-    if not lp.kernels.gpu_of(0).has_warpgroups:
-        pytest.skip("only Hopper multiplies two results as they are stored")
-
-
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("shard", range(SHARDS))

@@ -89,9 +89,8 @@ def test_a_layer_computes_the_product_of_two_results(format, given, used, device
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["fp8-row", "fp8-128x128", "int8-row", "mxfp8"])
+@pytest.mark.usefixtures("hopper")
 def test_a_few_rows_take_no_cast_of_their_own(format, monkeypatch):
-    if not lp.kernels.gpu_of(0).has_warpgroups:
-        pytest.skip("only Hopper casts within a product")
     like = {"device": "cuda", "dtype": torch.bfloat16}
     layer = lpt.QuantizedLinear(256, 72, **like, format=format, activations="dynamic")
     monkeypatch.setattr(activations, "_plain_cast", None)

@@ -124,9 +124,7 @@ struct Product {
     int end_of(i64 expert) const {
         i64 whole = DIVIDES_LENGTH ? length : tokens;
         if (expert >= experts) return whole;
-        i64 end = OFFSETS_DTYPE == INT64 ? operands.array<i64>(OFFSETS)[expert]
-                                         : operands.array<int>(OFFSETS)[expert];
-        return max(min(end, whole), 0ll);
+        return max(min(operands.index(OFFSETS, OFFSETS_DTYPE, expert), whole), 0ll);
     }
 };
 constexpr bool DIVIDES_TOKENS = OFFSETS >= 0 && !DIVIDES_LENGTH;

@@ -219,8 +219,7 @@ inline void describe(Summary& summary, const Arguments& arguments, const Work& w
     if (WIDE_WAITS) each_place<WIDE>(fill(summary.wide_scales, arguments.wide(), work.wide));
     each_place<(BIAS < 0 ? 0 : TURNED ? TALL : WIDE)>([&](int, int place) {
         const Product& product = arguments.product;
-        i64 above = ACROSS_ROWS ? 0 : tile.expert * product.rows;
-        i64 row = (TURNED ? work.tall : work.wide).at(place) - above;
+        i64 row = (TURNED ? work.tall : work.wide).at(place) - rows_above(product, tile);
         summary.biases[place] = tile.has_weights ? product.bias(tile.expert, row) : 0;
     });
 }
@@ -229,8 +228,7 @@ inline void describe(Summary& summary, const Arguments& arguments, const Work& w
 template <int COUNT, int HEIGHT, typename F>
 inline void fetch_scales(const F& factor, const Work& work, Lines lines) {
     each_place<F::BLOCK_LENGTH && !ACROSS_ROWS ? COUNT : 0>([&](int, int place) {
-        u64 index = factor.first_scale(lines.at(place * HEIGHT));
-        index += factor.scale_index(0, 0, work.start / (F::BLOCK_LENGTH + !F::BLOCK_LENGTH));
+        u64 index = factor.scale_at(factor.first_scale(lines.at(place * HEIGHT)), work.start);
         if (work.end) fetch_to_cache(factor.scales() + index * F::SCALE_SIZE);
     });
 }

@@ -68,6 +68,10 @@ inline void find_group(const Product& product, int matrix, int& start, int& end)
     start = __reduce_max_sync(ALL_LANES, start);
 }
 
+inline i64 rows_above(const Product& product, const Tile& tile) {
+    return ACROSS_ROWS ? 0 : tile.expert * product.rows;
+}
+
 inline Work work_on(const Product& product, const Tile& tile) {
     int rank = blockIdx.x % CLUSTER, start = 0, end = tile.has_weights ? product.length : 0;
     if (DIVIDES_LENGTH) find_group(product, tile.matrix, start, end);
@@ -79,8 +83,7 @@ inline Work work_on(const Product& product, const Tile& tile) {
     if (start >= end) start = end = 0;
     int skip = SHARERS > 1 ? rank * TALL : 0, tokens = TURNED ? 0 : skip, rows = skip - tokens;
     Lines a = {int(tile.first_token + tokens), tile.tokens - tokens};
-    i64 above = ACROSS_ROWS ? 0 : tile.expert * product.rows;
-    Lines b = {int(above + tile.first_row + rows), tile.rows - rows};
+    Lines b = {int(rows_above(product, tile) + tile.first_row + rows), tile.rows - rows};
     i64 first_output = (tile.first_output + tokens) * product.rows + tile.first_row + rows;
     return {TURNED ? b : a, TURNED ? a : b, start, end, tile.expert, first_output};
 }
