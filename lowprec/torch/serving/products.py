@@ -134,7 +134,7 @@ def multiply(
 
 
 def linear(layer: Holder, x: Tensor, bias: Tensor | None) -> Tensor:
-    """`multiply` by a layer's weight. Where that was one product, like tensors go straight to it."""
+    """`multiply` by its weight. Where that was one product, like tensors go straight to it."""
     # The test of likeness sees neither tracers nor the modes of autograd.
     if is_traced() or type(x) is not Tensor:
         return multiply(layer, "weight", x, bias)

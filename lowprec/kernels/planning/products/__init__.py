@@ -1,6 +1,5 @@
 """The launch of a product, by one of the kernels in `cuda.products`."""
 
-import functools
 import math
 
 from lowprec.core import dtypes

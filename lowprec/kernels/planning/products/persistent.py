@@ -113,13 +113,20 @@ class Fitted(NamedTuple):
     ending: float  # For a tile.
 
 
+def _runs_freely(pairing: Pairing, tiling: Tiling) -> bool:
+    """Whether its warpgroups lose by taking turns, and its tiles by not being shared."""
+    folds = dict(pairing.constants)["FOLDS"]
+    return folds and not pairing.wide.is_blocked and tiling.wide > _WIDEST_PART
+
+
 def _fit(pairing: Pairing, tiling: Tiling) -> Fitted:
     _, tall, wide, sharers, split = tiling
     spans = 0 if pairing.is_dense else pairing.depth // pairing.span
     by_tall = spans * pairing.tall.is_blocked
     by_wide = spans * (pairing.wide.is_blocked and pairing.wide.block_rows == 1)
     each_by_wide = 0.55 + 0.1 * (wide > _WIDEST_PART)
-    work = wide * (1 + 0.049 * by_tall + each_by_wide * by_wide) + 110 * pairing.decodes
+    decoding = 110 * pairing.decodes + 15 * (sharers == 1 and _runs_freely(pairing, tiling))
+    work = wide * (1 + 0.049 * by_tall + each_by_wide * by_wide) + decoding
     waiting = 0.1 + 0.044 * (by_tall + by_wide) + 8.2e-4 * work
     lines = tall * pairing.tall.bits / pairing.wide.bits + wide / sharers
     ending = 2.1 + tall * wide * (5.5e-5 + 2.4e-4 * math.log2(split))
@@ -227,6 +234,7 @@ def _constants(
         "SPAN": pairing.span,
         "WIDE_HEIGHT": height,
         "CHAINS": chains,
+        "RUNS_FREELY": _runs_freely(pairing, tiling),
         "ARRIVING_LANES": 32 if EVERY_LANE_ARRIVES else 1,
         "FEEDER_REGISTERS": kept,
         "WORKER_REGISTERS": taken,

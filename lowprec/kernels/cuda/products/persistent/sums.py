@@ -3,8 +3,8 @@
 SUMS = r"""
 constexpr int EIGHTS = WIDE / 8;
 
-// Warpgroups that both decode and scale their sums gain by taking the tensor cores in turn.
-constexpr bool TAKES_TURNS = TALL == 128 && DECODES && X < 0;
+// Most warpgroups that both decode and scale their sums gain by taking the tensor cores in turn.
+constexpr bool TAKES_TURNS = TALL == 128 && DECODES && X < 0 && !RUNS_FREELY;
 
 inline void await_turn(u32 warp) {
     if (TAKES_TURNS) await_barrier<WORKERS>(2 + warp / 4);
