@@ -73,6 +73,10 @@ DOT = r"""
 constexpr int RUN = min(SPAN, 4 * ByteProducts::MOST_ADDS), HEIGHT = REGISTERS / 4;
 inline bool is_in_lanes(const Band& band) { return band.token_count > max(LANES / 2, 4); }
 
+// The next panel's codes are fetched while this one is filled. AVX-512 fills one so quickly that it
+// would wait for memory there, so it fetches while it multiplies.
+constexpr bool TILES_FETCH = LANES == 16;
+
 // A run of LANES tokens: for each 8 values, the even ones and the odd ones.
 struct Run {
     Bytes fours[RUN / 4];
@@ -114,8 +118,11 @@ template <int STRIPS> APART void multiply_tile(const Band& band, i64 top, i64 fi
     i64 last = min<i64>(band.rows - top, HEIGHT) - 1;
     const Run* runs = (const Run*)band.tokens + first / LANES * count;
     const float* steps = band.steps + top * spans;
+    const u8* later = band.codes + (top + HEIGHT) * band.row_bytes;
     Sums totals[CELLS] = {};
     for (u64 number = 0; number < count; number++, runs++) {
+        for (int row = 0; TILES_FETCH && first == 0 && row < HEIGHT; row++)
+            __builtin_prefetch(later + row * band.row_bytes + number * RUN / 2, 0, 2);
         ByteProducts sums[CELLS];
         unrolled<CELLS>([&](auto cell) { sums[cell] = runs[cell % STRIPS * count].start; });
         UNROLL(1) for (int eight = 0; eight < RUN / 8; eight++) {
@@ -145,7 +152,7 @@ EXPORT void dot(const Band& band) {
             const u8* codes = band.codes + min(top + row, band.rows - 1) * band.row_bytes;
             const u8 *end = codes + band.length / 2, *later = codes + HEIGHT * band.row_bytes;
             for (Bytes* target = (Bytes*)band.panel + 2 * row; codes < end; target += 2 * HEIGHT) {
-                __builtin_prefetch(later);
+                if (!TILES_FETCH) __builtin_prefetch(later);
                 Bytes both = read<Bytes>(codes);
                 target[0] = biased(both, 0), target[1] = biased(both, 1);
                 codes += VECTOR_BYTES, later += VECTOR_BYTES;
