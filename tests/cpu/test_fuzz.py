@@ -143,6 +143,19 @@ def test_codes_that_are_packed_as_they_are_encoded(kernel_patch, name):
             assert_same_fields(got, lp.quantize(x, name, **options))
 
 
+@pytest.mark.parametrize("name", ["int8-row", "int4-g32-asym", "fp8-1x128", "fp8-e5m2"])
+@pytest.mark.parametrize("extreme", [1, 1e38, -np.inf])
+def test_any_bytes_dequantize_to_finite_values_or_nan(kernel_patch, name, extreme):
+    """Infinite codes, and a huge scale or offset in the last block, where rows go straight out."""
+    backend, q = guarded_backend(kernel_patch, is_at_end=True), lp.quantize(sample((20, 512)), name)
+    q.data.view(np.uint8)[...] = np.arange(q.data.shape[-1]) % 256
+    (q.scale if q.offset is None else q.offset).flat[-1] = extreme
+    got = q.dequantize(out=backend.array(np.empty(q.shape, np.float32)))
+    assert not np.isinf(got).any()
+    with on_reference():
+        assert_same_values(got, q.dequantize())
+
+
 @pytest.mark.parametrize("name", ["int8-row", "int4-row-asym-had32", "fp8-1x32768"])
 @pytest.mark.parametrize("options", [{}, {"search": True}, {"rounding": "stochastic", "seed": 1}])
 def test_blocks_too_long_to_hold(name, options):

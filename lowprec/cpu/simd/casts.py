@@ -5,6 +5,7 @@ from typing import Any
 
 from lowprec.core import operations as ops
 from lowprec.core import search
+from lowprec.core.elements import FloatElement
 from lowprec.core.layout import (
     FIELD_NAMES,
     Plan,
@@ -158,7 +159,9 @@ def dequantize(task: Task) -> list[Pass]:
     restored = operand(task, "restored", plan.axis)
     unit = min(round_up(length, layout.span), LONGEST_SPAN)
     cut = _cut(plan.stored_shape, layout.rows, unit, restored.is_turned)
-    return [_pass("dequantize", structs.Dequantizing(cut, layout, restored))]
+    element = plan.scheme.element
+    is_final = not (layout.hadamard or (isinstance(element, FloatElement) and element.has_infinity))
+    return [_pass("dequantize", structs.Dequantizing(cut, layout, restored, is_final))]
 
 
 def rotate(task: Task) -> list[Pass]:

@@ -124,6 +124,7 @@ class Dequantizing(NamedTuple):
     cut: Cut
     layout: Layout
     restored: Strided
+    may_write_directly: bool  # Decoding gives final values, unless they overflow.
 
 
 class Rotating(NamedTuple):

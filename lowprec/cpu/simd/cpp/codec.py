@@ -135,8 +135,10 @@ EXPORT void decode(const u8* codes, i64 spans, i64 length, const float* steps, c
             for (i64 end = at + length; at < end; at += WIDTH) {
                 // Only integers decode fast enough to gain by streams.
                 fetcher.fetch<WIDTH, 16, KIND == INTEGER ? Fetcher::MOST_STREAMS : 1>(at);
-                SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++)
-                    values[at + i] = Element::decode(codes[at + i] & MASK, 0) * step + offset;
+                SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++) {
+                    float value = Element::decode(codes[at + i] & MASK, 0) * step + offset;
+                    write(values + at + i, value);
+                }
             }
         }
     });
@@ -215,7 +217,7 @@ template <int WIDTH>
 inline bool encode_by(const Spans& spans, const float* values, const float* noise, u8* codes,
                       u8* data, Fetcher fetcher) {
     constexpr int COUNT = min(WIDTH, VECTOR_BYTES), PARTS = WIDTH / COUNT;
-    bool packs = data && LANES == 8 && (BITS == 8 || (BITS == 4 && PARTS == 2));
+    bool packs = data && (BITS == 8 || (BITS == 4 && PARTS == 2));
     if (packs) codes = data;
     for (i64 span = 0, at = 0, length = spans.length, count = spans.count; span < count; span++) {
         Scale scale = {spans.multiplier[span]};

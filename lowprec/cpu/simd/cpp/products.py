@@ -1,16 +1,10 @@
 """Products. An item is some tokens by some columns, which one thread sums over the whole length."""
 
 MULTIPLY = r"""
-// Those of the largest magnitude, which order as it does, with NaN highest.
-inline u32 largest_bits(const float* values, i64 count) {
-    int top = 0;
-    for (i64 i = 0; i < count; i++) top = max<int>(top, bits_of(values[i]) & 0x7FFFFFFF);
-    return top;
-}
-
 struct Multiplier {
     static constexpr i64 STAGGER = 16;  // Values between tokens, which keep their cache sets apart.
-    static constexpr i64 CODES_AHEAD = 2048;  // Bytes that are fetched before their turn.
+    // Bytes that are fetched before their turn. With AVX2, each of four streams has so many.
+    static constexpr i64 CODES_AHEAD = LANES == 16 ? 8192 : 2048;
 
     const Multiplying& plan;
     const Operands& operands;
@@ -43,9 +37,9 @@ struct Multiplier {
         }
     }
 
-    // As dequantizing does. Only under a huge step can a value overflow.
+    // As dequantizing does.
     APART static void clamp(const Reader& reader, float* values, i64 count) {
-        if (largest_bits(reader.steps, count / reader.span) <= bits_of(0x1p60f)) return;
+        if (!reader.may_overflow(count)) return;
         for (i64 i = 0; i < count; i++) values[i] = saturate(values[i], FLOAT32_MAX);
     }
 

@@ -45,6 +45,13 @@ inline void restore_codes(const Layout& layout, const u8* codes, Piece piece, i6
     if (layout.hadamard) rotate(values, pitch, piece, layout.hadamard, true);
 }
 
+// Those of the largest magnitude, which order as it does, with NaN highest.
+inline u32 largest_bits(const float* values, i64 count) {
+    int top = 0;
+    for (i64 i = 0; i < count; i++) top = max<int>(top, bits_of(values[i]) & 0x7FFFFFFF);
+    return top;
+}
+
 // Reads pieces of one matrix that start at a multiple of 128. Their spans all have one length,
 // which divides both that and the blocks.
 struct Reader {
@@ -107,6 +114,13 @@ struct Reader {
         }
     }
 
+    // Of the `count` values just read. A finite code can do so only under a huge step or offset.
+    bool may_overflow(i64 count) const {
+        u32 largest = largest_bits(steps, count / span);
+        if (layout.has_offset) largest = max(largest, largest_bits(offsets, count / span));
+        return largest > bits_of(0x1p60f);
+    }
+
     // `pitch` is a multiple of the span.
     void restore(Piece piece, float* values, i64 pitch, Fetcher fetcher = {}) {
         bool is_whole = piece.width == pitch && (piece.height == 1 || layout.length == pitch);
@@ -131,6 +145,11 @@ struct Dequantizer {
         for_pieces(plan.cut, item, [&](Piece piece) {
             i64 pitch = round_up(piece.width, reader.span);
             Fetcher fetcher = fetcher_after(plan.restored, operands.restored, piece);
+            auto rows = (float*)float_rows(plan.restored, operands.restored, piece, pitch);
+            if (rows && plan.may_write_directly) {
+                reader.restore(piece, rows, pitch, fetcher);
+                if (!reader.may_overflow(piece.height * pitch)) return;
+            }
             reader.restore(piece, values, pitch, fetcher);
             store(plan.restored, operands.restored, piece, values, pitch, true);
         });
