@@ -133,8 +133,10 @@ EXPORT void decode(const u8* codes, i64 spans, i64 length, const float* steps, c
         for (i64 span = 0, at = 0; span < spans; span++) {
             float step = steps[span], offset = HAS_OFFSET ? offsets[span] : -0.0f;
             for (i64 end = at + length; at < end; at += WIDTH) {
-                // Only integers decode fast enough to gain by streams.
-                fetcher.fetch<WIDTH, 16, KIND == INTEGER ? Fetcher::MOST_STREAMS : 1>(at);
+                // Only integers decode fast enough to gain by streams. With AVX-512 their stores
+                // alone keep memory busy.
+                if (KIND != INTEGER) fetcher.fetch<WIDTH, 16, 1>(at);
+                else if (LANES < 16) fetcher.fetch<WIDTH, 16>(at);
                 SIMD_OVER(WIDTH) for (int i = 0; i < WIDTH; i++) {
                     float value = Element::decode(codes[at + i] & MASK, 0) * step + offset;
                     write(values + at + i, value);
