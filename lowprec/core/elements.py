@@ -73,11 +73,6 @@ class FloatElement:
         """Whether the code whose exponent and mantissa are all ones is NaN."""
         return self.mantissa_bits > 0 and self.magnitude((1 << (self.bits - 1)) - 1) > self.largest
 
-    @property
-    def has_infinity(self) -> bool:
-        beyond = self.largest_code + 1
-        return beyond < 1 << (self.bits - 1) and beyond % (1 << self.mantissa_bits) == 0
-
 
 @dataclass(frozen=True)
 class TableElement:

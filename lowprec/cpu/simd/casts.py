@@ -5,7 +5,6 @@ from typing import Any
 
 from lowprec.core import operations as ops
 from lowprec.core import search
-from lowprec.core.elements import FloatElement
 from lowprec.core.layout import (
     FIELD_NAMES,
     Plan,
@@ -18,6 +17,7 @@ from lowprec.core.layout import (
 )
 from lowprec.core.operands import field_operand
 from lowprec.core.tasks import Task
+from lowprec.cpu.reference.elements import code_values
 from lowprec.cpu.simd import libraries, structs
 from lowprec.cpu.simd.layouts import (
     LONGEST_SPAN,
@@ -159,8 +159,7 @@ def dequantize(task: Task) -> list[Pass]:
     restored = operand(task, "restored", plan.axis)
     unit = min(round_up(length, layout.span), LONGEST_SPAN)
     cut = _cut(plan.stored_shape, layout.rows, unit, restored.is_turned)
-    element = plan.scheme.element
-    is_final = not (layout.hadamard or (isinstance(element, FloatElement) and element.has_infinity))
+    is_final = not (layout.hadamard or math.inf in code_values(plan.scheme.element))
     return [_pass("dequantize", structs.Dequantizing(cut, layout, restored, is_final))]
 
 
