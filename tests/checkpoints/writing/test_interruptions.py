@@ -142,11 +142,14 @@ def test_convert_stopped_at_every_step(a, b, out, old_size, new_size, is_killed)
 
 @each_ending
 @pytest.mark.parametrize(("old_size", "new_size"), LAYOUTS)
-def test_save_pretrained_stopped_at_every_step(a, b, out, old_size, new_size, is_killed):
+def test_save_pretrained_stopped_at_every_step(
+    a, b, out, old_size, new_size, is_killed, monkeypatch
+):
     pytest.importorskip("transformers")
     lpt = pytest.importorskip("lowprec.torch")
     lpt.save_pretrained(lpt.from_pretrained(a, "int8-bf16"), out, max_shard_size=old_size)
     model = lpt.from_pretrained(b, "int8-bf16")
+    monkeypatch.setattr("tempfile.tempdir", str(out.parent))  # Each kill leaves a folder there.
 
     def save(out):
         lpt.save_pretrained(model, out, max_shard_size=new_size)
