@@ -2,14 +2,22 @@
 
 import functools
 import math
-from itertools import zip_longest
-from typing import TypeVar
+from itertools import starmap, zip_longest
+from typing import NamedTuple, TypeVar
 
 from lowprec.core.dtypes import itemsize
 from lowprec.core.layout import Field, Plan, Shape, contiguous_strides, reach_of
 from lowprec.core.operations import Operation
 
 T = TypeVar("T")
+
+
+class Request(NamedTuple):
+    """The arguments of a `Task`."""
+
+    operation: Operation
+    shape: Shape
+    strides: tuple[Shape, ...] = ()
 
 
 class Task:
@@ -37,6 +45,12 @@ class Task:
         shape, dtype = self.fields[name]
         count = reach_of(shape, self.strides[name]) if name in self.strides else math.prod(shape)
         return count * itemsize(dtype)
+
+
+@functools.lru_cache(maxsize=4)  # As many as a layer prepares before it runs them.
+def tasks_for(requests: tuple[Request, ...]) -> tuple[Task, ...]:
+    """A prepared call keeps only its requests: thousands of tasks would slow each new shape."""
+    return tuple(starmap(Task, requests))
 
 
 class Slots:

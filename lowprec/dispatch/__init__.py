@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from lowprec import registry
 from lowprec.core.layout import Shape
 from lowprec.core.operations import Operation
+from lowprec.core.tasks import Request
 from lowprec.core.types import Array
-from lowprec.dispatch.call import Call, Request
+from lowprec.dispatch.call import Call
 from lowprec.dispatch.direct import DirectCall
 from lowprec.interop import Framework
 

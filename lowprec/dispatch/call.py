@@ -1,20 +1,10 @@
-"""What the dispatcher takes, and what it gives back."""
+"""What the dispatcher gives back."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from lowprec.core.layout import Shape
-from lowprec.core.operations import Operation
 from lowprec.core.types import Array
-
-
-class Request(NamedTuple):
-    """The arguments of a `Task`."""
-
-    operation: Operation
-    shape: Shape
-    strides: tuple[Shape, ...] = ()
 
 
 class Call(ABC):

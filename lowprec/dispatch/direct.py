@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from itertools import starmap
 from typing import Any
 
 from lowprec import cpu, kernels
 from lowprec.core.layout import HOST
-from lowprec.core.tasks import Task, slots_for
+from lowprec.core.tasks import Request, Task, slots_for, tasks_for
 from lowprec.core.types import Array
-from lowprec.dispatch.call import Call, Request
+from lowprec.dispatch.call import Call
 from lowprec.dispatch.memory import MemoryCheck
 from lowprec.interop import Framework
 
@@ -25,14 +24,19 @@ class DirectCall(Call):
         indices: Sequence[int] = (),
     ) -> None:
         self._framework, self._device, self._indices = framework, device, indices
-        self._tasks = tasks = list(starmap(Task, requests))
+        self._requests = requests = tuple(requests)
+        tasks = tasks_for(requests)
         self._slots = slots = slots_for(tuple([task.operation for task in tasks]))
         self._input_bytes = tuple([tasks[index].reach(name) for index, name in slots.inputs])
         self._allocate = framework.allocator(
             [tasks[index].fields[name] for index, name in slots.outputs], device
         )
-        self.launcher = None if device == HOST else kernels.Launcher(tasks, slots, device)
+        self.launcher = None if device == HOST else kernels.Launcher(requests, slots, device)
         self._host_launcher = cpu.launcher_for(tasks, slots) if device == HOST else None
+
+    @functools.cached_property
+    def _tasks(self) -> Sequence[Task]:
+        return tasks_for(self._requests)
 
     @functools.cached_property
     def _memory(self) -> MemoryCheck:

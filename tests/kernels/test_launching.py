@@ -57,6 +57,18 @@ def test_a_call_on_the_same_arrays_sends_their_addresses_again(stand_in):
     assert stand_in.events[-1].jobs == [first[0].jobs[0] | {"X": other.data.ptr}]
 
 
+def test_a_call_on_the_same_arrays_follows_its_scratch(stand_in, kernel_patch):
+    x = array(8, 256)
+    out, addresses = lp.quantize(x, "fp8"), [4096, 4096, 8192, 8192, 4096]
+    scratches = ((address, None) for address in addresses)
+    kernel_patch.setattr(lp.interop.framework_named("cupy"), "scratch", lambda *_: next(scratches))
+    for address in addresses:
+        stand_in.events.clear()
+        lp.quantize(x, "fp8", out=out)
+        memset, *launches = stand_in.events
+        assert [memset.address, *(each.jobs[0]["STATISTICS"] for each in launches)] == [address] * 3
+
+
 def test_statistics_are_cleared_and_measured_first(stand_in):
     lp.quantize_many([array(8, 256), array(8, 256), array(2, 20000)], ["fp8", "nvfp4", "fp8-row"])
     memset, *launches = stand_in.events

@@ -18,7 +18,7 @@ from lowprec.core.layout import HOST, Shape
 from lowprec.core.operands import OPERANDS, field_operand
 from lowprec.core.operations import Dequantize, Multiply, Operation, Quantize, RoundWithFeedback
 from lowprec.core.tasks import slots_for
-from lowprec.dispatch.call import Call, Request
+from lowprec.dispatch import Call, Request
 from lowprec.interop.jax import FRAMEWORK, check_width, gathered, ordinal_of
 from lowprec.jax.bridge import native
 from lowprec.jax.bridge.sharding import explicit_sharding, lower

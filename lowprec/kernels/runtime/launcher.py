@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from lowprec.core.tasks import Slots, Task
+from lowprec.core.tasks import Request, Slots, tasks_for
 from lowprec.kernels.planning.passes import Launch, Pass, TensorMap
 from lowprec.kernels.planning.programs import program_for
 from lowprec.kernels.planning.source import Kernel
@@ -145,16 +145,29 @@ def _special_places(slots: Slots) -> tuple[list[dict[str, int]], Callable, list[
 _Packed = tuple[Callable[..., None], int, int, int, int, bytes]
 
 
+def _packed(schedule: _Schedule, row: list[Any], scratch: int) -> Sequence[_Packed]:
+    steps, constants, offsets, maps = schedule
+    row, launches = [*row, *constants], []
+    for sizes, operand, tensor_map in maps:
+        row[sizes] += tensor_maps.encoded(row[operand], tensor_map)
+    if offsets[-1]:
+        row += map(scratch.__add__, offsets)
+    for (launch, function, threads, pack, pick), blocks, shared_bytes in steps:
+        launches.append((launch, function, blocks, threads, shared_bytes, pack(*pick(row))))
+    return launches
+
+
 class Launcher:
     """Launches independent tasks, with one launch for those that need the same kernel."""
 
-    def __init__(self, tasks: Sequence[Task], slots: Slots, device: int) -> None:
-        self._tasks, self._slots, self._device = tasks, slots, device
+    def __init__(self, requests: tuple[Request, ...], slots: Slots, device: int) -> None:
+        self._requests, self._slots, self._device = requests, slots, device
         self._wide, self._all_wide, self._zeroed, self._draw_bytes = _special_places(slots)
         self._runtime = _cuda().runtime
         self._schedules: dict[_Misaligned, _Schedule] = {}
-        # The last row and its launches, which a call with `out` can use again.
-        self._last: tuple[list[int] | None, Sequence[_Packed]] = None, ()
+        # The last row, its schedule, its scratch's address and their launches. With `out`, or an
+        # allocator that hands the same memory out again, the next call needs no packing.
+        self._last: tuple[list[int] | None, Any, int, Sequence[_Packed]] = None, None, 0, ()
 
     def run(self, row: list[Any], stream: int, memory: Scratch) -> None:
         """Launch every task. `row` has the slots' addresses and numbers, and may be kept."""
@@ -166,41 +179,35 @@ class Launcher:
             runtime.setDevice(self._device)
             _thread.parts = buffer, pointers, True
 
-        known, launches = self._last
-        if row != known:
-            launches, scratch = self._pack(row, stream, memory)  # It is kept until they are queued.
-            if scratch is None:
-                self._last = row, launches
+        known, schedule, packed_for, launches = self._last
+        has_run = bool(self._schedules)
+        if is_new := row != known:
+            schedule = self._schedule_for(row)
+        scratch = 0
+        if nbytes := schedule[2][-1]:
+            scratch, _kept_until_queued = memory.scratch(nbytes, self._device)
+            if nbytes > self._draw_bytes:
+                runtime.memsetAsync(scratch, 0, nbytes, stream)
+        if is_new or scratch != packed_for:
+            launches = _packed(schedule, row, scratch)
+            if has_run:  # Many shapes come only once, and what each keeps slows the next.
+                self._last = row, schedule, scratch, launches
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
         for launch, function, blocks, threads, shared_bytes, parameters in launches:
             buffer[: len(parameters)] = parameters
             launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, pointers, 0)
 
-    def _pack(self, row: list[Any], stream: int, memory: Scratch) -> tuple[Sequence[_Packed], Any]:
-        """Also any scratch that they use, which is cleared."""
+    def _schedule_for(self, row: list[Any]) -> _Schedule:
         offs: _Misaligned = ()
         if math.gcd(16, *self._all_wide(row)) != 16:
             offs = tuple([frozenset([n for n in own if row[own[n]] % 16]) for own in self._wide])
-        steps, constants, offsets, maps = self._schedules.get(offs) or self._schedule(offs)
-
-        row = [*row, *constants]
-        for sizes, operand, tensor_map in maps:
-            row[sizes] += tensor_maps.encoded(row[operand], tensor_map)
-        scratch, launches = None, []
-        if offsets[-1]:
-            address, _ = scratch = memory.scratch(offsets[-1], self._device)
-            if offsets[-1] > self._draw_bytes:
-                self._runtime.memsetAsync(address, 0, offsets[-1], stream)
-            row += map(address.__add__, offsets)
-        for (launch, function, threads, pack, pick), blocks, shared_bytes in steps:
-            launches.append((launch, function, blocks, threads, shared_bytes, pack(*pick(row))))
-        return launches, scratch
+        return self._schedules.get(offs) or self._schedule(offs)
 
     def _schedule(self, offs: _Misaligned) -> _Schedule:
         launches, maps = list[Launch](), []
         programs, offsets, gpu = [], [0, self._draw_bytes], compiler.gpu_of(self._device)
-        for index, task in enumerate(self._tasks):
+        for index, task in enumerate(tasks_for(self._requests)):
             own, scratch_bytes = program_for(task, offs[index] if offs else frozenset(), gpu)
             for sizes, launch in enumerate(own, len(self._slots.all) + 1 + len(launches)):
                 for each in launch.maps:

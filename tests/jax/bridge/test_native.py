@@ -13,7 +13,7 @@ from processes import run_python
 import lowprec as lp
 from lowprec import cpu, kernels
 from lowprec.core.operations import Amax, Multiply, Quantize
-from lowprec.core.tasks import Task, slots_for
+from lowprec.core.tasks import Request, Task, slots_for
 from lowprec.kernels.runtime.script import scratch_bytes, script_for
 
 jax = pytest.importorskip("jax")
@@ -146,7 +146,7 @@ def test_a_script_launches_what_a_launcher_does(stand_in, operation, shape, shif
     *addresses, scratch = [(n + 1 << 32) + shift * (n == 0) for n in range(len(arrays) + 1)]
     numbers = dict(zip(operation.numbers, (2**63 + 9, 3), strict=False))
     memory = type("Memory", (), {"scratch": lambda _, nbytes, device: (scratch, None)})()
-    launcher = kernels.Launcher([task], slots_for((operation,)), 0)
+    launcher = kernels.Launcher((Request(operation, shape),), slots_for((operation,)), 0)
     launcher.run([*addresses, *numbers.values()], 77, memory)
     expected, stand_in.events = stand_in.events, []
 
