@@ -31,6 +31,10 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 if not availability.driver_version():
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
+# On a GPU, transformers 5.27 downloads kernels for each model that it loads.
+if availability.driver_version():
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+
 try:
     import hypothesis
 except ImportError:  # The kernel safety tests run with only pytest and CuPy.

@@ -40,6 +40,18 @@ def failed(*arguments):
     return json.loads(outcome.out), outcome.err
 
 
+@pytest.mark.parametrize("options", [[], ["--packed"]], ids=str)
+def test_it_needs_no_kernels_from_the_hub(llama, tmp_path, monkeypatch, options):
+    def offline(model, use_kernels, *_):
+        assert not use_kernels, "on a GPU, these would be downloaded"
+
+    pytest.importorskip("compressed_tensors")
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", offline)
+    report("convert", llama, tmp_path / "out", "--format", "int8")
+    assert report("verify", llama, tmp_path / "out", *options)["kl_divergence"] < 0.01
+
+
 def test_the_figures_are_those_of_the_two_models(llama, tmp_path):
     noisy = write_llama(
         tmp_path / "noisy", **{DOWN: llama_tensors()[DOWN] + matrix(128, 256, size=0.02)}
