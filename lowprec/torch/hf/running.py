@@ -61,10 +61,12 @@ class LoadedModel:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             torch.manual_seed(0)  # For any weights that both models lack.
             load = from_pretrained if is_packed else class_of(config).from_pretrained
-            # On a GPU, transformers would download kernels, and so fail a sound model offline.
-            local_code = {"trust_remote_code": False, "use_kernels": False}
             self.model, self._report = load(
-                folder, device_map=device, output_loading_info=True, **local_code
+                folder,
+                device_map=device,
+                output_loading_info=True,
+                trust_remote_code=False,
+                use_kernels=False,  # Their download would fail a sound model offline, on a GPU.
             )
 
     def observe(self, batches: Sequence[Batch]) -> Observation:
