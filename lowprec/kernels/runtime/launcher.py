@@ -165,6 +165,7 @@ class Launcher:
         self._wide, self._all_wide, self._zeroed, self._draw_bytes = _special_places(slots)
         self._runtime = _cuda().runtime
         self._schedules: dict[_Misaligned, _Schedule] = {}
+        self._has_run = False
         # The last row, its schedule, its scratch's address and their launches. With `out`, or an
         # allocator that hands the same memory out again, the next call needs no packing.
         self._last: tuple[list[int] | None, Any, int, Sequence[_Packed]] = None, None, 0, ()
@@ -180,18 +181,19 @@ class Launcher:
             _thread.parts = buffer, pointers, True
 
         known, schedule, packed_for, launches = self._last
-        has_run = bool(self._schedules)
         if is_new := row != known:
             schedule = self._schedule_for(row)
+        _, _, scratch_offsets, _ = schedule
         scratch = 0
-        if nbytes := schedule[2][-1]:
+        if nbytes := scratch_offsets[-1]:
             scratch, _kept_until_queued = memory.scratch(nbytes, self._device)
             if nbytes > self._draw_bytes:
                 runtime.memsetAsync(scratch, 0, nbytes, stream)
         if is_new or scratch != packed_for:
             launches = _packed(schedule, row, scratch)
-            if has_run:  # Many shapes come only once, and what each keeps slows the next.
+            if self._has_run:  # Many shapes come only once, and what each keeps slows the next.
                 self._last = row, schedule, scratch, launches
+            self._has_run = True
         for place in self._zeroed:
             runtime.memsetAsync(row[place], 0, 4, stream)
         for launch, function, blocks, threads, shared_bytes, parameters in launches:
