@@ -215,6 +215,7 @@ def a_forward_pass_before_the_step_hides_no_optimizer(mesh):
     model(randn(32, 64)).sum().backward()
     with torch.no_grad():
         model(randn(32, 64))
+    assert model[0].__getstate__()["_sharded_weight"] is None  # No pickle holds a weak reference.
     optimizer.step()
     assert model[0].input_multiplier > 0
 

@@ -65,7 +65,7 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
     if not layers or (any(layer._peers.ranks for layer in layers) and _is_inner(optimizer)):
         return
     own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-    layers = [each for each in layers if own & {*map(id, each.parameters()), each._other_weight}]
+    layers = [each for each in layers if not own.isdisjoint(map(id, each._optimized_tensors()))]
     if internals.is_in_backward_pass():  # It may yet recompute these layers.
         internals.after_backward_pass(lambda: end_steps(layers))
     else:

@@ -1,6 +1,7 @@
 """What a training layer keeps between calls, through steps, moving, saving and sharding."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,10 +33,12 @@ class KeptWeight:
         self._fellows = fellows  # The layers whose weights have a part in its scale.
         self._owner, self._stamp = weight, None  # FSDP lends a layer another, and hides changes.
 
+    def _weights_read(self, weight: Tensor) -> list[Tensor]:
+        return [weight, *[fellow.weight for fellow in self._fellows]]
+
     def _stamp_of(self, weight: Tensor) -> Any:
-        owner = self._owner
+        owner, read = self._owner, self._weights_read(weight)
         address = None if hasattr(owner, "placements") else owner.data_ptr()
-        read = [weight, *[fellow.weight for fellow in self._fellows]]
         return [*map(id, read)], weight.dtype, address, [*map(version_of, (owner, *read))]
 
     def fresh(self, weight: Tensor, cast: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -47,7 +50,7 @@ class KeptWeight:
         if not self.arrays or self.is_stale(weight):
             with torch.inference_mode(False), torch.no_grad():
                 self.arrays, self._stamp = cast(), self._stamp_of(weight)
-            self._source = weight  # Kept, so that no other can take its id.
+            self._sources = self._weights_read(weight)  # Kept, so that no others take their ids.
         return self.arrays
 
     def is_stale(self, weight: Tensor) -> bool:
@@ -70,7 +73,7 @@ class Stateful(nn.Module):
     _calls_in_step: int = 0
     _calls_in_last_step: int = 1
     _has_stepped: bool = False  # Whether its delayed scales were ever updated. All ranks agree.
-    _other_weight: int = 0  # The id of the one that FSDP2 set aside, which an optimizer may hold.
+    _sharded_weight: weakref.ref[Tensor] | None = None  # While FSDP2 lends the layer a whole one.
 
     def _start(self, recipe: Recipe, shares_scales: bool) -> None:
         for name in self._state:
@@ -147,8 +150,14 @@ class Stateful(nn.Module):
             if (peers := self._peers.joined(mesh_groups(param))) != self._peers:
                 self._set_peers(peers)
             if (old := self._parameters.get(name)) is not param:
-                self.__dict__["_other_weight"] = id(old)
+                # Only a shard: `swap_tensors` refuses a tensor that has a weak reference.
+                is_shard = old is not None and hasattr(old, "placements")
+                self.__dict__["_sharded_weight"] = weakref.ref(old) if is_shard else None
         super().register_parameter(name, param)
+
+    def _optimized_tensors(self) -> list[Tensor | None]:
+        """An optimizer that holds any of these is the layer's own."""
+        return [*self.parameters(), self._sharded_weight() if self._sharded_weight else None]
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """The state follows to another device, but keeps its dtype and, in `to_empty`, values."""
@@ -183,7 +192,7 @@ class Stateful(nn.Module):
         """A copy has no part in the process groups or the `reuse_weights` of its original."""
         self._settle()
         alone = {"_peers": Peers(), "_config": config_text(self._recipe), "_kept": None}
-        return super().__getstate__() | alone | {"_weight_version": None}
+        return super().__getstate__() | alone | {"_weight_version": None, "_sharded_weight": None}
 
 
 def _first_state(recipe: Recipe) -> State:

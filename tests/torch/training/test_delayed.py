@@ -171,6 +171,17 @@ def test_delayed_scales_move_once_for_a_step_of_their_own_optimizer():
     assert (layer.input_multiplier, layer.input_amaxes.tolist()) == (32, [0, 7, 14])
 
 
+def test_a_parameter_at_the_address_of_a_replaced_weight_is_not_the_layers():
+    layer, data = model_of("fp8-delayed")[0], torch.ones(1)
+    layer.weight = nn.Parameter(layer.weight.detach())
+    others = [nn.Parameter(data) for _ in range(1000)]  # One takes the place that was just freed.
+    layer(randn(32, 64)).sum().backward()
+    torch.optim.SGD(others).step()
+    assert layer.input_multiplier == 0
+    torch.optim.SGD(layer.parameters()).step()
+    assert layer.input_multiplier > 0
+
+
 def test_a_step_on_master_copies_is_noticed():
     layer, x = Linear(8, 8, recipe="fp8-delayed"), torch.full((4, 8), 7.0)
     master = nn.Parameter(layer.weight.detach().clone())
